@@ -1,0 +1,1 @@
+"""Buys and releases allocations for work it knows only as demand. Private."""

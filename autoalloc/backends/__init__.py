@@ -1,0 +1,1 @@
+"""The places where allocations come from, behind one interface."""

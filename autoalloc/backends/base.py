@@ -1,0 +1,102 @@
+"""The interface that every backend implements, and the values that cross it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from autoalloc.queue import Queue
+
+
+@dataclass(frozen=True)
+class Order:
+    """One allocation to buy. Its walltime is the queue's."""
+
+    queue: Queue
+    number: int
+    token: str  # the batch job's name: unique, of letters, digits and hyphens, led by "pq-"
+    nodes: int
+    excluded: tuple[str, ...] = ()  # hosts that were set aside
+
+    @property
+    def id(self) -> str:
+        return f"{self.queue.name}.{self.number}"
+
+
+@dataclass(frozen=True)
+class Home:
+    """What backends need to know about the server that they buy for."""
+
+    folder: Path  # $PQ_DIR
+    pq_command: tuple[str, ...]  # the server's own pq, by absolute path
+    address: tuple[str, int]  # where the server listens, as seen from its own host
+    # The text of an access file (a secret) that names the given addresses and port instead.
+    access: Callable[[Sequence[str], int], str]
+
+
+@dataclass(frozen=True)
+class Accepted:
+    batch_id: str
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """Certainly not queued. A permanent rejection pauses the queue; any other backs off."""
+
+    message: str  # the batch system's own words
+    permanent: bool
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """It may have been queued; later listings settle it by its token."""
+
+    message: str
+
+
+Submission = Accepted | Rejected | Unknown
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One allocation in a listing. Times are seconds since the epoch."""
+
+    token: str
+    batch_id: str
+    state: Literal["pending", "running", "ended"]
+    reason: str | None = None  # why it pends or how it ended, in the batch system's words
+    hopeless: bool = False  # pending for a reason that waiting does not cure
+    interrupted: bool = False  # ended by preemption, a dead node or someone's cancel
+    started: float | None = None  # while pending, the estimate
+    ended: float | None = None
+
+
+class BackendError(Exception):
+    """A command failed or timed out, which proves nothing about any allocation."""
+
+
+class Backend(Protocol):
+    """One site. Every call ends in bounded time."""
+
+    async def submit(self, order: Order) -> Submission: ...
+
+    async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
+        """Those of these orders that the site knows, in one listing, or `BackendError`.
+
+        After a restart this is also where a backend learns what is alive.
+        """
+
+    async def cancel(self, order: Order, batch_id: str) -> None:
+        """Harmless if it has ended already. May raise `BackendError`."""
+
+    async def logs(self, order: Order) -> str:
+        """What the allocation's script and workers printed, or the end of it."""
+
+    async def discard(self, order: Order) -> None:
+        """Remove the files of an allocation that has ended."""
+
+    async def close(self) -> None:
+        """Drop connections, and leave allocations running."""
+
+    def describe(self, order: Order) -> tuple[Sequence[str], str]:
+        """The command and the script that `submit` would use, without running anything."""

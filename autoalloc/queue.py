@@ -1,0 +1,62 @@
+"""A queue: a named recipe for allocations."""
+
+from dataclasses import dataclass, field
+
+BATCH_BACKENDS = ("slurm", "pbs")
+BACKENDS = (*BATCH_BACKENDS, "ssh", "local")
+
+_LONGEST_STARTUP_MARGIN = 120.0
+
+
+@dataclass(frozen=True)
+class Queue:
+    """One field per key of the queue file. Sizes are bytes and durations seconds.
+
+    Allocations are stored with their queue, so a new field needs a default.
+    """
+
+    name: str
+    backend: str
+    partition: str | None = None
+    constraint: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    extra_args: tuple[str, ...] = ()
+    nodes: tuple[int, ...] = (1,)  # ascending
+    walltime: float | None = None
+    cpus: int | None = None
+    gpus: int = 0
+    gpu_type: str | None = None
+    mem: int | None = None
+    exclusive: bool = False
+    hyperthreads: bool = False
+    tags: tuple[str, ...] = ()
+    resources: dict[str, float] = field(default_factory=dict)
+    max_allocations: int = 10
+    max_pending: int = 2
+    min_utilization: float = 0.0
+    budget: float | None = None  # node-hours
+    idle_timeout: float = 120.0
+    hedge_after: float = 900.0
+    backfill: bool = False
+    setup: str | None = None
+    teardown: str | None = None
+    hosts: tuple[str, ...] = ()
+    submit_host: str | None = None
+    pq_command: str | None = None
+
+    @property
+    def site(self) -> tuple[str, str | None]:
+        """Queues of one site share a backend, and so one listing."""
+        return self.backend, self.submit_host
+
+    @property
+    def task_time(self) -> float | None:
+        """The walltime offered to tasks. Without a margin, none that long would ever start."""
+        if self.walltime is None:
+            return None
+        return self.walltime - min(self.walltime / 10, _LONGEST_STARTUP_MARGIN)
+
+    def size_for(self, nodes: int) -> int | None:
+        """The smallest allocation that holds this many nodes."""
+        return next((size for size in self.nodes if size >= nodes), None)

@@ -1,0 +1,1 @@
+"""pq: a pilot-job meta-scheduler."""

@@ -1,0 +1,1 @@
+"""Plain values and pure functions, without I/O. Private."""

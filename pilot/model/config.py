@@ -1,0 +1,24 @@
+"""A queue file, as understood."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from autoalloc.queue import Queue
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: str | None = None
+    port: int | None = None
+    max_allocations: int | None = None
+    poll_interval: float = 30.0
+    worker_timeout: float = 120.0
+
+
+@dataclass(frozen=True)
+class Config:
+    queues: dict[str, Queue] = field(default_factory=dict)  # in file order
+    server: ServerSettings = ServerSettings()
+    # Without a file there is one queue, `local`, and the kind of place decides what it takes:
+    # a machine without a batch system, a login node, or an allocation that the user made.
+    origin: Literal["file", "machine", "login", "allocation"] = "file"

@@ -1,0 +1,64 @@
+"""What a submission says. The store keeps these tuples, so new fields go last, with defaults."""
+
+from typing import NamedTuple
+
+from pilot.model.matching import Request
+from pilot.model.ranges import Span
+
+WAITING, RUNNING, FINISHED, FAILED, CANCELED = STATES = (
+    "waiting",
+    "running",
+    "finished",
+    "failed",
+    "canceled",
+)
+ENDED_STATES = (FINISHED, FAILED, CANCELED)
+
+DISCARD = "none"  # as `stdout` or `stderr`
+CONTINUE_EXIT_CODE = 75  # a signalled task's "continue me"
+
+
+class Interpreter(NamedTuple):
+    """The Python that a job's function calls were pickled for."""
+
+    executable: str
+    version: str  # such as "3.11"
+    path: tuple[str, ...]  # the submitter's `sys.path`
+
+
+class Template(NamedTuple):
+    """A job's options. Jobs with equal options share one template, on the wire and on disk."""
+
+    request: Request
+    cwd: str  # absolute
+    environment: bytes = b""  # the submitter's, as NAME=VALUE joined by NUL
+    env: tuple[tuple[str, str], ...] = ()  # from --env
+    priority: int = 0
+    nodes_given: bool = False
+    ranks_per_node: int | None = None
+    each_node: bool = False
+    tmpdir: bool = False
+    stdout: str | None = None  # a path pattern, `DISCARD`, or None for the default
+    stderr: str | None = None
+    signal: int | None = None
+    retries: int = 0
+    max_restarts: int = 3
+    max_parallel: int | None = None
+    max_per_node: int | None = None
+    max_fails: int | None = None
+    dialect: str | None = None  # "slurm" or "pbs": the script reads that system's variables
+    interpreter: Interpreter | None = None  # set if the tasks are function calls
+
+
+class JobSpec(NamedTuple):
+    """One job within a submission."""
+
+    template: int  # an index into the submission's templates
+    command: tuple[str, ...]  # empty for function calls
+    name: str
+    array: tuple[Span, ...] | None = None
+    entries: tuple[str | bytes, ...] | None = None  # instead of `array`: a task each, from 0
+    after: tuple[int, ...] = ()  # job ids; -1 is the submission's first job, -2 its second
+    after_any: tuple[int, ...] = ()
+    key: str | None = None
+    check: bool = True

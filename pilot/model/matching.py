@@ -1,0 +1,74 @@
+"""Requests, offers, and the one predicate that compares them.
+
+Refusal, routing, placement, buying and `pq why` all call `mismatches`, so they cannot disagree.
+It answers "can this ever run there"; whether the room is free now is the server's `Room`.
+"""
+
+from typing import NamedTuple
+
+from pilot.model.units import PARTS, counted, format_duration, format_size, from_parts
+
+
+class Request(NamedTuple):
+    """What one task needs. Amounts are per node; GPUs and resources are in `PARTS`."""
+
+    allocs: tuple[str, ...] = ()
+    nodes: int = 1
+    cpus: int = 1  # with `all_cpus`, the least that will do
+    all_cpus: bool = False
+    gpus: int = 0  # whole GPUs, or a share of one
+    all_gpus: bool = False
+    mem: int = 0
+    resources: tuple[tuple[str, int], ...] = ()  # sorted by name
+    tags: tuple[str, ...] = ()  # sorted
+    not_tags: tuple[str, ...] = ()  # sorted
+    time: float | None = None  # the limit of one attempt
+    min_time: float | None = None
+    signal_lead: float = 0.0  # how long before the allocation's end the task is signalled
+
+    @property
+    def time_needed(self) -> float:
+        """The walltime that must be left where the task starts."""
+        if self.min_time is not None:
+            return self.min_time + self.signal_lead
+        return max(self.time or 0.0, self.signal_lead)
+
+
+class Offer(NamedTuple):
+    """What a queue, an allocation or a worker has. None is unknown yet, or unlimited time."""
+
+    cpus: int | None
+    gpus: int = 0  # whole devices
+    mem: int | None = None
+    resources: tuple[tuple[str, int], ...] = ()
+    tags: tuple[str, ...] = ()
+    nodes: int = 1
+    time: float | None = None
+
+
+def mismatches(request: Request, offer: Offer) -> list[str]:
+    """Each way in which the offer falls short of the request; empty if it fits."""
+    found = []
+    if request.nodes > offer.nodes:
+        found.append(f"needs {counted(request.nodes, 'node')}, has at most {offer.nodes}")
+    if offer.cpus is not None and request.cpus > offer.cpus:
+        found.append(f"needs {counted(request.cpus, 'CPU')} per node, has {offer.cpus}")
+    if request.gpus > offer.gpus * PARTS:
+        wanted = counted(from_parts(request.gpus), "GPU")
+        found.append(f"needs {wanted} per node, has {offer.gpus or 'none'}")
+    if offer.mem is not None and request.mem > offer.mem:
+        found.append(
+            f"needs {format_size(request.mem)} of memory per node, has {format_size(offer.mem)}"
+        )
+    for name, amount in request.resources:
+        offered = dict(offer.resources).get(name, 0)
+        if amount > offered:
+            found.append(f"needs {name}={from_parts(amount)}, has {from_parts(offered) or 'none'}")
+    found += [f"lacks the tag {tag}" for tag in request.tags if tag not in offer.tags]
+    found += [f"has the unwanted tag {tag}" for tag in request.not_tags if tag in offer.tags]
+    if offer.time is not None and request.time_needed > offer.time:
+        found.append(
+            f"needs {format_duration(request.time_needed)} of walltime, "
+            f"has {format_duration(offer.time)} for tasks"
+        )
+    return found

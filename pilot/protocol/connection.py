@@ -1,0 +1,118 @@
+"""The dialling side of the transport: one encrypted connection to the server."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import zmq
+
+from pilot.model import limits
+from pilot.model.errors import Refused, ServerUnavailable
+from pilot.protocol import wire
+from pilot.protocol.access import Access, is_loopback
+from pilot.protocol.calls import ServerInfo
+from pilot.protocol.schema import Malformed
+
+_LOOPBACK_HEAD_START = 0.25
+_NO_WAIT = int(zmq.DONTWAIT)
+
+
+class Connection:
+    """For one thread at a time. ZeroMQ reconnects by itself, and may lose frames in doing so."""
+
+    def __init__(self, socket: "zmq.Socket[bytes]", info: ServerInfo) -> None:
+        self.socket = socket
+        self.info = info
+
+    def send(self, kind: str, *fields: object) -> None:
+        """Never blocks: the queue has no limit."""
+        self.socket.send(wire.encode(kind, *fields), _NO_WAIT)
+
+    def receive(self, timeout: float = 0) -> tuple[str, tuple[Any, ...]] | None:
+        """The next frame's kind and fields, or None if there is none in time."""
+        if timeout > 0 and not self.socket.poll(math.ceil(timeout * 1000)):
+            return None
+        try:
+            return _decode(self.socket.recv(_NO_WAIT))
+        except zmq.Again:
+            return None
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def error_of(fields: tuple[Any, ...]) -> Refused | ServerUnavailable:
+    """The exception that an `ERROR` frame stands for."""
+    _, kind, message = fields
+    return Refused(message) if kind == "refused" else ServerUnavailable(message)
+
+
+def dial(access: Access, timeout: float) -> Connection:
+    """Try each of the server's addresses, and keep the first that answers."""
+    addresses = access.reachable_addresses()
+    head_start = len(addresses) > 1 and is_loopback(addresses[0])
+    rounds = [(addresses[:1], _LOOPBACK_HEAD_START), (addresses[1:], timeout)]
+    sockets: list[zmq.Socket[bytes]] = []
+    try:
+        for batch, seconds in rounds if head_start else [(addresses, timeout)]:
+            sockets += [_ping(access, address) for address in batch]
+            if connection := _first_answer(sockets, seconds):
+                sockets.remove(connection.socket)
+                return connection
+    finally:
+        for socket in sockets:
+            socket.close()
+    raise ServerUnavailable(
+        f"The server on {access.host} (port {access.port}) does not answer. If it is gone for "
+        "good, replace it with `pq server start --takeover`."
+    )
+
+
+def endpoint(address: str, port: int | str) -> str:
+    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+
+
+def _ping(access: Access, address: str) -> "zmq.Socket[bytes]":
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+    try:
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.SNDHWM, 0)
+        socket.setsockopt(zmq.RCVHWM, 0)
+        socket.setsockopt(zmq.MAXMSGSIZE, limits.MESSAGE_BYTES + limits.MIB)
+        socket.setsockopt(zmq.RECONNECT_IVL_MAX, 2000)
+        socket.setsockopt(zmq.IPV6, ":" in address)
+        socket.setsockopt(zmq.CURVE_SERVERKEY, access.server_public.encode())
+        socket.setsockopt(zmq.CURVE_PUBLICKEY, access.client_public.encode())
+        socket.setsockopt(zmq.CURVE_SECRETKEY, access.client_secret.encode())
+        socket.connect(endpoint(address, access.port))
+    except zmq.ZMQError as error:
+        socket.close()
+        raise Refused(f"The server's keys or its address {address} are unusable: {error}") from None
+    socket.send(wire.encode(wire.CALL, 0, "ping", ()), _NO_WAIT)
+    return socket
+
+
+def _first_answer(sockets: Sequence["zmq.Socket[bytes]"], seconds: float) -> Connection | None:
+    poller = zmq.Poller()
+    for socket in sockets:
+        poller.register(socket, zmq.POLLIN)
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        for socket, _ in poller.poll(math.ceil(left * 1000)):
+            kind, fields = _decode(socket.recv())
+            if kind == wire.REPLY:
+                return Connection(socket, fields[1])
+    return None
+
+
+def _decode(data: bytes) -> tuple[str, tuple[Any, ...]]:
+    try:
+        return wire.decode(data)
+    except wire.Incompatible as error:
+        raise Refused(
+            f"The server is of another release: {error}. Use the server's pq, or stop the "
+            "server with it and start this one."
+        ) from None
+    except Malformed as error:
+        raise ServerUnavailable(f"The server's answer is unreadable: {error}.") from None

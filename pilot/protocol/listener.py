@@ -1,0 +1,108 @@
+"""The listening side of the transport, which admits one key and nobody else."""
+
+import contextlib
+import socket as plain_socket
+import threading
+
+import zmq
+
+from pilot.model import limits
+from pilot.protocol.connection import endpoint
+
+_NO_WAIT = int(zmq.DONTWAIT)
+_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
+_OUTBOX_FRAMES = 10_000
+
+
+class Listener:
+    """A ROUTER socket. A *route* names one connection; a peer that reconnects gets a new one."""
+
+    def __init__(self, secret_key: str, admitted_key: str, host: str | None, port: int = 0) -> None:
+        """Listens on `host`, or on every address. Raises `OSError` if it cannot."""
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        # CURVE alone admits anyone who knows the public key, so the gate comes before the bind.
+        gate = self._context.socket(zmq.REP)
+        gate.bind("inproc://zeromq.zap.01")
+        threading.Thread(target=_guard, args=(gate, admitted_key), daemon=True).start()
+        self.socket = self._context.socket(zmq.ROUTER)
+        for option, value in (
+            (zmq.LINGER, 500),
+            (zmq.ROUTER_MANDATORY, 1),
+            (zmq.BACKLOG, 4096),
+            (zmq.SNDHWM, _OUTBOX_FRAMES),
+            (zmq.MAXMSGSIZE, limits.MESSAGE_BYTES + limits.MIB),
+            (zmq.TCP_KEEPALIVE, 1),
+            (zmq.CURVE_SERVER, 1),
+        ):
+            self.socket.setsockopt(option, value)
+        self.socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key.encode())
+        self.socket.setsockopt(zmq.ZAP_DOMAIN, b"pq")
+        try:
+            self.addresses = [_resolve(host)] if host else own_addresses()
+            self.socket.setsockopt(zmq.IPV6, ":" in self.addresses[0])
+            self.socket.bind(endpoint(self.addresses[0] if host else "*", port or "*"))
+        except (zmq.ZMQError, OSError) as error:
+            self.close()
+            raise OSError(error.errno, error.strerror) from None
+        if self.addresses == ["0.0.0.0"]:
+            self.addresses = own_addresses()
+        self.port = int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def receive(self) -> tuple[bytes, bytes] | None:
+        """A route and its frame, or None if nothing waits."""
+        try:
+            route = self.socket.recv(_NO_WAIT)
+        except zmq.Again:
+            return None
+        part = self.socket.recv(_NO_WAIT, copy=False)
+        data = part.bytes
+        while part.more:  # no peer of ours sends more; left over, it would pass for a route
+            part, data = self.socket.recv(_NO_WAIT, copy=False), b""
+        return route, data
+
+    def send(self, route: bytes, data: bytes) -> bool:
+        """False if the peer is gone or has stopped reading."""
+        try:
+            self.socket.send(route, _MORE)
+            self.socket.send(data, _NO_WAIT)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def close(self) -> None:
+        self.socket.close()
+        self._context.term()
+
+
+def own_addresses() -> list[str]:
+    """All of this host's, loopback first: its name often has no route from compute nodes."""
+    import psutil
+
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    found = [
+        entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in up and entry.family == plain_socket.AF_INET
+    ]
+    return list(dict.fromkeys(["127.0.0.1", *found]))
+
+
+def _resolve(host: str) -> str:
+    try:
+        found = plain_socket.getaddrinfo(host, None, type=plain_socket.SOCK_STREAM)
+    except UnicodeError:
+        raise OSError(0, "not a host name") from None
+    return str(min(found, key=lambda entry: entry[0] != plain_socket.AF_INET)[4][0])
+
+
+def _guard(gate: "zmq.Socket[bytes]", admitted_key: str) -> None:
+    """Answers ZeroMQ's authentication requests (ZAP) until the context ends."""
+    from zmq.utils import z85
+
+    admitted = [b"CURVE", z85.decode(admitted_key.encode())]
+    with contextlib.suppress(zmq.ContextTerminated), gate:
+        while True:
+            version, request, _domain, _address, _route, *credentials = gate.recv_multipart()
+            status = b"200" if credentials == admitted else b"400"
+            gate.send_multipart([version, request, status, b"", b"", b""])

@@ -1,0 +1,197 @@
+"""What server and worker say to each other.
+
+A worker opens a numbered session with `Hello`, which lists all that it holds. Frames within a
+session are numbered too. After a gap, a reconnect or a restart it opens the next session, which is
+the only way to recover. It keeps each `Ended` until the server acknowledges it.
+
+A *run* is one assignment of a task; its id is never reused, and fences off stale reports.
+A *slot* is a share of one worker, on which runs execute one after the other. All but the first
+are prefetched: the server may ask for them back.
+"""
+
+from typing import Any, NamedTuple
+
+from pilot.model.job import Template
+from pilot.protocol.schema import Malformed, reader
+
+# Why a run ended, beyond the reasons for which a task fails.
+EXIT = "exit"  # by itself, with any code
+LAUNCH = "launch"
+TIMEOUT = "timeout"
+MEMORY = "memory"
+WALLTIME = "walltime"
+WORKER_LOST = "worker_lost"
+KILLED = "killed"  # on the word of the server, or of the task's first node
+RETURNED = "returned"  # never started
+
+
+class Profile(NamedTuple):
+    """Who a worker is and what it offers."""
+
+    uid: str  # random; how the server knows it again
+    host: str
+    pid: int
+    cpus: int
+    gpus: tuple[str, ...] = ()  # ids
+    mem: int = 0
+    resources: tuple[tuple[str, int], ...] = ()  # in parts, sorted
+    tags: tuple[str, ...] = ()
+    allocs: tuple[str, ...] = ()  # from --alloc
+    backfill: bool = False
+    group: str | None = None
+    allocation: str | None = None  # the token of the allocation that pq started it in
+    batch_id: str | None = None
+    idle_timeout: float | None = None
+    cpu_ids: tuple[int, ...] = ()  # if it pins
+    contact: bytes = b""  # how other workers reach it; opaque to the server
+
+
+class Ended(NamedTuple):
+    """Nothing of this run is left on this worker."""
+
+    run: int
+    reason: str = EXIT
+    exit_code: int | None = None  # 128 + the signal, if one ended it
+    signal: int | None = None
+    duration: float = 0.0
+    age: float = 0.0  # seconds since it ended; clocks are never compared
+    cpu_time: float = 0.0
+    peak_mem: int = 0
+    message: str | None = None  # the cause, where the reason does not say it all
+    stderr_tail: str | None = None  # of a failure
+    warned: bool = False  # it had been sent its --signal
+    value: bytes | None = None  # of a function call
+
+
+class Hello(NamedTuple):
+    profile: Profile
+    time_left: float | None
+    held: tuple[int, ...]  # runs that are running or prefetched
+    ended: tuple[Ended, ...]
+
+
+class Leaving(NamedTuple):
+    """Send no more work: the worker is ending its tasks."""
+
+    reason: str
+
+
+class Goodbye(NamedTuple):
+    """Every run that the worker ever started has been reported."""
+
+    reason: str
+
+
+class Farewell(NamedTuple):
+    """What a worker saves in the shared folder when no server heard its `Goodbye`."""
+
+    uid: str
+    reason: str
+    ended: tuple[Ended, ...]
+
+
+class Welcome(NamedTuple):
+    worker: int
+    epoch: int
+    worker_timeout: float
+
+
+class Define(NamedTuple):
+    """Precedes a session's first run with this template."""
+
+    id: int
+    template: Template
+    forget_others: bool
+
+
+class Node(NamedTuple):
+    """One node of a multi-node run."""
+
+    worker: int
+    host: str
+    contact: bytes
+    cpus: int
+    gpus: tuple[str, ...]
+
+
+class Run(NamedTuple):
+    """A multi-node run goes to each of its workers; the first starts the command."""
+
+    id: int
+    slot: int
+    template: int
+    job: int
+    task: int
+    attempt: int
+    name: str
+    command: tuple[str, ...]
+    entry: str | bytes | None
+    array: tuple[int, int, int] | None  # of an array: its first id, last id and number of tasks
+    alloc: str | None  # the queue's name
+    cpus: int
+    gpus: tuple[str, ...]
+    nodes: tuple[Node, ...] = ()  # empty on a single node
+    node_rank: int = 0
+
+
+class Kill(NamedTuple):
+    run: int
+
+
+class Revoke(NamedTuple):
+    """Return these runs, unless they have started."""
+
+    runs: tuple[int, ...]
+
+
+class Acknowledge(NamedTuple):
+    runs: tuple[int, ...]
+
+
+class Stop(NamedTuple):
+    reason: str
+
+
+class Resync(NamedTuple):
+    """The server does not know this session, or missed a frame of it. Outside the numbering."""
+
+
+ToServer = Hello | Ended | Leaving | Goodbye
+ToWorker = Welcome | Define | Run | Kill | Revoke | Acknowledge | Stop | Resync
+
+_KINDS: tuple[Any, ...] = (
+    *(Hello, Ended, Leaving, Goodbye),
+    *(Welcome, Define, Run, Kill, Revoke, Acknowledge, Stop, Resync),
+)
+_CODES = {kind: code for code, kind in enumerate(_KINDS)}
+
+
+class Frame(NamedTuple):
+    """Messages that travel together. One without any is a heartbeat."""
+
+    session: int
+    number: int
+    messages: list[Any]
+
+    def fields(self) -> tuple[object, ...]:
+        """The fields of a `LINK` frame."""
+        return self.session, self.number, [(_CODES[type(m)], m) for m in self.messages]
+
+
+def read_frame(fields: tuple[Any, ...]) -> Frame:
+    """The inverse of `Frame.fields`, or `Malformed`."""
+    try:
+        session, number, coded = fields
+        messages = [reader(_KINDS[code])(body) for code, body in coded]
+    except (ValueError, TypeError, IndexError) as error:
+        raise Malformed(f"not a worker's frame: {error}") from None
+    return Frame(reader(int)(session), reader(int)(number), messages)
+
+
+def heartbeat_interval(worker_timeout: float) -> float:
+    return min(worker_timeout / 6, 10.0)
+
+
+def suspect_after(worker_timeout: float) -> float:
+    """The silence after which neither side starts anything new on the other's word."""
+    return heartbeat_interval(worker_timeout) * 3

@@ -1,0 +1,1 @@
+"""The server: a state machine, its store, and the shell around them. Private."""

@@ -1,0 +1,285 @@
+"""The worker's decisions, without I/O: events and the time go in, effects come out.
+
+Rules:
+- A slot runs one run at a time, in order. A prefetched run starts only while the server is heard
+  and enough walltime is left; otherwise it is returned.
+- Every run gets exactly one `Ended`, kept until the server acknowledges it.
+- Running tasks never depend on the server. An idle worker without one leaves after its
+  `idle_timeout` plus the `worker_timeout`.
+- A batch system may signal tasks before their worker. So a failure that may be a signal's doing
+  is held for a second, and is put down to the worker's own end if that comes meanwhile.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pilot.model.job import Template
+from pilot.protocol import messages as m
+
+HOLD_SIGNALLED = 1.0
+_SIGNALLED_CODES = (128 + 9, 128 + 15)
+_NEAR_WALLTIME = 60.0  # a batch system may end an allocation this much before our own reckoning
+_GOODBYE_PATIENCE = 3.0
+_FIRST_TIMEOUT = 120.0  # until a server says otherwise
+
+
+class Start(NamedTuple):
+    """Answer with `WorkerMachine.exited` once nothing of the run is left."""
+
+    run: m.Run
+    template: Template
+
+
+class End(NamedTuple):
+    """SIGTERM, a grace, then SIGKILL, for all that the run started."""
+
+    run: int
+
+
+class Signal(NamedTuple):
+    run: int
+    signal: int
+
+
+class Redial(NamedTuple):
+    """Look for the server anew, and call `connected` when one answers."""
+
+
+class Exit(NamedTuple):
+    """The last effect. A farewell is to be saved for the next server."""
+
+    reason: str
+    farewell: m.Farewell | None
+
+
+Effect = Start | End | Signal | Redial | Exit
+
+
+@dataclass(slots=True)
+class _Held:
+    run: m.Run
+    template: Template
+    started: float | None = None
+    ending: str | None = None  # the reason for which it is being ended
+    warned: bool = False
+
+
+class WorkerMachine:
+    """After each batch of events, drain `effects` and send `take_frame`."""
+
+    def __init__(self, profile: m.Profile, now: float, deadline: float | None) -> None:
+        self.profile = profile
+        self.deadline = deadline
+        self.id: int | None = None
+        self.effects: list[Effect] = []
+        self._epoch = 0
+        self._timeout = _FIRST_TIMEOUT
+        self._templates: dict[int, Template] = {}
+        self._held: dict[int, _Held] = {}
+        self._slots: dict[int, deque[_Held]] = {}
+        self._results: dict[int, tuple[m.Ended, float]] = {}  # with when each ended
+        self._doubtful: dict[int, tuple[m.Ended, float]] = {}
+        self._session = self._sent = self._received = 0
+        self._outbox: list[m.ToServer] = []
+        self._heard = self._last_sent = self._last_busy = self._last_dial = now
+        self._leaving: str | None = None  # in words
+        self._goodbye_at: float | None = None
+        self._exited = False
+
+    def connected(self, now: float) -> None:
+        """Open the next session, with all that this worker holds."""
+        self._session += 1
+        self._sent = self._received = 0
+        self._last_dial = now
+        ended = tuple(self._aged_results(now))
+        left = None if self.deadline is None else self.deadline - now
+        self._outbox = [m.Hello(self.profile, left, (*self._held, *self._doubtful), ended)]
+        if self._leaving:
+            self._outbox.append(m.Leaving(self._leaving))
+        if self._goodbye_at is not None:
+            self._outbox.append(m.Goodbye(self._leaving or ""))
+
+    def received(self, frame: m.Frame, now: float) -> None:
+        if frame.session != self._session or self._exited:
+            return
+        first = frame.messages[0] if frame.messages else None
+        if frame.number > self._received or type(first) is m.Resync:
+            self.connected(now)
+            return
+        if frame.number < self._received:
+            return
+        if frame.number == 0 and not (type(first) is m.Welcome and first.epoch >= self._epoch):
+            return  # a server that has been replaced
+        self._received += 1
+        self._heard = now
+        for message in frame.messages:
+            self._obey(message, now)
+        self._leave_if_done(now)
+
+    def exited(self, ended: m.Ended, now: float) -> None:
+        """The shell's report. The duration, and the reason for an `End`, are filled in here."""
+        held = self._held.pop(ended.run)
+        assert held.started is not None
+        reason = held.ending or ended.reason
+        if held.ending == m.KILLED and ended.reason == m.MEMORY:
+            reason = m.MEMORY  # on another node it looked like any failure
+        ended = ended._replace(reason=reason, duration=now - held.started, warned=held.warned)
+        if reason == m.EXIT and self._may_be_signalled(ended, now):
+            self._doubtful[ended.run] = (ended, now)
+        else:
+            self._report(ended, now, now)
+        self._last_busy = now
+        slot = self._slots[held.run.slot]
+        slot.popleft()
+        self._advance(held.run.slot, now)
+        self._leave_if_done(now)
+
+    def told_to_end(self, why: str, now: float) -> None:
+        """By a signal, which near the deadline is the batch system's walltime."""
+        near = self.deadline is not None and now >= self.deadline - _NEAR_WALLTIME
+        self._leave(why, m.WALLTIME if near else m.WORKER_LOST, now)
+
+    def tick(self, now: float) -> None:
+        """Call about ten times a second."""
+        for run, (ended, when) in list(self._doubtful.items()):
+            if now - when >= HOLD_SIGNALLED:
+                del self._doubtful[run]
+                self._report(ended, when, now)
+        for slot in self._slots.values():
+            self._enforce_times(slot[0], now)
+        if self.deadline is not None and now >= self.deadline:
+            self._leave("its walltime is over", m.WALLTIME, now)
+        patience = m.suspect_after(self._timeout)
+        if now - self._heard > patience and now - self._last_dial > patience:
+            self._last_dial = now
+            self.effects.append(Redial())
+        idle_timeout = self.profile.idle_timeout
+        unattended = now - max(self._heard, self._last_busy)
+        if (
+            idle_timeout is not None
+            and not self._held
+            and unattended > idle_timeout + self._timeout
+        ):
+            self._leave("it was idle without a server", m.WORKER_LOST, now)
+        self._leave_if_done(now)
+
+    def take_frame(self, now: float) -> m.Frame | None:
+        """What to send now, if anything."""
+        due = now - self._last_sent >= m.heartbeat_interval(self._timeout)
+        if not self._session or not (self._outbox or due):
+            return None
+        frame = m.Frame(self._session, self._sent, self._outbox)
+        self._outbox = []
+        self._sent += 1
+        self._last_sent = now
+        return frame
+
+    def _obey(self, message: m.ToWorker, now: float) -> None:
+        match message:
+            case m.Run():
+                self._accept(message, now)
+            case m.Acknowledge():
+                for run in message.runs:
+                    self._results.pop(run, None)
+            case m.Define():
+                if message.forget_others:
+                    self._templates.clear()
+                self._templates[message.id] = message.template
+            case m.Kill():
+                if held := self._held.get(message.run):
+                    self._end(held, m.KILLED, now)
+            case m.Revoke():
+                for run in message.runs:
+                    if (held := self._held.get(run)) and held.started is None:
+                        self._end(held, m.KILLED, now)
+            case m.Welcome():
+                self.id, self._epoch, self._timeout = message
+            case m.Stop():
+                self._leave(message.reason, m.WORKER_LOST, now)
+
+    def _accept(self, run: m.Run, now: float) -> None:
+        held = self._held[run.id] = _Held(run, self._templates[run.template])
+        if run.slot in self._slots:
+            self._slots[run.slot].append(held)
+        else:
+            self._slots[run.slot] = deque([held])
+            self._advance(run.slot, now)
+
+    def _advance(self, slot_id: int, now: float) -> None:
+        """Start the next run of a slot in which none is running."""
+        slot = self._slots[slot_id]
+        while slot:
+            held = slot[0]
+            if self._may_start(held, now):
+                held.started = now
+                self.effects.append(Start(held.run, held.template))
+                return
+            self._return(held, now)
+        del self._slots[slot_id]
+
+    def _may_start(self, held: _Held, now: float) -> bool:
+        if self._leaving or now - self._heard > m.suspect_after(self._timeout):
+            return False
+        return self.deadline is None or now + held.template.request.time_needed <= self.deadline
+
+    def _return(self, held: _Held, now: float) -> None:
+        self._slots[held.run.slot].remove(held)
+        del self._held[held.run.id]
+        self._report(m.Ended(held.run.id, m.RETURNED), now, now)
+
+    def _end(self, held: _Held, reason: str, now: float) -> None:
+        if held.started is None:
+            self._return(held, now)
+        elif held.ending is None:
+            held.ending = reason
+            self.effects.append(End(held.run.id))
+
+    def _enforce_times(self, held: _Held, now: float) -> None:
+        request, signal = held.template.request, held.template.signal
+        assert held.started is not None
+        if request.time is not None and now - held.started >= request.time:
+            self._end(held, m.TIMEOUT, now)
+        due = self.deadline is not None and now >= self.deadline - request.signal_lead
+        if signal is not None and due and not held.warned and not held.ending:
+            held.warned = True
+            self.effects.append(Signal(held.run.id, signal))
+
+    def _may_be_signalled(self, ended: m.Ended, now: float) -> bool:
+        if ended.exit_code in _SIGNALLED_CODES:
+            return True
+        # A launcher or a trap turns the signal into any code; but so fast a failure is its own.
+        return bool(ended.exit_code) and ended.duration >= HOLD_SIGNALLED and ended.value is None
+
+    def _report(self, ended: m.Ended, when: float, now: float) -> None:
+        self._results[ended.run] = (ended, when)
+        self._outbox.append(ended if when == now else ended._replace(age=now - when))
+
+    def _aged_results(self, now: float) -> list[m.Ended]:
+        return [ended._replace(age=now - when) for ended, when in self._results.values()]
+
+    def _leave(self, why: str, reason: str, now: float) -> None:
+        if self._leaving:
+            return
+        self._leaving = why
+        self._outbox.append(m.Leaving(why))
+        for ended, when in self._doubtful.values():
+            self._report(ended._replace(reason=reason), when, now)
+        self._doubtful.clear()
+        for held in list(self._held.values()):
+            self._end(held, reason, now)
+        self._leave_if_done(now)
+
+    def _leave_if_done(self, now: float) -> None:
+        if not self._leaving or self._held or self._exited:
+            return
+        if self._goodbye_at is None:
+            self._goodbye_at = now
+            self._outbox.append(m.Goodbye(self._leaving))
+            return
+        # Any frame sent after the goodbye will do as a sign that a server is there to read it.
+        heard = self._heard > self._goodbye_at and not self._results
+        if heard or now - self._goodbye_at >= _GOODBYE_PATIENCE:
+            self._exited = True
+            farewell = m.Farewell(self.profile.uid, self._leaving, tuple(self._aged_results(now)))
+            self.effects.append(Exit(self._leaving, None if heard else farewell))

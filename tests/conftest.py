@@ -1,0 +1,17 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import Pq
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def pq(tmp_path):
+    """pq on loopback. No server runs until the test starts one."""
+    driver = Pq(tmp_path)
+    yield driver
+    driver.close()

@@ -1,0 +1,108 @@
+"""Drives the installed `pq` command as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+REPOSITORY = Path(__file__).parent.parent
+
+
+def until(condition, timeout=60, what=None):
+    """The first true value of `condition()`. The time-out only keeps a fault from hanging."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
+        time.sleep(0.1)
+    return value
+
+
+class Pq:
+    """One `$PQ_DIR` and one working folder, on loopback or on the hosts of a lab."""
+
+    def __init__(self, root, lab=None):
+        self.lab = lab
+        self.dir = root / "pq"
+        self.cwd = root / "work"
+        self.cwd.mkdir(parents=True)
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("PQ_", "SLURM_", "PBS_"))
+        }
+        self.env = inherited | {"PQ_DIR": str(self.dir), "PATH": f"{BIN}:{os.environ['PATH']}"}
+        self.env |= lab.env if lab else {"PQ_HOST": "127.0.0.1"}
+        self._children = []
+
+    def __call__(self, *args, code=0, host="login", env=None, timeout=120, **options):
+        """Runs `pq ARGS`, and checks its exit code unless `code` is None."""
+        done = subprocess.run(
+            self.command("pq", *args, host=host),
+            **{"cwd": self.cwd, "capture_output": True, "text": True} | options,
+            env=self.env | (env or {}),
+            timeout=timeout,
+        )
+        assert code is None or done.returncode == code, (args, done.stdout, done.stderr)
+        return done
+
+    def command(self, *argv, host="login"):
+        return [*(self.lab.prefix(host) if self.lab else ()), *map(str, argv)]
+
+    def spawn(self, *args, host="login", env=None, **options):
+        """Starts `pq ARGS` in the background; it is ended with the test."""
+        child = subprocess.Popen(
+            self.command("pq", *args, host=host),
+            **{"cwd": self.cwd, "text": True} | options,
+            env=self.env | (env or {}),
+        )
+        self._children.append(child)
+        return child
+
+    def json(self, *args, **options):
+        return json.loads(self(*args, "--json", **options).stdout)
+
+    def submit(self, *args, **options):
+        return int(self("submit", *args, **options).stdout)
+
+    def start(self, queue_file="queues: {}"):
+        self.write_queues(queue_file)
+        self("server", "start")
+
+    def write_queues(self, text):
+        self.dir.mkdir(mode=0o700, exist_ok=True)
+        (self.dir / "queues.yaml").write_text(text)
+
+    def worker(self, *args, **options):
+        """Starts a worker by hand, and waits until it has registered."""
+        before = len(self.json("worker", "list", "--all"))
+        child = self.spawn("worker", "start", *args, **options)
+        until(lambda: len(self.json("worker", "list", "--all")) > before, what="a new worker")
+        return child
+
+    def task(self, job):
+        (task,) = self.json("tasks", job)
+        return task
+
+    def until_state(self, job, state):
+        until(lambda: self.json("jobs", job)[0]["state"] == state, what=f"job {job} {state}")
+
+    def allocations(self):
+        queues = self.json("alloc", "list", "--all")
+        return [allocation for queue in queues for allocation in queue["allocations"]]
+
+    def close(self):
+        self("server", "stop", "--force", code=None)
+        self.end_children()
+
+    def end_children(self):
+        for child in self._children:
+            child.terminate()
+        for child in self._children:
+            try:
+                child.communicate(timeout=20)
+            except subprocess.TimeoutExpired:
+                child.kill()
+                child.wait()
