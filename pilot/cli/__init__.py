@@ -1,0 +1,1 @@
+"""The `pq` command: parse, call, print. Private."""

@@ -1,0 +1,123 @@
+"""The entry point: the tree of commands, and errors as exit codes."""
+
+import io
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from pilot.cli.base import EXIT_INTERRUPTED, EXIT_NO_SERVER, EXIT_REFUSED, LazyGroup, examples
+from pilot.cli.display import complain, note
+from pilot.model.errors import PilotError, ServerUnavailable
+from pilot.version import __version__
+
+alloc = LazyGroup(
+    "alloc",
+    {
+        "check": "alloc_check:check",
+    },
+    help="Queues, and the allocations that they buy.",
+    epilog=examples("pq alloc load queues.yaml", "pq alloc list"),
+)
+
+worker = LazyGroup(
+    "worker",
+    {"start": "worker_start:start"},
+    help="Workers, the processes that run tasks.",
+    epilog=examples("pq worker start --cpus 4", "pq worker list"),
+)
+
+
+def _set_folder(_context: click.Context, _option: click.Parameter, path: str | None) -> None:
+    if path == "":
+        raise click.BadParameter("it is empty. Name a folder.")
+    if path is not None:
+        os.environ["PQ_DIR"] = os.path.abspath(os.path.expanduser(path))
+
+
+pq = LazyGroup(
+    "pq",
+    {
+        "init": "init:init",
+        "alloc": "main:alloc",
+        "worker": "main:worker",
+    },
+    help="Run many jobs in few Slurm or PBS allocations, which pq buys and releases for you.",
+    epilog=examples(
+        "pq init",
+        "pq submit --alloc gpu --nodes 2 -- mpirun ./app",
+        "pq status",
+    ),
+    params=[
+        click.Option(
+            ["--dir"],
+            metavar="FOLDER",
+            type=click.Path(),
+            callback=_set_folder,
+            expose_value=False,
+            help="Where the state lives.  [default: $PQ_DIR or ~/.pq]",
+        )
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+click.version_option(__version__, message="pq %(version)s")(pq)
+
+
+def main() -> NoReturn:
+    _prepare_streams()
+    try:
+        code = _run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough
+        code = 0
+        _drop_output()
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        complain(f"{place}{error.strerror or error}. Put that right and try again.")
+        code = EXIT_REFUSED
+        _drop_output()
+    except KeyboardInterrupt:
+        code = EXIT_INTERRUPTED
+    sys.exit(code)
+
+
+def _run(arguments: list[str]) -> int:
+    if "_PQ_COMPLETE" in os.environ:
+        pq.main(arguments, "pq")
+    try:
+        with pq.make_context("pq", arguments) as context:
+            pq.invoke(context)
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except SystemExit as done:
+        return int(done.code or 0)
+    except click.UsageError as error:
+        _explain_usage(error)
+        return EXIT_REFUSED
+    except PilotError as error:
+        complain(str(error))
+        return EXIT_NO_SERVER if isinstance(error, ServerUnavailable) else EXIT_REFUSED
+    return 0
+
+
+def _explain_usage(error: click.UsageError) -> None:
+    message = error.format_message()
+    if message.startswith("Usage:"):  # a group without a command shows its help
+        note(message)
+    else:
+        complain(f"{message} See `{error.ctx.command_path if error.ctx else 'pq'} --help`.")
+
+
+def _prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # closed by the caller
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _drop_output() -> None:
+    """Or Python would try to write it once more on its way out, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

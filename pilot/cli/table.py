@@ -1,0 +1,135 @@
+"""Aligned columns. rich would take seconds over 10,000 rows, and read markup in users' text."""
+
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from pilot.cli.display import has_colour, is_terminal, printable, terminal_size
+
+BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
+
+_STATE_STYLES = {
+    **dict.fromkeys(("finished", "active"), GREEN),
+    **dict.fromkeys(("running",), CYAN),
+    **dict.fromkeys(("waiting", "pending", "submitting", "unknown", "suspect"), YELLOW),
+    **dict.fromkeys(("failed", "lost", "paused", "set_aside", "stuck"), RED),
+}
+_GAP = "  "
+_NARROWEST = 12  # no column is cut below this
+_ROWS_AT_ONCE = 20_000
+
+
+class Styled(NamedTuple):
+    """Text and its style, which is a terminal's SGR code."""
+
+    text: str
+    style: str = ""
+
+
+Line = list[Styled]
+
+
+def state_cell(state: str) -> Styled:
+    return Styled(state, _STATE_STYLES.get(state, DIM))
+
+
+def width_of(text: str) -> int:
+    """How many of a terminal's cells the text takes."""
+    return len(text) if text.isascii() else sum(map(_character_width, text))
+
+
+def _character_width(character: str) -> int:
+    if unicodedata.category(character) in ("Mn", "Me"):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def cropped(line: Line, width: int) -> Line:
+    if sum(width_of(piece.text) for piece in line) <= width:
+        return line
+    kept, room = [], width - 1
+    for text, style in line:
+        for index, character in enumerate(text):
+            room -= _character_width(character)
+            if room < 0:
+                return [*kept, Styled(text[:index] + ("…" if can_draw() else "~"), style)]
+        kept.append(Styled(text, style))
+    return kept
+
+
+def can_draw() -> bool:
+    """Whether characters beyond ASCII reach the terminal."""
+    return sys.stdout.encoding.lower().startswith("utf")
+
+
+def painted(line: Line, colour: bool) -> str:
+    pieces = (f"\x1b[{style}m{text}\x1b[0m" if colour and style else text for text, style in line)
+    return "".join(pieces).rstrip()
+
+
+def _line_of(cell: object) -> Line:
+    if isinstance(cell, list):
+        return [Styled(printable(text), style) for text, style in cell]
+    if isinstance(cell, Styled):
+        return [Styled(printable(cell.text), cell.style)]
+    return [Styled("-", DIM) if cell is None or cell == "" else Styled(printable(str(cell)))]
+
+
+def table_lines(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None
+) -> list[Line]:
+    """A cell is a value, a `Styled` or a `Line`. A header that starts with `>` aligns right.
+
+    The widest columns are cut until all fit in `width`. A last column without content is left out.
+    """
+    cells = list(rows)
+    if cells and all(row[-1] in (None, "") for row in cells):
+        headers, cells = headers[:-1], [row[:-1] for row in cells]
+    grid = [[[Styled(header.lstrip(">"), BOLD)] for header in headers]]
+    grid += [
+        [*map(_line_of, row[:-1]), [] if row[-1] is None else _line_of(row[-1])] for row in cells
+    ]
+    widths = [max(map(_line_width, column)) for column in zip(*grid, strict=True)]
+    if width is not None:
+        widths = _narrowed(widths, width - len(_GAP) * (len(widths) - 1))
+    return [_aligned(row, headers, widths) for row in grid]
+
+
+def _line_width(line: Line) -> int:
+    return sum(width_of(piece.text) for piece in line)
+
+
+def _narrowed(widths: list[int], room: int) -> list[int]:
+    limit = min(max(widths), max(room, _NARROWEST))
+    while limit > _NARROWEST and sum(min(width, limit) for width in widths) > room:
+        limit -= 1
+    return [min(width, limit) for width in widths]
+
+
+def _aligned(row: list[Line], headers: Sequence[str], widths: list[int]) -> Line:
+    line: Line = []
+    for cell, header, width in zip(row, headers, widths, strict=True):
+        if (spare := width - _line_width(cell)) < 0:
+            cell = cropped(cell, width)
+            spare = width - _line_width(cell)
+        if header.startswith(">"):
+            line += [Styled(" " * spare), *cell, Styled(_GAP)]
+        else:
+            line += [*cell, Styled(" " * spare + _GAP)]
+    return line[:-1]
+
+
+def print_lines(lines: Iterable[Line]) -> None:
+    colour = has_colour(sys.stdout)
+    sys.stdout.writelines(painted(line, colour) + "\n" for line in lines)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cut to a terminal's width; whole and plain in a pipe."""
+    width = terminal_size(sys.stdout).columns if is_terminal(sys.stdout) else None
+    remaining = iter(rows)
+    print_lines(table_lines(headers, islice(remaining, _ROWS_AT_ONCE), width))
+    while more := list(islice(remaining, _ROWS_AT_ONCE)):
+        print_lines(table_lines(headers, more, width)[1:])
