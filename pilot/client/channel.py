@@ -1,0 +1,251 @@
+"""Calls to a folder's server, for one thread at a time. Every command imports this: keep it light.
+
+A lost connection shows at once, through ZeroMQ's monitor. The call is then sent again to whichever
+server holds the folder, since all but a few are safe to repeat.
+"""
+
+import contextlib
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import zmq
+
+from pilot.model.errors import ServerUnavailable
+from pilot.protocol import wire
+from pilot.protocol.access import Access, NoServer, ServerStarting, find_server
+from pilot.protocol.calls import ServerInfo
+from pilot.protocol.claims import latest_claim
+from pilot.protocol.connection import dial, error_of
+from pilot.protocol.folder import Folder
+
+_LOCAL_PATIENCE = 60.0  # with a server whose process we can see to be alive
+_REMOTE_PATIENCE = 10.0  # with one on another host, until it first answers
+_REMOTE_SILENCE = 60.0  # and afterwards
+_CHECK_INTERVAL = 2.0
+_LOOK_INTERVAL = 0.05
+_MOST_STARTS = 3
+_MOST_RESENDS = 20
+_PING = 0  # the call id of pings whose answer only shows that the server lives
+
+
+class Lost(ServerUnavailable):
+    """The connection broke, and with it the pushes that it had asked for."""
+
+
+class Channel:
+    """Connects at the first call. A missing server is waited for `patience` seconds."""
+
+    def __init__(self, folder: Folder, patience: float = 0.0) -> None:
+        self.folder = folder
+        self._patience = patience
+        self._link: _Link | None = None
+        self._calls = _PING
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """The next call connects again."""
+        link, self._link = self._link, None
+        if link:
+            link.close()
+
+    def connect(self, *, start: bool = False, deadline: float = math.inf) -> ServerInfo:
+        """With `start`, starts a server if there is none. Deadlines are `time.monotonic`'s."""
+        if self._link and self._link.is_broken():
+            self.close()
+        if self._link is None:
+            self._link = self._open(start, deadline)
+        return self._link.connection.info
+
+    def call(self, method: str, *arguments: object, start: bool = False) -> Any:
+        """See `pilot.protocol.calls` for the methods."""
+        for _ in range(_MOST_RESENDS):
+            self.connect(start=start)
+            try:
+                value = self.call_once(method, *arguments)
+            except Lost:
+                if method in ("stop", "leave"):
+                    return None  # that server is gone, and its successor was not meant
+                if method == "retry":
+                    raise ServerUnavailable(
+                        "The server went away during the retry. See `pq jobs` for its effect."
+                    ) from None
+            else:
+                return value
+        raise ServerUnavailable(f"The server keeps dropping this call. See {self.folder.log}.")
+
+    def pages(self, method: str, *arguments: object, start: bool = False) -> Iterator[Any]:
+        """The rows of a call whose last argument, the cursor, is left out here."""
+        cursor = 0
+        while cursor is not None:
+            page = self.call(method, *arguments, cursor, start=start)
+            yield from page["rows"]
+            cursor = page["cursor"]
+
+    def call_once(self, method: str, *arguments: object, deadline: float = math.inf) -> Any:
+        """On the present connection, or `Lost`: for callers that depend on its pushes."""
+        link = self._connected()
+        self._calls += 1
+        link.connection.send(wire.CALL, self._calls, method, arguments)
+        while frame := self._receive(link, deadline, None):
+            kind, fields = frame
+            if kind == wire.PUSH:
+                link.pushes.append(fields)
+            elif fields[0] == self._calls:
+                if kind == wire.ERROR:
+                    raise error_of(fields)
+                return fields[1]
+        self.close()
+        raise Lost(f"The server on {link.access.host} did not answer in time.")
+
+    def pushes(self, deadline: float, wake: int | None = None) -> list[tuple[Any, ...]]:
+        """(topic, value) pairs; none if the deadline comes or `wake` is readable first."""
+        link = self._connected()
+        found = list(link.pushes)
+        link.pushes.clear()
+        frame = link.connection.receive() if found else self._receive(link, deadline, wake)
+        while frame:
+            if frame[0] == wire.PUSH:
+                found.append(frame[1])
+            frame = link.connection.receive()
+        return found
+
+    def _connected(self) -> "_Link":
+        if self._link is None:
+            raise Lost("The connection to the server is closed.")
+        return self._link
+
+    def _receive(
+        self, link: "_Link", deadline: float, wake: int | None
+    ) -> tuple[str, tuple[Any, ...]] | None:
+        try:
+            return link.receive(deadline, wake)
+        except Lost:
+            self.close()
+            raise
+
+    def _open(self, start: bool, deadline: float) -> "_Link":
+        began, starts = time.monotonic(), 0
+        while True:
+            try:
+                access = find_server(self.folder)
+                patience = _LOCAL_PATIENCE if _is_local(access) else _REMOTE_PATIENCE
+                # Ever longer tries: soon aware of a successor, yet fair to a slow server.
+                seconds = min(1 + time.monotonic() - began, max(deadline - time.monotonic(), 1))
+                return _Link(self.folder, access, min(seconds, patience / 2))
+            except NoServer as error:
+                failure: ServerUnavailable = error
+                patience = _LOCAL_PATIENCE if _is_restarting(self.folder) else self._patience
+                if start and starts < _MOST_STARTS and not _is_restarting(self.folder):
+                    from pilot.client.launch import start_server
+
+                    start_server(self.folder)
+                    began, starts = time.monotonic(), starts + 1
+                    continue
+            except ServerStarting as error:
+                failure, patience = error, _starting_patience(self.folder)
+            except ServerUnavailable as error:
+                failure = error
+            if time.monotonic() >= min(began + max(patience, self._patience), deadline):
+                raise failure
+            time.sleep(_LOOK_INTERVAL)
+
+
+class _Link:
+    """One unbroken connection to one server."""
+
+    def __init__(self, folder: Folder, access: Access, timeout: float) -> None:
+        self._pid: int | None = None
+        self.connection = dial(access, timeout)
+        self.access = access
+        self.pushes: deque[tuple[Any, ...]] = deque()
+        self._folder = folder
+        self._monitor = self.connection.socket.get_monitor_socket(
+            zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED,
+            f"inproc://monitor-{os.urandom(8).hex()}",
+        )
+        self._pid = os.getpid()
+        self._unanswered = 0
+        self._next_check = time.monotonic() + _CHECK_INTERVAL
+
+    def is_broken(self) -> bool:
+        return self._pid != os.getpid() or bool(zmq.zmq_poll([(self._monitor, 1)], 0))
+
+    def receive(self, deadline: float, wake: int | None) -> tuple[str, tuple[Any, ...]] | None:
+        socket = self.connection.socket
+        sources = [(s, zmq.POLLIN) for s in (socket, self._monitor, wake) if s is not None]
+        while True:
+            seconds = max(min(deadline, self._next_check) - time.monotonic(), 0)
+            ready = [source for source, _ in zmq.zmq_poll(sources, math.ceil(seconds * 1000))]
+            now = time.monotonic()
+            if socket in ready and (frame := self.connection.receive()):
+                self._unanswered, self._next_check = 0, now + _CHECK_INTERVAL
+                return frame
+            if self._monitor in ready:
+                raise Lost(f"The connection to the server on {self.access.host} broke.")
+            if now >= self._next_check:
+                self._next_check = now + _CHECK_INTERVAL
+                self._check()
+            if ready or now >= deadline:
+                return None
+
+    def _check(self) -> None:
+        """A dead host or a frozen, replaced server breaks no connection, so look and ask."""
+        try:
+            replaced = find_server(self._folder).epoch != self.access.epoch
+        except ServerUnavailable:
+            replaced = True
+        self._unanswered += 1
+        silent = self._unanswered * _CHECK_INTERVAL > _REMOTE_SILENCE
+        if replaced or (silent and not _is_local(self.access)):
+            raise Lost(f"The server on {self.access.host} no longer answers.")
+        self.connection.send(wire.CALL, _PING, "ping", ())
+
+    def close(self) -> None:
+        # After a fork the sockets are the parent's. A monitor without a reader blocks ZeroMQ.
+        if self._pid == os.getpid() and not self.connection.socket.closed:
+            self.connection.socket.disable_monitor()
+            self._monitor.close(0)
+            self.connection.close()
+
+    __del__ = close
+
+
+@contextlib.contextmanager
+def restarting(folder: Folder) -> Iterator[None]:
+    """Hold this from `leave` until the next server listens: calls then wait instead of failing."""
+    with contextlib.suppress(OSError), open(_restart_mark(folder), "w"):
+        pass
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(_restart_mark(folder))
+
+
+def _restart_mark(folder: Folder) -> str:
+    return f"{folder.path}/restarting"
+
+
+def _is_restarting(folder: Folder) -> bool:
+    try:
+        return abs(time.time() - os.stat(_restart_mark(folder)).st_mtime) < _LOCAL_PATIENCE / 2
+    except OSError:
+        return False
+
+
+def _is_local(access: Access) -> bool:
+    return access.host == os.uname().nodename
+
+
+def _starting_patience(folder: Folder) -> float:
+    claim = latest_claim(folder)
+    return _LOCAL_PATIENCE if claim and claim.is_local else _REMOTE_PATIENCE

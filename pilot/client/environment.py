@@ -1,0 +1,41 @@
+"""The submitter's environment, less what belongs to this host, its batch job or its pq task."""
+
+from collections.abc import Mapping
+
+_MINIMAL = ("HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "LC_ALL", "TZ", "PQ_DIR")
+
+_OF_THE_HOST = frozenset((
+    "HOST", "HOSTNAME", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "DBUS_SESSION_BUS_ADDRESS",
+    "XDG_RUNTIME_DIR", "TMUX", "TMUX_PANE", "STY", "WINDOW", "GPG_TTY", "SHLVL", "OLDPWD", "PWD",
+    "_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "SSH_AUTH_SOCK", "SSH_AGENT_PID", "SSH_CLIENT",
+    "SSH_CONNECTION", "SSH_TTY",
+))  # fmt: skip
+_HOST_PREFIXES = ("XDG_SESSION_",)
+
+_OF_A_JOB = frozenset(("TMPDIR", "ENVIRONMENT", "NCPUS", "MASTER_ADDR", "MASTER_PORT"))
+_JOB_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "PQ_", "PET_", "PMI_", "PMIX_", "OMPI_COMM_WORLD_")
+# These describe the site or the user's choices, wherever they are set.
+_SETTINGS = frozenset((
+    "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_MPI_TYPE", "SLURM_TIME_FORMAT", "PBS_CONF_FILE",
+    "PBS_DEFAULT", "PBS_EXEC", "PBS_HOME", "PBS_SERVER", "PQ_DIR", "PQ_HOST",
+))  # fmt: skip
+
+
+def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:
+    """As `Template.environment` holds it."""
+    kept = {
+        name: value
+        for name, value in environ.items()
+        if name not in _OF_THE_HOST and not name.startswith(_HOST_PREFIXES)
+    }
+    if any(name in environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "PQ_JOB_ID")):
+        kept = {name: value for name, value in kept.items() if not _is_of_a_job(name)}
+    if clean:
+        kept = {name: kept[name] for name in _MINIMAL if name in kept}
+    joined = "\0".join(f"{name}={value}" for name, value in sorted(kept.items()))
+    return joined.encode(errors="surrogateescape")
+
+
+def _is_of_a_job(name: str) -> bool:
+    return name not in _SETTINGS and (name in _OF_A_JOB or name.startswith(_JOB_PREFIXES))

@@ -1,0 +1,65 @@
+"""As with sbatch, a script in the current folder needs neither `./` nor an execute bit."""
+
+import codecs
+import os
+
+from pilot.model.errors import Refused
+
+_HEAD_BYTES = 512
+
+
+def find_script(program: str, cwd: str) -> str | None:
+    """The path by which a task in `cwd` reaches the file that `program` names, if there is one.
+
+    A bare name that is on the PATH too means the local file only if that is clearly a program.
+    """
+    local = program if "/" in program else f"./{program}"
+    for path in (local, os.path.abspath(program)):
+        whole = os.path.join(cwd, path)
+        if not os.path.isfile(whole):
+            continue
+        is_program = "/" in program or os.access(whole, os.X_OK) or b"#!" in _head(whole)[:5]
+        if is_program or not _is_on_path(program):
+            return path
+    return None
+
+
+def launcher(program: str, cwd: str) -> tuple[str, ...]:
+    """The words that start `program` in a task whose folder is `cwd`."""
+    path = find_script(program, cwd)
+    if path is None:
+        return (program,)
+    whole = os.path.join(cwd, path)
+    head = _head(whole)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"#\0!\0", b"\0#\0!")):
+        raise Refused(
+            f"{program} is saved as UTF-16, which no interpreter reads. Save it as UTF-8 with "
+            f"Unix line ends, for example with `dos2unix {program}`."
+        )
+    line = head.removeprefix(codecs.BOM_UTF8).partition(b"\n")[0]
+    executable = os.access(whole, os.X_OK)
+    if not line.startswith(b"#!"):
+        binary = b"\0" in head or (executable and not head)
+        return (path,) if binary else ("/bin/sh", path)
+    if b"\r" in line:
+        raise Refused(
+            f"{program}, line 1: the shebang ends in a carriage return (CR, a Windows line end), "
+            f"so Linux cannot find the interpreter. Convert the file with `dos2unix {program}`."
+        )
+    # Like Linux, pass all that follows the interpreter as one argument.
+    interpreter = os.fsdecode(line[2:]).strip().split(None, 1)
+    if executable and interpreter and head.startswith(b"#!"):
+        return (path,)
+    return (*(interpreter or ["/bin/sh"]), path)
+
+
+def _head(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(_HEAD_BYTES)
+    except OSError:
+        return b""
+
+
+def _is_on_path(program: str) -> bool:
+    return any(os.access(os.path.join(folder, program), os.X_OK) for folder in os.get_exec_path())

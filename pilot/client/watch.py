@@ -1,0 +1,95 @@
+"""Follows jobs by the server's pushes, and outlasts its absence."""
+
+import math
+import select
+import time
+from collections.abc import Callable, Iterable
+
+from pilot.client.channel import Channel
+from pilot.model.errors import ServerUnavailable
+from pilot.model.job import ENDED_STATES
+from pilot.protocol.calls import PROGRESS, Progress
+
+FORGOTTEN = "forgotten"  # the state of a job that was dropped before we saw how it ended
+_LOOK_INTERVAL = 0.2
+
+
+class Watch:
+    """`begin` or `add` jobs, then `step` while any are `unended`. It needs the channel to itself.
+
+    `on_absence` gets the error when the server goes away, and None when it is back.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        on_absence: Callable[[ServerUnavailable | None], None] = lambda _: None,
+    ) -> None:
+        self.unended: set[int] = set()
+        self._channel = channel
+        self._on_absence = on_absence
+        self._unasked: set[int] = set()
+        self._absent = False
+
+    def begin(self, selectors: Iterable[str]) -> list[Progress]:
+        """The jobs as they are now. Unlike `step`, this fails without a server."""
+        return self._note(self._channel.call("watch", tuple(selectors)))
+
+    def add(self, jobs: Iterable[int]) -> None:
+        """A later `step` reports each of these, even if nothing changed."""
+        self._unasked.update(jobs)
+        self.unended |= self._unasked
+
+    def step(self, timeout: float = math.inf, wake: int | None = None) -> list[Progress]:
+        """What changed; maybe nothing. Returns early if the descriptor `wake` is readable."""
+        deadline = time.monotonic() + timeout
+        try:
+            if self._unasked:
+                return self._ask(deadline)
+            pushes = self._channel.pushes(deadline, wake)
+        except ServerUnavailable as error:
+            self._unasked = set(self.unended)
+            if not self._absent:
+                self._absent = True
+                self._on_absence(error)
+            pause = max(min(deadline - time.monotonic(), _LOOK_INTERVAL), 0)
+            sleeper = select.poll()
+            if wake is not None:
+                sleeper.register(wake, select.POLLIN)
+            sleeper.poll(pause * 1000)
+            return []
+        rows = (row for topic, value in pushes if topic == PROGRESS for row in value)
+        return self._note(row for row in rows if row[0] in self.unended)
+
+    def _ask(self, deadline: float) -> list[Progress]:
+        if self._absent or self._unasked == self.unended:
+            self._channel.connect(deadline=time.monotonic() + min(deadline - time.monotonic(), 5))
+        rows = self._channel.call_once(
+            "watch", selectors_of(self._unasked), deadline=max(deadline, time.monotonic() + 5)
+        )
+        missing = self._unasked.difference(row[0] for row in rows)
+        self._unasked = set()
+        if self._absent:
+            self._absent = False
+            self._on_absence(None)
+        return self._note([*rows, *((job, FORGOTTEN, 0, 0, 0, 0, 0, None) for job in missing)])
+
+    def _note(self, rows: Iterable[Iterable[object]]) -> list[Progress]:
+        found = list(map(Progress._make, rows))
+        for row in found:
+            if row.state in ENDED_STATES or row.state == FORGOTTEN:
+                self.unended.discard(row.job)
+            else:
+                self.unended.add(row.job)
+        return found
+
+
+def selectors_of(jobs: Iterable[int]) -> list[str]:
+    """As ranges, which are short and skip a job that no longer exists."""
+    runs: list[list[int]] = []
+    for job in sorted(jobs):
+        if runs and runs[-1][1] == job - 1:
+            runs[-1][1] = job
+        else:
+            runs.append([job, job])
+    return [f"{first}-{last}" for first, last in runs]

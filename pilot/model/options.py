@@ -1,0 +1,218 @@
+"""From the keywords of `submit` to a `Template` and a `JobSpec`, with every check and default.
+
+Keywords are the command's options with underscores. A value is text as typed on the command line
+or the natural Python value, and None means not given. `pilot.client.submission` adds the I/O.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pilot.model import limits, values
+from pilot.model.errors import Refused, did_you_mean
+from pilot.model.job import JobSpec, Template
+from pilot.model.matching import Request
+from pilot.model.units import PARTS, counted, format_duration, format_size
+
+Options = Mapping[str, Any]
+
+
+def _entries(reader: str) -> Callable[[Any], tuple[str, ...]]:
+    def read(source: Any) -> tuple[str, ...]:
+        from pilot.model import entries
+
+        return entries.lines(source) if reader == "lines" else entries.items(source)
+
+    return read
+
+
+TEMPLATE_OPTIONS: dict[str, Callable[[Any], Any]] = {
+    "alloc": values.names,
+    "nodes": values.whole,
+    "cpus": values.whole,
+    "gpus": values.gpus,
+    "mem": values.size,
+    "resources": values.resources,
+    "tags": values.tags,
+    "not_tags": values.tags,
+    "ranks_per_node": values.whole,
+    "each_node": values.flag,
+    "time": values.duration,
+    "min_time": values.duration,
+    "signal": values.signal_at,
+    "max_parallel": values.whole,
+    "max_per_node": values.whole,
+    "max_fails": values.count,
+    "retries": values.count,
+    "max_restarts": values.count,
+    "priority": values.priority,
+    "cwd": values.text,
+    "env": values.variables,
+    "clean_env": values.flag,
+    "tmpdir": values.flag,
+    "stdout": values.output_path,
+    "stderr": values.output_path,
+}
+JOB_OPTIONS: dict[str, Callable[[Any], Any]] = {
+    "array": values.array,
+    "each_line": _entries("lines"),  # a file's bytes, or the lines
+    "from_json": _entries("items"),  # a file's bytes, or the items
+    "after": tuple,  # ids, as in `JobSpec`
+    "after_any": tuple,
+    "name": values.label,
+    "key": values.label,
+    "no_check": values.flag,
+}
+_READERS = TEMPLATE_OPTIONS | JOB_OPTIONS
+_SINGULAR = {"resources": "resource", "tags": "tag", "not_tags": "not_tag"}
+_AS_IN_TEMPLATE = (
+    *("env", "priority", "ranks_per_node", "each_node", "tmpdir", "stdout", "stderr"),
+    *("retries", "max_restarts", "max_parallel", "max_per_node", "max_fails"),
+)
+
+
+def spelled(keyword: str) -> str:
+    """The option as on the command line, which is how messages name it."""
+    return "--" + _SINGULAR.get(keyword, keyword).replace("_", "-")
+
+
+def read_option(keyword: str, value: Any) -> Any:
+    if keyword not in _READERS:
+        raise Refused(f"There is no option '{keyword}'.{did_you_mean(keyword, _READERS)}")
+    try:
+        return None if value is None else _READERS[keyword](value)
+    except Refused as error:
+        raise Refused(f"{spelled(keyword)}: {error}") from None
+
+
+def _read(options: Options) -> dict[str, Any]:
+    found = ((keyword, read_option(keyword, value)) for keyword, value in options.items())
+    return {keyword: value for keyword, value in found if value is not None}
+
+
+def make_template(options: Options, cwd: str, environment: bytes) -> Template:
+    """From `TEMPLATE_OPTIONS`, and the submitter's folder and environment."""
+    given = _read(options)
+    if given.get("max_fails") == 0:
+        given["max_fails"] = 1  # "tolerate none" and "stop at the first" are the same wish
+    template = Template(
+        _request(given),
+        os.path.normpath(os.path.join(cwd, given.get("cwd", ""))),
+        environment,
+        nodes_given="nodes" in given,
+        signal=given["signal"][0] if "signal" in given else None,
+        **{field: given[field] for field in _AS_IN_TEMPLATE if field in given},
+    )
+    size = len(environment) + sum(len(name) + len(value) + 2 for name, value in template.env)
+    if size > limits.ENVIRONMENT_BYTES:
+        raise Refused(
+            f"The environment takes {format_size(size)}; the limit is "
+            f"{format_size(limits.ENVIRONMENT_BYTES)}. Unset large variables, or use --clean-env."
+        )
+    return template
+
+
+def _request(given: Options) -> Request:
+    all_cpus = "nodes" in given and "cpus" not in given
+    gpus = given.get("gpus", 0)
+    ranks = given.get("ranks_per_node") or (1 if all_cpus else max(gpus // PARTS, 1))
+    request = Request(
+        allocs=given.get("alloc", ()),
+        nodes=given.get("nodes", 1),
+        cpus=given.get("cpus", ranks),
+        all_cpus=all_cpus,
+        gpus=gpus,
+        all_gpus=all_cpus and "gpus" not in given,
+        mem=given.get("mem", 0),
+        resources=given.get("resources", ()),
+        tags=given.get("tags", ()),
+        not_tags=given.get("not_tags", ()),
+        time=given.get("time"),
+        min_time=given.get("min_time"),
+        signal_lead=given["signal"][1] if "signal" in given else 0.0,
+    )
+    if "ranks_per_node" in given and ranks > request.cpus:
+        raise Refused(
+            f"--ranks-per-node {ranks} cannot share {counted(request.cpus, 'CPU')}. "
+            f"--cpus counts per node: give {ranks} or more, or leave it out."
+        )
+    if both := set(request.tags) & set(request.not_tags):
+        raise Refused(f"'{min(both)}' is given to both --tag and --not-tag. Remove one.")
+    if request.time and request.min_time and request.min_time > request.time:
+        raise Refused(
+            f"--min-time {format_duration(request.min_time)} is longer than "
+            f"--time {format_duration(request.time)}. Shorten it."
+        )
+    return request
+
+
+def read_command(command: Iterable[Any]) -> tuple[str, ...]:
+    if isinstance(command, str | bytes) or not isinstance(command, Iterable):
+        raise Refused(
+            f"The command {values.shown(command)} is not a list. No shell is involved: give "
+            "['program', 'argument'], or ['sh', '-c', 'shell code']."
+        )
+    try:
+        words = tuple(map(values.argument, command))
+    except Refused as error:
+        raise Refused(f"In the command, {error}") from None
+    if not words or not words[0]:
+        raise Refused("The command is empty. Give a program to run.")
+    size = len(os.fsencode(" ".join(words))) if all(map(_encodes, words)) else None
+    if size is None:
+        raise Refused("The command holds a character that has no encoding. Remove it.")
+    if size > limits.COMMAND_BYTES:
+        raise Refused(
+            f"The command takes {format_size(size)}; the limit is "
+            f"{format_size(limits.COMMAND_BYTES)}. Pass the data in a file."
+        )
+    return words
+
+
+def _encodes(word: str) -> bool:
+    try:
+        os.fsencode(word)
+    except UnicodeError:
+        return False
+    return True
+
+
+def default_name(program: str) -> str:
+    return (program.rpartition("/")[2] or program)[: limits.NAME_CHARACTERS]
+
+
+def make_spec(template: int, command: tuple[str, ...], name: str, options: Options) -> JobSpec:
+    """From `JOB_OPTIONS`. `name` is used unless they hold one."""
+    given = _read(options)
+    arrays = [spelled(word) for word in ("array", "each_line", "from_json") if word in given]
+    if len(arrays) > 1:
+        raise Refused(f"{' and '.join(arrays)} each make an array. Give only one.")
+    return JobSpec(
+        template,
+        command,
+        given.get("name", name),
+        given.get("array"),
+        given.get("each_line") or given.get("from_json"),
+        given.get("after", ()),
+        given.get("after_any", ()),
+        given.get("key"),
+        not given.get("no_check"),
+    )
+
+
+def hints(spec: JobSpec) -> list[str]:
+    """For placeholders that stay as typed, though the user may expect otherwise."""
+    variables = {"task": "PQ_TASK_ID", "entry": "PQ_ENTRY", "hostfile": "PQ_HOSTFILE"}
+    found = {}
+    for word in spec.command:
+        for dollar, name in re.findall(r"(\$?)\{(task|entry|hostfile)\}", word):
+            if dollar or re.search(r"\s", word):
+                why = "it" if dollar else "an argument with white space"
+                found[name] = (
+                    f"{dollar}{{{name}}} stays as typed, since {why} may be shell code. "
+                    f'Use "${variables[name]}" there.'
+                )
+            elif name == "entry" and spec.entries is None:
+                found[name] = "{entry} has no value without --each-line or --from-json."
+    return list(found.values())

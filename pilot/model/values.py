@@ -1,0 +1,189 @@
+"""Readers for the value of one option, given as typed on the command line or as a Python value.
+
+Each returns the value as the model holds it, or raises `Refused`; the caller names the option.
+"""
+
+import operator
+import os
+import re
+import signal
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pilot.model import limits
+from pilot.model.errors import Refused, did_you_mean
+from pilot.model.ranges import Span, parse_array, spans_of_ids, spans_of_ranges
+from pilot.model.units import PARTS, parse_duration, parse_size, to_parts
+
+
+def shown(value: object) -> str:
+    quoted = repr(value)
+    return quoted if len(quoted) <= 80 else f"{quoted[:77]}..."
+
+
+def flag(value: Any) -> bool:
+    if value not in (True, False):
+        raise Refused(f"{shown(value)} is neither True nor False.")
+    return bool(value)
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bytes | os.PathLike):
+        value = os.fsdecode(value)
+    if not isinstance(value, str):
+        raise Refused(f"{shown(value)} is not text.")
+    if "\0" in value:
+        raise Refused(f"{shown(value)} holds a NUL character, which Linux cannot pass on.")
+    return str.__str__(value)
+
+
+def label(value: Any) -> str:
+    """A name, key or path."""
+    found = text(value)
+    if not found:
+        raise Refused("it is empty. Give a value, or leave the option out.")
+    if len(found) > limits.NAME_CHARACTERS:
+        raise Refused(f"it has {len(found)} characters; the limit is {limits.NAME_CHARACTERS}.")
+    return found
+
+
+def whole(value: Any, least: int = 1) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        if isinstance(value, str) or (isinstance(value, float) and value.is_integer()):
+            value = int(value)
+        number = operator.index(value)
+    except (TypeError, ValueError):
+        raise Refused(f"{shown(value)} is not a whole number.") from None
+    if not least <= number <= limits.AMOUNT:
+        raise Refused(f"give a number from {least:,} to {limits.AMOUNT:,}.")
+    return number
+
+
+def count(value: Any) -> int:
+    return whole(value, 0)
+
+
+def priority(value: Any) -> int:
+    return whole(value, -limits.AMOUNT)
+
+
+def amount(value: Any) -> int:
+    """In parts."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise Refused(f"{shown(value)} is not a number.") from None
+    if not 0 <= number <= limits.AMOUNT:
+        raise Refused(f"give a number from 0 to {limits.AMOUNT:,}.")
+    if number and not to_parts(number):
+        raise Refused(f"{shown(value)} is too small. The least amount is {1 / PARTS}.")
+    return to_parts(number)
+
+
+def gpus(value: Any) -> int:
+    parts = amount(value)
+    if parts > PARTS and parts % PARTS:
+        raise Refused(f"{value} is neither whole GPUs nor a share of one, such as 2 or 0.25.")
+    return parts
+
+
+def duration(value: Any) -> float:
+    if hasattr(value, "total_seconds"):
+        value = f"{value.total_seconds():f}s"
+    seconds = parse_duration(str(value))
+    if not seconds:
+        raise Refused("the duration is zero. Give a longer one, or leave the option out.")
+    return seconds
+
+
+def size(value: Any) -> int:
+    return parse_size(str(value))
+
+
+def several(value: Any) -> list[Any]:
+    """One value stands for a list of one."""
+    single = isinstance(value, str | bytes) or not isinstance(value, Iterable)
+    return [value] if single else list(value)
+
+
+def names(value: Any) -> tuple[str, ...]:
+    """In their order, each once. Commas separate names too."""
+    words = (word.strip() for item in several(value) for word in text(item).split(","))
+    return tuple(dict.fromkeys(map(label, words)))
+
+
+def tags(value: Any) -> tuple[str, ...]:
+    return tuple(sorted(names(value)))
+
+
+def _pairs(value: Any, example: str) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        pairs = [tuple(text(item).split("=", 1)) for item in several(value)]
+    for pair in pairs:
+        if len(pair) != 2 or not text(pair[0]) or "=" in text(pair[0]):
+            raise Refused(f"{shown('='.join(map(str, pair)))} is not of the form {example}.")
+    return [(text(name), given) for name, given in pairs]
+
+
+def resources(value: Any) -> tuple[tuple[str, int], ...]:
+    found = {label(name.strip()): amount(given) for name, given in _pairs(value, "NAME=NUMBER")}
+    return tuple(sorted(pair for pair in found.items() if pair[1]))
+
+
+def argument(value: Any) -> str:
+    """A word of a command, or a variable's value."""
+    is_number = hasattr(value, "__float__") and not isinstance(value, bool | str)
+    return str(value) if is_number else text(value)
+
+
+def variables(value: Any) -> tuple[tuple[str, str], ...]:
+    found = {name: argument(given) for name, given in _pairs(value, "NAME=VALUE")}
+    return tuple(sorted(found.items()))
+
+
+def output_path(value: Any) -> str:
+    path = label(value)
+    known = ("job", "task", "attempt", "name")
+    for word in re.findall(r"\{(\w+)\}", path):
+        if word not in known:
+            raise Refused(
+                f"{{{word}}} is not one of {{job}}, {{task}}, {{attempt}} and {{name}}."
+                + did_you_mean(word, known)
+            )
+    return path
+
+
+def signal_at(value: Any) -> tuple[int, float]:
+    """The signal, and how long before the allocation's end it is sent."""
+    given = value if isinstance(value, tuple) else text(value).split("@")
+    if len(given) != 2:
+        raise Refused(f"{shown(value)} is not of the form SIGNAL@DURATION, such as USR1@5m.")
+    which, lead = given
+    known = {name[3:]: int(number) for name, number in signal.Signals.__members__.items()}
+    known |= {str(number): number for number in range(1, signal.NSIG)}
+    word = str(int(which)) if isinstance(which, int) else text(which).strip().upper()
+    number = known.get(word.removeprefix("SIG"))
+    if number is None:
+        raise Refused(f"{shown(which)} is not a signal.{did_you_mean(word, known)}")
+    if number in (signal.SIGKILL, signal.SIGSTOP):
+        raise Refused(f"a task cannot catch {word}. Use another signal, such as USR1.")
+    return number, duration(lead)
+
+
+def array(value: Any) -> tuple[Span, ...]:
+    if isinstance(value, str):
+        return parse_array(value)
+    if isinstance(value, range):
+        return spans_of_ranges([value])
+    try:
+        return spans_of_ids(map(operator.index, value))
+    except TypeError:
+        raise Refused(
+            f"{shown(value)} is not a list of task ids. Give range(100), [1, 5, 9] or '1-100'."
+        ) from None
