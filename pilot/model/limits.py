@@ -8,6 +8,7 @@ ENVIRONMENT_BYTES = 2 * MIB
 ENTRY_BYTES = 128 * 1024 - 16  # Linux's limit for one variable, less "PQ_ENTRY="
 CALL_BYTES = 64 * MIB  # a pickled function with its arguments
 RESULT_BYTES = 64 * MIB
+QUEUE_FILE_BYTES = MIB
 ARRAY_TASKS = 100_000_000
 TASK_ID = 2**53  # exact in every JSON reader
 NAME_CHARACTERS = 1024  # job names and keys

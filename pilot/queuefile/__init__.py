@@ -1,0 +1,1 @@
+"""The queue file: where it is, and what it says."""
