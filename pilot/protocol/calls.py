@@ -129,6 +129,8 @@ class OutputView(TypedDict):
     stdout: str | None
     stderr: str | None
     array: bool
+    store: str  # as in `Welcome`
+    submitted: float
 
 
 class QueueVerdict(TypedDict):

@@ -94,6 +94,7 @@ class Welcome(NamedTuple):
     worker: int
     epoch: int
     worker_timeout: float
+    store: str = ""  # tells this store's jobs from an older one's with the same ids
 
 
 class Define(NamedTuple):
@@ -132,6 +133,7 @@ class Run(NamedTuple):
     gpus: tuple[str, ...]
     nodes: tuple[Node, ...] = ()  # empty on a single node
     node_rank: int = 0
+    overlap: bool = True  # an earlier attempt may still be running somewhere
 
 
 class Kill(NamedTuple):

@@ -35,6 +35,7 @@ class End(NamedTuple):
     """SIGTERM, a grace, then SIGKILL, for all that the run started."""
 
     run: int
+    reason: str = m.KILLED
 
 
 class Signal(NamedTuple):
@@ -194,7 +195,7 @@ class WorkerMachine:
                     if (held := self._held.get(run)) and held.started is None:
                         self._end(held, m.KILLED, now)
             case m.Welcome():
-                self.id, self._epoch, self._timeout = message
+                self.id, self._epoch, self._timeout = message[:3]
             case m.Stop():
                 self._leave(message.reason, m.WORKER_LOST, now)
 
@@ -233,7 +234,7 @@ class WorkerMachine:
             self._return(held, now)
         elif held.ending is None:
             held.ending = reason
-            self.effects.append(End(held.run.id))
+            self.effects.append(End(held.run.id, reason))
 
     def _enforce_times(self, held: _Held, now: float) -> None:
         request, signal = held.template.request, held.template.signal
