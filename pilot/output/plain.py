@@ -1,0 +1,64 @@
+"""Opens a task's own output file for an attempt."""
+
+import contextlib
+import os
+import stat
+from enum import IntEnum
+
+# Without O_NONBLOCK, a named pipe that nobody reads would hold up the worker.
+_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+
+
+class Mode(IntEnum):
+    FRESH = 0
+    APPEND = 1
+    # Append to a copy that takes the file's place. Whoever still writes to the original, such as
+    # an attempt on a worker that was cut off, then writes to a file without a name.
+    FENCE = 2
+
+
+def mode_for(pattern: str, shared: bool, attempt: int, overlap: bool) -> Mode:
+    if shared:
+        return Mode.APPEND
+    if attempt == 1 or "{attempt}" in pattern:
+        return Mode.FRESH
+    return Mode.FENCE if overlap else Mode.APPEND
+
+
+def open_plain(path: str, mode: Mode) -> int:
+    """A descriptor that appends. Missing folders are made."""
+    if mode == Mode.FENCE:
+        _replace_by_copy(os.path.realpath(path))
+    flags = _FLAGS | os.O_TRUNC if mode == Mode.FRESH else _FLAGS
+    try:
+        descriptor = os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = os.open(path, flags, 0o666)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+def _replace_by_copy(path: str) -> None:
+    try:
+        found = os.stat(path)
+    except FileNotFoundError:
+        return
+    if not stat.S_ISREG(found.st_mode):
+        return
+    draft = f"{os.path.dirname(path)}/.pq-{os.urandom(8).hex()}"
+    try:
+        with open(path, "rb") as old, open(draft, "xb") as new:
+            os.fchmod(new.fileno(), stat.S_IMODE(found.st_mode))
+            left = os.fstat(old.fileno()).st_size  # it may go on growing
+            while left and (block := old.read(min(left, 1 << 20))):
+                left -= new.write(block)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
