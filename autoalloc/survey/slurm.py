@@ -1,0 +1,79 @@
+"""Slurm's partitions, from `scontrol show`."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from autoalloc.backends.base import BackendError
+from autoalloc.survey.partition import Node, Partition, ask, clock_seconds, number
+
+Record = Mapping[str, str]
+
+_LEAST_REAL_MEMORY = 256  # megabytes; a site that does not schedule memory leaves it at 1
+
+
+def slurm_partitions() -> list[Partition]:
+    partitions = ask("scontrol", "--oneliner", "show", "partition")
+    try:
+        nodes = ask("scontrol", "--oneliner", "show", "node")
+    except BackendError:  # PrivateData=nodes
+        nodes = ""
+    return read_partitions(partitions, nodes)
+
+
+def read_partitions(partitions: str, nodes: str) -> list[Partition]:
+    node_records = _records(nodes, "NodeName")
+    return [_partition(record, node_records) for record in _records(partitions, "PartitionName")]
+
+
+def _records(text: str, first: str) -> list[Record]:
+    # The first of a name counts: free text, such as a node's reason, comes last.
+    lines = (line for line in text.splitlines() if line.startswith(f"{first}="))
+    return [dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", line))) for line in lines]
+
+
+def _partition(record: Record, nodes: Sequence[Record]) -> Partition:
+    name, accounts = record["PartitionName"], record.get("AllowAccounts", "ALL")
+    members = [node for node in nodes if name in node.get("Partitions", "").split(",")]
+    return Partition(
+        name,
+        tuple(_node(node, record) for node in members),
+        is_default=record.get("Default") == "YES",
+        max_time=clock_seconds(record.get("MaxTime")),
+        min_nodes=number(record.get("MinNodes")) or 1,
+        max_nodes=number(record.get("MaxNodes")),
+        closed=_closed(record),
+        restricted=None if accounts == "ALL" else f"the accounts {accounts}",
+    )
+
+
+def _closed(record: Record) -> str | None:
+    if (state := record.get("State", "UP")) != "UP":
+        return f"its state is {state}"
+    if record.get("TotalNodes") == "0":
+        return "it has no nodes"
+    if record.get("RootOnly") == "YES":
+        return "it is for root only"
+    return "it needs a reservation" if record.get("ReqResv") == "YES" else None
+
+
+def _node(record: Record, partition: Record) -> Node:
+    total = number(record.get("CPUTot")) or 1
+    cores = (number(record.get("Sockets")) or 1) * (number(record.get("CoresPerSocket")) or total)
+    threads = max(1, total // cores)  # what Slurm calls a CPU is a thread at most sites
+    reserved = (number(record.get("CoreSpecCount")) or 0) * threads
+    usable = number(record.get("CPUEfctv")) or total - reserved
+    cpus = max(1, min(usable, number(partition.get("MaxCPUsPerNode")) or usable) // threads)
+    megabytes = min(
+        (number(record.get("RealMemory")) or 0) - (number(record.get("MemSpecLimit")) or 0),
+        number(partition.get("MaxMemPerNode")) or 2**62,
+        (number(partition.get("MaxMemPerCPU")) or 2**62) * cpus,
+    )
+    gres = re.sub(r"\([^)]*\)", "", record.get("Gres", ""))
+    gpus = re.findall(r"(?:^|,)gpu(?::([^:,]+))?:(\d+)(?=,|$)", gres)
+    types = {kind for kind, _ in gpus}
+    return Node(
+        cpus,
+        gpus=sum(int(count) for _, count in gpus),
+        gpu_type=types.pop() or None if len(types) == 1 else None,
+        mem=megabytes << 20 if megabytes >= _LEAST_REAL_MEMORY else None,
+    )

@@ -1,0 +1,141 @@
+"""The text of a first queue file."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from autoalloc.queue import Queue
+from autoalloc.survey.partition import Node, Partition
+from pilot.model.units import counted, format_duration
+
+_WALLTIME = 4 * 3600.0
+_BRIEF = 3600.0
+_SIZES = (1, 2, 4)
+
+_HEAD = """\
+# pq's queues: recipes for the allocations that it may buy. Every amount is per node.
+# After a change, `pq alloc check` shows the file as understood and `pq alloc load` applies it.
+"""
+
+_BATCH_HEAD = """\
+defaults:  # for every queue
+  backend: {backend}
+  max_allocations: 4  # alive at once, per queue
+  idle_timeout: 2m  # an allocation with nothing running is then released
+  # account: my-project
+  # budget: 1000  # node-hours that each queue may spend in all
+  # setup: |  # shell lines, run once on each node
+  #   module load openmpi
+
+# A task goes to the queues that fit it with least waste, tried in this order.
+# Each buys all the CPUs of its nodes. Lower `cpus`, `gpus` and `mem` to pay for less,
+# and delete the queues that pq should not use.
+queues:"""
+
+_MACHINE = """\
+# Neither Slurm nor PBS was found, so the one queue is this machine.
+queues:
+  local:
+    backend: local
+    cpus: {queue.cpus}
+    gpus: {queue.gpus}
+    max_allocations: 1
+
+  # Other machines, as a pool:
+  # pool:
+  #   backend: ssh
+  #   hosts: [node1, node2]
+
+  # A cluster, through its login node:
+  # cluster:
+  #   backend: slurm
+  #   submit_host: login.example.org
+  #   partition: cpu
+  #   cpus: 32
+  #   walltime: 4h
+"""
+
+
+def machine_file(queue: Queue) -> str:
+    return _HEAD + _MACHINE.format(queue=queue)
+
+
+def cluster_file(backend: str, partitions: Sequence[Partition]) -> str:
+    lines = [_HEAD, _BATCH_HEAD.format(backend=backend)]
+    names: set[str] = set()
+    for partition in sorted(
+        (_unless_brief(each, partitions) for each in partitions),
+        key=lambda p: (bool(p.closed), bool(p.restricted), not p.is_default),
+    ):
+        for suffix, nodes in _kinds(partition):
+            name = re.sub(r"[^\w-]|^-", "_", partition.name + suffix)
+            while name in names:
+                name += "_"
+            names.add(name)
+            lines += [f"  # {line}" for line in _remarks(partition, nodes)]
+            margin = "  # " if partition.closed else "  "
+            lines.append(f"{margin}{_quoted(name)}:")
+            lines += [f"{margin}  {line}" for line in _keys(partition, nodes)]
+            lines.append("")
+    return "\n".join(lines)
+
+
+def _unless_brief(partition: Partition, others: Sequence[Partition]) -> Partition:
+    """Tasks without `--time` would move to a debug partition, and fail at its walltime."""
+
+    def is_brief(each: Partition) -> bool:
+        return (each.max_time or _BRIEF) < _BRIEF
+
+    if partition.closed or partition.is_default or not is_brief(partition):
+        return partition
+    for other in others:
+        is_open = not (other.closed or other.restricted)
+        if is_open and not is_brief(other) and set(partition.nodes) <= set(other.nodes):
+            return replace(partition, closed=f"{other.name} has such nodes for longer")
+    return partition
+
+
+def _kinds(partition: Partition) -> list[tuple[str, Sequence[Node]]]:
+    """The partition's nodes by their GPUs, each kind with the end of its queue's name."""
+    kinds: dict[tuple[int, str], list[Node]] = {}
+    for node in partition.nodes:
+        kinds.setdefault((node.gpus, node.gpu_type or "gpu"), []).append(node)
+    if len(kinds) < 2:
+        return [("", partition.nodes)]
+    return [(f"-{kind}x{n}" if n else "", nodes) for (n, kind), nodes in sorted(kinds.items())]
+
+
+def _remarks(partition: Partition, nodes: Sequence[Node]) -> Iterator[str]:
+    facts = [counted(len(nodes), "node") if nodes else "The size of its nodes is not shown"]
+    if partition.is_default:
+        facts.append("the site's default")
+    if partition.restricted:
+        facts.append(f"only for {partition.restricted}")
+    yield f"{'; '.join(facts)}."
+    if partition.closed:
+        yield f"Left out, because {partition.closed}."
+
+
+def _keys(partition: Partition, nodes: Sequence[Node]) -> Iterator[str]:
+    yield f"partition: {_quoted(partition.name)}"
+    most = min(len(nodes) or _SIZES[-1], partition.max_nodes or _SIZES[-1])
+    least = partition.min_nodes
+    yield f"nodes: {[least, *(size for size in _SIZES if least < size <= most)]}"
+    if nodes:
+        # What every one of them has, so that any may serve.
+        yield f"cpus: {min(node.cpus for node in nodes)}"
+        if nodes[0].gpus:
+            yield f"gpus: {nodes[0].gpus}"
+        if nodes[0].gpu_type:
+            yield f"gpu_type: {_quoted(nodes[0].gpu_type)}"
+        if megabytes := min(node.mem or 0 for node in nodes) >> 20:
+            yield f"mem: {megabytes >> 10}G" if megabytes >> 13 else f"mem: {megabytes}M"
+    limit = partition.max_time
+    remark = f"the limit is {format_duration(limit)}" if limit else "the partition sets no limit"
+    yield f"walltime: {format_duration(min(limit or _WALLTIME, _WALLTIME))}  # {remark}"
+
+
+def _quoted(text: str) -> str:
+    plain = re.fullmatch(r"\w[\w.-]*", text) and text.lower() != "null"
+    return text if plain else json.dumps(text)
