@@ -58,6 +58,11 @@ def complain(text: str) -> None:
     print(label, printable_lines(text), file=sys.stderr, flush=True)
 
 
+def drop_output(stream: TextIO) -> None:
+    """After a failed write; or Python would try it once more on its way out, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from pilot.cli.base import EXIT_INTERRUPTED, EXIT_NO_SERVER, EXIT_REFUSED, LazyGroup, examples
-from pilot.cli.display import complain, note
+from pilot.cli.display import complain, drop_output, note
 from pilot.model.errors import PilotError, ServerUnavailable
 from pilot.version import __version__
 
@@ -16,6 +16,13 @@ alloc = LazyGroup(
     "alloc",
     {
         "check": "alloc_check:check",
+        "load": "alloc:load",
+        "list": "alloc:list_queues",
+        "pause": "alloc:pause",
+        "resume": "alloc:resume",
+        "test": "alloc_trial:test",
+        "logs": "alloc:logs",
+        "cancel": "alloc:cancel",
     },
     help="Queues, and the allocations that they buy.",
     epilog=examples("pq alloc load queues.yaml", "pq alloc list"),
@@ -23,9 +30,16 @@ alloc = LazyGroup(
 
 worker = LazyGroup(
     "worker",
-    {"start": "worker_start:start"},
+    {"start": "worker_start:start", "list": "workers:list_workers", "stop": "workers:stop"},
     help="Workers, the processes that run tasks.",
     epilog=examples("pq worker start --cpus 4", "pq worker list"),
+)
+
+server = LazyGroup(
+    "server",
+    {name: f"server:{name}" for name in ("start", "status", "restart", "stop", "access")},
+    help="The server, which keeps the jobs and buys allocations.",
+    epilog=examples("pq server start", "pq server stop"),
 )
 
 
@@ -39,9 +53,20 @@ def _set_folder(_context: click.Context, _option: click.Parameter, path: str | N
 pq = LazyGroup(
     "pq",
     {
+        "submit": "submit:submit",
+        "run": "run:run",
+        "wait": "wait:wait",
+        "jobs": "listings:jobs",
+        "tasks": "listings:tasks",
+        "logs": "logs:logs",
+        "why": "why:why",
+        **{name: f"control:{name}" for name in ("cancel", "retry", "modify", "forget")},
+        **{name: f"{name}:{name}" for name in ("status", "top", "report", "events")},
         "init": "init:init",
         "alloc": "main:alloc",
         "worker": "main:worker",
+        "server": "main:server",
+        "completion": "completion:completion",
     },
     help="Run many jobs in few Slurm or PBS allocations, which pq buys and releases for you.",
     epilog=examples(
@@ -71,12 +96,12 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has seen enough
         code = 0
-        _drop_output()
+        drop_output(sys.stdout)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         complain(f"{place}{error.strerror or error}. Put that right and try again.")
         code = EXIT_REFUSED
-        _drop_output()
+        drop_output(sys.stdout)
     except KeyboardInterrupt:
         code = EXIT_INTERRUPTED
     sys.exit(code)
@@ -116,8 +141,3 @@ def _prepare_streams() -> None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-
-
-def _drop_output() -> None:
-    """Or Python would try to write it once more on its way out, and complain."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

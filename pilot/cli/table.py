@@ -49,7 +49,8 @@ def _character_width(character: str) -> int:
 def cropped(line: Line, width: int) -> Line:
     if sum(width_of(piece.text) for piece in line) <= width:
         return line
-    kept, room = [], width - 1
+    kept: Line = []
+    room = width - 1
     for text, style in line:
         for index, character in enumerate(text):
             room -= _character_width(character)

@@ -27,6 +27,7 @@ exist is refused, while a range skips its gaps. Every call but `retry` is safe t
 | `workers` | all | `WorkerView` rows |
 | `stop_workers` | ids, or None for all | how many were told to stop |
 | `queues` | all (ended allocations beyond the last few too) | `QueueView` rows |
+| `recipes` | | `Recipe` rows, in file order |
 | `load_queues` | text, its absolute path or None | the queues' names |
 | `pause_queue`, `resume_queue` | name | None |
 | `test_queue` | name | the `AllocationView` of a short allocation; pin a job to its id |
@@ -189,6 +190,17 @@ class QueueView(TypedDict):
     reason: str | None
     backend: str
     allocations: Sequence[AllocationView]
+
+
+class Recipe(TypedDict):
+    """What a client needs to find the queues that a batch script means."""
+
+    name: str
+    partition: str | None
+    constraint: str | None
+    gpu_type: str | None
+    sizes: Sequence[int]
+    offer: Sequence[Any]  # the fields of an `Offer`, for its largest size
 
 
 class Status(TypedDict):

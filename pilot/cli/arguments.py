@@ -1,0 +1,79 @@
+"""The kinds of value that several commands take."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from pilot.model.errors import Refused, did_you_mean
+from pilot.model.job import CANCELED, STATES
+from pilot.model.options import spelled
+from pilot.model.units import parse_duration
+
+_ID = r"\d{1,18}"
+_FORMS = "Give an id, a range such as 3-7, last or all."
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """Read by a function that raises `Refused`."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except Refused as error:
+            self.fail(str(error), param, ctx)
+
+
+def _selector(text: str) -> str:
+    word = text.strip().lower()
+    if word in ("last", "all"):
+        return word
+    found = re.fullmatch(f"({_ID})(?:-({_ID}))?", word, re.ASCII)
+    if not found:
+        raise Refused(f"'{text}' is not a job. {_FORMS}")
+    if found[2] and int(found[2]) < int(found[1]):
+        raise Refused(f"The range '{text}' is empty. Count upwards.")
+    return "-".join(str(int(end)) for end in found.groups() if end)
+
+
+def selectors(keyword: str, texts: Iterable[str]) -> list[str]:
+    """The values of an option such as `--after`, where commas separate jobs too."""
+    try:
+        return [_selector(word) for text in texts for word in text.split(",")]
+    except Refused as error:
+        raise Refused(f"{spelled(keyword)}: {error}") from None
+
+
+def _target(text: str) -> tuple[str, int | None]:
+    job, dot, task = text.partition(".")
+    if dot and not (job and re.fullmatch(_ID, task.strip(), re.ASCII)):
+        raise Refused(f"'{text}' is not a task. Write it as JOB.TASK, such as 12.3.")
+    return _selector(job), int(task) if dot else None
+
+
+def _states(text: str) -> tuple[str, ...]:
+    words = [word.strip().lower().replace("cancelled", CANCELED) for word in text.split(",")]
+    for word in words:
+        if word not in STATES:
+            hint = did_you_mean(word, STATES)
+            raise Refused(f"'{word}' is not one of {', '.join(STATES)}.{hint}")
+    return tuple(words)
+
+
+JOB = Parsed("job", _selector)
+TARGET = Parsed("job[.task]", _target)
+DURATION = Parsed("duration", parse_duration)
+
+state_option = click.option(
+    "--state",
+    "states",
+    type=Parsed("state[,state]", _states),
+    multiple=True,
+    callback=lambda _context, _option, groups: sum(groups, ()),
+    help=f"Only these: {', '.join(STATES)}.",
+)

@@ -1,0 +1,1 @@
+"""Options that a script carries in `#PQ`, `#SBATCH` and `#PBS` lines."""

@@ -1,0 +1,125 @@
+"""Finds the directives at the top of a script, and splits them into options."""
+
+import contextlib
+import re
+import shlex
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pilot.model.errors import Refused
+
+PQ, SBATCH, PBS = "#PQ", "#SBATCH", "#PBS"
+
+_DIRECTIVE = re.compile(r"\s*(#(?:PQ|SBATCH|PBS))(\s.*|)", re.IGNORECASE)
+_WORD = re.compile(r"""(?:[^\s'"\\]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*")+|['"]""")
+_MOST_NOTES = 12
+
+
+class Directive(NamedTuple):
+    line: int
+    mark: str
+    text: str  # what follows the mark
+
+
+class Option(NamedTuple):
+    line: int
+    name: str | None  # None if it is not one of those asked for
+    value: str
+    typed: str
+
+
+@dataclass
+class Header:
+    script: str
+    directives: list[Directive] = field(default_factory=list)
+    ignored: list[tuple[int, str]] = field(default_factory=list)
+
+    def has(self, mark: str) -> bool:
+        return any(directive.mark == mark for directive in self.directives)
+
+    def ignore(self, line: int, what: str, why: str) -> None:
+        self.ignored.append((line, f"ignored {what} ({why})."))
+
+    def notes(self) -> list[str]:
+        notes = [f"{self.script}, line {line}: {text}" for line, text in sorted(self.ignored)]
+        if len(notes) > _MOST_NOTES:
+            rest = sorted({line for line, _ in sorted(self.ignored)[_MOST_NOTES:]})
+            notes[_MOST_NOTES:] = [f"{self.script}: also lines {', '.join(map(str, rest))}."]
+        return notes
+
+    @contextlib.contextmanager
+    def at(self, line: int) -> Iterator[None]:
+        """Refusals within name this line."""
+        try:
+            yield
+        except Refused as error:
+            raise Refused(f"{self.script}, line {line}: {error}") from None
+
+    def options(
+        self, mark: str, name_of: Callable[[str], str | None], flags: Container[str]
+    ) -> Iterator[Option]:
+        """`name_of` knows a spelling such as `-N` or `--nodes`; `flags` take no separate value."""
+        for line, found, text in self.directives:
+            if found == mark:
+                with self.at(line):
+                    options = list(_options(line, _words(text), name_of, flags))
+                yield from options
+
+
+def read_header(script: str, text: str) -> Header:
+    """As in Slurm and PBS, the header ends with the first command."""
+    header, ended = Header(script), False
+    for number, line in enumerate(text.split("\n"), 1):
+        found = _DIRECTIVE.fullmatch(line)
+        if not found:
+            ended = ended or line.strip()[:1] not in ("", "#")
+            continue
+        mark, rest = found[1].upper(), found[2].strip()
+        exact = line.startswith(mark)
+        if not rest or not (exact or rest.startswith("-")):
+            continue  # an ordinary comment
+        if ended:
+            header.ignore(number, line.strip(), "it follows the first command")
+        elif not exact and mark != PQ:
+            header.ignore(number, line.strip(), f"it does not start with {mark}")
+        else:
+            header.directives.append(Directive(number, mark, rest))
+    return header
+
+
+def _words(text: str) -> list[str]:
+    words = []
+    for raw in _WORD.findall(text):
+        if raw.startswith("#"):
+            break
+        try:
+            words += shlex.split(raw)
+        except ValueError:
+            raise Refused("a quote or a backslash is left open. Close it.") from None
+    return words
+
+
+def _options(
+    line: int,
+    words: list[str],
+    name_of: Callable[[str], str | None],
+    flags: Container[str],
+) -> Iterator[Option]:
+    while words:
+        word = typed = words.pop(0)
+        if word[:1] in ("\N{EN DASH}", "\N{EM DASH}"):
+            raise Refused(f"{word} starts with a typographic dash. Type plain hyphens.")
+        if word.startswith("--"):
+            spelling, joined, value = word.partition("=")
+            spelling = spelling.lower().replace("_", "-")
+        else:
+            spelling, joined, value = word[:2], word[2:], word[2:]
+        name = name_of(spelling) if word.startswith("-") else None
+        takes_next = name not in flags if name else bool(words) and not words[0].startswith("-")
+        if takes_next and not joined:
+            if not words:
+                raise Refused(f"{word} has no value. Give one.")
+            value = words.pop(0)
+            typed += f" {value}"
+        yield Option(line, name, value, typed)

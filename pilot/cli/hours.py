@@ -1,0 +1,46 @@
+"""The table of paid and used hours, for the terminal and the page alike."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from pilot.protocol.calls import Hours, QueueUse
+
+HEADERS = ("QUEUE", "UNIT", ">PAID", ">USED", ">IDLE", ">USE", "BUDGET")
+
+
+def hours_rows(queues: Sequence[QueueUse]) -> Iterator[list[str | None]]:
+    for queue in queues:
+        yield from _rows(queue["name"], queue["node_hours"], queue["gpu_hours"], queue["budget"])
+    if len(queues) > 1:
+        nodes, gpus = total(q["node_hours"] for q in queues), total(q["gpu_hours"] for q in queues)
+        yield from _rows("(all)", nodes, gpus, None)
+
+
+def _rows(name: str, nodes: Hours, gpus: Hours, budget: float | None) -> Iterator[list[str | None]]:
+    spent = (
+        None if budget is None else f"{amount(max(budget - nodes['paid'], 0))} of {budget:g} left"
+    )
+    yield [name, "node-hours", *_cells(nodes), spent]
+    if gpus["paid"]:
+        yield [name, "GPU-hours", *_cells(gpus), None]
+
+
+def _cells(hours: Hours) -> list[str | None]:
+    return [amount(hours["paid"]), amount(hours["used"]), amount(hours["idle"]), use(hours)]
+
+
+def total(parts: Iterable[Hours]) -> Hours:
+    listed = list(parts)
+    return Hours(
+        paid=sum(hours["paid"] for hours in listed),
+        used=sum(hours["used"] for hours in listed),
+        idle=sum(hours["idle"] for hours in listed),
+    )
+
+
+def amount(hours: float) -> str:
+    """A trial of a few seconds should not look like nothing."""
+    return f"{hours:.4f}" if 0 < hours < 0.01 else f"{hours:,.2f}"
+
+
+def use(hours: Hours) -> str | None:
+    return f"{hours['used'] / hours['paid']:.0%}" if hours["paid"] else None

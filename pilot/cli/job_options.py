@@ -1,0 +1,99 @@
+"""The options of `submit` and `run`. Values stay text here: `pilot.model.options` reads them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from pilot.model.options import spelled
+
+# Keyword, what its value is called (None for a flag), and help.
+SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
+    "Where, and with what (amounts are per node)": (
+        ("alloc", "NAME[,NAME]", "Only in these queues, or on workers with that name."),
+        ("nodes", "N", "N nodes at once; whole ones, unless --cpus is given."),
+        ("cpus", "N", "Physical cores.  [default: one per rank]"),
+        ("gpus", "N", "GPUs, or a share of one such as 0.25."),
+        ("mem", "SIZE", "Memory, such as 4G; a task that takes more is stopped."),
+        ("resources", "NAME=N", "A numeric resource, used up while it runs. Repeatable."),
+        ("tags", "NAME", "Only where this tag is. Repeatable."),
+        ("not_tags", "NAME", "Never where this tag is. Repeatable."),
+        ("ranks_per_node", "N", "MPI or torchrun processes, which share the CPUs."),
+        ("each_node", None, "Start the command on every node, not the first alone."),
+        ("no_check", None, "Accept a job that nothing known can run yet."),
+    ),
+    "Time (90s, 2h30m, 1.5h, 01:30:00, 1-00:00:00)": (
+        ("time", "D", "Start only where D is left, and stop after D."),
+        ("min_time", "D", "Start only where D is left before the signal."),
+        ("signal", "SIG@D", "Signal D before the allocation ends; exit 75 continues."),
+    ),
+    "Arrays": (
+        ("array", "RANGES", "A task per index, such as 1-100,200-300:10."),
+        ("each_line", "FILE", "A task per non-blank line; - is standard input."),
+        ("from_json", "FILE", "A task per item of a JSON list."),
+        ("max_parallel", "N", "At most N of its tasks at once."),
+        ("max_per_node", "N", "At most N of its tasks at once on each node."),
+        ("max_fails", "N", "Cancel the rest after N failures."),
+    ),
+    "Order and reruns": (
+        ("after", "JOB", "After that job finished. Repeatable."),
+        ("after_any", "JOB", "After that job ended in any way. Repeatable."),
+        ("priority", "N", "Higher runs first.  [default: 0]"),
+        ("retries", "N", "Reruns after a failure.  [default: 0]"),
+        ("max_restarts", "N", "Reruns after a lost worker or walltime.  [default: 3]"),
+        ("key", "TEXT", "The same key again returns the first job."),
+    ),
+    "Surroundings and output": (
+        ("name", "TEXT", "[default: the program's name]"),
+        ("cwd", "FOLDER", "Where it runs.  [default: here]"),
+        ("env", "NAME=VALUE", "Set a variable. Repeatable."),
+        ("clean_env", None, "Pass on only the basic variables, such as HOME and PATH."),
+        ("tmpdir", None, "Give each attempt a private TMPDIR."),
+        ("stdout", "PATH", "May hold {job}, {task}, {attempt}, {name}; none discards."),
+        ("stderr", "PATH", "Likewise."),
+    ),
+}
+REPEATABLE = ("resources", "tags", "not_tags", "env", "after", "after_any")
+_PATHS = ("FILE", "FOLDER", "PATH")
+
+
+def parameters() -> list[click.Parameter]:
+    return [
+        click.Option(
+            [spelled(keyword), keyword],
+            metavar=value,
+            is_flag=value is None or None,
+            multiple=keyword in REPEATABLE,
+            type=click.Path(readable=False) if value in _PATHS else None,
+            help=text,
+        )
+        for section in SECTIONS.values()
+        for keyword, value, text in section
+    ]
+
+
+def given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of click's values that the user set."""
+    return {keyword: value for keyword, value in values.items() if value or value == ""}
+
+
+class JobCommand(click.Command):
+    """Takes these options, up to a command that may have options of its own."""
+
+    allow_interspersed_args = False
+
+    def __init__(self, name: str, params: list[click.Parameter], **settings: Any) -> None:
+        words = click.Argument(
+            ["words"], metavar="[--] COMMAND [ARG]...", nargs=-1, type=click.Path(readable=False)
+        )
+        super().__init__(name, params=[*parameters(), *params, words], **settings)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [
+                        (f"{spelled(keyword)} {value or ''}".ljust(20), text)
+                        for keyword, value, text in section
+                    ]
+                )
