@@ -106,11 +106,17 @@ class Channel:
         self.close()
         raise Lost(f"The server on {link.access.host} did not answer in time.")
 
-    def pushes(self, deadline: float, wake: int | None = None) -> list[tuple[Any, ...]]:
-        """(topic, value) pairs; none if the deadline comes or `wake` is readable first."""
+    def earlier_pushes(self) -> list[tuple[Any, ...]]:
+        """Takes those that came before the latest answer."""
         link = self._connected()
         found = list(link.pushes)
         link.pushes.clear()
+        return found
+
+    def pushes(self, deadline: float, wake: int | None = None) -> list[tuple[Any, ...]]:
+        """(topic, value) pairs; none if the deadline comes or `wake` is readable first."""
+        link = self._connected()
+        found = self.earlier_pushes()
         frame = link.connection.receive() if found else self._receive(link, deadline, wake)
         while frame:
             if frame[0] == wire.PUSH:
@@ -184,7 +190,7 @@ class _Link:
         sources = [(s, zmq.POLLIN) for s in (socket, self._monitor, wake) if s is not None]
         while True:
             seconds = max(min(deadline, self._next_check) - time.monotonic(), 0)
-            ready = [source for source, _ in zmq.zmq_poll(sources, math.ceil(seconds * 1000))]
+            ready: dict[Any, int] = dict(zmq.zmq_poll(sources, math.ceil(seconds * 1000)))
             now = time.monotonic()
             if socket in ready and (frame := self.connection.receive()):
                 self._unanswered, self._next_check = 0, now + _CHECK_INTERVAL

@@ -2,10 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
-from pilot.client.channel import Channel
 from pilot.client.environment import capture
 from pilot.client.script import launcher
 from pilot.model import options as model
@@ -13,58 +12,134 @@ from pilot.model import values
 from pilot.model.errors import Refused
 from pilot.model.job import JobSpec, Template
 from pilot.protocol.calls import Submitted
+from pilot.protocol.folder import Folder
+
+
+class Caller(Protocol):
+    """A `Channel` or a `Session`."""
+
+    folder: Folder
+
+    def call(self, method: str, *arguments: object, start: bool = False) -> Any: ...
+
+    def pages(self, method: str, *arguments: object, start: bool = False) -> Iterator[Any]: ...
+
+
+class Earlier(NamedTuple):
+    """In `after` and `after_any`: a job of the same submission."""
+
+    position: int
 
 
 class Submission:
-    """`add` jobs, then `send` them. Bad input is refused by `add`, before a server is started."""
+    """`add` jobs, then `send` them. Bad input is refused by `add`, before a server is started.
 
-    def __init__(self, channel: Channel) -> None:
+    `common` holds the options of jobs that do not give their own. Whatever jobs may share is
+    worked out once, since there may be 100,000 of them.
+    """
+
+    def __init__(self, caller: Caller, common: model.Options | None = None) -> None:
         self.templates: list[Template] = []
         self.specs: list[JobSpec] = []
-        self._channel = channel
+        self._caller = caller
+        self._common = {k: _kept(v) for k, v in (common or {}).items()}
+        self._common_own = self._read_own(self._common)
+        self._environments: dict[bool, bytes] = {}
+        self._template_indexes: dict[object, int] = {}
+        self._programs: dict[tuple[str, str], tuple[tuple[str, ...], str]] = {}
 
     def add(self, command: Iterable[Any], options: model.Options) -> JobSpec:
-        """`after` and `after_any` take ids and selectors; `each_line` and `from_json` paths."""
+        """`after` also takes jobs and selectors, and `each_line` and `from_json` take paths."""
         words = model.read_command(command)
-        shared = {k: v for k, v in options.items() if k not in model.JOB_OPTIONS}
-        own = {k: v for k, v in options.items() if k in model.JOB_OPTIONS and v is not None}
-        template = template_here(shared)
-        for keyword in ("each_line", "from_json"):
-            if isinstance(own.get(keyword), str | os.PathLike):
-                own[keyword] = _read_file(keyword, own[keyword])
-        for keyword in ("after", "after_any"):
-            if keyword in own:
-                own[keyword] = self._job_ids(own[keyword])
-        started = (*launcher(words[0], template.cwd), *words[1:])
-        spec = model.make_spec(len(self.templates), started, model.default_name(words[0]), own)
-        self.templates.append(template)
+        shared = options.keys() - model.JOB_OPTIONS.keys() if options else ()
+        key = _frozen({k: options[k] for k in shared}) if shared else None
+        index = self._template_indexes.get(key)
+        if index is None:
+            template = self.template(options)
+            index = self._template_indexes.setdefault(template, len(self.templates))
+            self._template_indexes[key] = index
+            if index == len(self.templates):
+                self.templates.append(template)
+        own = self._common_own
+        if len(options) > len(shared):
+            own = own | self._read_own(options)
+        place = (words[0], self.templates[index].cwd)
+        if place not in self._programs:
+            self._programs[place] = (launcher(*place), model.default_name(words[0]))
+        start, name = self._programs[place]
+        spec = model.make_spec(index, start + words[1:], name, own)
         self.specs.append(spec)
         return spec
+
+    def template(self, options: model.Options) -> Template:
+        """With this process's folder and environment."""
+        given = {**self._common, **options}
+        given = {k: v for k, v in given.items() if k not in model.JOB_OPTIONS}
+        try:
+            here = os.getcwd()
+        except OSError:
+            raise Refused("The current folder no longer exists. Change to one that does.") from None
+        clean = bool(model.read_option("clean_env", given.get("clean_env")))
+        if clean not in self._environments:
+            # So that `pq` and `Client()` in a task reach this server, however it was chosen.
+            environ = os.environ | {"PQ_DIR": self._caller.folder.path}
+            self._environments[clean] = capture(environ, clean)
+        return model.make_template(given, here, self._environments[clean])
 
     def send(self) -> Submitted:
         """Starts a server if there is none. The nonce makes a resent call harmless."""
         nonce = os.urandom(16).hex()
-        done: Submitted = self._channel.call(
-            "submit", nonce, self.templates, self.specs, start=True
-        )
+        done: Submitted = self._caller.call("submit", nonce, self.templates, self.specs, start=True)
         return done
 
-    def _job_ids(self, jobs: Any) -> list[int]:
+    def _read_own(self, options: model.Options) -> dict[str, Any]:
+        own = {}
+        for keyword, value in options.items():
+            if keyword not in model.JOB_OPTIONS or value is None:
+                continue
+            if keyword in ("after", "after_any"):
+                own[keyword] = self._job_ids(keyword, value)
+                continue
+            if keyword in ("each_line", "from_json") and isinstance(value, str | os.PathLike):
+                value = _read_file(keyword, value)
+            own[keyword] = model.read_option(keyword, value)
+        return own
+
+    def _job_ids(self, keyword: str, jobs: Any) -> tuple[int, ...]:
         ids = []
         for job in values.several(jobs):
-            rows = self._channel.pages("jobs", (str(job),), (), start=True)
-            ids += [row["id"] for row in rows]
-        return ids
+            if type(job) is Earlier:
+                ids.append(-1 - job.position)
+            elif isinstance(job, str):
+                ids += [row["id"] for row in self._caller.pages("jobs", (job,), (), start=True)]
+            else:
+                try:
+                    ids.append(values.job_id(job))
+                except Refused as error:
+                    raise Refused(f"{model.spelled(keyword)}: {error}") from None
+        return tuple(ids)
 
 
-def template_here(options: model.Options) -> Template:
-    """A template with this process's folder and environment."""
+def _kept(value: Any) -> Any:
+    """An iterator can be read only once, and a common option is read for each template."""
+    return list(value) if isinstance(value, Iterator) else value
+
+
+def _frozen(value: Any) -> object:
+    """Equal only for values that read alike: 1, 1.0 and True differ as text."""
+    kind = type(value)
+    if kind is str or kind is int:
+        return value
+    if kind is dict:
+        return kind, *value, *map(_frozen, value.values())
+    if kind is list or kind is tuple:
+        return kind, *map(_frozen, value)
+    if isinstance(value, Iterable):
+        return object()  # may change, or be used up
     try:
-        here = os.getcwd()
-    except OSError:
-        raise Refused("The current folder no longer exists. Change to one that does.") from None
-    clean = model.read_option("clean_env", options.get("clean_env"))
-    return model.make_template(options, here, capture(os.environ, bool(clean)))
+        return kind, hash(value), value
+    except TypeError:
+        return object()
 
 
 def _read_file(keyword: str, path: str | os.PathLike[str]) -> bytes:

@@ -3,7 +3,8 @@
 import math
 import select
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from pilot.client.channel import Channel
 from pilot.model.errors import ServerUnavailable
@@ -37,8 +38,13 @@ class Watch:
 
     def add(self, jobs: Iterable[int]) -> None:
         """A later `step` reports each of these, even if nothing changed."""
-        self._unasked.update(jobs)
-        self.unended |= self._unasked
+        added = set(jobs)
+        self._unasked |= added
+        self.unended |= added
+
+    def discard(self, job: int) -> None:
+        self._unasked.discard(job)
+        self.unended.discard(job)
 
     def step(self, timeout: float = math.inf, wake: int | None = None) -> list[Progress]:
         """What changed; maybe nothing. Returns early if the descriptor `wake` is readable."""
@@ -58,8 +64,11 @@ class Watch:
                 sleeper.register(wake, select.POLLIN)
             sleeper.poll(pause * 1000)
             return []
+        return self._note(self._pushed(pushes))
+
+    def _pushed(self, pushes: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
         rows = (row for topic, value in pushes if topic == PROGRESS for row in value)
-        return self._note(row for row in rows if row[0] in self.unended)
+        return (row for row in rows if row[0] in self.unended)
 
     def _ask(self, deadline: float) -> list[Progress]:
         if self._absent or self._unasked == self.unended:
@@ -68,6 +77,9 @@ class Watch:
             "watch", selectors_of(self._unasked), deadline=max(deadline, time.monotonic() + 5)
         )
         missing = self._unasked.difference(row[0] for row in rows)
+        # The answer is newer than these, and a job that they show as ended may have been retried.
+        pushed = self._pushed(self._channel.earlier_pushes())
+        rows = [*(row for row in pushed if row[0] not in self._unasked), *rows]
         self._unasked = set()
         if self._absent:
             self._absent = False
@@ -75,8 +87,9 @@ class Watch:
         return self._note([*rows, *((job, FORGOTTEN, 0, 0, 0, 0, 0, None) for job in missing)])
 
     def _note(self, rows: Iterable[Iterable[object]]) -> list[Progress]:
-        found = list(map(Progress._make, rows))
-        for row in found:
+        found = []
+        for row in map(Progress._make, rows):
+            found.append(row)
             if row.state in ENDED_STATES or row.state == FORGOTTEN:
                 self.unended.discard(row.job)
             else:

@@ -148,20 +148,22 @@ def _request(given: Options) -> Request:
 
 
 def read_command(command: Iterable[Any]) -> tuple[str, ...]:
-    if isinstance(command, str | bytes) or not isinstance(command, Iterable):
+    if type(command) is not list and (
+        isinstance(command, str | bytes | Mapping) or not isinstance(command, Iterable)
+    ):
         raise Refused(
             f"The command {values.shown(command)} is not a list. No shell is involved: give "
             "['program', 'argument'], or ['sh', '-c', 'shell code']."
         )
     try:
         words = tuple(map(values.argument, command))
+        size = len(" ".join(words).encode(errors="surrogateescape"))
     except Refused as error:
         raise Refused(f"In the command, {error}") from None
+    except UnicodeError:
+        raise Refused("The command holds a character that has no encoding. Remove it.") from None
     if not words or not words[0]:
         raise Refused("The command is empty. Give a program to run.")
-    size = len(os.fsencode(" ".join(words))) if all(map(_encodes, words)) else None
-    if size is None:
-        raise Refused("The command holds a character that has no encoding. Remove it.")
     if size > limits.COMMAND_BYTES:
         raise Refused(
             f"The command takes {format_size(size)}; the limit is "
@@ -170,23 +172,16 @@ def read_command(command: Iterable[Any]) -> tuple[str, ...]:
     return words
 
 
-def _encodes(word: str) -> bool:
-    try:
-        os.fsencode(word)
-    except UnicodeError:
-        return False
-    return True
-
-
 def default_name(program: str) -> str:
     return (program.rpartition("/")[2] or program)[: limits.NAME_CHARACTERS]
 
 
-def make_spec(template: int, command: tuple[str, ...], name: str, options: Options) -> JobSpec:
-    """From `JOB_OPTIONS`. `name` is used unless they hold one."""
-    given = _read(options)
-    arrays = [spelled(word) for word in ("array", "each_line", "from_json") if word in given]
-    if len(arrays) > 1:
+def make_spec(template: int, command: tuple[str, ...], name: str, given: Options) -> JobSpec:
+    """From `JOB_OPTIONS` that have been read. `name` is used unless they hold one."""
+    if not given:
+        return JobSpec(template, command, name)
+    if ("array" in given) + ("each_line" in given) + ("from_json" in given) > 1:
+        arrays = [spelled(word) for word in ("array", "each_line", "from_json") if word in given]
         raise Refused(f"{' and '.join(arrays)} each make an array. Give only one.")
     return JobSpec(
         template,

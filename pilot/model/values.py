@@ -28,6 +28,8 @@ def flag(value: Any) -> bool:
 
 
 def text(value: Any) -> str:
+    if type(value) is str and "\0" not in value:
+        return value
     if isinstance(value, bytes | os.PathLike):
         value = os.fsdecode(value)
     if not isinstance(value, str):
@@ -47,7 +49,7 @@ def label(value: Any) -> str:
     return found
 
 
-def whole(value: Any, least: int = 1) -> int:
+def whole(value: Any, least: int = 1, most: int = limits.AMOUNT) -> int:
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -56,13 +58,25 @@ def whole(value: Any, least: int = 1) -> int:
         number = operator.index(value)
     except (TypeError, ValueError):
         raise Refused(f"{shown(value)} is not a whole number.") from None
-    if not least <= number <= limits.AMOUNT:
-        raise Refused(f"give a number from {least:,} to {limits.AMOUNT:,}.")
+    if not least <= number <= most:
+        raise Refused(f"give a number from {least:,} to {most:,}.")
     return number
 
 
 def count(value: Any) -> int:
     return whole(value, 0)
+
+
+def task_id(value: Any) -> int:
+    return whole(value, 0, limits.TASK_ID - 1)
+
+
+def job_id(value: Any) -> int:
+    """From a job, or from its id."""
+    try:
+        return whole(getattr(value, "id", value))
+    except Refused:
+        raise Refused(f"{shown(value)} is neither a job nor a job's id.") from None
 
 
 def priority(value: Any) -> int:
@@ -106,6 +120,8 @@ def size(value: Any) -> int:
 
 def several(value: Any) -> list[Any]:
     """One value stands for a list of one."""
+    if type(value) is list:
+        return value
     single = isinstance(value, str | bytes) or not isinstance(value, Iterable)
     return [value] if single else list(value)
 
@@ -138,6 +154,8 @@ def resources(value: Any) -> tuple[tuple[str, int], ...]:
 
 def argument(value: Any) -> str:
     """A word of a command, or a variable's value."""
+    if type(value) is str and "\0" not in value:
+        return value
     is_number = hasattr(value, "__float__") and not isinstance(value, bool | str)
     return str(value) if is_number else text(value)
 

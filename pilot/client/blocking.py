@@ -1,0 +1,258 @@
+"""`Client` and `Job`."""
+
+from __future__ import annotations
+
+import queue
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from pilot.client.background import log
+from pilot.client.events import EventFeed
+from pilot.client.explanation import laid_out
+from pilot.client.follower import News, Wait
+from pilot.client.graph import Description, collector_paused, gather
+from pilot.client.keywords import Command, ExecutorOptions, JobOrId, Names, Path, SubmitOptions
+from pilot.client.records import Queue, Task, Worker, record
+from pilot.client.session import Session
+from pilot.client.submission import Submission
+from pilot.client.watch import selectors_of
+from pilot.model import values
+from pilot.model.errors import Refused, did_you_mean
+from pilot.model.job import FINISHED, STATES
+from pilot.model.options import hints
+from pilot.protocol.calls import JobView, Progress
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from typing_extensions import Self, Unpack
+
+
+class Job:
+    """A handle on one submission. It can be pickled, and equals any other handle on that job."""
+
+    __slots__ = ("_finished", "_id", "_name", "_session")
+
+    def __init__(self, session: Session, id: int, name: str, finished: bool = False) -> None:
+        self._session = session
+        self._id = id
+        self._name = name
+        self._finished = finished  # the one state that no retry can change
+
+    @property
+    def id(self) -> int:
+        return self._id
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def state(self) -> str:
+        """As it is now: `waiting`, `running`, `finished`, `failed` or `canceled`."""
+        if self._finished:
+            return FINISHED
+        view: JobView = next(self._session.pages("jobs", (str(self._id),), ()))
+        self._finished = _is_final(view)
+        return view["state"]
+
+    def wait(self, timeout: float | None = None) -> str:
+        """The state in which the job ended. Raises `TimedOut` after `timeout` seconds."""
+        (row,) = _ended(self._session, Wait((self._id,), timeout))
+        return row.state
+
+    def tasks(self, state: Names | None = None) -> list[Task]:
+        """Its tasks, or those in the given states."""
+        views = self._session.pages("tasks", str(self._id), None, _states(state))
+        return [record(Task, view) for view in views]
+
+    def logs(self, task: int | None = None, *, stderr: bool = False) -> str:
+        """What the job or one task has written so far."""
+        from pilot.output.reader import read_output
+
+        view = self._session.call("output", str(self._id))
+        chunks = read_output(self._session.call, view, _task_id(task), stderr=stderr)
+        return b"".join(chunks).decode(errors="replace")
+
+    def why(self, task: int | None = None) -> str:
+        """Why the job or one task waits or failed, and what would change that."""
+        return laid_out(self._session.call("why", str(self._id), _task_id(task)))
+
+    def cancel(self, task: int | None = None) -> int:
+        """Cancels the job or one task. Returns how many tasks were waiting or running."""
+        count: int = self._session.call("cancel", [(str(self._id), _task_id(task))])
+        return count
+
+    def retry(self) -> int:
+        """Runs its failed and canceled tasks again. Returns how many they are."""
+        count: int = self._session.call("retry", str(self._id))
+        return count
+
+    def __repr__(self) -> str:
+        return f"<Job {self._id} {self._name!r}>"
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Job)
+            and self._id == other._id
+            and self._session.folder.path == other._session.folder.path
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Job, (self._session, self._id, self._name)
+
+
+class Client:
+    """Talks to the server of `dir` (default: `$PQ_DIR`, else `~/.pq`), starting one if need be.
+
+    Any number of threads may share it. Closing it leaves the server and all jobs running.
+    """
+
+    def __init__(self, dir: Path | None = None) -> None:
+        self._session = Session(dir)
+        self._session.open()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Client(dir={self._session.folder.path!r})"
+
+    def close(self) -> None:
+        """Ends its connections. A wait in another thread raises `PilotError`."""
+        self._session.close()
+
+    def submit(self, command: Command, **options: Unpack[SubmitOptions]) -> Job:
+        """Like `pq submit`, with the options as keywords. Returns once the job is on disk."""
+        submission = Submission(self._session)
+        submission.add(command, options)
+        return self._send(submission)[0]
+
+    def submit_many(
+        self, jobs: Iterable[Description], **options: Unpack[SubmitOptions]
+    ) -> list[Job]:
+        """Submits all of these jobs in one call, or none of them.
+
+        Each is a command, or a dict of `command` and options, whose `after` and `after_any` may
+        hold earlier dicts of the list. The keywords apply to jobs that do not set them.
+        """
+        return self._send(gather(self._session, jobs, options))
+
+    def executor(self, **options: Unpack[ExecutorOptions]) -> Executor:
+        """Runs function calls as tasks, each with these options."""
+        from pilot.client.executor import CallExecutor
+
+        return CallExecutor(self._session, options)
+
+    def job(self, id: int | str) -> Job:
+        """Picks up a job by its id, or `"last"`."""
+        selector = "last" if id == "last" else str(values.job_id(id))
+        for view in self._session.pages("jobs", (selector,), ()):
+            return self._job_of(view)
+        raise Refused("There are no jobs yet.")
+
+    def jobs(
+        self, among: Iterable[JobOrId] | None = None, *, state: Names | None = None
+    ) -> list[Job]:
+        """All jobs or those `among` these that still exist, in any state or the given ones."""
+        selectors = ["all"]
+        if among is not None:
+            selectors = selectors_of(set(map(values.job_id, values.several(among))))
+        views = self._session.pages("jobs", selectors, _states(state)) if selectors else ()
+        return list(map(self._job_of, views))
+
+    def as_completed(self, jobs: Iterable[JobOrId], timeout: float | None = None) -> Iterator[Job]:
+        """Yields each job once, when it ends. Raises `TimedOut` after `timeout` seconds in all."""
+        by_id = self._by_id(jobs)
+        return (_noted(by_id[row.job], row) for row in _ended(self._session, Wait(by_id, timeout)))
+
+    def events(self, follow: bool = False) -> Iterator[dict[str, Any]]:
+        """What has happened, oldest first, as in `pq events`. With `follow` it never ends."""
+        feed = EventFeed(self._session.folder, follow)
+        while (events := feed.read()) is not None:
+            yield from events
+
+    def workers(self, all: bool = False) -> list[Worker]:
+        """The live workers; with `all`, the lost and stopped ones too."""
+        return [record(Worker, view) for view in self._session.call("workers", bool(all))]
+
+    def queues(self) -> list[Queue]:
+        """The queues, with their live and latest allocations."""
+        return [record(Queue, view) for view in self._session.call("queues", False)]
+
+    def load_queues(self, source: Path | Mapping[str, Any]) -> None:
+        """Like `pq alloc load`, from a file or from a mapping with a file's structure."""
+        from pilot.client.queue_source import text_and_path
+
+        self._session.call("load_queues", *text_and_path(source), start=True)
+
+    def _send(self, submission: Submission) -> list[Job]:
+        if not submission.specs:
+            return []
+        with collector_paused(len(submission.specs) > 1):
+            done = submission.send()
+            pairs = zip(done["jobs"], submission.specs, strict=True)
+            jobs = [Job(self._session, job, spec.name) for job, spec in pairs]
+        for note in (*hints(submission.specs[0]), *done["notes"]):
+            log.warning("pq: %s", note)
+        return jobs
+
+    def _job_of(self, view: JobView) -> Job:
+        return Job(self._session, view["id"], view["name"], _is_final(view))
+
+    def _by_id(self, jobs: Iterable[JobOrId]) -> dict[int, Job]:
+        given = values.several(jobs)
+        found = {job.id: job for job in given if isinstance(job, Job)}
+        if ids := {values.job_id(job) for job in given if not isinstance(job, Job)}:
+            found = {job.id: job for job in self.jobs(ids)} | found
+            if missing := ids - found.keys():
+                raise Refused(f"There is no job {min(missing)}. See `pq jobs`.")
+        for job in found.values():
+            if job._session.folder.path != self._session.folder.path:
+                raise Refused(f"Job {job.id} belongs to {job._session.folder.path}. Ask there.")
+        return found
+
+
+def _ended(session: Session, wait: Wait) -> Iterator[Progress]:
+    if not wait.unended:
+        return
+    inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
+    with session.follower().listen(wait.unended, inbox.put):
+        while wait.unended:
+            try:
+                news = inbox.get(timeout=wait.seconds_left())
+            except queue.Empty:
+                raise wait.timed_out() from None
+            yield from wait.take(news)
+
+
+def _noted(job: Job, row: Progress) -> Job:
+    job._finished = row.state == FINISHED
+    return job
+
+
+def _is_final(view: JobView) -> bool:
+    """A finished job of function calls, which has no command, may be given more."""
+    return view["state"] == FINISHED and bool(view["command"])
+
+
+def _task_id(task: int | None) -> int | None:
+    try:
+        return None if task is None else values.task_id(task)
+    except Refused as error:
+        raise Refused(f"task: {error}") from None
+
+
+def _states(given: Names | None) -> tuple[str, ...]:
+    states = () if given is None else values.names(given)
+    for state in states:
+        if state not in STATES:
+            hint = did_you_mean(state, STATES)
+            raise Refused(f"'{state}' is not one of {', '.join(STATES)}.{hint}")
+    return states
