@@ -1,6 +1,12 @@
 """The places where allocations come from, behind one interface."""
 
+import warnings
+from typing import TYPE_CHECKING
+
 from autoalloc.backends.base import Backend, Home
+
+if TYPE_CHECKING:
+    from autoalloc.backends.shell import Shell
 
 
 def open_backend(site: tuple[str, str | None], home: Home) -> Backend:
@@ -8,12 +14,30 @@ def open_backend(site: tuple[str, str | None], home: Home) -> Backend:
     # Imported on demand: most servers need one backend, and SSH's library is slow to load.
     from autoalloc.backends.shell import LocalShell
 
-    kind, _submit_host = site
+    kind, submit_host = site
     if kind == "local":
         from autoalloc.backends.local import LocalBackend
 
         return LocalBackend(home)
-    shell = LocalShell(home)
+    if kind != "ssh" and submit_host is None:
+        return _batch_system(kind, LocalShell(home))
+    warnings.filterwarnings("ignore", module="asyncssh")  # about ciphers, and not for users
+    if submit_host is None:
+        from autoalloc.backends.ssh import SshBackend
+
+        return SshBackend(home)
+    from autoalloc.backends.ssh_shell import SshShell
+    from autoalloc.backends.submit_host import ThroughLoginNode
+
+    shell = SshShell(submit_host, home, for_other_nodes=True)
+    return ThroughLoginNode(_batch_system(kind, shell), shell)
+
+
+def _batch_system(kind: str, shell: "Shell") -> Backend:
+    if kind == "pbs":
+        from autoalloc.backends.pbs import PbsBackend
+
+        return PbsBackend(shell)
     if kind == "slurm":
         from autoalloc.backends.slurm import SlurmBackend
 

@@ -1,0 +1,108 @@
+"""Allocations from OpenPBS and PBS Professional, through qsub, qselect, qstat and qdel."""
+
+import re
+from collections.abc import Sequence
+
+from autoalloc.backends import pbsdsh
+from autoalloc.backends.base import (
+    Accepted,
+    BackendError,
+    Listed,
+    Order,
+    Rejected,
+    Submission,
+    Unknown,
+)
+from autoalloc.backends.qstat import UTC, read_listing
+from autoalloc.backends.qsub import qsub_command, read_submission
+from autoalloc.backends.script import NODE_SCRIPT, node_script, with_node_script
+from autoalloc.backends.shell import Completed, Shell, Unanswered
+
+_NO_HISTORY = "not configured to maintain job history"
+
+
+class PbsBackend:
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+        # By token. qstat takes only ids, and without any it lists every user's jobs.
+        self._batch_ids: dict[str, str] = {}
+        self._has_history = True
+        self._user: str | None = None
+
+    async def submit(self, order: Order) -> Submission:
+        try:
+            place = await self._shell.prepare(order)
+            await self._shell.write(order, NODE_SCRIPT, node_script(order, place))
+            await pbsdsh.save_environment(self._shell, place.folder)
+        except BackendError as error:
+            return Rejected(str(error), permanent=False)
+        try:
+            script = pbsdsh.launch_script(order, place.folder)
+            done = await self._shell.run(qsub_command(order, place), stdin=script)
+        except Unanswered as error:
+            return Unknown(str(error))
+        except BackendError as error:
+            return Rejected(str(error), permanent=False)
+        submission = read_submission(done)
+        if isinstance(submission, Accepted):
+            self._batch_ids[order.token] = submission.batch_id
+        return submission
+
+    async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
+        for order in orders:
+            if order.token not in self._batch_ids and (found := await self._find(order)):
+                self._batch_ids[order.token] = found[-1]
+        tokens = {order.token for order in orders}
+        asked = [batch_id for token, batch_id in self._batch_ids.items() if token in tokens]
+        if not asked:
+            return []
+        done = await self._with_history("qstat", "-f", *asked)
+        return [listed for listed in read_listing(done, asked) if listed.token in tokens]
+
+    async def cancel(self, order: Order, batch_id: str) -> None:
+        # By name: PBS may have given the id to another job since.
+        if found := await self._find(order, ended_too=False):
+            done = await self._shell.run(["qdel", *found])
+            if done.code and not re.search("Unknown Job Id|Job has finished", done.stderr):
+                raise BackendError(done.message)
+
+    async def logs(self, order: Order) -> str:
+        return await pbsdsh.read_logs(self._shell, self._shell.place(order).folder)
+
+    async def discard(self, order: Order) -> None:
+        self._batch_ids.pop(order.token, None)
+        await self._shell.remove(order)
+
+    async def close(self) -> None:
+        await self._shell.close()
+
+    def describe(self, order: Order) -> tuple[Sequence[str], str]:
+        place = self._shell.place(order)
+        launch = pbsdsh.launch_script(order, place.folder)
+        return qsub_command(order, place), with_node_script(launch, node_script(order, place))
+
+    async def _find(self, order: Order, *, ended_too: bool = True) -> Sequence[str]:
+        """The ids of this user's jobs that carry the order's token."""
+        if self._user is None:
+            done = await self._shell.run(["id", "-un"])
+            if done.code:
+                raise BackendError(done.message)
+            self._user = done.stdout.strip()
+        server = (order.queue.partition or "").partition("@")[2]
+        options = ["-u", self._user, "-N", order.token, *(["-q", f"@{server}"] if server else [])]
+        if ended_too:
+            done = await self._with_history("qselect", *options)
+        else:
+            done = await self._shell.run(["qselect", *options])
+        if done.code:
+            raise BackendError(done.message)
+        return re.findall(r"^\d+\S*$", done.stdout, re.MULTILINE)
+
+    async def _with_history(self, command: str, *arguments: str) -> Completed:
+        """Where PBS keeps no history, -x succeeds and hides even the jobs that run."""
+        if self._has_history:
+            done = await self._shell.run([command, "-x", *arguments], env=UTC)
+            if _NO_HISTORY not in done.stderr:
+                return done
+            self._has_history = False
+        return await self._shell.run([command, *arguments], env=UTC)

@@ -1,0 +1,120 @@
+"""Runs the node script once on each node of a PBS job.
+
+pbsdsh starts a process per line of the node file, gives it almost no environment, always exits
+with 0, and leaves at once when it is signalled. The scripts here make up for each of these.
+"""
+
+import math
+import shlex
+
+from autoalloc.backends.base import BackendError, Order
+from autoalloc.backends.script import LOG, NODE_SCRIPT
+from autoalloc.backends.shell import LOG_TAIL_BYTES, Shell
+
+_ENVIRONMENT = "environment"
+_MOST_LOGS = 16
+
+# Through a private file: `qsub -V` shows every value in qstat, and mangles shell functions.
+_SAVE_ENVIRONMENT = """\
+unset HOSTNAME TMPDIR NCPUS OMP_NUM_THREADS PWD OLDPWD SHLVL
+umask 077
+{ export -p && export -pf; } >"$1"
+"""
+
+# Each node has a log of its own, as NFS loses appends from several hosts.
+_ON_NODE = f"""\
+trap : TERM
+source "$1/{_ENVIRONMENT}" 2>/dev/null
+unset NCPUS
+bash "$1/{NODE_SCRIPT}" "${{@:2}}" >>"$1/{LOG}.$PBS_NODENUM" 2>&1
+code=$?
+: >"$1/left.$PBS_NODENUM"
+exit $code"""
+
+_LAUNCH = """\
+#!/bin/bash
+folder={folder}
+nodes={nodes}
+ends={ends}
+if [[ ! -r $folder/{node_script} ]]; then
+    echo "pq: $HOSTNAME cannot read $folder. Set PQ_DIR to a folder that the nodes share." >&2
+    exit 1
+fi
+PATH=$PATH:$(source "${{PBS_CONF_FILE:-/etc/pbs.conf}}" 2>/dev/null; echo "$PBS_EXEC/bin")
+
+job=$(TZ=UTC0 timeout 10 qstat -f "$PBS_JOBID" 2>/dev/null)
+if [[ $job =~ Resource_List.walltime\\ =\\ ([0-9]+):([0-9]+):([0-9]+) ]]; then
+    granted=$((10#${{BASH_REMATCH[1]}} * 3600 + 10#${{BASH_REMATCH[2]}} * 60 + \
+10#${{BASH_REMATCH[3]}}))
+    if [[ $job =~ \\ stime\\ =\\ ([[:print:]]+) ]] && began=$(date -ud "${{BASH_REMATCH[1]}}" +%s)
+    then
+        if [[ ! $ends ]] || ((began + granted < ends)); then ends=$((began + granted)); fi
+    fi
+fi
+
+on_node={on_node}
+command=(/bin/bash -c "$on_node" pq "$folder" --batch-id "$PBS_JOBID" ${{ends:+--ends-at "$ends"}})
+firsts=($(awk '!seen[$1]++ {{ print NR - 1 }}' "$PBS_NODEFILE"))
+if ((${{#firsts[@]}} < nodes)); then
+    echo "pq: PBS gave ${{#firsts[@]}} of $nodes hosts. The job needs place=scatter." >&2
+    exit 1
+fi
+report=$folder/pbsdsh
+signalled= code=0 launchers=()
+trap 'signalled=1; kill -TERM "${{launchers[@]}}" 2>/dev/null' TERM INT HUP
+if (($(wc -l <"$PBS_NODEFILE") == nodes)); then
+    pbsdsh -- "${{command[@]}}" >>"$report" &
+    launchers+=($!)
+else
+    for line in "${{firsts[@]:0:nodes}}"; do
+        pbsdsh -n "$line" -- "${{command[@]}}" >>"$report" &
+        launchers+=($!)
+    done
+fi
+for launcher in "${{launchers[@]}}"; do wait "$launcher" || code=$?; done
+
+if [[ $signalled ]]; then
+    # PBS kills what is left as soon as this script ends.
+    for _ in {{1..150}}; do
+        left=("$folder"/left.*)
+        [[ -e $left ]] && ((${{#left[@]}} >= nodes)) && break
+        sleep 0.2
+    done
+    exit 143
+fi
+cat "$report"
+failure=$(awk '/exit status/ {{ print ($NF > 256 ? $NF - 128 : $NF); exit }}' "$report")
+exit "${{failure:-$code}}"
+"""
+
+_TAILS = f"""\
+cd "$1" 2>/dev/null || exit 0
+logs=()
+for log in {LOG}.* {LOG}; do [[ -s $log ]] && logs+=("$log"); done
+((${{#logs[@]}} <= {_MOST_LOGS})) || logs=("${{logs[@]: -{_MOST_LOGS}}}")
+for log in "${{logs[@]}}"; do tail -c $(({LOG_TAIL_BYTES} / ${{#logs[@]}})) "$log"; done
+"""
+
+
+def launch_script(order: Order, folder: str) -> str:
+    """For the job's first node. The workers end with the order's walltime or the job's."""
+    walltime = order.queue.walltime
+    return _LAUNCH.format(
+        folder=shlex.quote(folder),
+        nodes=order.nodes,
+        ends="" if walltime is None else f"$(($(date +%s) + {math.ceil(walltime)}))",
+        node_script=NODE_SCRIPT,
+        on_node=shlex.quote(_ON_NODE),
+    )
+
+
+async def save_environment(shell: Shell, folder: str) -> None:
+    """Gives the workers the environment in which the shell runs commands."""
+    done = await shell.run(["bash", "-c", _SAVE_ENVIRONMENT, "pq", f"{folder}/{_ENVIRONMENT}"])
+    if done.code:
+        raise BackendError(done.message)
+
+
+async def read_logs(shell: Shell, folder: str) -> str:
+    """What the nodes printed, and then what the job itself did."""
+    return (await shell.run(["bash", "-c", _TAILS, "pq", folder])).stdout

@@ -1,0 +1,139 @@
+"""A `Shell` on another host, which shares no folder with the server."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+
+from autoalloc.backends.base import BackendError, Home, Order
+from autoalloc.backends.shell import COMMAND_TIMEOUT, LOG_TAIL_BYTES, Completed, Place
+from autoalloc.backends.ssh_host import SshHost
+from autoalloc.backends.tunnel import Entrance, Tunnel
+
+_ACCESS = "access.json"
+_SLOW_LOGIN = 15.0
+
+_WHERE = """\
+in_login_shell 'cd && printf "%s\\n" "$(uname -n)" && realpath -ms -- "${PQ_DIR:-.pq}/remote"'
+"""
+
+# Sites put the batch commands on the PATH of login shells. The command's own time-out keeps it
+# from having its effect long after the server gave up on it.
+_RUN = """\
+printf %s "$input" | in_login_shell '
+    unset "${!SQUEUE_@}" "${!SCANCEL_@}" "${!PQ_@}"
+    type -P -- "$2" >/dev/null || { echo "$2: command not found on $HOSTNAME" >&2; exit 127; }
+    exec timeout -s KILL "$1" env "${@:3}"' "$@"
+"""
+
+_WRITE = """\
+umask 077
+for path; do
+    mkdir -p -- "${path%/*}" && printf %s "$input" >"$path.$$" && mv -f -- "$path.$$" "$path" ||
+        exit
+done
+"""
+_READ = f'[[ ! -e $1 ]] || tail -c {LOG_TAIL_BYTES} -- "$1"'
+_READ_FIRST = 'for path; do cat -- "$path" 2>/dev/null && break; done; true'
+
+
+class SshShell:
+    """Keeps a tunnel open, and access files current, for the orders that it serves."""
+
+    def __init__(self, destination: str, home: Home, *, for_other_nodes: bool) -> None:
+        """`for_other_nodes`: workers run beside this host, as on a cluster, and not on it."""
+        self.host = SshHost(destination)
+        self.node_name: str | None = None  # what the host calls itself
+        self._home = home
+        self._base: str | None = None
+        # The machines of a pool may share their home folders.
+        digest = hashlib.sha256(destination.encode(errors="replace")).hexdigest()[:8]
+        self._suffix = "" if for_other_nodes else f".{digest}"
+        self._served: dict[str, Order] = {}
+        self._published: dict[str, Entrance] = {}
+        self._publishing = asyncio.Lock()
+        listen_on = "0.0.0.0" if for_other_nodes else "127.0.0.1"
+        self._tunnel = Tunnel(self.host, listen_on, home.address, self._last_port, self._publish)
+
+    async def run(
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: str = "",
+        env: Mapping[str, str] | None = None,
+        timeout: float = COMMAND_TIMEOUT,
+    ) -> Completed:
+        variables = [f"{name}={value}" for name, value in (env or {}).items()]
+        arguments = [str(math.ceil(timeout)), argv[0], *variables, *argv]
+        return await self.host.run(_RUN, arguments, stdin, timeout + _SLOW_LOGIN)
+
+    def place(self, order: Order) -> Place:
+        folder = f"{self._base or '~/.pq/remote'}/{order.token}{self._suffix}"
+        return Place(folder, folder, self._home.pq_command, f"{folder}/{_ACCESS}")
+
+    async def locate(self, order: Order) -> Place:
+        """The order's place in fact."""
+        await self.introduce()
+        return self.place(order)
+
+    async def introduce(self) -> None:
+        """Learns the host's name, and where pq may keep files there."""
+        if self._base is None:
+            answer = await self.host.output(_WHERE)
+            self.node_name, _, self._base = answer.removesuffix("\n").partition("\n")
+
+    async def prepare(self, order: Order) -> Place:
+        self._served[order.token] = order
+        await self._publish(await self._tunnel.entrance())
+        return await self.locate(order)
+
+    async def write(self, order: Order, name: str, text: str) -> None:
+        await self.host.output(_WRITE, [f"{(await self.locate(order)).folder}/{name}"], text)
+
+    async def read(self, order: Order, name: str) -> str:
+        return await self.host.output(_READ, [f"{(await self.locate(order)).folder}/{name}"])
+
+    async def remove(self, order: Order) -> None:
+        self.release(order)
+        await self.host.output('rm -rf -- "$1"', [(await self.locate(order)).folder])
+
+    async def close(self) -> None:
+        self._tunnel.close()
+        self.host.close()
+
+    async def serve(self, orders: Sequence[Order]) -> None:
+        """Lets the workers of these orders in again, as after a restart, once that is possible."""
+        for order in orders:
+            self._served[order.token] = order
+            self._tunnel.open()
+        if entrance := self._tunnel.standing:
+            with contextlib.suppress(BackendError):
+                await self._publish(entrance)
+
+    def release(self, order: Order) -> None:
+        """The order has no workers any more."""
+        self._served.pop(order.token, None)
+        self._published.pop(order.token, None)
+        if not self._served:
+            self._tunnel.close()
+
+    async def _access_files(self, orders: Sequence[Order]) -> list[str]:
+        return [f"{(await self.locate(order)).folder}/{_ACCESS}" for order in orders]
+
+    async def _last_port(self) -> int:
+        """On that port workers reconnect soonest, and without a look at their access file."""
+        files = await self._access_files([*self._served.values()])
+        try:
+            return int(json.loads(await self.host.output(_READ_FIRST, files))["port"])
+        except (ValueError, KeyError, TypeError):
+            return 0
+
+    async def _publish(self, entrance: Entrance) -> None:
+        async with self._publishing:
+            stale = [o for o in self._served.values() if self._published.get(o.token) != entrance]
+            if stale:
+                text = self._home.access(entrance.addresses, entrance.port)
+                await self.host.output(_WRITE, await self._access_files(stale), text)
+                self._published |= {o.token: entrance for o in stale if o.token in self._served}

@@ -1,0 +1,56 @@
+"""A Slurm or PBS site that the server reaches through one of its login nodes."""
+
+from collections.abc import Sequence
+
+from autoalloc.backends.base import Backend, BackendError, Listed, Order, Rejected, Submission
+from autoalloc.backends.ssh_login import Denied
+from autoalloc.backends.ssh_shell import SshShell
+
+
+class ThroughLoginNode:
+    """The batch system's own backend, and a tunnel for as long as any allocation is alive."""
+
+    def __init__(self, batch: Backend, shell: SshShell) -> None:
+        self._batch = batch
+        self._shell = shell
+        self._listed: dict[str, Order] = {}
+
+    async def submit(self, order: Order) -> Submission:
+        try:
+            await self._shell.prepare(order)
+        except BackendError as error:
+            submission: Submission = Rejected(str(error), permanent=isinstance(error, Denied))
+        else:
+            submission = await self._batch.submit(order)
+        if isinstance(submission, Rejected):
+            self._shell.release(order)
+        return submission
+
+    async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
+        # An order is dropped only once it was asked for: one may be on its way in meanwhile.
+        earlier, self._listed = self._listed, {order.token: order for order in orders}
+        await self._shell.serve([order for order in orders if order.token not in earlier])
+        for token in earlier.keys() - self._listed.keys():
+            self._shell.release(earlier[token])
+        listing = await self._batch.list(orders)
+        for listed in listing:
+            if listed.state == "ended" and listed.token in self._listed:
+                self._shell.release(self._listed[listed.token])
+        return listing
+
+    async def cancel(self, order: Order, batch_id: str) -> None:
+        await self._batch.cancel(order, batch_id)
+
+    async def logs(self, order: Order) -> str:
+        await self._shell.introduce()
+        return await self._batch.logs(order)
+
+    async def discard(self, order: Order) -> None:
+        await self._batch.discard(order)
+
+    async def close(self) -> None:
+        await self._batch.close()
+
+    def describe(self, order: Order) -> tuple[Sequence[str], str]:
+        command, script = self._batch.describe(order)
+        return ["ssh", self._shell.host.name, *command], script
