@@ -50,13 +50,26 @@ def _parsed(data: bytes) -> list[Any]:
     try:
         found = json.loads(decode_text(data), object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        hint = " Put the items in one list, [...]." if error.msg == "Extra data" else ""
-        raise Refused(
-            f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}.{hint}"
-        ) from None
+        place = f"line {error.lineno}, column {error.colno}"
+        raise Refused(f"{place} is not JSON: {_cause(error)}") from None
     if not isinstance(found, list):
         raise Refused("the file must hold one JSON list, [...], with an item per task.")
     return found
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not before and not rest:
+        return "the file is empty. Give a list, [...], with an item per task."
+    if rest.startswith(("//", "/*", "#", "```")):
+        return "it takes no comments or Markdown fences. Remove them."
+    if (before.endswith(",") and rest.startswith(("]", "}"))) or "trailing comma" in error.msg:
+        return "a comma follows the last item. Remove it."
+    if rest.startswith(("'", "\u201c", "\u2018")):
+        return 'text needs plain double quotes, as in "word".'
+    if error.msg == "Extra data":
+        return "more follows the first value. Put the items in one list, [...]."
+    return f"{error.msg}."
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
