@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from autoalloc.queue import Queue
 from pilot.model.errors import Refused
 from pilot.model.values import shown
 
@@ -37,6 +38,18 @@ def check_extra_args(backend: str, words: Sequence[str]) -> None:
             reasons = map(_QSUB.get, _qsub_options(previous, word))
         if reason := next(filter(None, reasons), None):
             raise Refused(f"{shown(word)} {reason}")
+
+
+def pbs_syntax_fault(queue: Queue) -> tuple[str, str] | None:
+    """A key whose value qsub would read as more chunks or resources, and why."""
+    pair = r"[\w-]+=[^:+,]+"
+    if queue.constraint and not re.fullmatch(rf"{pair}(:{pair})*", queue.constraint):
+        fault = "is not a list of chunk resources. Write it like model=rom:scratch=100gb."
+        return "constraint", f"{shown(queue.constraint)} {fault}"
+    for key, value in (("qos", queue.qos), ("gpu_type", queue.gpu_type)):
+        if value and (mark := re.search("[:+,=]", value)):
+            return key, f"qsub would split {shown(value)} at '{mark[0]}'. Give one plain name."
+    return None
 
 
 def _sbatch_options(word: str) -> Iterator[str]:

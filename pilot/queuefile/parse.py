@@ -12,7 +12,7 @@ from pilot.model.units import counted, format_size
 from pilot.model.values import shown
 from pilot.queuefile import keys
 from pilot.queuefile.document import Fault, Node, Scalar, Table, is_null, read_document
-from pilot.queuefile.extra_args import check_extra_args
+from pilot.queuefile.extra_args import check_extra_args, pbs_syntax_fault
 
 _SECTIONS = ("queues", "defaults", "server")
 _BATCH_KEYS = ("partition", "constraint", "account", "qos", "extra_args", "submit_host")
@@ -177,6 +177,8 @@ def _conflict(queue: Queue, given: Collection[str]) -> tuple[str, str] | None:
             "without `cpus`, pq would buy whole nodes. "
             "Add `cpus`, or write `exclusive: true` if you mean to pay for those.",
         )
+    if queue.backend == "pbs" and (fault := pbs_syntax_fault(queue)):
+        return fault
     try:
         check_extra_args(queue.backend, queue.extra_args)
     except Refused as error:
