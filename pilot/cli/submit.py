@@ -8,7 +8,7 @@ from pilot.cli.base import command
 from pilot.cli.calls import connect
 from pilot.cli.display import note
 from pilot.cli.job_options import JobCommand, given
-from pilot.client.script import find_script
+from pilot.client.script import find_script, launcher
 from pilot.model import options as model
 from pilot.model.errors import Refused
 
@@ -44,6 +44,7 @@ def prepared(channel: "Channel", words: tuple[str, ...], options: dict[str, Any]
     if script := _script_with_directives(words[0], options.get("cwd", "")):
         from pilot.cli.directives.merge import merged
 
+        launcher(words[0], options.get("cwd", ""))  # refuses a script that cannot start at all
         call = partial(channel.call, start=True)
         options, dialect, notes = merged(words[0], script, options, call)
     for keyword in ("after", "after_any"):
@@ -77,4 +78,5 @@ def _script_with_directives(program: str, cwd: str) -> bytes | None:
         return None  # a program may be executable without being readable
     lower = data.lower()
     has_marks = b"#pq" in lower or b"#sbatch" in lower or b"#pbs" in lower
-    return data if has_marks and b"\0" not in data[:512] else None
+    is_text = b"#" in data[:4] or b"\0" not in data[:512]
+    return data if has_marks and is_text else None

@@ -11,7 +11,7 @@ from pilot.model.errors import Refused
 
 PQ, SBATCH, PBS = "#PQ", "#SBATCH", "#PBS"
 
-_DIRECTIVE = re.compile(r"\s*(#(?:PQ|SBATCH|PBS))(\s.*|)", re.IGNORECASE)
+_DIRECTIVE = re.compile(r"\s*(#(?:PQ|SBATCH|PBS))([\s-].*|)", re.IGNORECASE)
 _WORD = re.compile(r"""(?:[^\s'"\\]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*")+|['"]""")
 _MOST_NOTES = 12
 

@@ -62,7 +62,9 @@ def _meant(
         elif tags := [t for t in wish.any_of if any(t in w["tags"] for w in workers)]:
             chosen["tags"] = (*chosen.get("tags", ()), tags[0])
         else:
-            named = [r["gpu_type"] if wish is needs.gpu_type else r["constraint"] for r in meant]
+            named = [recipe["constraint"] for recipe in meant]
+            if wish is needs.gpu_type:
+                named = [recipe["gpu_type"] for recipe in meant if Offer(*recipe["offer"]).gpus]
             _unmet(header, wish, list(filter(None, named)) if all(named) else [])
     return meant
 

@@ -1,0 +1,235 @@
+"""What scripts' directives come to. `test_scripts.py` runs such scripts."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pilot.cli.directives.merge import merged
+from pilot.model.errors import Refused
+from pilot.model.matching import Offer
+
+G = 1 << 30
+
+
+def recipe(name, partition, sizes=(1,), gpus=0, constraint=None, gpu_type=None, tags=()):
+    offer = Offer(8, gpus, nodes=max(sizes), tags=tags)
+    return {
+        "name": name,
+        "partition": partition,
+        "constraint": constraint,
+        "gpu_type": gpu_type,
+        "sizes": sizes,
+        "offer": tuple(offer),
+    }
+
+
+SITE = (
+    recipe("wide", "cpu", (2, 4), constraint="mc"),
+    recipe("small", "cpu", constraint="mc&ib"),
+    recipe("v100", "gpu", (1, 2), gpus=4, gpu_type="v100"),
+    recipe("a100", "gpu", (1, 2), gpus=4, gpu_type="a100", tags=("nvlink",)),
+)
+
+
+def read(text, site=SITE, workers=(), **typed):
+    data = text if isinstance(text, bytes) else text.encode()
+    return merged(
+        "job.sh", data, typed, lambda method, *_: site if method == "recipes" else workers
+    )
+
+
+def shape(text, **settings):
+    """Nodes, and each one's ranks, CPUs and GPUs."""
+    options = read(text, **settings).options
+    return tuple(options.get(key) for key in ("nodes", "ranks_per_node", "cpus", "gpus"))
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("#SBATCH -N2", (2, 1, 1, None)),
+        ("#SBATCH -c 4", (1, 1, 4, None)),
+        ("#SBATCH -N 2 -n 4 -c 2", (2, 2, 4, None)),
+        ("#SBATCH --nodes 2 --tasks-per-node=3", (2, 3, 3, None)),
+        ("#SBATCH -n 8 --ntasks-per-node=4", (2, 4, 4, None)),
+        ("#SBATCH -n 8", (1, 8, 8, None)),
+        ("#SBATCH -n 8 -c 4", (4, 2, 8, None)),
+        ("#SBATCH -N 1-4 -n 16", (2, 8, 8, None)),
+        ("#SBATCH -N 4 -n 2", (2, 1, 1, None)),
+        ("#SBATCH -N 2 --exclusive --ntasks-per-node 2", (2, 2, None, None)),
+        ("#SBATCH --gres=gpu", (1, 1, 1, 1)),
+        ("#SBATCH --gres=gpu:2 --cpus-per-gpu=3", (1, 1, 6, 2)),
+        ("#SBATCH --gpus=8", (2, 1, 1, 4)),
+        ("#SBATCH -N2 -n4 --gpus-per-task=2", (2, 2, 2, 4)),
+        ("#PBS -l select=2:ncpus=8:mpiprocs=4:ngpus=1", (2, 4, 8, 1)),
+        ("#PBS -l select=2:ncpus=4", (2, 1, 4, None)),
+        ("#PBS -l select=16:ncpus=1", (2, 8, 8, None)),
+        ("#PBS -l select=8:ncpus=2", (4, 2, 4, None)),
+        ("#PBS -l select=2:ncpus=1 -l place=scatter", (2, 1, 1, None)),
+        ("#PBS -l select=1:ncpus=4+1:ncpus=4,place=excl", (2, 1, None, None)),
+        ("#PBS -l nodes=2:ppn=4:gpus=1", (2, 4, 4, 1)),
+        ("#PBS -lncpus=6", (1, 1, 6, None)),
+    ],
+)
+def test_amounts_become_amounts_per_node(line, expected):
+    assert shape(line) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("#SBATCH -t 90", {"time": "5400s"}),
+        ("#SBATCH -t 10:30", {"time": "660s"}),
+        ("#SBATCH -t 1:30:00", {"time": "5400s"}),
+        ("#SBATCH -t 1-2", {"time": "93600s"}),
+        ("#SBATCH -t 0-2:30", {"time": "9000s"}),
+        ("#SBATCH -t UNLIMITED", {"time": None}),
+        ("#PBS -l walltime=90", {"time": "90s"}),
+        ("#PBS -l walltime=10:30", {"time": "630s"}),
+        ("#PBS -l walltime=48:00:00", {"time": "172800s"}),
+        ("#SBATCH --mem=1024", {"mem": f"{G}B"}),
+        ("#SBATCH --mem=0", {"mem": None}),
+        ("#SBATCH -n2 -c2 --mem-per-cpu=1g", {"mem": f"{4 * G}B"}),
+        ("#SBATCH --gres=gpu:2 --mem-per-gpu=1G", {"mem": f"{2 * G}B"}),
+        ("#PBS -l mem=1024", {"mem": "1024B"}),
+        ("#PBS -l mem=1kw", {"mem": "8192B"}),
+        ("#PBS -l select=2:ncpus=2:mem=4gb", {"mem": f"{4 * G}B"}),
+        ("#PBS -l nodes=2,mem=4GB", {"mem": f"{2 * G}B"}),
+        ("#SBATCH -a 1-9:2%3", {"array": "1-9:2", "max_parallel": "3"}),
+        ("#PBS -J 1-9:2", {"array": "1-9:2", "max_parallel": None}),
+        ("#PBS -t 1-9%2", {"array": "1-9", "max_parallel": "2"}),
+        ("#SBATCH -J 'two words' # it's a comment", {"name": "two words"}),
+        ("#SBATCH -J first\n#SBATCH --job=last", {"name": "last"}),
+        ("#SBATCH -o %x-%j%%.log", {"stdout": "{name}-{job}%.log", "stderr": "{name}-{job}%.log"}),
+        ("#SBATCH -a 1-2 -o %A.%a -e %j", {"stdout": "{job}.{task}", "stderr": "{job}_{task}"}),
+        ("#SBATCH -o /dev/null", {"stdout": "none", "stderr": "none"}),
+        ("#PBS -o out.txt", {"stdout": "out.txt", "stderr": None}),
+        ("#PBS -j oe -o host:/a/^array_index^", {"stdout": "/a/{task}", "stderr": "/a/{task}"}),
+        ("#PBS -j oe", {"stdout": "pq-{job}.out", "stderr": "pq-{job}.out"}),
+        ("#PBS -e logs/", {"stderr": "logs/{name}.e{job}"}),
+        ("#SBATCH --no-requeue -D sub", {"max_restarts": 0, "cwd": "sub"}),
+        ("#PQ --each-node --tag a --tag=b", {"each_node": True, "tags": ("a", "b")}),
+        ("#pq --Max_Parallel 2 --name a#b", {"max_parallel": "2", "name": "a#b"}),
+    ],
+)
+def test_each_system_keeps_its_own_meanings(line, expected):
+    result = read(line)
+    assert {key: result.options.get(key) for key in expected} == expected
+    assert result.notes == []
+
+
+@pytest.mark.parametrize(
+    ("line", "queues"),
+    [
+        ("#SBATCH -p cpu", ["small"]),
+        ("#SBATCH -p cpu -N 2", ["wide"]),
+        ("#SBATCH -p cpu -N 9", ["wide", "small"]),  # so that each gives its reason
+        ("#SBATCH -p gpu", ["v100", "a100"]),
+        ("#SBATCH -p wide", ["wide"]),
+        ("#SBATCH --gres=gpu:a100:2", ["a100"]),
+        ("#SBATCH -C ib&mc", ["small"]),
+        ("#SBATCH -C 'nvlink|knl'", ["a100"]),
+        ("#SBATCH -N 2", None),
+        ("#PBS -q gpu@server -l select=1:ngpus=1:nvlink", ["a100"]),
+    ],
+)
+def test_partitions_and_constraints_choose_queues(line, queues):
+    assert read(line).options.get("alloc") == queues
+
+
+def test_workers_names_and_tags_stand_in_for_queues():
+    worker = {"allocs": ("big",), "tags": ("ib",)}
+    options = read("#SBATCH -p big -C ib", site=(), workers=[worker]).options
+    assert (options["alloc"], options["tags"]) == (["big"], ("ib",))
+
+
+def test_the_command_line_wins_over_pq_lines_and_those_over_the_rest():
+    script = "#SBATCH -J slurm -t 5 -p nowhere -a 1-9%2\n#PQ --name own --time 1h --env A=1\n"
+    options = read(script, name="typed", alloc="wide", each_line="x", env=("A=2",)).options
+    assert options.pop("env")[-2:] == ("A=1", "A=2")
+    assert options == {"name": "typed", "time": "1h", "alloc": "wide", "each_line": "x"}
+
+
+def test_what_wins_changes_what_follows_from_it():
+    assert shape("#SBATCH -N 2 -n 8", nodes="4") == ("4", 2, 2, None)
+    assert shape("#SBATCH -N 2 -n 8 -c 2", ranks_per_node="3") == (2, "3", 6, None)
+
+
+def test_ignored_lines_are_named():
+    lines = [
+        "#!/bin/sh",
+        "#SBATCH --mail-user me@example.org -N 2",
+        "##SBATCH -N 3",
+        "  #SBATCH -N 4",
+        "#PBS -l nodes=5",
+        "#SBATCH -p anywhere",
+        "# sbatch -N 6 would do too",
+        "echo",
+        "#SBATCH -N 7",
+    ]
+    result = read("\n".join(lines), site=())
+    assert result.options["nodes"] == 2
+    assert [note.split(":")[0] for note in result.notes] == [
+        f"job.sh, line {line}" for line in (2, 4, 5, 6, 9)
+    ]
+    assert "--mail-user me@example.org" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("#PQ --node 2", "Did you mean '--nodes'"),
+        ("#PQ --time 10", "ambiguous"),
+        ("#PQ --cpus 1 --cpus 2", "line 2 too"),
+        ("#PQ --name 'open", "quote"),
+        ("#PQ --cpus", "no value"),
+        ("#SBATCH \N{EN DASH}ntasks=2", "dash"),
+        ("#SBATCH -t 1h", "not a time for Slurm"),
+        ("#SBATCH -N $NODES", "not a whole number"),
+        ("#SBATCH -N 4 -n 6", "evenly"),
+        ("#SBATCH -a 9-1", "empty"),
+        ("#SBATCH -p debug", "no queue has debug, only cpu, gpu"),
+        ("#SBATCH -p cpu -C knl", "no queue has knl"),
+        ("#SBATCH --gres=gpu:h100:1", "no queue has h100"),
+        ("#PBS -l select=1:ncpus=2+1:ncpus=4", "chunks differ"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_line(line, said):
+    with pytest.raises(Refused, match=f"job.sh, line 2: .*{said}"):
+        read(f"#!/bin/sh\n{line}\n")
+
+
+CLEAN = "#SBATCH --job-name=café\n#SBATCH --ntasks-per-node=2 --mem=2G\n#PQ --max-fails 3\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", " \t\n\n").encode(),
+        CLEAN.replace(" ", "\N{NO-BREAK SPACE}").encode(),
+        CLEAN.rstrip().encode(),
+        CLEAN.replace("mem=2G", "MEM=2gb").replace("max-fails", "max_fails").encode(),
+    ],
+)
+def test_however_a_script_was_saved(saved):
+    assert read(saved) == read(CLEAN)
+
+
+_PIECES = """
+    -N -n -c -G -t -a -o -p -C -l -J -j -v --gres --mem --exclusive --nodes --array --signal
+    0 1 3 99999999999 1-3 -1 gpu: gpu:a:2 % %9a {x} ' \\ = : , + | select= select=3: nodes=²
+    ncpus=0 mem= walltime= place=pack -- - oe
+"""
+_WORDS = st.sampled_from(_PIECES.split() + [" "] * 20)
+
+
+@given(st.sampled_from(["#PQ", "#SBATCH", "#PBS"]), st.lists(_WORDS, max_size=9))
+def test_any_line_gives_options_or_a_refusal(mark, words):
+    try:
+        assert isinstance(read(f"{mark} {''.join(words)}").options, dict)
+    except Refused as error:
+        assert str(error).startswith("job.sh, line 1: ")

@@ -1,0 +1,57 @@
+"""Dependencies and limits are with their own tests; a pending allocation needs the cluster."""
+
+import os
+
+from tests.cli.helpers import gated, until_counts
+from tests.support import until
+
+
+def until_why(pq, job, words):
+    until(lambda: words in pq("why", job).stdout.lower(), what=f"`pq why` to say {words}")
+
+
+def test_busy_workers_and_a_reservation(shared):
+    running = shared.submit("--cpus", 4, *gated("go"))
+    shared.until_state(running, "running")
+    wide = shared.submit("--cpus", 8, "true")
+    narrow = shared.submit("true")
+    until_why(shared, wide, "busy")
+    until_why(shared, narrow, "reserv")
+    assert shared.json("why", narrow)["state"] == "waiting"
+
+
+def test_a_pause_a_cap_and_a_budget(pq):
+    pq.start("""
+        queues:
+          paused: {backend: local, cpus: 1}
+          capped: {backend: local, cpus: 1, max_allocations: 1}
+          spent: {backend: local, cpus: 1, walltime: 1h, budget: 0.5}
+    """)
+    pq("alloc", "pause", "paused")
+    job = pq.submit("--alloc", "paused", "true")
+    until_why(pq, job, "pq alloc resume paused")
+    pq("alloc", "resume", "paused")
+    pq("wait", job)
+
+    job = pq.submit("--alloc", "capped", "--array", "1-2", *gated("go"))
+    until_counts(pq, job, running=1)
+    until_why(pq, job, "max_allocations")
+
+    until_why(pq, pq.submit("--alloc", "spent", "--time", "45m", "--no-check", "true"), "budget")
+
+
+def test_a_failure(shared):
+    script = r"seq 1000 >&2; printf '\033[2Jout of cheese\n' >&2; exit 42"
+    job = shared.submit("--array", "7", "sh", "-c", script)
+    shared("wait", job, code=1)
+    for target in (job, f"{job}.7"):
+        text = shared("why", target).stdout
+        for fact in ("42", os.uname().nodename, r"\x1b[2Jout of cheese"):
+            assert fact in text
+        assert len(text.splitlines()) < 50
+
+
+def test_a_signal(shared):
+    job = shared.submit("sh", "-c", "kill -ABRT $$")
+    shared("wait", job, code=1)
+    assert "SIGABRT" in shared("why", job).stdout
