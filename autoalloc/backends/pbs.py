@@ -19,6 +19,7 @@ from autoalloc.backends.script import NODE_SCRIPT, node_script, with_node_script
 from autoalloc.backends.shell import Completed, Shell, Unanswered
 
 _NO_HISTORY = "not configured to maintain job history"
+_ENDED_ALREADY = re.compile("Unknown Job Id|Job has finished|invalid for state of job")
 
 
 class PbsBackend:
@@ -63,7 +64,7 @@ class PbsBackend:
         # By name: PBS may have given the id to another job since.
         if found := await self._find(order, ended_too=False):
             done = await self._shell.run(["qdel", *found])
-            if done.code and not re.search("Unknown Job Id|Job has finished", done.stderr):
+            if done.code and not _ENDED_ALREADY.search(done.stderr):
                 raise BackendError(done.message)
 
     async def logs(self, order: Order) -> str:

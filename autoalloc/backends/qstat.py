@@ -45,7 +45,7 @@ def _read_jobs(text: str) -> dict[str, dict[str, str]]:
     # Long values go on after a newline and a tab.
     for block in re.split(r"^Job Id: ", text.replace("\n\t", ""), flags=re.MULTILINE)[1:]:
         # The first value counts: a variable may hold lines that look like attributes.
-        job = dict(reversed(re.findall(r"^    (\S+) = (.*)$", block, re.MULTILINE)))
+        job = dict(reversed(re.findall(r"^    (\S+) = (.*?) *$", block, re.MULTILINE)))
         if "Job_Name" in job and "job_state" in job:
             jobs[block.partition("\n")[0].strip()] = job
     return jobs

@@ -1,0 +1,253 @@
+"""The pbs backend against what a real OpenPBS printed."""
+
+from dataclasses import replace
+from datetime import datetime, timezone
+
+import pytest
+
+from autoalloc.backends.base import Accepted, BackendError, Order, Rejected, Unknown
+from autoalloc.backends.pbs import PbsBackend
+from autoalloc.backends.qstat import read_listing
+from autoalloc.backends.qsub import qsub_command, read_submission
+from autoalloc.backends.shell import Completed, LocalShell, Place, Unanswered
+from autoalloc.queue import Queue
+from pilot.model.errors import Refused
+from pilot.queuefile.parse import parse_config
+from tests.backends.probe import Site
+from tests.backends.recordings import recorded, recording
+
+
+def command(nodes=2, **keys):
+    queue = Queue("q", "pbs", **{"walltime": 90000.5} | keys)
+    return qsub_command(Order(queue, 1, "pq-x", nodes), Place("/f", "/d", ("pq",)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "select", "place"),
+    [
+        ({}, "2:ncpus=1", "scatter:exclhost"),
+        ({"cpus": 8, "mem": 3 << 29}, "2:ncpus=8:mem=1536mb", "scatter"),
+        (
+            {"cpus": 8, "gpus": 4, "gpu_type": "a100", "exclusive": True},
+            "2:ncpus=8:ngpus=4:gpu_type=a100",
+            "scatter:exclhost",
+        ),
+        ({"cpus": 8, "constraint": "model=rom:ncpus=16"}, "2:model=rom:ncpus=16", "scatter"),
+    ],
+)
+def test_each_node_is_one_chunk_on_a_host_of_its_own(keys, select, place):
+    assert {f"select={select}", f"place={place}", "walltime=25:00:01"} <= {*command(**keys)}
+
+
+def test_requeueing_is_off_and_extra_args_come_last():
+    words = " ".join(command(partition="a", account="b", qos="c", extra_args=("-q", "d")))
+    assert " -N pq-x -r n " in words
+    assert words.endswith("-q a -A b -l qos=c -q d")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["constraint: 'a=1+9:ncpus=4'", "constraint: rom", "qos: 'x,walltime=9'", "gpu_type: 'a:b=1'"],
+)
+def test_a_value_cannot_add_chunks_or_resources(setting):
+    with pytest.raises(Refused, match=setting.partition(":")[0]):
+        parse_config(
+            f"queues: {{q: {{backend: pbs, walltime: 1h, gpus: 1, cpus: 1, {setting}}}}}", "f"
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "permanent"),
+    [
+        ("unknown-queue", True),
+        ("unknown-resource-in-select", True),
+        ("walltime-over-limit", True),
+        ("illegal-select-value", True),
+        ("illegal-select-with-ncpus", True),
+        ("unknown-option", True),
+        ("queue-disabled", False),
+        ("queued-limit", False),
+        ("server-down", False),
+    ],
+)
+def test_a_bad_request_is_told_from_a_passing_obstacle(name, permanent):
+    done = recorded(f"qsub-{name}")
+    outcome = read_submission(done)
+    assert outcome.permanent == permanent
+    assert done.stderr.splitlines()[0] in outcome.message
+    assert "usage" not in outcome.message
+
+
+def test_the_id_is_found_among_a_wrappers_words():
+    assert read_submission(recorded("qsub-ok-stdin")) == Accepted("1.pbs-login")
+    assert read_submission(Completed(0, "12 hours left\n7.a.b\nBye\n", "x")) == Accepted("7.a.b")
+
+
+@pytest.mark.parametrize(
+    "done",
+    [
+        Completed(0, "", ""),
+        Completed(-9, "", ""),
+        Completed(137, "", ""),
+        Completed(183, "", "qsub: End of File\n"),
+        Completed(183, "", "qsub: Error (15031) submitting job\n"),
+    ],
+)
+def test_an_answer_that_broke_off_may_hide_a_queued_job(done):
+    assert isinstance(read_submission(done), Unknown)
+
+
+def listing(name):
+    asked = [word for word in recording(name)["argv"] if word[0].isdigit()]
+    return read_listing(recorded(name), asked or ["29.pbs-login"])
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "reason", "interrupted"),
+    [
+        ("queued", "pending", "Not Running: Not enough free nodes available", False),
+        ("held", "pending", "held", False),
+        ("vars-all", "pending", "held", False),
+        ("vars-all-release", "pending", "held", False),
+        (
+            "x-first-node-death-default",
+            "pending",
+            "Not Running: Insufficient amount of resource: host",
+            False,
+        ),
+        ("running", "running", None, False),
+        ("being-deleted", "running", None, False),
+        ("exiting", "running", None, False),
+        ("x-finished-ok", "ended", "finished", False),
+        ("x-failed", "ended", "exit code 3", False),
+        ("x-walltime", "ended", "exceeded its walltime", False),
+        ("x-deleted-queued", "ended", "deleted", True),
+        ("x-deleted-running", "ended", "deleted", True),
+        ("x-first-node-death-rn", "ended", "its first node was lost", True),
+        ("x-sister-death-rn", "ended", "a node was lost", True),
+    ],
+)
+def test_states(name, state, reason, interrupted):
+    (job,) = listing(f"qstat-plain-{name}")
+    assert (job.state, job.reason, job.interrupted) == (state, reason, interrupted)
+    assert not job.hopeless
+
+
+def test_times():
+    (job,) = listing("qstat-plain-x-walltime")
+    start = datetime(2026, 12, 25, 4, 31, 44, tzinfo=timezone.utc).timestamp()
+    assert (job.started, job.ended) == (start, start + 37)
+    assert listing("qstat-plain-x-deleted-queued")[0].started is None
+
+
+def test_a_request_that_can_never_run_is_hopeless_though_its_line_is_folded():
+    done = recorded("qstat-plain-queued")
+    text = done.stdout.replace("Not Running: Not enough", "Can Nev\n\ter Run: Not enough")
+    assert read_listing(replace(done, stdout=text), ["30.pbs-login"])[0].hopeless
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [("mixed", [29, 30]), ("x-mixed", [29, 0, 30]), ("unknown", []), ("finished-ok", [])],
+)
+def test_a_job_that_is_gone_does_not_spoil_the_listing(name, numbers):
+    found = [job.batch_id for job in listing(f"qstat-plain-{name}")]
+    assert found == [f"{number}.pbs-login" for number in numbers]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("plain-server-down", "plain-x-history-off", "plain-no-jobs"),
+        *("json-several", "json-server-down", "json-invalid-release"),
+    ],
+)
+def test_a_listing_that_does_not_account_for_each_job_proves_nothing(name):
+    with pytest.raises(BackendError):
+        listing(f"qstat-{name}")
+
+
+def test_a_listing_that_is_cut_short_proves_nothing():
+    done = recorded("qstat-plain-mixed")
+    for length in range(0, done.stdout.rindex("job_state"), 97):
+        with pytest.raises(BackendError):
+            read_listing(replace(done, stdout=done.stdout[:length]), ["29.x", "30.x"])
+
+
+class Replay(LocalShell):
+    """Answers PBS's commands in turn: with a recording, or by raising."""
+
+    def __init__(self, home):
+        super().__init__(home)
+        self.answers, self.calls = [], []
+
+    async def run(self, argv, **options):
+        if not argv[0].startswith("q"):
+            return await super().run(argv, **options)
+        self.calls.append(argv)
+        answer = self.answers.pop(0)
+        if isinstance(answer, Exception):
+            raise answer
+        return recorded(answer)
+
+
+@pytest.fixture
+def site(tmp_path):
+    site = Site(tmp_path, lambda home: None)
+    site.shell = Replay(site.home)
+    site.backend = PbsBackend(site.shell)
+    site.recorded_order = replace(site.order("pbs", walltime=600), token="pq-alloc")
+    return site
+
+
+def test_a_poll_is_one_command(site):
+    other = site.order("pbs", walltime=600)
+    site.shell.answers = ["qsub-ok-multinode", "qsub-ok-stdin", "qstat-plain-x-mixed"]
+    site.submit(site.recorded_order)
+    site.submit(other)
+    with pytest.raises(BackendError):  # the recording says nothing of job 1
+        site.list([site.recorded_order, other])
+    assert site.shell.calls[2:] == [["qstat", "-x", "-f", "29.pbs-login", "1.pbs-login"]]
+
+
+def test_a_submission_that_timed_out_is_found_by_its_name_even_without_history(site):
+    order = site.recorded_order
+    site.shell.answers = [Unanswered("no answer"), "qselect-server-down"]
+    assert site.submit(order) == Unknown("no answer")
+    with pytest.raises(BackendError, match="cannot connect"):
+        site.list([order])
+    site.shell.answers = ["qselect-x-history-off", "qselect-name-none"]
+    assert site.list([order]) == []
+    site.shell.answers = ["qselect-name", "qstat-plain-queued"]
+    assert [job.batch_id for job in site.list([order])] == ["30.pbs-login"]
+    assert ["-x" in call for call in site.shell.calls[1:]] == [True, True, False, False, False]
+
+
+def test_without_history_a_running_job_is_still_seen(site):
+    site.shell.answers = ["qsub-ok-multinode", "qstat-plain-x-history-off", "qstat-plain-running"]
+    site.submit(site.recorded_order)
+    assert [job.state for job in site.list([site.recorded_order])] == ["running"]
+
+
+def test_an_id_that_has_gone_to_another_job_is_neither_listed_nor_deleted(site):
+    order = site.order("pbs", walltime=600)
+    site.shell.answers = ["qsub-ok-multinode", "qstat-plain-running", "qselect-name-none"]
+    batch_id = site.submit(order).batch_id
+    assert site.list([order]) == []
+    site.cancel(order, batch_id)
+    assert [call[0] for call in site.shell.calls] == ["qsub", "qstat", "qselect"]
+
+
+def test_cancel_fails_only_if_the_job_may_live_on(site):
+    for harmless in ("qdel-running", "qdel-finished", "qdel-unknown"):
+        site.shell.answers = ["qselect-name", harmless]
+        site.cancel(site.recorded_order, "29.pbs-login")
+        assert site.shell.calls[-1][:2] == ["qdel", "29.pbs-login"]
+    site.shell.answers = ["qselect-name", "qdel-server-down"]
+    with pytest.raises(BackendError, match="connect"):
+        site.cancel(site.recorded_order, "29.pbs-login")
+
+
+def test_a_qsub_that_never_started_is_a_rejection(site):
+    site.shell.answers = [BackendError("no route")]
+    assert site.submit(site.recorded_order) == Rejected("no route", permanent=False)

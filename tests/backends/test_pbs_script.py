@@ -1,0 +1,128 @@
+"""The script that a PBS job runs, under stand-ins for PBS's commands."""
+
+import os
+import signal
+import subprocess
+import time
+from datetime import datetime, timezone
+from pathlib import Path
+
+import pytest
+
+from autoalloc.backends import open_backend
+from tests.backends.probe import Site, option
+from tests.backends.recordings import recorded
+
+STAND_INS = Path(__file__).parent / "pbs_stand_ins"
+JOB = "29.pbs-login"
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{STAND_INS}:{os.environ['PATH']}")
+    monkeypatch.setenv("JOB_SCRIPT", str(tmp_path / "script"))
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    return Site(tmp_path, lambda home: open_backend(("pbs", None), home))
+
+
+@pytest.fixture
+def job_variables(tmp_path):
+    def variables(node_file, **more):
+        (tmp_path / "nodes").write_text("".join(f"{host}\n" for host in node_file.split()))
+        return more | {
+            "HOME": str(tmp_path),
+            "PBS_JOBID": JOB,
+            "PBS_NODEFILE": str(tmp_path / "nodes"),
+            "JOB_OUTPUT": str(tmp_path / "output"),
+        }
+
+    return variables
+
+
+@pytest.fixture
+def start_job(tmp_path, job_variables):
+    """Starts the submitted script with no more than PBS gives it."""
+    jobs = []
+
+    def start(node_file, **more):
+        env = job_variables(node_file, PATH=f"{STAND_INS}:/usr/bin:/bin", **more)
+        with open(env["JOB_OUTPUT"], "a") as output:
+            options = {"stdout": output, "stderr": output, "start_new_session": True}
+            jobs.append(subprocess.Popen(["bash", tmp_path / "script"], env=env, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.terminate()
+        job.wait()
+
+
+def submit(site, nodes, **keys):
+    order = site.order("pbs", nodes, **{"walltime": 600} | keys)
+    assert site.submit(order).batch_id == JOB
+    return order
+
+
+@pytest.mark.parametrize("node_file", ["a b c", "a a b b b c"])
+def test_one_worker_per_node_with_the_servers_environment(site, start_job, monkeypatch, node_file):
+    monkeypatch.setenv("MINE", f"{site.hostile}\n,\\")
+    monkeypatch.setenv("PBS_JOBID", "1.the-servers-own")
+    submit(site, 3, tags=(site.hostile,))
+    before = int(time.time())
+    assert start_job(node_file).wait() == 0
+    probes = site.probes(3)
+    assert sorted(probe["env"]["PBS_NODENUM"] for probe in probes) == ["0", "1", "2"]
+    for probe in probes:
+        assert probe["env"]["MINE"] == os.environ["MINE"]
+        assert probe["env"]["PBS_JOBID"] == option(probe, "--batch-id") == JOB
+        assert "NCPUS" not in probe["env"]
+        assert option(probe, "--tag") == site.hostile
+        assert before <= int(option(probe, "--ends-at")) - 600 <= time.time()
+    assert not site.ran_hostile_text()
+
+
+def test_workers_end_with_what_pbs_granted_if_that_is_sooner(site, start_job):
+    submit(site, 1)
+    text = recorded("qstat-plain-running").stdout.replace("2026", "2020").replace("Fri ", "")
+    assert start_job("a", QSTAT_PRINTS=text, TZ="Asia/Tokyo").wait() == 0
+    end = datetime(2020, 12, 25, 4, 29, 13, tzinfo=timezone.utc)
+    assert int(option(site.probes(1)[0], "--ends-at")) == end.timestamp()
+
+
+def test_one_nodes_failure_fails_the_job_and_spares_the_other(site, start_job):
+    order = submit(site, 2, setup="((PBS_NODENUM == 0)) || ls /no/such/module")
+    assert start_job("a b").wait() == 2
+    assert len(site.probes(1)) == 1
+    assert "/no/such/module" in site.logs(order)
+
+
+def test_when_it_is_deleted_the_job_waits_for_each_nodes_teardown(site, start_job):
+    teardown = "sleep 0.5; echo torn down $PBS_NODENUM"
+    order = submit(site, 2, setup="export PROBE_STAYS=1", teardown=teardown)
+    job = start_job("a b")
+    site.probes(2)
+    os.killpg(job.pid, signal.SIGTERM)
+    job.wait()
+    assert site.logs(order) == "torn down 0\ntorn down 1\n"
+
+
+def test_too_few_hosts_and_an_unshared_folder_are_named(site, start_job, tmp_path):
+    order = submit(site, 2)
+    assert start_job("a a").wait() == 1
+    site.discard(order)
+    assert start_job("a b").wait() == 1
+    first, second = (tmp_path / "output").read_text().splitlines()
+    assert "place=scatter" in first
+    assert "Set PQ_DIR to a folder that the nodes share" in second
+
+
+def test_local_is_the_nodes_of_the_users_own_job(site, job_variables, monkeypatch):
+    for name, value in job_variables("a a b b").items():
+        monkeypatch.setenv(name, value)
+    site.backend = open_backend(("local", None), site.home)
+    order = site.order("local", 2, hosts=("a", "b"), setup="export PROBE_STAYS=1; echo up")
+    assert site.submit(order).batch_id == JOB
+    assert sorted(probe["env"]["PBS_NODENUM"] for probe in site.probes(2)) == ["0", "1"]
+    site.cancel(order, JOB)
+    assert site.ended(order)
+    assert site.logs(order).count("up\n") == 2
