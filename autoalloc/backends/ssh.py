@@ -254,8 +254,8 @@ class SshBackend:
         shell = self._shell(host)
         place = await shell.locate(order)
         if answer := (await shell.host.output(_STATUS, [place.folder])).split():
+            await shell.retire(order)
             record.note_end(host, answer[0], time.time() - float(answer[1]))
-            shell.release(order)
 
     async def _record(self, order: Order) -> _Record | None:
         if order.token not in self._live:

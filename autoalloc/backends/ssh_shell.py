@@ -119,6 +119,13 @@ class SshShell:
         if not self._served:
             self._tunnel.close()
 
+    async def retire(self, order: Order) -> None:
+        """Releases an order that has ended, and takes its key away. Its log stays."""
+        self.release(order)
+        async with self._publishing:
+            with contextlib.suppress(BackendError):
+                await self.host.run('rm -f -- "$1"', await self._access_files([order]))
+
     async def _access_files(self, orders: Sequence[Order]) -> list[str]:
         return [f"{(await self.locate(order)).folder}/{_ACCESS}" for order in orders]
 

@@ -19,11 +19,11 @@ class ThroughLoginNode:
         try:
             await self._shell.prepare(order)
         except BackendError as error:
-            submission: Submission = Rejected(str(error), permanent=isinstance(error, Denied))
-        else:
-            submission = await self._batch.submit(order)
-        if isinstance(submission, Rejected):
             self._shell.release(order)
+            return Rejected(str(error), permanent=isinstance(error, Denied))
+        submission = await self._batch.submit(order)
+        if isinstance(submission, Rejected):
+            await self._shell.retire(order)
         return submission
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
@@ -31,11 +31,11 @@ class ThroughLoginNode:
         earlier, self._listed = self._listed, {order.token: order for order in orders}
         await self._shell.serve([order for order in orders if order.token not in earlier])
         for token in earlier.keys() - self._listed.keys():
-            self._shell.release(earlier[token])
+            await self._shell.retire(earlier[token])
         listing = await self._batch.list(orders)
         for listed in listing:
             if listed.state == "ended" and listed.token in self._listed:
-                self._shell.release(self._listed[listed.token])
+                await self._shell.retire(self._listed.pop(listed.token))
         return listing
 
     async def cancel(self, order: Order, batch_id: str) -> None:
