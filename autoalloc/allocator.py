@@ -1,0 +1,354 @@
+"""The life of allocations, without I/O: events and the time go in, effects come out.
+
+Rules:
+- A submission is accepted, rejected or unknown. An unknown one is settled by looking.
+- A failed listing proves nothing; two good ones without an allocation prove that it is gone.
+- An allocation is released whole: its workers are dismissed, then the batch job is canceled.
+- Three in a row that start none of their work pause their queue.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from autoalloc import effects
+from autoalloc.allocation import (
+    ENDED,
+    FAILED,
+    PENDING,
+    RUNNING,
+    SUBMITTING,
+    UNKNOWN,
+    Account,
+    Allocation,
+    recipe_of,
+)
+from autoalloc.backends.base import Accepted, BackendError, Listed, Order, Rejected, Submission
+from autoalloc.planner import Demand, Plan, plan
+from autoalloc.queue import Queue
+from autoalloc.supply import MOST_STRIKES, Settings, Supply
+
+KEPT_FILES = {FAILED: 10, ENDED: 200}  # per queue
+
+_MISSES_THAT_PROVE = 2
+_LOCAL_POLL = 0.5
+_TEARDOWN_GRACE = 60.0
+_LONGEST_BACKOFF = 600.0
+_LATE_ARRIVAL = 3600.0  # how long a written-off submission is still looked for
+_TEST_WALLTIME = 600.0
+_TEST_PATIENCE = 30.0
+_TAIL_LINES = 15
+
+
+class Allocator:
+    """After each batch of events, store `changed`, stop the workers of `dismissed`, and then
+    carry out `effects`."""
+
+    def __init__(self, owner: str) -> None:
+        self.supply = Supply(owner)
+        self.plan = Plan()
+        self.effects: list[effects.Effect] = []
+        self.changed: dict[Allocation | Account, None] = {}
+        self.dismissed: list[Allocation] = []
+        self.site_trouble: dict[effects.Site, str] = {}
+        self._next_listing: dict[effects.Site, float] = {}
+        self._written_off: dict[str, Allocation] = {}
+
+    def configure(self, queues: Mapping[str, Queue], settings: Settings, now: float) -> None:
+        self.supply.queues, self.supply.settings = queues, settings
+        for name, queue in queues.items():
+            account = self.supply.account(name)
+            if account.recipe != recipe_of(queue):
+                account.recipe, account.cpus, account.mem = recipe_of(queue), None, None
+                if not account.paused_by_user:
+                    account.start_afresh()
+                self.changed[account] = None
+        for site, due in self._next_listing.items():
+            if due != math.inf:
+                self._next_listing[site] = min(due, now + settings.poll_interval)
+        for allocation in self.supply.live.values():
+            if allocation.hopeless and self.supply.is_outdated(allocation):
+                self.release(allocation, "its queue was changed", now)
+
+    def adopt(self, allocation: Allocation, now: float) -> None:
+        """One that an earlier server stored."""
+        if not allocation.is_live:
+            self.supply.past.append(allocation)
+            return
+        self.supply.live[allocation.order.token] = allocation
+        allocation.last_needed = now
+        allocation.idle_since = now if allocation.joined else None
+        if allocation.state == SUBMITTING:
+            allocation.state = UNKNOWN
+        if allocation.released is not None:
+            allocation.cancel_at = now
+
+    def buy_for(self, demand: Demand, now: float, on_hold: Collection[str] = ()) -> None:
+        self.plan = plan(self.supply, demand, now, on_hold)
+        for allocation in self.plan.bought:
+            self._submit(allocation)
+        for allocation in list(self.supply.live.values()):
+            if allocation.released is None and allocation.queue.name not in on_hold:
+                self._release_if_useless(allocation, now)
+
+    def buy_test(self, queue: Queue, now: float) -> Allocation:
+        allocation = self.supply.add(shortened(queue), queue.nodes[0], now)
+        allocation.is_test = True
+        self._submit(allocation)
+        return allocation
+
+    def tick(self, now: float) -> None:
+        by_site = defaultdict(list)
+        for allocation in self.supply.live.values():
+            if allocation.state != SUBMITTING:
+                by_site[allocation.queue.site].append(allocation.order)
+            due = allocation.cancel_at is not None and now >= allocation.cancel_at
+            if due and allocation.batch_id:
+                allocation.cancel_at, allocation.canceled = math.inf, True
+                self.effects.append(effects.Cancel(allocation.order, allocation.batch_id))
+        for token, allocation in list(self._written_off.items()):
+            by_site[allocation.queue.site].append(allocation.order)
+            if now > allocation.submitted + _LATE_ARRIVAL:
+                del self._written_off[token]
+        for site, orders in by_site.items():
+            if now >= self._next_listing.get(site, now):
+                self._next_listing[site] = math.inf
+                self.effects.append(effects.List(site, orders))
+
+    def release(self, allocation: Allocation, why: str, now: float, at_fault: bool = False) -> None:
+        if allocation.released is not None or not allocation.is_live:
+            return
+        allocation.released, allocation.reason, allocation.at_fault = now, why, at_fault
+        # Workers that are told to stop run `teardown` in peace, and the batch job ends by itself.
+        whole = allocation.workers >= allocation.order.nodes
+        allocation.cancel_at = now + _TEARDOWN_GRACE if whole else now
+        self.dismissed.append(allocation)
+        self.changed[allocation] = None
+
+    def hasten(self, now: float) -> None:
+        """Cancel what has been released without waiting for it to end by itself."""
+        for allocation in self.supply.live.values():
+            if allocation.cancel_at not in (None, math.inf):
+                allocation.cancel_at = now
+
+    def pause(self, name: str) -> None:
+        account = self.supply.account(name)
+        account.paused = f"by `pq alloc pause`; undo it with `pq alloc resume {name}`"
+        account.paused_by_user = True
+        self.changed[account] = None
+
+    def resume(self, name: str) -> None:
+        account = self.supply.account(name)
+        account.start_afresh()
+        account.excluded = ()
+        self.changed[account] = None
+
+    def exclude(self, allocation: Allocation, host: str) -> None:
+        """From later allocations of any queue at this site."""
+        for queue in self.supply.queues.values():
+            account = self.supply.account(queue.name)
+            same_site = queue.site == allocation.queue.site and queue.backend != "local"
+            if same_site and host not in account.excluded:
+                account.excluded += (host,)
+                self.changed[account] = None
+
+    def worker_joined(self, allocation: Allocation, cpus: int, mem: int, now: float) -> None:
+        allocation.joined += 1
+        if not allocation.worked:
+            allocation.idle_since = now
+        self._note_running(allocation, allocation.started or now)
+        account = self.supply.account(allocation.queue.name)
+        if not self.supply.is_outdated(allocation) or allocation.is_test:
+            account.cpus = max(account.cpus or 0, cpus)
+            account.mem = max(account.mem or 0, mem) or None
+            self.changed[account] = None
+        self.changed[allocation] = None
+
+    def worker_left(self, allocation: Allocation, lost: bool, now: float) -> None:
+        if allocation.workers or not allocation.is_live:
+            return
+        allocation.last_seen = now
+        if allocation.released is None and (lost or allocation.joined >= allocation.order.nodes):
+            self.release(allocation, "its workers were lost" if lost else "its workers left", now)
+            allocation.at_fault = True
+            allocation.cancel_at = now if lost else now + _TEARDOWN_GRACE
+
+    def became_busy(self, allocation: Allocation) -> None:
+        allocation.idle_since = None
+        if not allocation.worked:
+            allocation.worked = True
+            account = self.supply.account(allocation.queue.name)
+            account.strikes = 0
+            self.changed[allocation] = self.changed[account] = None
+
+    def submitted(self, order: Order, outcome: Submission, now: float) -> None:
+        allocation = self.supply.live.get(order.token)
+        if allocation is None:
+            return
+        account = self.supply.account(order.queue.name)
+        self.changed[allocation] = None
+        if isinstance(outcome, Accepted):
+            allocation.batch_id = outcome.batch_id
+            account.trouble, account.backoff = None, 0.0
+            if allocation.state != RUNNING:
+                allocation.state = PENDING
+        elif allocation.state == RUNNING:  # a worker has joined already
+            return
+        elif isinstance(outcome, Rejected):
+            allocation.at_fault = False
+            self._end(allocation, FAILED, outcome.message, now)
+            if not outcome.permanent:
+                self._back_off(account, outcome.message, now)
+            elif not allocation.is_test and not self.supply.is_outdated(allocation):
+                self._pause(account, f"the request was rejected: {outcome.message}")
+        else:
+            allocation.state = UNKNOWN
+            if allocation.released is None:
+                allocation.reason = outcome.message
+
+    def listed(
+        self, request: effects.List, listing: Sequence[Listed] | BackendError, now: float
+    ) -> None:
+        interval = self.supply.settings.poll_interval
+        local = request.site[0] == "local"
+        self._next_listing[request.site] = now + (min(interval, _LOCAL_POLL) if local else interval)
+        if isinstance(listing, BackendError):
+            self.site_trouble[request.site] = str(listing)
+            return
+        self.site_trouble.pop(request.site, None)
+        found = {entry.token: entry for entry in listing}
+        for order in request.orders:
+            entry = found.get(order.token)
+            if allocation := self.supply.live.get(order.token):
+                if entry:
+                    self._observe(allocation, entry, now)
+                else:
+                    self._miss(allocation, now)
+            elif entry and entry.state != "ended" and order.token in self._written_off:
+                self.effects.append(effects.Cancel(order, entry.batch_id))
+
+    def canceled(self, order: Order, done: bool, now: float, for_good: bool = False) -> None:
+        """`for_good` if no later listing will tell how it ended."""
+        if allocation := self.supply.live.get(order.token):
+            interval = self.supply.settings.poll_interval
+            allocation.cancel_at = now + (max(2 * interval, _TEARDOWN_GRACE) if done else interval)
+            if done and for_good:
+                self._end(allocation, ENDED, allocation.reason, now)
+
+    def logs_read(self, order: Order, text: str) -> None:
+        tail = "\n".join(text.strip().splitlines()[-_TAIL_LINES:])[-4000:]
+        account = self.supply.account(order.queue.name)
+        if tail and account.paused and not account.paused_by_user:
+            account.paused += f"\nThe end of the log of {order.id}:\n{tail}"
+            self.changed[account] = None
+
+    def _submit(self, allocation: Allocation) -> None:
+        self.changed[allocation] = self.changed[self.supply.account(allocation.queue.name)] = None
+        self.effects.append(effects.Submit(allocation.order))
+
+    def _release_if_useless(self, allocation: Allocation, now: float) -> None:
+        queue = self.supply.queues.get(allocation.queue.name, allocation.queue)
+        patience = max(queue.idle_timeout, _TEST_PATIENCE if allocation.is_test else 0.0)
+        grace = self.supply.settings.startup_grace
+        unneeded = now - allocation.last_needed >= patience and allocation.last_needed < now
+        idle = allocation.idle_since is not None and now - allocation.idle_since >= patience
+        left = None if allocation.queue.walltime else self.supply.budget_left(queue, now)
+        if left is not None and left <= 0:
+            self.release(allocation, "its queue's budget is spent", now)
+        elif allocation.is_coming(now, grace):
+            if unneeded and (idle or not allocation.joined):
+                self.release(allocation, "no waiting work needed it", now)
+        elif not allocation.joined:
+            self.release(allocation, f"no worker joined within {grace:.0f}s", now, at_fault=True)
+        elif idle and not allocation.worked and allocation.route in self.plan.wanted:
+            self.release(allocation, "the waiting work did not fit its workers", now, at_fault=True)
+        elif idle:
+            self.release(allocation, "it was idle", now)
+
+    def _observe(self, allocation: Allocation, entry: Listed, now: float) -> None:
+        before = (allocation.batch_id, allocation.state, allocation.started)
+        allocation.batch_id, allocation.misses = entry.batch_id, 0
+        if entry.state == "ended":
+            allocation.started = entry.started or allocation.started
+            if entry.interrupted and not allocation.canceled:
+                allocation.at_fault = False
+            reasons = dict.fromkeys(filter(None, (self._release_reason(allocation), entry.reason)))
+            self._end(allocation, ENDED, "; ".join(reasons) or None, entry.ended or now)
+            return
+        allocation.last_seen = now
+        if entry.state == "running":
+            self._note_running(allocation, entry.started or allocation.started or now)
+        elif not allocation.joined:
+            allocation.state, allocation.started = PENDING, None
+            allocation.hopeless, allocation.estimated_start = entry.hopeless, entry.started
+            if allocation.released is None:
+                allocation.reason = entry.reason
+        if before != (allocation.batch_id, allocation.state, allocation.started):
+            self.changed[allocation] = None
+
+    def _note_running(self, allocation: Allocation, started: float) -> None:
+        allocation.state, allocation.started = RUNNING, started
+        allocation.hopeless, allocation.estimated_start = False, None
+        allocation.reason = self._release_reason(allocation)
+
+    def _release_reason(self, allocation: Allocation) -> str | None:
+        return None if allocation.released is None else allocation.reason
+
+    def _miss(self, allocation: Allocation, now: float) -> None:
+        allocation.misses += 1
+        if allocation.misses < _MISSES_THAT_PROVE:
+            return
+        if allocation.state == UNKNOWN:
+            message = f"it never reached the batch system: {allocation.reason or 'cut short'}"
+            allocation.at_fault = False
+            self._written_off[allocation.order.token] = allocation
+            self._end(allocation, FAILED, message, now)
+            self._back_off(self.supply.account(allocation.queue.name), message, now)
+            return
+        ended = max(allocation.last_seen or 0.0, allocation.released or 0.0) or now
+        if allocation.started is not None and allocation.queue.walltime is not None:
+            ended = min(ended, allocation.started + allocation.queue.walltime)
+        reason = self._release_reason(allocation) or "the batch system no longer lists it"
+        self._end(allocation, ENDED, reason, ended)
+
+    def _end(self, allocation: Allocation, state: str, reason: str | None, when: float) -> None:
+        account = self.supply.account(allocation.queue.name)
+        fault = allocation.at_fault and not allocation.worked
+        allocation.state, allocation.reason = FAILED if fault else state, reason
+        allocation.ended = max(when, allocation.started or 0.0)
+        account.spent += allocation.order.nodes * allocation.seconds_paid(when) / 3600
+        del self.supply.live[allocation.order.token]
+        self.dismissed.append(allocation)
+        self.changed[allocation] = self.changed[account] = None
+        self._keep_files(allocation)
+        if fault and not allocation.is_test and not self.supply.is_outdated(allocation):
+            account.strikes += 1
+            if account.strikes >= MOST_STRIKES and not account.paused:
+                how = f"; {allocation.order.id} ended with: {reason}" if reason else ""
+                self._pause(account, f"{account.strikes} allocations in a row ran no task{how}")
+                self.effects.append(effects.ReadLogs(allocation.order))
+
+    def _keep_files(self, allocation: Allocation) -> None:
+        past = self.supply.past
+        past.append(allocation)
+        name, state = allocation.queue.name, allocation.state
+        alike = [each for each in past if each.queue.name == name and each.state == state]
+        for old in alike[: -KEPT_FILES[state]]:
+            past.remove(old)
+            self.effects.append(effects.Discard(old.order))
+
+    def _pause(self, account: Account, why: str) -> None:
+        if not account.paused:
+            account.paused = why
+            self.changed[account] = None
+
+    def _back_off(self, account: Account, message: str, now: float) -> None:
+        first = self.supply.settings.poll_interval
+        account.backoff = min(max(2 * account.backoff, first), max(_LONGEST_BACKOFF, first))
+        account.trouble, account.retry_at = message, now + account.backoff
+
+
+def shortened(queue: Queue) -> Queue:
+    """The queue as `pq alloc test` buys from it."""
+    return replace(queue, walltime=queue.walltime and min(queue.walltime, _TEST_WALLTIME))

@@ -1,0 +1,101 @@
+"""The queues and their allocations, and the limits on buying another."""
+
+import hashlib
+import re
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from autoalloc.allocation import Account, Allocation, recipe_of
+from autoalloc.backends.base import Order
+from autoalloc.queue import Queue
+
+MOST_STRIKES = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_allocations: int | None = None
+    poll_interval: float = 30.0
+    startup_grace: float = 600.0  # for `setup`, until a running allocation's workers must join
+
+
+class Supply:
+    def __init__(self, owner: str) -> None:
+        """`owner` is random, and tells this server's batch jobs from all others."""
+        self.queues: Mapping[str, Queue] = {}
+        self.settings = Settings()
+        self.accounts: dict[str, Account] = {}
+        self.live: dict[str, Allocation] = {}  # by token, oldest first
+        self.past: deque[Allocation] = deque()  # ended ones whose files are kept
+        self._owner = owner
+
+    def account(self, name: str) -> Account:
+        if name not in self.accounts:
+            self.accounts[name] = Account(name)
+        return self.accounts[name]
+
+    def live_in(self, name: str) -> list[Allocation]:
+        return [allocation for allocation in self.live.values() if allocation.queue.name == name]
+
+    def is_outdated(self, allocation: Allocation) -> bool:
+        """Whether its queue has since been redefined or removed."""
+        queue = self.queues.get(allocation.queue.name)
+        if queue is allocation.queue:
+            return False
+        return queue is None or recipe_of(queue) != recipe_of(allocation.queue)
+
+    def add(self, queue: Queue, nodes: int, now: float) -> Allocation:
+        account = self.account(queue.name)
+        account.last_number += 1
+        readable = re.sub(r"[^A-Za-z0-9]", "-", queue.name)[:24]
+        unique = hashlib.sha256(f"{self._owner}{queue.name}".encode()).hexdigest()[:10]
+        token = f"pq-{readable}-{account.last_number}-{unique}"
+        order = Order(queue, account.last_number, token, nodes, account.excluded)
+        allocation = self.live[token] = Allocation(order, now, last_needed=now)
+        return allocation
+
+    def budget_left(self, queue: Queue, now: float) -> float | None:
+        """In node-hours, with each live allocation counted to the end of its walltime."""
+        if queue.budget is None:
+            return None
+        committed = sum(each.node_hours_committed(now) for each in self.live_in(queue.name))
+        return queue.budget - self.account(queue.name).spent - committed
+
+    def over_budget(self, queue: Queue, nodes: int, now: float) -> str | None:
+        left = self.budget_left(queue, now)
+        price = nodes * (queue.walltime or 0.0) / 3600
+        if left is None or (left > 0 and price <= left + 1e-9):
+            return None
+        need = f", and an allocation may take {price:.3g}" if price else ""
+        return (
+            f"its budget of {queue.budget:g} node-hours has {max(left, 0):.3g} left{need}; "
+            "raise `budget` and run `pq alloc load`"
+        )
+
+    def obstacle(self, queue: Queue, nodes: int, now: float) -> str | None:
+        """Why the queue may not buy an allocation of this size now, if it may not."""
+        account, live = self.account(queue.name), self.live_in(queue.name)
+        if account.paused:
+            return f"paused: {account.paused}"
+        if spent := self.over_budget(queue, nodes, now):
+            return spent
+        if now < account.retry_at:
+            return f"tries again in {account.retry_at - now:.0f}s: {account.trouble}"
+        if len(live) >= queue.max_allocations:
+            return f"at its max_allocations of {queue.max_allocations}"
+        cap = self.settings.max_allocations
+        if cap is not None and len(self.live) >= cap:
+            return f"the server is at its max_allocations of {cap}"
+        unproven = [each for each in live if not each.worked and not self.is_outdated(each)]
+        if sum(not each.joined for each in unproven) >= queue.max_pending:
+            return f"at its max_pending of {queue.max_pending}"
+        if account.strikes and account.strikes + len(unproven) >= MOST_STRIKES:
+            return "its last allocations ran nothing, so it waits to see the next one work"
+        if queue.hosts:
+            usable = len([host for host in queue.hosts if host not in account.excluded])
+            if sum(each.order.nodes for each in live) + nodes > usable:
+                return "too few of its hosts are free" + (
+                    f"; set aside: {', '.join(account.excluded)}" if account.excluded else ""
+                )
+        return None

@@ -1,0 +1,83 @@
+"""What is free now on one node. Whether a request could ever fit is `mismatches`' question."""
+
+from pilot.model.matching import Offer, Request
+from pilot.model.units import PARTS
+
+Share = tuple[int, tuple[int, ...]]  # CPUs, and the places of GPUs in the worker's list
+
+
+class Room:
+    __slots__ = ("cpus", "gpus", "mem", "resources", "total_cpus")
+
+    def __init__(self, offer: Offer) -> None:
+        assert offer.cpus is not None
+        self.cpus = self.total_cpus = offer.cpus
+        self.gpus = [PARTS] * offer.gpus  # free parts of each
+        self.mem = float("inf") if offer.mem is None else offer.mem
+        self.resources = dict(offer.resources)
+
+    def copy(self) -> "Room":
+        room = Room(Offer(self.total_cpus))
+        room.cpus, room.gpus, room.mem = self.cpus, list(self.gpus), self.mem
+        room.resources = dict(self.resources)
+        return room
+
+    def fits(self, request: Request) -> bool:
+        if self.cpus < (self.total_cpus if request.all_cpus else request.cpus):
+            return False
+        if self.mem < request.mem:
+            return False
+        if request.all_gpus:
+            if self.gpus.count(PARTS) < len(self.gpus):
+                return False
+        elif request.gpus >= PARTS:
+            if self.gpus.count(PARTS) * PARTS < request.gpus:
+                return False
+        elif request.gpus and max(self.gpus, default=0) < request.gpus:
+            return False
+        for name, amount in request.resources:  # noqa: SIM110, as a generator costs time here
+            if self.resources.get(name, 0) < amount:
+                return False
+        return True
+
+    def take(self, request: Request) -> Share:
+        """The request must fit."""
+        share = self.total_cpus if request.all_cpus else request.cpus, self._choose_gpus(request)
+        self.adjust(request, share, -1)
+        return share
+
+    def adjust(self, request: Request, share: Share, sign: int) -> None:
+        """Give a share back (1), or take exactly this one (-1)."""
+        self.cpus += sign * share[0]
+        self.mem += sign * request.mem
+        for place in share[1]:
+            self.gpus[place] += sign * parts_of_each_gpu(request)
+        for name, amount in request.resources:
+            self.resources[name] += sign * amount
+
+    def leaves_room(self, request: Request, other: Request) -> bool:
+        """Whether `request` would use only what is free beyond the needs of `other`."""
+        after = self.copy()
+        after.take(request)
+        uses_gpus = request.gpus or request.all_gpus
+        contested = other._replace(
+            gpus=other.gpus if uses_gpus else 0,
+            all_gpus=other.all_gpus and bool(uses_gpus),
+            mem=other.mem if request.mem else 0,
+            resources=tuple(r for r in other.resources if r[0] in dict(request.resources)),
+        )
+        return after.fits(contested)
+
+    def _choose_gpus(self, request: Request) -> tuple[int, ...]:
+        if request.all_gpus:
+            return tuple(range(len(self.gpus)))
+        if not request.gpus:
+            return ()
+        if request.gpus < PARTS:  # the fullest that will do, to keep whole GPUs free
+            return (min((free, n) for n, free in enumerate(self.gpus) if free >= request.gpus)[1],)
+        whole = [place for place, free in enumerate(self.gpus) if free == PARTS]
+        return tuple(whole[: request.gpus // PARTS])
+
+
+def parts_of_each_gpu(request: Request) -> int:
+    return PARTS if request.all_gpus else min(request.gpus, PARTS)

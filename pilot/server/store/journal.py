@@ -1,0 +1,159 @@
+"""Writes, gathered into one transaction per turn of the server."""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgpack
+
+from autoalloc.allocation import Account, Allocation
+from pilot.server.store import records
+
+_INLINE_VALUE = 512  # larger ones would make the outcomes' tree slow to search
+_KEPT_EVENTS = 200_000
+_KEPT_SUBMISSIONS = 100_000
+_CHUNK_ENTRIES = 512
+_CHUNK_BYTES = 1 << 20
+
+# In the order in which they run.
+_STATEMENTS = {
+    "meta": "REPLACE INTO meta VALUES (?, ?)",
+    "template": "INSERT INTO templates VALUES (?, ?, ?)",
+    "job": "INSERT INTO jobs VALUES (?, ?, NULL, ?)",
+    "job_head": "UPDATE jobs SET template = ?, state = ? WHERE id = ?",
+    "progress": "REPLACE INTO progress VALUES (?, ?)",
+    "entries": "INSERT INTO entries VALUES (?, ?, ?)",
+    "task_end": "DELETE FROM tasks WHERE job = ? AND task = ?",
+    "task": "REPLACE INTO tasks VALUES (?, ?, ?)",
+    # A second outcome for one task would be a bug, which the primary key turns into an error.
+    "outcome": "INSERT INTO outcomes VALUES (?, ?, ?, ?, ?)",
+    "large_value": "REPLACE INTO large_values VALUES (?, ?, ?)",
+    "key": "INSERT INTO keys VALUES (?, ?, ?)",
+    "submission": "INSERT INTO submissions (nonce, body) VALUES (?, ?)",
+    "worker": "REPLACE INTO workers VALUES (?, ?, ?, ?)",
+    "allocation": "REPLACE INTO allocations VALUES (?, ?, ?, ?)",
+    "account": "REPLACE INTO accounts VALUES (?, ?)",
+    "events": "INSERT INTO events VALUES (?, ?)",
+}
+
+
+class Journal:
+    """Nothing is on disk until `commit` returns. Any call may raise `sqlite3.Error`."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._rows: dict[str, list[tuple[Any, ...]]] = {name: [] for name in _STATEMENTS}
+        self.pack = msgpack.Packer(unicode_errors="surrogateescape").pack
+
+    def put_meta(self, key: str, value: object) -> None:
+        self._rows["meta"].append((key, self.pack(value)))
+
+    def put_template(self, template: int, digest: bytes, body: bytes) -> None:
+        self._rows["template"].append((template, digest, body))
+
+    def put_job(self, job: int, template: int, record: records.JobRecord) -> None:
+        self._rows["job"].append((job, template, self.pack(record)))
+
+    def put_job_head(self, job: int, template: int, ended_as: str | None) -> None:
+        self._rows["job_head"].append((template, ended_as, job))
+
+    def put_progress(self, job: int, record: tuple[Any, ...]) -> None:
+        self._rows["progress"].append((job, self.pack(record)))
+
+    def put_entries(self, job: int, first: int, entries: Sequence[str | bytes]) -> None:
+        start = size = 0
+        for end, entry in enumerate(entries, 1):
+            size += len(entry)
+            if size >= _CHUNK_BYTES or end - start == _CHUNK_ENTRIES or end == len(entries):
+                self._rows["entries"].append((job, first + start, self.pack(entries[start:end])))
+                start, size = end, 0
+
+    def put_task(self, job: int, task: int, record: tuple[Any, ...]) -> None:
+        self._rows["task"].append((job, task, self.pack(record)))
+
+    def put_outcome(
+        self, job: int, task: int, outcome: records.Outcome, value: bytes | None = None
+    ) -> None:
+        if value is not None and len(value) > _INLINE_VALUE:
+            self._rows["large_value"].append((job, task, value))
+            value = None
+        self._rows["task_end"].append((job, task))
+        self._rows["outcome"].append((job, task, outcome[0], self.pack(outcome), value))
+
+    def put_key(self, key: str, job: int, digest: bytes) -> None:
+        self._rows["key"].append((self.pack(key), job, digest))
+
+    def put_submission(self, nonce: str, jobs: Sequence[int]) -> None:
+        self._rows["submission"].append((self.pack(nonce), self.pack(jobs)))
+
+    def put_worker(self, worker: int, record: records.WorkerRecord) -> None:
+        uid = self.pack(record.profile.uid)
+        self._rows["worker"].append((worker, uid, record.state is None, self.pack(record)))
+
+    def put_allocation(self, allocation: Allocation) -> None:
+        body = self.pack(records.allocation_body(allocation))
+        row = (allocation.order.token, allocation.is_live, allocation.submitted, body)
+        self._rows["allocation"].append(row)
+
+    def put_account(self, account: Account) -> None:
+        self._rows["account"].append((account.name, self.pack(records.account_body(account))))
+
+    def put_events(self, last: int, events: Sequence[tuple[Any, ...]]) -> None:
+        self._rows["events"].append((last, self.pack(events)))
+
+    def drop_unfinished_outcomes(self, job: int) -> None:
+        self._change("DELETE FROM outcomes WHERE job = ? AND state != 'finished'", [(job,)])
+        self._change(
+            "DELETE FROM large_values WHERE job = ?1"
+            " AND task NOT IN (SELECT task FROM outcomes WHERE job = ?1)",
+            [(job,)],
+        )
+
+    def drop_jobs(self, jobs: Sequence[int], keys: Iterable[str]) -> None:
+        rows = [(job,) for job in jobs]
+        self._change("DELETE FROM jobs WHERE id = ?", rows)
+        for table in ("progress", "entries", "outcomes", "large_values"):
+            self._change(f"DELETE FROM {table} WHERE job = ?", rows)
+        self._change("DELETE FROM keys WHERE key = ?", [(self.pack(key),) for key in keys])
+        self._change("DELETE FROM templates WHERE id NOT IN (SELECT template FROM jobs)", [()])
+
+    def trim(self, last_event: int) -> None:
+        self._change("DELETE FROM events WHERE last < ?", [(last_event - _KEPT_EVENTS,)])
+        self._change(
+            "DELETE FROM submissions WHERE id < (SELECT max(id) FROM submissions) - ?",
+            [(_KEPT_SUBMISSIONS,)],
+        )
+
+    def query(self, statement: str, *values: object) -> sqlite3.Cursor:
+        """Sees what has been put, committed or not."""
+        self._flush()
+        return self._database.execute(statement, values)
+
+    def commit(self) -> None:
+        self._flush()
+        if self._database.in_transaction:
+            self._database.execute("COMMIT")
+
+    def roll_back(self) -> None:
+        for rows in self._rows.values():
+            rows.clear()
+        if self._database.in_transaction:
+            self._database.execute("ROLLBACK")
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _change(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        self._flush()
+        self._execute(statement, rows)
+
+    def _flush(self) -> None:
+        for name, rows in self._rows.items():
+            if rows:
+                self._execute(_STATEMENTS[name], rows)
+                rows.clear()
+
+    def _execute(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        if not self._database.in_transaction:
+            self._database.execute("BEGIN")
+        self._database.executemany(statement, rows)
