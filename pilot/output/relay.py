@@ -18,7 +18,7 @@ class Request(NamedTuple):
     action: str
     path: str
     mode: int = 0  # to open
-    inode: int = 0  # to write: what opening answered
+    inode: int = 0  # to write: what opening answered, or 0 for any
     offset: int = 0
     data: bytes = b""
 
@@ -74,7 +74,7 @@ def _write(request: Request) -> None:
         found = os.fstat(descriptor)
         if request.offset == ANYWHERE:
             write_all(descriptor, request.data)
-        elif found.st_ino == request.inode and found.st_size >= request.offset:
+        elif request.inode in (0, found.st_ino) and found.st_size >= request.offset:
             write_all(descriptor, request.data[found.st_size - request.offset :])
         # Otherwise a later attempt has fenced this one off.
     finally:

@@ -1,0 +1,35 @@
+"""The memory that this process and its children may use."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+
+def total() -> int:
+    """The machine's, or the limit of a control group around this process."""
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_limits()])
+
+
+def _limits() -> Iterator[int]:
+    for path in _limit_files():
+        with contextlib.suppress(OSError, ValueError), open(path) as file:  # or it says "max"
+            yield int(file.read())
+
+
+def _limit_files() -> Iterator[str]:
+    try:
+        with open("/proc/self/cgroup", errors="surrogateescape") as file:
+            lines = file.read().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            root, name = "/sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):
+            root, name = "/sys/fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
+            continue
+        parts = group.rstrip("/").split("/")
+        for depth in range(len(parts)):
+            yield f"{root}{'/'.join(parts[: depth + 1])}/{name}"

@@ -1,0 +1,43 @@
+"""What MPI launchers run instead of ssh: `pq-agent [OPTIONS] HOST COMMAND...`.
+
+It hands the command to this node's worker, and exits with its code. One runs for each node of a
+task, so it imports next to nothing.
+"""
+
+import os
+import signal
+import socket
+import sys
+
+_FAILED = 255  # as ssh
+_OPTIONS_WITH_VALUE = ("-o", "-l", "-p", "-i", "-F")
+
+
+def main(words: list[str]) -> int:
+    while words and words[0].startswith("-"):
+        del words[: 2 if words[0] in _OPTIONS_WITH_VALUE else 1]
+    if len(words) < 2:
+        print("usage: pq-agent HOST COMMAND...", file=sys.stderr)
+        return _FAILED
+    # A task's --signal reaches its whole process group.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM}:
+        signal.signal(number, signal.SIG_IGN)
+    host = words[0].rpartition("@")[2]
+    with open("/proc/self/environ", "rb") as file:  # before Python has changed the locale
+        fields = [host, " ".join(words[1:]), os.getcwd(), file.read()]
+    try:
+        with socket.socket(socket.AF_UNIX) as worker:
+            worker.connect(f"\0{os.environ.get('PQ_AGENT')}")
+            worker.sendall(b"\0".join(map(os.fsencode, fields)))  # type: ignore[arg-type]
+            worker.shutdown(socket.SHUT_WR)
+            answer = worker.makefile("rb").read()
+    except OSError:
+        answer = b""
+    code, _, message = answer.decode(errors="replace").partition(" ")
+    if message or not code:
+        print(f"pq: {message or f'Cannot start anything on {host}.'}", file=sys.stderr)
+    return int(code or _FAILED)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

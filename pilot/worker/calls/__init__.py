@@ -1,0 +1,1 @@
+"""Function calls, in Python processes that stay warm between them."""

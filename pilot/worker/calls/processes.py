@@ -1,0 +1,136 @@
+"""The two ways to run a call: in a process that stays, or in one of its own."""
+
+import signal
+from collections.abc import Callable
+
+from pilot.model.job import Template
+from pilot.protocol import messages as m
+from pilot.worker.attempt import Attempt
+from pilot.worker.calls.line import Line, runner_command
+from pilot.worker.resident import Resident
+from pilot.worker.site import Site
+
+
+class WarmProcess:
+    """Runs one call after another. Raises `LaunchError` if it cannot be started."""
+
+    def __init__(
+        self,
+        site: Site,
+        run: m.Run,
+        template: Template,
+        report: Callable[[m.Ended], None],
+        on_gone: Callable[["WarmProcess"], None],
+    ) -> None:
+        assert template.interpreter
+        self.first_run = run
+        self.request = template.request
+        self.is_usable = True
+        self.idle_since = 0.0
+        self._on_gone = on_gone
+        self._run: m.Run | None = None  # until its outcome is known
+        self._was_told_to_end = False
+        self._line = Line(site.loop, template.interpreter, self._answered, self._retire)
+        command, descriptor = runner_command(template.interpreter), self._line.far_end.fileno()
+        try:
+            self._resident = Resident(site, run, template, command, descriptor, report, self._gone)
+        except BaseException:
+            self._line.close()
+            raise
+        self._line.handed_over()
+
+    def begin(self, run: m.Run) -> None:
+        self._run = run
+        self._resident.begin(run, self._ready)
+
+    def end(self) -> None:
+        self._was_told_to_end = True
+        self._retire()
+
+    def signal(self, number: int) -> None:
+        self._resident.signal(number)
+
+    def _ready(self, error: str | None) -> None:
+        if self._run is None or not self.is_usable:
+            return
+        if error is None:
+            self._line.send(self._run)
+        else:
+            self._answered(m.Ended(self._run.id, m.LAUNCH, message=error))
+
+    def _answered(self, ended: m.Ended) -> None:
+        if not self._was_told_to_end:  # else the call is over only when nothing of it is left
+            self._run = None
+            self._resident.finish(ended)
+
+    def _retire(self) -> None:
+        if self.is_usable:
+            self.is_usable = False
+            self._resident.end()
+
+    def _gone(self, ended: m.Ended) -> None:
+        self.is_usable = False
+        self._on_gone(self)
+        self._line.drain()
+        self._line.close()
+        run, self._run = self._run, None
+        if run:
+            self._resident.finish(_unanswered(ended._replace(run=run.id), self._was_told_to_end))
+
+
+class OwnProcess:
+    """For a call that needs what only a whole attempt has: other nodes, or a fresh TMPDIR."""
+
+    def __init__(
+        self, site: Site, run: m.Run, template: Template, report: Callable[[m.Ended], None]
+    ) -> None:
+        assert template.interpreter
+        self._report = report
+        self._answer: m.Ended | None = None
+        self._was_told_to_end = False
+        self._line = Line(site.loop, template.interpreter, self._answered, lambda: None)
+        as_command = run._replace(command=runner_command(template.interpreter), entry=None)
+        descriptor = self._line.far_end.fileno()
+        self._attempt = Attempt(site, as_command, template, self._ended, fd=descriptor)
+
+    def begin(self, run: m.Run) -> None:
+        self._line.send(run)
+        self._attempt.start()
+
+    def end(self) -> None:
+        self._was_told_to_end = True
+        self._attempt.end()
+
+    def signal(self, number: int) -> None:
+        self._attempt.signal(number)
+
+    def _answered(self, answer: m.Ended) -> None:
+        self._answer = answer
+        self._line.close()  # at which the runner exits
+
+    def _ended(self, ended: m.Ended) -> None:
+        self._line.drain()
+        self._line.close()
+        if self._answer and ended.reason == m.EXIT:
+            self._report(self._answer._replace(cpu_time=ended.cpu_time, peak_mem=ended.peak_mem))
+        else:
+            self._report(_unanswered(ended, self._was_told_to_end))
+
+
+def _unanswered(ended: m.Ended, on_purpose: bool) -> m.Ended:
+    """A call whose process went without an answer has failed, whatever the exit code."""
+    if ended.reason != m.EXIT:
+        return ended
+    if ended.signal:
+        how = f"was killed by {_signal_name(ended.signal)}"
+    else:
+        how = f"exited with code {ended.exit_code}"
+    message = None if on_purpose else f"its process {how} before the function returned"
+    return ended._replace(exit_code=ended.exit_code or 1, message=message)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,146 @@
+"""The program of a warm process: it reads calls from descriptor 3 and answers each.
+
+It runs under the submitter's Python, which may be older than pq supports and may not have pq. So
+it imports nothing of pq's, and keeps to the syntax of Python 3.6, to be able to say what is wrong.
+`pilot.client.pickling` describes calls and values.
+"""
+
+import json
+import os
+import pickle
+import resource
+import struct
+import sys
+import traceback
+from functools import lru_cache
+from typing import Any
+
+DESCRIPTOR = 3
+# First comes a line of JSON: the submitter's version and `sys.path`, and the largest result.
+CALL = struct.Struct("<QQQI")  # job, task, attempt, and the length of the call that follows
+# The outcome, CPU seconds, peak bytes, and the lengths of the three parts that follow.
+ANSWER = struct.Struct("<BdQIII")  # the parts: a message, a traceback and a value
+RETURNED, FAILED, UNFIT = range(3)
+
+_ATOMS = frozenset((type(None), bool, int, float, str, bytes))
+_MESSAGE_CHARACTERS = 500
+_TRACEBACK_CHARACTERS = 100_000
+
+_kept_function = lru_cache(maxsize=64)(pickle.loads)
+
+
+def main() -> None:
+    os.set_inheritable(DESCRIPTOR, False)
+    calls = os.fdopen(DESCRIPTOR, "rb", closefd=False)
+    version, path, limit = json.loads(calls.readline())
+    # The first entry is this file's folder. The rest serves where the submitter's is missing.
+    sys.path[:] = path + [entry for entry in sys.path[1:] if entry not in path]
+    problem = _problem(version)
+    pid, spent = os.getpid(), 0.0
+    named = (-1, -1)
+    while True:
+        header = calls.read(CALL.size)
+        if len(header) < CALL.size:
+            return
+        job, task, attempt, size = CALL.unpack(header)
+        os.environ["PQ_TASK_ID"] = str(task)
+        if named != (job, attempt):
+            named = (job, attempt)
+            os.environ.update(PQ_JOB_ID=str(job), PQ_ATTEMPT=str(attempt))
+        call = calls.read(size)
+        outcome, message, trace, value = (UNFIT, problem, "", b"") if problem else _run(call, limit)
+        if os.getpid() != pid:  # the function forked, and its child returned too
+            os._exit(0)
+        own = resource.getrusage(resource.RUSAGE_SELF)
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        before, spent = spent, own[0] + own[1] + children[0] + children[1]
+        parts = (message.encode(errors="replace"), trace.encode(errors="replace"), value)
+        header = ANSWER.pack(outcome, spent - before, own.ru_maxrss * 1024, *map(len, parts))
+        _send(b"".join((header, *parts)))
+        del call, value, parts
+
+
+def _problem(version: str) -> str:
+    own = f"{sys.version_info[0]}.{sys.version_info[1]}"
+    where = f"{sys.executable} on {os.uname().nodename}"
+    if own != version:
+        return (
+            f"Python version mismatch: the call was pickled by Python {version}, but {where} is "
+            f"Python {own}. Submit from an environment that the nodes have at the same path."
+        )
+    try:
+        import cloudpickle  # noqa: F401
+    except ImportError:
+        return f"{where} has no cloudpickle. Submit from an environment that the nodes have too."
+    return ""
+
+
+def _run(call: bytes, limit: int) -> "tuple[int, str, str, bytes]":
+    try:
+        pickled, may_keep, arguments, keywords = pickle.loads(call)
+        function = _kept_function(pickled) if may_keep else pickle.loads(pickled)
+        value = _pickled(function(*arguments, **keywords))
+    except BaseException as error:
+        return _failure(error, limit)
+    if len(value) > limit:
+        message = (
+            f"its result is too large: {len(value) / 2**20:.1f}M when pickled, and the limit is "
+            f"{limit >> 20}M. Write it to a file, and return the path."
+        )
+        return FAILED, message, "", b""
+    return RETURNED, "", "", value
+
+
+def _failure(error: BaseException, limit: int) -> "tuple[int, str, str, bytes]":
+    frames = error.__traceback__ and error.__traceback__.tb_next  # without `_run`
+    trace = "".join(traceback.format_exception(type(error), error, frames))
+    trace = trace[-_TRACEBACK_CHARACTERS:]
+    message = "".join(traceback.format_exception_only(type(error), error)).strip()
+    pickled = _pickled_exception(error)
+    value = pickle.dumps((pickled if pickled and len(pickled) < limit // 2 else None, trace))
+    return FAILED, message[:_MESSAGE_CHARACTERS], trace[-4 * _MESSAGE_CHARACTERS :], value
+
+
+def _pickled_exception(error: BaseException) -> "bytes | None":
+    for form in (error, _WithoutInit(error)):
+        try:
+            pickled = _pickled(form)
+            pickle.loads(pickled)
+        except BaseException:
+            continue
+        return pickled
+    return None
+
+
+class _WithoutInit:
+    """Pickles an exception whose `__init__` takes other arguments than it passes on."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> "tuple[Any, ...]":
+        def rebuild(kind: Any, arguments: "tuple[Any, ...]") -> Any:
+            error = kind.__new__(kind)
+            error.args = arguments
+            return error
+
+        return rebuild, (type(self._error), self._error.args), vars(self._error)
+
+
+def _pickled(value: object) -> bytes:
+    if type(value) in _ATOMS:
+        return pickle.dumps(value)
+    import cloudpickle
+
+    data: bytes = cloudpickle.dumps(value)
+    return data
+
+
+def _send(data: bytes) -> None:
+    sent = os.write(DESCRIPTOR, data)
+    while sent < len(data):
+        sent += os.write(DESCRIPTOR, memoryview(data)[sent:])
+
+
+if __name__ == "__main__":
+    main()

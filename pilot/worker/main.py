@@ -1,0 +1,228 @@
+"""Puts a worker together, and runs it until it leaves."""
+
+import contextlib
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import zmq
+
+from pilot.model.errors import PilotError, Refused, ServerUnavailable
+from pilot.model.units import counted, format_size
+from pilot.protocol import wire
+from pilot.protocol.access import Access, find_server, is_loopback, parse_access, read_access_file
+from pilot.protocol.connection import Connection, dial
+from pilot.protocol.folder import Folder, write_private
+from pilot.protocol.messages import Farewell, Profile
+from pilot.worker.agents import Agents
+from pilot.worker.cores import CorePool, thread_ids
+from pilot.worker.environment import Environments, Surroundings
+from pilot.worker.family import Supervisor
+from pilot.worker.grant import SLURM, Grant, ask_end, read_grant
+from pilot.worker.guard import interruptible, run_guarded
+from pilot.worker.log import log
+from pilot.worker.loop import Loop
+from pilot.worker.machine import WorkerMachine
+from pilot.worker.offer import Supply, detect_supply
+from pilot.worker.options import Options
+from pilot.worker.outputs import Outputs
+from pilot.worker.peers import Peers
+from pilot.worker.setup import Changes, find_changes, parse_environment
+from pilot.worker.share import remove_tree
+from pilot.worker.shell import Shell
+from pilot.worker.site import Site
+
+_FIRST_PATIENCE = 20.0
+_EXIT_REFUSED, _EXIT_NO_SERVER = 2, 3
+_MOST_SOCKETS = 30_000  # a multi-node run takes three for each of its nodes
+
+
+class _Plan(NamedTuple):
+    """What is settled before the worker's own process starts."""
+
+    options: Options
+    folder: Folder
+    locate: Callable[[], Access]
+    environment: Mapping[str, str]
+    changes: Changes
+    grant: Grant
+    supply: Supply
+    deadline: float | None
+    scratch: str
+    marks: int
+
+
+def run_worker(options: Options) -> int:
+    """Returns the exit code. It forks, so call it before any thread or socket exists."""
+    began = time.monotonic()
+    with open("/proc/self/environ", "rb") as file:  # Python has changed `os.environ`'s locale
+        environment = parse_environment(file.read())
+    folder = Folder()
+    locate = _locator(options, folder)
+    grant = Grant() if options.declared else read_grant(environment)
+    supply = detect_supply(options, grant, environment)
+    changes = _changes(options, environment)
+    deadline = _deadline(options, grant, environment, began)
+    marks = int.from_bytes(os.urandom(4), "big") >> 2 | 1
+    scratch = os.path.abspath(tempfile.mkdtemp(prefix="pq-"))
+    plan = _Plan(
+        options, folder, locate, environment, changes, grant, supply, deadline, scratch, marks
+    )
+    try:
+        return run_guarded(partial(_work, plan), marks)
+    finally:
+        remove_tree(scratch)
+
+
+def _locator(options: Options, folder: Folder) -> Callable[[], Access]:
+    if options.access == "-":
+        access = parse_access(sys.stdin.buffer.read() if sys.stdin else b"", "Standard input")
+        return lambda: access
+    if options.access:
+        path = os.path.abspath(options.access)
+        first = read_access_file(path)
+
+        def reread() -> Access:
+            """The user may have put a later server's in its place."""
+            try:
+                return read_access_file(path) if os.path.isfile(path) else first
+            except Refused:
+                return first
+
+        return reread
+    if not options.allocation:
+        find_server(folder)
+    elif not os.path.isdir(folder.path):
+        raise Refused(
+            f"{os.uname().nodename} does not see {folder.path}. Set PQ_DIR to a folder that the "
+            "nodes share, and start the server again."
+        )
+    return partial(find_server, folder)
+
+
+def _changes(options: Options, environment: Mapping[str, str]) -> Changes:
+    if options.baseline_env is None:
+        return {}
+    with open(options.baseline_env, "rb") as file:
+        return find_changes(parse_environment(file.read()), environment)
+
+
+def _deadline(
+    options: Options, grant: Grant, environment: Mapping[str, str], began: float
+) -> float | None:
+    end = options.ends_at
+    if end is None and not (options.allocation and options.walltime):
+        end = ask_end(grant, environment)
+    deadlines = [] if end is None else [time.monotonic() + end - time.time()]
+    deadlines += [] if options.walltime is None else [began + options.walltime]
+    return min(deadlines, default=None)
+
+
+def _work(plan: _Plan, lifeline: int) -> int:
+    options = plan.options
+    _allow_enough_files(plan.supply.cpus)
+    zmq.Context.instance().set(zmq.MAX_SOCKETS, _MOST_SOCKETS)
+    uid = os.urandom(8).hex()
+    try:
+        # An allocation outwaits a server's absence; someone at a terminal wants to know.
+        connection = None if options.allocation else _first_connection(plan.locate)
+        site = _site(plan, uid)
+    except PilotError as error:
+        log(str(error))
+        return _EXIT_NO_SERVER if isinstance(error, ServerUnavailable) else _EXIT_REFUSED
+    profile = _profile(plan, uid, site.peers.contact)
+    offered = [counted(profile.cpus, "CPU"), counted(len(profile.gpus), "GPU")]
+    log(f"Offering {', '.join(offered)} and {format_size(profile.mem)} of memory.")
+    machine = WorkerMachine(profile, time.monotonic(), plan.deadline)
+    left = Shell(site, machine, plan.locate, bool(options.access)).run(connection, lifeline)
+    if left.farewell:
+        _save(left.farewell, plan)
+    log(f"Leaving: {left.reason}.")
+    site.peers.close()
+    remove_tree(plan.scratch)
+    return 0
+
+
+def _first_connection(locate: Callable[[], Access]) -> Connection:
+    with interruptible():
+        return dial(locate(), _FIRST_PATIENCE)
+
+
+def _site(plan: _Plan, uid: str) -> Site:
+    options, loop = plan.options, Loop()
+    steps = f"{plan.scratch}/steps" if plan.grant.system == SLURM else None
+    if steps:
+        os.mkdir(steps)
+    supervisor = Supervisor(loop, plan.marks, steps)
+    agents = Agents(loop, supervisor, plan.scratch)
+    fixed = agents.variables | {"PQ_BATCH_ID": options.batch_id or plan.grant.batch_id or ""}
+    if not options.access:
+        fixed["PQ_DIR"] = plan.folder.path
+    surroundings = Surroundings(
+        os.uname().nodename, plan.scratch, agents.program, plan.supply.gpu_variable,
+        plan.grant.system, plan.environment, plan.changes, fixed,
+    )  # fmt: skip
+    cores, outputs = CorePool(plan.supply.cores), Outputs(loop, uid)
+    environments, peers = Environments(surroundings), _peers(plan, loop)
+    return Site(loop, supervisor, cores, environments, outputs, peers, not options.access)
+
+
+def _peers(plan: _Plan, loop: Loop) -> Peers:
+    """Listens no more widely than need be."""
+    if address := plan.environment.get("PQ_HOST"):
+        with contextlib.suppress(OSError):  # it may be meant for the server's host
+            return Peers(loop, address)
+    is_local = plan.options.declared
+    if not plan.options.access:  # an access file's loopback address may be a tunnel
+        with contextlib.suppress(PilotError):
+            is_local = is_local or all(map(is_loopback, plan.locate().addresses))
+    try:
+        return Peers(loop, "127.0.0.1" if is_local else None)
+    except OSError as error:
+        raise Refused(
+            f"Cannot listen for other workers: {error.strerror}. Set PQ_HOST to a usable address."
+        ) from None
+
+
+def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
+    options, supply = plan.options, plan.supply
+    return Profile(
+        uid=uid,
+        host=os.uname().nodename,
+        pid=os.getpid(),
+        cpus=supply.cpus,
+        gpus=supply.gpus,
+        mem=supply.mem,
+        resources=options.resources,
+        tags=options.tags,
+        allocs=options.allocs,
+        backfill=options.backfill,
+        group=options.group or (None if options.allocation else plan.grant.batch_id),
+        allocation=options.allocation,
+        batch_id=options.batch_id or plan.grant.batch_id,
+        idle_timeout=options.idle_timeout,
+        cpu_ids=tuple(sorted(thread_ids(supply.cores))),
+        contact=contact,
+    )
+
+
+def _allow_enough_files(cpus: int) -> None:
+    """No more than that, since tasks inherit the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096 + 4 * cpus, hard)), hard))
+
+
+def _save(farewell: Farewell, plan: _Plan) -> None:
+    try:
+        write_private(f"{plan.folder.farewells}/{farewell.uid}", wire.pack(farewell))
+    except OSError as error:
+        if farewell.ended:
+            log(
+                f"Cannot save {counted(len(farewell.ended), 'result')} in {plan.folder.path}: "
+                f"{error.strerror}. Those tasks will run again."
+            )

@@ -1,0 +1,26 @@
+"""What `pq worker start` was told. None means that it is to be detected."""
+
+from typing import NamedTuple
+
+
+class Options(NamedTuple):
+    cpus: int | None = None
+    cpu_ids: tuple[int, ...] | None = None
+    gpus: int | None = None
+    gpu_ids: tuple[str, ...] | None = None
+    hyperthreads: bool = False
+    mem: int | None = None
+    tags: tuple[str, ...] = ()
+    resources: tuple[tuple[str, int], ...] = ()
+    allocs: tuple[str, ...] = ()
+    backfill: bool = False
+    group: str | None = None
+    walltime: float | None = None
+    idle_timeout: float | None = None
+    access: str | None = None  # a path, or "-" for standard input
+    # The rest come from an allocation's node script.
+    allocation: str | None = None  # its token
+    batch_id: str | None = None
+    ends_at: float | None = None  # seconds since the epoch
+    baseline_env: str | None = None  # a file with the environment before `setup`
+    declared: bool = False  # offer what is given, whatever the machine has

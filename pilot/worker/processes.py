@@ -1,0 +1,116 @@
+"""What /proc says about processes, and the marks that tell whose they are.
+
+A mark is a number in the soft `RLIMIT_LOCKS`, which Linux does not enforce. Unlike a process group
+or a variable, it survives `setsid`, double forks and `env -i`. Its upper half names the worker.
+"""
+
+import contextlib
+import ctypes
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+RLIMIT_LOCKS = 10
+MARK_BITS = 32
+GRACE = 10.0  # from SIGTERM to SIGKILL
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_TICKS = os.sysconf("SC_CLK_TCK")
+LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
+
+class Process(NamedTuple):
+    pid: int
+    name: bytes
+    parent: int
+    group: int
+    cpu_time: float  # with that of the children it has waited for
+    resident: int
+    is_zombie: bool
+
+
+def become_subreaper() -> None:
+    """Orphans among our descendants then become our children, not init's."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def describe(pid: int) -> Process | None:
+    head, _, tail = _read(f"/proc/{pid}/stat").rpartition(b")")
+    if not head:
+        return None
+    fields = tail.split()
+    cpu_time = sum(map(int, fields[11:15])) / _TICKS
+    is_zombie = fields[0] in b"ZX" and fields[17] == b"1"  # its other threads may live on
+    parent, group, resident = int(fields[1]), int(fields[2]), int(fields[21]) * _PAGE
+    return Process(pid, head.partition(b"(")[2], parent, group, cpu_time, resident, is_zombie)
+
+
+def children(pid: int) -> list[int]:
+    if not LISTS_CHILDREN:
+        return [found.pid for found in map(describe, _all()) if found and found.parent == pid]
+    lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in threads(pid))
+    return [int(word) for listed in lists for word in listed.split()]
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+
+
+def trees(roots: Iterable[int]) -> list[Process]:
+    """These processes and all their descendants."""
+    found, waiting = {}, list(roots)
+    while waiting:
+        pid = waiting.pop()
+        if pid not in found and (process := describe(pid)):
+            found[pid] = process
+            waiting += children(pid)
+    return list(found.values())
+
+
+def mark_of(pid: int) -> int:
+    """0 if it has none."""
+    found = re.search(rb"Max file locks +(\d+)", _read(f"/proc/{pid}/limits"))
+    return int(found[1]) if found else 0
+
+
+def all_marked() -> Iterator[tuple[int, int]]:
+    """Each marked process on this host, with its mark. Slow."""
+    return ((pid, mark) for pid in _all() if (mark := mark_of(pid)))
+
+
+def proportional_size(process: Process) -> int:
+    """Its memory, with each shared page split among those who share it. Slow."""
+    found = re.search(rb"^Pss: +(\d+)", _read(f"/proc/{process.pid}/smaps_rollup"), re.MULTILINE)
+    if found:
+        return int(found[1]) * 1024
+    return process.resident if describe(process.pid) else 0
+
+
+def pin(members: Iterable[Process], cpus: Iterable[int]) -> None:
+    for process in members:
+        for thread in threads(process.pid):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread, cpus)
+
+
+def send(pid: int, number: int) -> None:
+    """A negative `pid` is a process group."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def _all() -> Iterator[int]:
+    return map(int, filter(str.isdecimal, os.listdir("/proc")))
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
