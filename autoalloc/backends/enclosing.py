@@ -5,10 +5,23 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autoalloc.backends import pbsdsh
 from autoalloc.backends.base import BackendError, Order
 from autoalloc.backends.environment import outside_any_job
 from autoalloc.backends.sbatch import SRUN
 from autoalloc.backends.shell import Shell
+
+_LAUNCH_SCRIPT = "launch.sh"
+
+
+class JobEnded(BackendError):
+    """A server that was started under salloc runs on the login node, and outlives the job."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The allocation in which the server was started has ended. "
+            "Run `pq server restart` in a new one, or `pq init` to let pq buy its own."
+        )
 
 
 def job_id() -> str | None:
@@ -28,15 +41,27 @@ def launch_environment() -> dict[str, str]:
 
 async def launcher(shell: Shell, order: Order, command: Sequence[str]) -> Sequence[str]:
     """The command that runs a node script's `command` once on each node."""
-    job = os.environ.get("SLURM_JOB_ID")
-    if not job:
-        raise BackendError("The server is no longer inside the allocation that it started in.")
-    step = [f"--jobid={job}", f"--job-name={order.token}", f"--nodes={order.nodes}"]
-    step += [f"--ntasks={order.nodes}", "--mem=0"]
+    if job := os.environ.get("SLURM_JOB_ID"):
+        return await _srun(shell, order, command, job)
+    if not job_id():
+        raise JobEnded
+    folder = shell.place(order).folder
+    await pbsdsh.save_environment(shell, folder)
+    await shell.write(order, _LAUNCH_SCRIPT, pbsdsh.launch_script(order, folder))
+    return ["bash", f"{folder}/{_LAUNCH_SCRIPT}"]
+
+
+async def _srun(shell: Shell, order: Order, command: Sequence[str], job: str) -> Sequence[str]:
+    done = await shell.run(["squeue", "-h", "-j", job, "-o", "%e"], env={"SLURM_TIME_FORMAT": "%s"})
+    end = done.stdout.strip()
+    if "Invalid job id" in done.stderr or not (done.code or end):
+        raise JobEnded
+    step = [f"--jobid={job}", f"--job-name={order.token}", "--mem=0"]
+    step += [f"--nodes={order.nodes}", f"--ntasks={order.nodes}"]
+    step.append(f"--nodelist={','.join(order.queue.hosts)}")
     if order.queue.gpus:
         step.append(f"--gres=gpu:{order.queue.gpus}")
-    done = await shell.run(["squeue", "-h", "-j", job, "-o", "%e"], env={"SLURM_TIME_FORMAT": "%s"})
-    ends = ["--ends-at", done.stdout.strip()] if done.stdout.strip().isdecimal() else []
+    ends = ["--ends-at", end] if end.isdecimal() else []
     return [*SRUN, *step, *command, "--batch-id", job, *ends]
 
 

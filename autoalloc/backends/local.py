@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoalloc.backends import enclosing
+from autoalloc.backends import enclosing, pbsdsh
 from autoalloc.backends.base import (
     Accepted,
     BackendError,
@@ -76,7 +76,7 @@ class LocalBackend:
             await self._shell.write(order, _PROCESSES, json.dumps(record))
         except (BackendError, OSError) as error:
             _kill_sessions(leaders)
-            return Rejected(str(error), permanent=False)
+            return Rejected(str(error), permanent=isinstance(error, enclosing.JobEnded))
         return Accepted(_batch_id(order, record))
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
@@ -103,6 +103,8 @@ class LocalBackend:
         _kill_sessions(record.alive())
 
     async def logs(self, order: Order) -> str:
+        if order.queue.hosts:  # under PBS, each node has a log of its own
+            return await pbsdsh.read_logs(self._shell, self._shell.place(order).folder)
         return await self._shell.read(order, LOG)
 
     async def discard(self, order: Order) -> None:

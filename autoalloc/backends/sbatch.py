@@ -25,13 +25,15 @@ _GPU_OPTIONS = ("-G", "--gpus", "--gpus-per-node", "--gpus-per-task", "--gpus-pe
 _MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 
 # Slurm before 23.02 has no SLURM_JOB_END_TIME. It may end the job early (--time-min),
-# and rounds a walltime up to whole minutes.
+# and rounds a walltime up to whole minutes. The trap keeps the script, and so srun and the
+# workers' output, alive until they have ended their tasks.
 _BATCH_SCRIPT = """\
 #!/bin/bash
 ends=$(($(date +%s) + {walltime}))
 granted=${{SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)}}
 if [[ $granted =~ ^[0-9]+$ ]] && ((granted < ends)); then ends=$granted; fi
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK SLURM_NTASKS_PER_GPU
+trap : TERM
 {srun} \\
     bash {node_script} --batch-id "$SLURM_JOB_ID" --ends-at "$ends"
 """
@@ -59,7 +61,8 @@ def sbatch_command(order: Order, place: Place) -> list[str]:
         "--qos": queue.qos,
     }
     command = ["sbatch", "--parsable", "--ignore-pbs", "--no-requeue", "--no-kill", "--export=ALL"]
-    command += [f"--job-name={order.token}", f"--chdir={place.folder}", f"--output={LOG}"]
+    command += [f"--job-name={order.token}", f"--chdir={place.folder}"]
+    command.append(f"--output={_not_a_pattern(place.folder)}/{LOG}")
     command += [f"--nodes={order.nodes}", f"--time={math.ceil(_walltime(queue) / 60)}"]
     command += [f"{name}={value}" for name, value in named.items() if value is not None]
     if not _overridden(queue, *_TASK_OPTIONS):
@@ -85,6 +88,11 @@ def batch_script(order: Order, place: Place) -> str:
         srun=shlex.join([*SRUN, *step]),
         node_script=shlex.quote(f"{place.folder}/{NODE_SCRIPT}"),
     )
+
+
+def _not_a_pattern(path: str) -> str:
+    """Slurm replaces `%j` and the like. A backslash turns that off, and is dropped."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
 def _walltime(queue: Queue) -> float:

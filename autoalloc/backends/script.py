@@ -12,10 +12,12 @@ from autoalloc.backends.shell import Place
 NODE_SCRIPT = "node.sh"
 LOG = "log"
 
+# A launcher passes on the HOSTNAME of the node that it runs on.
 _START = """\
 #!/bin/bash
 pq_options=("$@")
 set --
+HOSTNAME=$(uname -n)
 cd ~ 2>/dev/null || cd /
 """
 

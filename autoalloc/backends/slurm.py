@@ -84,9 +84,8 @@ class SlurmBackend:
         return found
 
     async def cancel(self, order: Order, batch_id: str) -> None:
-        # With the name, an id that Slurm has since reused matches nothing.
-        command = ["scancel", "--quiet", *_cluster(order), f"--name={order.token}", batch_id]
-        done = await self._shell.run(command)
+        # By name: Slurm may have given the id to another job since.
+        done = await self._shell.run(["scancel", "--me", *_cluster(order), f"--name={order.token}"])
         if done.code and not re.search("Invalid job id|already complet", done.stderr):
             raise BackendError(done.message)
 

@@ -178,6 +178,10 @@ def _syntax_fault(error: yaml.MarkedYAMLError, lines: list[str]) -> Fault:
     opened = error.context_mark.line + 1 if error.context_mark else line
     if "'\\t'" in problem:
         return Fault(line, "YAML does not allow a tab here. Use spaces.")
+    if lines[line - 1].startswith("```"):
+        return Fault(line, "this is a Markdown fence, not YAML. Remove the lines with ```.")
+    if "cannot start any token" in problem:
+        return Fault(line, f"YAML {problem}. {_QUOTE_IT}")
     if "simple key" in context:
         return Fault(opened, "this is not `key: value`. Put a colon and a space after the key.")
     if "quoted scalar" in context and "escape" not in problem:

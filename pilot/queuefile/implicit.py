@@ -7,8 +7,8 @@ import subprocess
 from dataclasses import replace
 
 from autoalloc.queue import Queue
+from pilot.hardware import cpus, gpus, memory
 from pilot.model.config import Config
-from pilot.queuefile.size import this_machine
 
 _COMMANDS = ("sbatch", "qsub", "bsub", "flux", "oarsub", "pjsub")
 _FILES = (
@@ -26,8 +26,8 @@ def implicit_config() -> Config:
 
 
 def _machine() -> Queue:
-    cpus, gpus, mem = this_machine()
-    return replace(_LOCAL, cpus=cpus, gpus=gpus, mem=mem)
+    devices = gpus.detect(os.environ).ids
+    return replace(_LOCAL, cpus=len(cpus.cores()), gpus=len(devices), mem=memory.total())
 
 
 def _has_batch_system() -> bool:
@@ -58,12 +58,12 @@ def _slurm_allocation() -> Queue | None:
     if not hosts or any(" " in host for host in hosts):
         # Without Slurm's commands, as in a container, only this node is in reach.
         return _machine() if os.environ.get("SLURMD_NODENAME") else None
-    cpus = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    granted = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
     return replace(
         _LOCAL,
         hosts=hosts,
         nodes=(len(hosts),),
-        cpus=max(map(int, cpus), default=None),
+        cpus=max(map(int, granted), default=None),
         gpus=_granted_gpus(details),
     )
 

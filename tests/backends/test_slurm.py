@@ -1,0 +1,75 @@
+"""Reading Slurm's answers, and writing its options, for cases that the lab cannot produce."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from autoalloc.backends.base import Accepted, BackendError, Home, Order, Rejected, Unknown
+from autoalloc.backends.sbatch import sbatch_command
+from autoalloc.backends.shell import Completed, LocalShell, Place, Unanswered
+from autoalloc.backends.slurm import read_listed, read_submission
+from autoalloc.queue import Queue
+
+FAILED = "sbatch: error: Batch job submission failed: "
+POLICY = (
+    f"{FAILED}Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
+)
+
+
+@pytest.mark.parametrize(
+    "stdout", ["17\n", "17;cluster\n", "Balance: 500\nSubmitted batch job 17\n"]
+)
+def test_the_id_is_found_among_a_site_s_words(stdout):
+    assert read_submission(Completed(0, stdout, "a warning")) == Accepted("17")
+
+
+@pytest.mark.parametrize(
+    ("stderr", "permanent"),
+    [
+        (f"sbatch: error: QOSMaxSubmitJobPerUserLimit\n{POLICY}", False),
+        (f"sbatch: error: AssocMaxSubmitJobLimit\n{POLICY}", False),
+        (f"sbatch: error: QOSMaxWallDurationPerJobLimit\n{POLICY}", True),
+        (f"{FAILED}Unable to contact slurm controller (connect failure)", False),
+        (f"{FAILED}Invalid account or account/partition combination specified", True),
+    ],
+)
+def test_a_limit_or_an_outage_passes_and_a_bad_request_does_not(stderr, permanent):
+    assert read_submission(Completed(1, "", stderr)) == Rejected(stderr, permanent)
+
+
+@pytest.mark.parametrize(
+    "done",
+    [
+        Completed(1, "", f"{FAILED}Socket timed out on send/recv operation"),
+        Completed(-9, "", ""),
+        Completed(0, "", ""),
+    ],
+)
+def test_what_may_have_been_queued_is_unknown(done):
+    assert isinstance(read_submission(done), Unknown)
+
+
+def test_listings():
+    assert read_listed("pq-1|5|PENDING|2000|N/A|Priority", 1000).started == 2000
+    assert read_listed("pq-1|5|PENDING|9999999999|N/A|Resources", 1000).started is None
+    assert read_listed("pq-1|5|COMPLETING|900|990|None", 1000).state == "running"
+    assert read_listed("pq-1|5|PREEMPTED|900|990|None", 1000).interrupted
+    assert not read_listed("pq-1|5|TIMEOUT|900|990|TimeLimit", 1000).interrupted
+    with pytest.raises(BackendError):
+        read_listed("pq-1|5|PEND", 1000)
+
+
+def test_extra_args_win_and_keep_what_pq_must_add():
+    extra = ("--mem-per-cpu", "1G", "--gres=nvme:1", "-x", "cn9")
+    queue = Queue("q", "slurm", walltime=61, cpus=2, gpus=2, gpu_type="v", mem=1, extra_args=extra)
+    command = sbatch_command(Order(queue, 1, "pq-1", 1, ("cn1.site",)), Place("/a", "/b", ("pq",)))
+    assert "--time=2" in command
+    assert not any(word.startswith("--mem=") for word in command)
+    assert command[-2:] == ["--gres=nvme:1,gpu:v:2", "--exclude=cn9,cn1"]
+
+
+def test_a_hanging_command_is_given_up():
+    shell = LocalShell(Home(Path("/"), ("pq",), ("127.0.0.1", 1), lambda *_: ""))
+    with pytest.raises(Unanswered):
+        asyncio.run(shell.run(["sh", "-c", "sleep 600; true"], timeout=0.1))

@@ -1,0 +1,93 @@
+"""The client with servers that start, restart and die."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+
+from pilot import Client, Refused, ServerUnavailable, TimedOut
+from pilot.client import session
+from pilot.client.channel import Channel, Lost
+from tests.client.functions import pass_gate
+from tests.support import until
+
+
+def test_it_starts_a_server_and_loads_queues(pq, tmp_path):
+    pq.write_queues("queues: {}")
+    with Client() as client:
+        queue = {"backend": "local", "cpus": 1, "tags": {"a"}, "walltime": timedelta(hours=1)}
+        client.load_queues({"queues": {"née": queue}})
+        assert client.submit(["true"], alloc="née", tags="a").wait() == "finished"
+        (found,) = client.queues()
+        assert (found.name, found.state, found.allocations[0].id) == ("née", "active", "née.1")
+        with pytest.raises(Refused, match="GPU"):
+            client.submit(["true"], gpus=1)
+        with pytest.raises(Refused, match="GPU"):
+            client.executor(gpus=1).submit(abs, 1)
+        with pytest.raises(Refused, match="cpus"):
+            client.load_queues({"queues": {"a": {"backend": "local", "cpsu": 1}}})
+        (tmp_path / "more.yaml").write_text("queues: {more: {backend: local, cpus: 1}}")
+        client.load_queues("more.yaml")
+        assert "more" in [queue.name for queue in client.queues()]
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_waits_and_futures_ride_out_a_restart(pq, gate, crash):
+    pq.start()
+    pq.worker("--cpus", 3)
+    with Client() as client, client.executor() as pool, ThreadPoolExecutor() as threads:
+        job = client.submit(gate.command)
+        waiting = threads.submit(job.wait)
+        held = pool.submit(pass_gate, gate.path, "held")
+        until(held.running)
+        if crash:
+            os.kill(pq.json("server", "status")["pid"], signal.SIGKILL)
+            until(lambda: pq("server", "status", code=None).returncode == 3)
+            gate.open()
+        restarting = pq.spawn("server", "start" if crash else "restart")
+        results = []
+        while restarting.poll() is None or not results:
+            results.append(pool.submit(int, len(results)))
+            results[-1].result()
+        gate.open()
+        assert (waiting.result(), held.result()) == ("finished", "held")
+        assert [future.result() for future in results] == list(range(len(results)))
+        assert len(client.job("last").tasks()) == len(results) + 1
+
+
+def test_a_call_whose_answer_is_lost_is_not_doubled(pq, monkeypatch):
+    pq.start()
+    pq.worker("--cpus", 1)
+    call_once, lost = Channel.call_once, []
+
+    def lose_first_answers(channel, method, *arguments, **options):
+        value = call_once(channel, method, *arguments, **options)
+        if method in ("submit", "extend") and method not in lost:
+            lost.append(method)
+            pq("server", "restart")
+            channel.close()
+            raise Lost("as if the answer had not come")
+        return value
+
+    monkeypatch.setattr(Channel, "call_once", lose_first_answers)
+    with Client() as client, client.executor() as pool:
+        assert list(pool.map(abs, [-1, -2, -3])) == [1, 2, 3]
+        (job,) = client.jobs()
+        assert (len(job.tasks()), lost) == (3, ["submit", "extend"])
+
+
+def test_without_a_server_only_submitting_starts_one(pq, monkeypatch):
+    monkeypatch.setattr(session, "_PATIENCE", 0.0)
+    pq.start()
+    with Client() as client:
+        job = client.submit(["true"])
+        pq("server", "stop")
+        with pytest.raises(ServerUnavailable, match="No server"):
+            client.jobs()
+        with pytest.raises(TimedOut, match="No server"):
+            job.wait(timeout=0)
+        assert client.submit(["true"]).id == job.id + 1
+        job.cancel()
+        assert job.wait() == "canceled"

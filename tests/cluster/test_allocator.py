@@ -1,0 +1,204 @@
+"""pq buys what is needed, lets go of the rest, and says what is wrong: on the real Slurm."""
+
+import json
+import os
+import signal
+import subprocess
+from datetime import datetime, timezone
+
+import pytest
+
+from tests.support import until
+
+
+def queue_file(defaults="", **queues):
+    lines = [
+        f"defaults: {{backend: slurm, partition: cpu, cpus: 8, walltime: 10m, {defaults}}}",
+        "server: {poll_interval: 1s}",
+        "queues:",
+        *(f"  {name}: {{{keys}}}" for name, keys in queues.items()),
+    ]
+    return "\n".join(lines)
+
+
+def seconds(stamp):
+    return datetime.fromisoformat(stamp.removesuffix("Z")).replace(tzinfo=timezone.utc).timestamp()
+
+
+def queue_named(pq, name):
+    (queue,) = (queue for queue in pq.json("alloc", "list", "--all") if queue["name"] == name)
+    return queue
+
+
+def in_batch_job(pq, options, script):
+    """Runs a shell script as a batch job of the user's own, and returns what it printed."""
+    sbatch = ["sbatch", "--parsable", "--output=own.out", "--error=own.err", *options]
+    wrapped = f"trap 'touch own.done' EXIT; set -e; {script}"
+    command = pq.command(*sbatch, f"--wrap={wrapped}")
+    subprocess.run(command, cwd=pq.cwd, env=pq.env, check=True, capture_output=True)
+    until((pq.cwd / "own.done").exists, what="the batch job's end")
+    print((pq.cwd / "own.err").read_text())
+    return (pq.cwd / "own.out").read_text()
+
+
+def test_a_ten_step_chain_buys_one_allocation(pq, lab):
+    pq.write_queues(queue_file(cpu=""))
+    job = pq.submit("--cpus", 8, "sh", "-c", "until [ -e go ]; do sleep 0.2; done")
+    for _ in range(9):
+        job = pq.submit("--cpus", 8, "--after", job, "true")
+    (pq.cwd / "go").touch()
+    pq("wait", "all")
+    assert lab.squeue("%i", "all") == [[pq.task(job)["batch_id"]]]
+
+
+def test_cancelling_all_work_empties_a_stuck_queue(pq, lab):
+    pq.write_queues(queue_file(stuck="partition: stuck, idle_timeout: 1s"))
+    pq.submit("--array", "1-100", "true")
+    until(lambda: len(lab.squeue()) == 2, what="max_pending allocations")
+    pq("cancel", "all")
+    lab.until_empty()
+    assert lab.squeue("%T", "all") == [["CANCELLED"]] * 2
+
+
+def test_a_task_moves_on_to_its_next_queue_after_hedge_after(pq, lab):
+    pq.write_queues(
+        queue_file("hedge_after: 3s, idle_timeout: 1s", free="", stuck="partition: stuck")
+    )
+    job = pq.submit("--alloc", "stuck,free", "true")
+    pq("wait", job)
+    assert pq.task(job)["alloc"] == "free"
+    lab.until_empty()
+    submitted = dict(lab.squeue("%P %V", "all"))
+    assert seconds(submitted["cpu"]) - seconds(submitted["stuck"]) >= 2
+
+
+def test_a_failing_setup_pauses_after_three_allocations_and_resume_resumes(pq, lab):
+    pq.write_queues(queue_file(cpu=f"setup: cat {pq.cwd}/licence"))
+    job = pq.submit("true")
+    until(lambda: queue_named(pq, "cpu")["state"] == "paused", what="the pause")
+    assert len(lab.squeue("%i", "all")) == 3
+    assert "licence: No such file or directory" in pq("why", job).stdout
+    assert "setup failed on cn" in pq("alloc", "logs", "cpu").stdout
+
+    (pq.cwd / "licence").touch()
+    pq("alloc", "resume", "cpu")
+    pq("wait", job)
+    assert pq.task(job)["attempt"] == 1
+
+
+def test_a_rejected_request_pauses_with_slurm_s_words_and_the_next_queue_buys(pq):
+    pq.write_queues(queue_file(wrong="constraint: nope", right=""))
+    assert pq("run", "printenv", "PQ_ALLOC").stdout == "right\n"
+    wrong = queue_named(pq, "wrong")
+    assert (wrong["state"], len(wrong["allocations"])) == ("paused", 1)
+    assert "Invalid feature specification" in wrong["reason"]
+
+
+def test_a_frozen_controller_causes_no_duplicate(pq, lab):
+    pq.start(queue_file(cpu=""))
+    settings = lab.dir / "etc/slurm.conf"
+    usual = settings.read_text()
+    settings.write_text(f"{usual}MessageTimeout=2\n")  # commands read it anew, and give up sooner
+    controller = int(lab("run", "cat", "/run/slurmctld.pid"))
+    os.kill(controller, signal.SIGSTOP)
+    job = pq.submit("true")
+    until(lambda: [a["state"] for a in pq.allocations()] == ["unknown"], what="sbatch's time-out")
+    lab("run", "squeue", check=False)  # by its end, the server's listing has failed too
+    assert "timed out" in pq("why", job).stdout
+    settings.write_text(usual)
+    os.kill(controller, signal.SIGCONT)
+    pq("wait", job)
+    assert len(lab.squeue("%i", "all")) == 1
+
+
+def test_a_checkpointing_task_finishes_across_two_allocations(pq):
+    (pq.cwd / "steps.sh").write_text(
+        "#!/bin/sh\n"
+        "if [ -e checkpoint ]; then echo $PQ_BATCH_ID; exit 0; fi\n"
+        "trap 'touch checkpoint; exit 75' USR1\n"
+        "echo $PQ_BATCH_ID\n"
+        "while true; do sleep 0.2; done\n"
+    )
+    # Signalled 20 s into an allocation, which then has too little left to take the task again.
+    pq.write_queues(queue_file("idle_timeout: 1s", short="partition: short, walltime: 2m"))
+    job = pq.submit("--min-time", "2s", "--signal", "USR1@100s", "--max-restarts", 0, "steps.sh")
+    pq("wait", job)
+    first, second = pq("logs", job).stdout.split()
+    assert first != second
+    assert pq.task(job)["attempt"] == 2
+
+
+def test_init_after_a_refusal_writes_a_file_that_runs_a_gpu_task(pq):
+    assert "pq init" in pq("submit", "--gpus", 4, "true", code=2).stderr
+    pq("init")
+    queues = pq.json("alloc", "check")["queues"]
+    assert {name: queue["gpus"] for name, queue in queues.items()} == {"cpu": 0, "gpu": 4}
+    assert pq("run", "--gpus", 4, "printenv", "CUDA_VISIBLE_DEVICES").stdout == "0,1,2,3\n"
+
+
+def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab):
+    pq.start(
+        queue_file(
+            good="partition: gpu, nodes: 2, gpus: 4",
+            rejected="partition: nope",
+            broken="setup: ls /no/such/module",
+            endless="nodes: 5",
+        )
+    )
+    pq("alloc", "test", "good")
+    for name, words in [
+        ("rejected", "Invalid partition name"),
+        ("broken", "/no/such/module"),
+        ("endless", "PartitionNodeLimit"),
+    ]:
+        done = pq("alloc", "test", name, code=1)
+        assert words in done.stdout + done.stderr
+    lab.until_empty()
+
+
+def test_the_report_agrees_with_slurm_s_own_times(pq, lab):
+    pq.write_queues(queue_file(gpu="partition: gpu, nodes: 2, gpus: 4, idle_timeout: 2s"))
+    job = pq.submit("--nodes", 2, "--cpus", 4, "--gpus", 1, "sleep", 3)
+    pq("wait", job)
+    until(lambda: [a["state"] for a in pq.allocations()] == ["ended"], what="the release")
+    ((start, end),) = lab.squeue("%S %e", "all")
+    paid = (seconds(end) - seconds(start)) / 3600
+    task = pq.task(job)
+    ran = (seconds(task["ended"]) - seconds(task["started"])) / 3600
+    (queue,) = pq.json("report")["queues"]
+    for hours, total, used in (queue["node_hours"], 2, 1), (queue["gpu_hours"], 8, 2):
+        assert hours["paid"] == pytest.approx(total * paid)
+        assert hours["used"] == pytest.approx(used * ran, abs=used / 3600)
+        assert hours["idle"] == pytest.approx(hours["paid"] - hours["used"])
+
+
+def test_nothing_of_the_batch_job_that_holds_the_server_leaks_into_allocations(pq):
+    setup = f"setup: env >{pq.cwd}/$HOSTNAME.env"
+    pq.write_queues(queue_file(two=f"nodes: 2, mem: 1G, {setup}"))
+    options = ["--partition=gpu", "--gres=gpu:1", "--ntasks=1", "--mem-per-cpu=777"]
+    script = (
+        "export SBATCH_GRES=gpu:1 SQUEUE_PARTITION=gpu; pq run --nodes 2 --cpus 2 srun uname -n"
+    )
+    assert sorted(in_batch_job(pq, options, script).split()) == ["cn1", "cn1", "cn2", "cn2"]
+    seen = dict(line.partition("=")[::2] for line in (pq.cwd / "cn2.env").read_text().splitlines())
+    assert not seen.keys() & {"SLURM_MEM_PER_CPU", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES"}
+    assert (seen["SLURM_JOB_PARTITION"], seen["SLURM_NTASKS"]) == ("cpu", "2")
+
+
+def test_without_a_file_local_is_all_of_the_user_s_own_allocation(pq, lab):
+    options = ["--partition=gpu", "--nodes=2", "--ntasks=5", "--gres=gpu:2", "--time=10"]
+    script = (
+        "pq run --nodes 2 --cpus 1 --gpus 2 --ranks-per-node 1 --each-node true >&2; "
+        "pq submit --nodes 3 true || pq worker list --json; pq server stop"
+    )
+    workers = json.loads(in_batch_job(pq, options, script))
+    offers = sorted((w["host"], w["cpus"], w["gpus"], w["batch_id"]) for w in workers)
+    assert offers == [("gn1", 4, 2, "1"), ("gn2", 1, 2, "1")]
+    assert lab.squeue("%i", "all") == [["1"]]
+
+
+def test_a_server_that_outlives_salloc_says_so(pq):
+    salloc = pq.command("salloc", "--nodes=1", "pq", "server", "start")
+    subprocess.run(salloc, env=pq.env, check=True, capture_output=True)
+    job = pq.submit("true")
+    until(lambda: "pq server restart" in pq("why", job).stdout, what="the explanation")

@@ -1,0 +1,107 @@
+"""The slurm backend against the real Slurm, without a server."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from autoalloc.backends.base import Rejected
+from autoalloc.backends.shell import LocalShell
+from autoalloc.backends.slurm import SlurmBackend
+from tests.backends.probe import Site, option
+from tests.support import until
+
+
+@pytest.fixture
+def site(lab, tmp_path):
+    class OnLogin(LocalShell):
+        async def run(self, argv, *, env=None, **options):
+            argv = [*lab.prefix("login"), *argv]
+            return await super().run(argv, env=lab.env | (env or {}), **options)
+
+    return Site(tmp_path, lambda home: SlurmBackend(OnLogin(home)))
+
+
+def slurm(site, size=1, **keys):
+    return site.order("slurm", size, **{"walltime": 600, "cpus": 2} | keys)
+
+
+def test_each_node_gets_one_worker_with_what_was_asked_and_values_stay_text(site, lab):
+    text = site.hostile
+    order = slurm(
+        site,
+        2,
+        partition="gpu",
+        gpus=3,
+        mem=1 << 30,
+        account=text,
+        tags=(text,),
+        extra_args=(f"--comment={text}",),
+        setup="export PROBE_STAYS=1; echo set up on $HOSTNAME",
+        teardown="sleep 2; echo torn down",
+    )
+    batch_id = site.submit(order).batch_id
+    probes = site.probes(2)
+    assert sorted(probe["host"] for probe in probes) == ["gn1", "gn2"]
+    (listed,) = site.list([order])
+    assert (listed.batch_id, listed.state) == (batch_id, "running")
+    for probe in probes:
+        assert (option(probe, "--batch-id"), option(probe, "--tag")) == (batch_id, text)
+        assert int(option(probe, "--ends-at")) == listed.started + 600
+        granted = [probe["env"][f"SLURM_{name}"] for name in ("CPUS_ON_NODE", "MEM_PER_NODE")]
+        assert (*granted, probe["env"]["CUDA_VISIBLE_DEVICES"]) == ("2", "1024", "0,1,2")
+    assert lab("run", "squeue", "-h", "-o", "%k") == f"{text}\n"
+
+    site.cancel(replace(order, token="pq-other"), batch_id)
+    assert lab.squeue("%T") == [["RUNNING"]]
+    site.cancel(order, batch_id)
+    ended = site.ended(order)
+    assert ended.interrupted
+    assert ended.started <= ended.ended <= time.time()
+    site.cancel(order, batch_id)
+    log = site.logs(order)
+    assert "set up on gn2" in log
+    assert log.count("torn down") == 2
+    assert not site.ran_hostile_text()
+
+
+def test_exclusive_nodes_give_all_their_cpus_and_one_failure_spares_the_other_node(site):
+    setup = "[[ $HOSTNAME == gn2 ]] || ls /no/such/module"
+    order = slurm(site, 2, partition="gpu", cpus=None, gpus=4, setup=setup)
+    site.submit(order)
+    assert site.ended(order).reason == "FAILED (NonZeroExitCode)"
+    (probe,) = site.probes(1)
+    assert (probe["env"]["SLURM_CPUS_ON_NODE"], probe["env"]["SLURM_GPUS_ON_NODE"]) == ("8", "4")
+    assert "setup failed on gn1" in site.logs(order)
+
+
+def test_bad_requests_are_told_from_those_that_only_wait(site, lab):
+    for keys, words in [
+        ({"partition": site.hostile}, "Invalid partition name"),
+        ({"constraint": "nope"}, "Invalid feature"),
+        ({"gpus": 1}, "node configuration is not available"),
+        ({"extra_args": ("--bogus",)}, "unrecognized option"),
+    ]:
+        outcome = site.submit(slurm(site, **keys))
+        assert outcome == Rejected(outcome.message, permanent=True)
+        assert words in outcome.message
+    assert not site.ran_hostile_text()
+
+    orders = [slurm(site, partition="short"), slurm(site, 5), slurm(site, partition="stuck")]
+    ids = [site.submit(order).batch_id for order in orders]
+    expected = {
+        ("PartitionTimeLimit", True),
+        ("PartitionNodeLimit", True),
+        ("PartitionDown", False),
+    }
+    until(lambda: {(each.reason, each.hopeless) for each in site.list(orders)} == expected)
+    for order, batch_id in zip(orders, ids, strict=True):
+        site.cancel(order, batch_id)
+    assert {(each.state, each.started) for each in site.list(orders)} == {("ended", None)}
+
+
+def test_hosts_that_were_set_aside_are_avoided_if_slurm_knows_them(site):
+    site.submit(replace(slurm(site), excluded=("cn1", "cn2.site", "cn3")))
+    assert site.probes(1)[0]["host"] == "cn4"
+    site.submit(replace(slurm(site), excluded=("unknown-to-slurm",)))
+    site.probes(2)
