@@ -126,11 +126,10 @@ class Allocator:
         self.dismissed.append(allocation)
         self.changed[allocation] = None
 
-    def hasten(self, now: float) -> None:
-        """Cancel what has been released without waiting for it to end by itself."""
-        for allocation in self.supply.live.values():
-            if allocation.cancel_at not in (None, math.inf):
-                allocation.cancel_at = now
+    def hasten(self, allocation: Allocation, now: float) -> None:
+        """Cancel a released one without waiting for it to end by itself."""
+        if not allocation.canceled:
+            allocation.cancel_at = now
 
     def pause(self, name: str) -> None:
         account = self.supply.account(name)

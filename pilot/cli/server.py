@@ -60,7 +60,7 @@ def status(as_json: bool) -> None:
     """Say where the server runs; exit 3 without one."""
     server = connect().connect()
     if as_json:
-        shown = {key: value for key, value in server.items() if key not in ("epoch", "watching")}
+        shown = {key: value for key, value in server.items() if key not in ("epoch", "dropped")}
         print_json(with_iso_times(shown))
     else:
         since = local_time(server["started"])

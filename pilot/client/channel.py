@@ -194,6 +194,9 @@ class _Link:
             now = time.monotonic()
             if socket in ready and (frame := self.connection.receive()):
                 self._unanswered, self._next_check = 0, now + _CHECK_INTERVAL
+                kind, fields = frame
+                if kind == wire.REPLY and fields[0] == _PING and fields[1]["dropped"]:
+                    raise Lost("This client fell too far behind the server.")
                 return frame
             if self._monitor in ready:
                 raise Lost(f"The connection to the server on {self.access.host} broke.")

@@ -37,7 +37,7 @@ exist is refused, while a range skips its gaps. Every call but `retry` is safe t
 | `stop` | force | None; the server then ends everything and gives up its claim |
 | `leave` | | None; the server gives up its claim and disturbs nothing |
 
-A cursor starts at 0. Pushes stop when the connection is lost, which `ServerInfo.watching` shows.
+A cursor starts at 0. Pushes stop when the connection is lost, or `ServerInfo.dropped`.
 """
 
 from collections.abc import Sequence
@@ -73,7 +73,7 @@ class ServerInfo(TypedDict):
     epoch: int
     port: int
     started: float
-    watching: bool  # whether this connection has ever asked for pushes
+    dropped: bool  # this connection has missed a frame, and gets no more pushes
 
 
 class Submitted(TypedDict):
@@ -144,9 +144,9 @@ class Explanation(TypedDict):
     task: int | None
     state: str
     summary: str
-    queues: Sequence[QueueVerdict]
-    details: Sequence[str]  # each may have several lines
-    hints: Sequence[str]
+    queues: list[QueueVerdict]
+    details: list[str]  # each may have several lines
+    hints: list[str]
 
 
 class WorkerView(TypedDict):

@@ -47,14 +47,19 @@ def latest_claim(folder: Folder) -> Claim | None:
         epoch = max((int(name) for name in os.listdir(folder.claims) if name.isdigit()), default=0)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    if not epoch:
-        return None
-    with open(claim_path(folder, epoch), "rb") as file:
-        try:
+    # A claim is removed only by a later one.
+    return (read_claim(folder, epoch) or latest_claim(folder)) if epoch else None
+
+
+def read_claim(folder: Folder, epoch: int) -> Claim | None:
+    try:
+        with open(claim_path(folder, epoch), "rb") as file:
             fields = json.load(file)
-            return Claim(*(fields[name] for name in Claim._fields))
-        except (ValueError, KeyError, TypeError):
-            return Claim(epoch, "an unknown host", "", 0, None, "")
+        return Claim(*(fields[name] for name in Claim._fields))
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        return Claim(epoch, "an unknown host", "", 0, None, "")
 
 
 def is_over(folder: Folder, claim: Claim) -> bool:

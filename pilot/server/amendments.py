@@ -34,7 +34,7 @@ class Amendments:
         self._events = events
 
     def cancel(self, targets: Sequence[tuple[str, int | None]], now: float) -> int:
-        spans = self._catalog.spans([selector for selector, task in targets if task is None])
+        whole = list(self._catalog.select_unended([job for job, task in targets if task is None]))
         singles: dict[int, list[int]] = {}
         for selector, task in targets:
             if task is not None:
@@ -46,14 +46,10 @@ class Amendments:
         for job_id, tasks in singles.items():
             if job_id in unended:
                 canceled += self._ledger.cancel_tasks(unended[job_id], tasks, now)
-        chosen: list[int] = []
-        for first, last in spans:
-            ids = range(first, last + 1)
-            chosen += ids if len(ids) < len(unended) else [n for n in unended if n in ids]
         # The latest first, so that each is canceled by the user and not for its dependency.
-        for job_id in sorted(chosen, reverse=True):
-            if job_id in unended:
-                canceled += self._ledger.cancel_job(unended[job_id], "user", now)
+        for job in reversed(whole):
+            if job.ended is None:
+                canceled += self._ledger.cancel_job(job, "user", now)
         return canceled
 
     def withdraw(self, job_id: int, tasks: Sequence[int], now: float) -> list[int]:
@@ -66,8 +62,9 @@ class Amendments:
 
     def retry(self, selector: str, now: float) -> int:
         jobs = [job for job in self._catalog.select([selector]) if job.failed or job.canceled]
+        ids = {job.id for job in jobs}
         for job in jobs:
-            self._check_retry(job, {each.id for each in jobs})
+            self._check_retry(job, ids)
         return sum(self._retry(job, now) for job in jobs)
 
     def modify(

@@ -73,6 +73,13 @@ class Catalog:
         spans = self.spans(selectors)
         return (job for first, last in spans for job in self.between(max(first, start), last))
 
+    def select_unended(self, selectors: Sequence[str], start: int = 0) -> Iterator[Job]:
+        chosen: list[int] = []
+        for first, last in self.spans(selectors):
+            ids = range(max(first, start), last + 1)
+            chosen += ids if len(ids) < len(self.unended) else [n for n in self.unended if n in ids]
+        return filter(None, map(self.unended.get, sorted(chosen)))
+
     def spans(self, selectors: Sequence[str]) -> list[tuple[int, int]]:
         """First and last ids: ascending, and apart."""
         merged: list[tuple[int, int]] = []

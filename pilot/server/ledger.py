@@ -79,7 +79,7 @@ class Ledger:
     def enqueue(self, job: Job) -> None:
         self._backlog.add_job(job)
         for task in job.tasks.values():
-            if task.run is None:
+            if task.run is None and task.task_class is None:
                 self._backlog.add_task(task)
 
     def dequeue(self, job: Job) -> None:
@@ -195,7 +195,7 @@ class Ledger:
         self._backlog.remove(task)
         if run := task.run:
             if run.started is not None:
-                outcome = outcome._replace(**placement_of(run), started=run.started)
+                outcome = placed(outcome, run)
             self.detach(task)
             self.kill(run)
         del task.job.tasks[task.id]
@@ -252,13 +252,12 @@ class Ledger:
                 self.enqueue(job)
 
 
-def placement_of(run: Run) -> dict[str, object]:
-    """The fields of an `Outcome` that say where it ran."""
-    return {
-        "alloc": queue_name(run),
-        "batch_id": batch_id(run),
-        "nodes": tuple(slot.worker.profile.host for slot in run.slots),
-    }
+def placed(outcome: Outcome, run: Run) -> Outcome:
+    """With where and since when it runs."""
+    nodes = tuple(slot.worker.profile.host for slot in run.slots)
+    return outcome._replace(
+        alloc=queue_name(run), batch_id=batch_id(run), nodes=nodes, started=run.started
+    )
 
 
 def queue_name(run: Run) -> str | None:

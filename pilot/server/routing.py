@@ -30,6 +30,7 @@ class Router:
         self._pinned_only: set[str] = set()
         self._tests: dict[str, Route] = {}
         self._basis: object = None
+        self._verdicts: dict[Request, str | None] = {}
 
     @property
     def has_workers(self) -> bool:
@@ -38,6 +39,7 @@ class Router:
     def refresh(self) -> bool:
         """Whether any route may have changed."""
         queues = self.config.queues
+        self.forget_verdicts()
         self.offers = {name: self.offer_of(queue) for name, queue in queues.items()}
         beside_batch = any(queue.backend in BATCH_BACKENDS for queue in queues.values())
         superseded = self.config.origin == "machine" and self.has_seen_hand_worker
@@ -118,6 +120,15 @@ class Router:
         """Whether there is no queue for unpinned work by the user's own choice."""
         config = self.config
         return not config.queues or (config.origin == "machine" and self.has_seen_hand_worker)
+
+    def stuck(self, request: Request, now: float) -> str | None:
+        """`unrunnable`, remembered until `forget_verdicts`: listings ask it of every job."""
+        if request not in self._verdicts:
+            self._verdicts[request] = self.unrunnable(request, now)
+        return self._verdicts[request]
+
+    def forget_verdicts(self) -> None:
+        self._verdicts.clear()
 
     def unrunnable(self, request: Request, now: float) -> str | None:
         """Why no queue and no live worker could ever run the request, if that is so."""

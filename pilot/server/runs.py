@@ -15,6 +15,7 @@ from pilot.server.routing import Standing
 from pilot.server.slots import Run, Slot
 from pilot.server.workers import Worker
 
+_WORTH_SAVING = 10.0  # seconds of use; less is saved with the next change to its allocation
 _MOST_DEFINED = 256  # templates that a worker keeps
 
 
@@ -165,6 +166,8 @@ class Runs:
             if allocation := slot.worker.pool.allocation:
                 allocation.usage.node_seconds += ended.duration * slot.node_share
                 allocation.usage.gpu_seconds += ended.duration * slot.gpus
+                if ended.duration > _WORTH_SAVING:
+                    self._allocator.changed[allocation] = None
             if not slot.runs:
                 self._close_slot(slot, now)
         if first.runs:

@@ -96,6 +96,10 @@ class Archive:
         row = self._query("SELECT id, body FROM workers WHERE uid = ?", self._pack(uid)).fetchone()
         return row and (row[0], read(WorkerRecord, unpack(row[1])))
 
+    def worker(self, worker: int) -> WorkerRecord:
+        (body,) = self._query("SELECT body FROM workers WHERE id = ?", worker).fetchone()
+        return read(WorkerRecord, unpack(body))
+
     def last_worker(self) -> int:
         return self._number("SELECT max(id) FROM workers") or 0
 

@@ -4,9 +4,12 @@ To change the format: raise `FORMAT_VERSION`, add a migration from the previous 
 sample of the new version to the tests. Samples of older versions stay as they are.
 """
 
+import errno
+import fcntl
 import os
 import sqlite3
 from collections.abc import Callable
+from urllib.parse import quote
 
 from pilot.model.errors import Refused
 
@@ -44,15 +47,15 @@ class Damaged(Exception):
     """The file is not a store that can be trusted."""
 
 
-def connect(path: str) -> sqlite3.Connection:
+def connect(path: str, known_as: str | None = None) -> sqlite3.Connection:
     """Opens an existing store, in the current format."""
-    database = sqlite3.connect(path, isolation_level=None)
+    database = _open(path)
     try:
         # An exclusive lock spares WAL its shared memory, which network file systems lack.
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise Damaged("it is empty, or not one of pq's stores")
-        _migrate(database, path)
+        _migrate(database, known_as or path)
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")
         database.execute("PRAGMA journal_size_limit = 67108864")
@@ -63,16 +66,26 @@ def connect(path: str) -> sqlite3.Connection:
 
 
 def create(path: str) -> None:
-    """Whole or not at all, so that an empty file is always a sign of damage."""
-    draft = f"{path}.draft"
-    os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
-    database = sqlite3.connect(draft, isolation_level=None)
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    database = _open(path)
     try:
         database.execute("PRAGMA journal_mode = OFF")
         _create_tables(database)
     finally:
         database.close()
-    os.replace(draft, path)
+
+
+def _open(path: str) -> sqlite3.Connection:
+    """Locks only keep other programs out, so a file system without them will do."""
+    options = "mode=rw"
+    with open(path, "r+b") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1)
+        except OSError as error:
+            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                options += "&vfs=unix-none"
+    address = f"file:{quote(os.fsencode(path))}?{options}"
+    return sqlite3.connect(address, isolation_level=None, uri=True)
 
 
 def in_memory() -> sqlite3.Connection:

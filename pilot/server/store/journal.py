@@ -1,5 +1,6 @@
 """Writes, gathered into one transaction per turn of the server."""
 
+import os
 import sqlite3
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from pilot.server.store import records
 _INLINE_VALUE = 512  # larger ones would make the outcomes' tree slow to search
 _KEPT_EVENTS = 200_000
 _KEPT_SUBMISSIONS = 100_000
+_PROBE_BYTES = 1 << 17
 _CHUNK_ENTRIES = 512
 _CHUNK_BYTES = 1 << 20
 
@@ -41,6 +43,7 @@ class Journal:
     """Nothing is on disk until `commit` returns. Any call may raise `sqlite3.Error`."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
+        self.commits = 0
         self._database = database
         self._rows: dict[str, list[tuple[Any, ...]]] = {name: [] for name in _STATEMENTS}
         self.pack = msgpack.Packer(unicode_errors="surrogateescape").pack
@@ -133,6 +136,12 @@ class Journal:
         self._flush()
         if self._database.in_transaction:
             self._database.execute("COMMIT")
+            self.commits += 1
+
+    def probe(self) -> None:
+        """Commits enough to show that ordinary turns would fit on the disk."""
+        self.put_meta("probe", os.urandom(_PROBE_BYTES))
+        self.commit()
 
     def roll_back(self) -> None:
         for rows in self._rows.values():

@@ -1,0 +1,38 @@
+"""A server in the background. See `pilot.client.launch`, which reads its one word."""
+
+import os
+import sys
+
+from pilot.model.errors import PilotError, Refused
+from pilot.protocol.claims import standing_claim
+from pilot.protocol.folder import Folder
+from pilot.protocol.startup import Options, Outcome
+from pilot.server.log import log
+
+
+def _answer(text: str) -> None:
+    """Only the first reaches the starter, who may have been interrupted."""
+    try:
+        os.write(1, text.encode(errors="backslashreplace"))
+    except OSError:
+        log("Whoever started this server is no longer waiting for it.")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _main(folder: Folder, options: Options) -> None:
+    if not options.takeover and standing_claim(folder):  # before the slow imports
+        _answer(Outcome.TAKEN)
+        return
+    from pilot.server.main import serve
+
+    try:
+        if not serve(folder, options, lambda: _answer(Outcome.LISTENING)):
+            _answer(Outcome.TAKEN)
+    except PilotError as error:
+        log(str(error))
+        _answer(f"{Outcome.REFUSED if isinstance(error, Refused) else Outcome.FAILED} {error}")
+
+
+if not os.fork():  # so that the starter has no child to reap
+    _main(Folder(sys.argv[1]), Options.from_text(sys.argv[2]))
+os._exit(0)  # a thread may still be waiting on a batch command

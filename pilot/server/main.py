@@ -1,0 +1,198 @@
+"""Starts a server in this process, and sees it to its end."""
+
+import contextlib
+import errno
+import gc
+import os
+import resource
+import signal
+import sqlite3
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from autoalloc.backends.base import Home
+from pilot.model.config import Config
+from pilot.model.errors import PilotError, Refused, ServerUnavailable
+from pilot.protocol.access import Access
+from pilot.protocol.calls import ServerInfo
+from pilot.protocol.claims import standing_claim
+from pilot.protocol.folder import Folder
+from pilot.protocol.listener import Listener
+from pilot.protocol.startup import Options, pq_python
+from pilot.queuefile.parse import parse_config
+from pilot.queuefile.source import load_config, read_queue_file, remember
+from pilot.server.clock import Clock
+from pilot.server.errands import Errands
+from pilot.server.log import log, log_exception
+from pilot.server.machine import ServerMachine
+from pilot.server.ownership import Ownership, last_address
+from pilot.server.shell import Shell
+from pilot.server.store import files
+from pilot.server.store import format as store_format
+from pilot.server.store.journal import Journal
+from pilot.version import VERSION
+
+_MOST_DESCRIPTORS = 65536  # one per worker
+
+
+def serve(folder: Folder, options: Options, on_listening: Callable[[], None]) -> bool:
+    """False at once if another server holds the folder."""
+    folder.create()
+    try:
+        if not options.takeover and standing_claim(folder):
+            return False
+        text = read_queue_file(options.config) if options.config else None
+        config = load_config(folder) if text is None else parse_config(text, options.config or "")
+        ownership = Ownership.take(folder, options.takeover)
+        if ownership is None:
+            return False
+        with contextlib.ExitStack() as stack:
+            stack.callback(ownership.release)
+            server = _Server(ownership, stack)
+            if not server.open(config, options):
+                return False
+            if text is not None:
+                remember(folder, text, options.config)
+            server.run(on_listening)
+    except OSError as error:
+        where = error.filename or folder.path
+        raise ServerUnavailable(f"The server cannot use {where}: {error.strerror}.") from None
+    return True
+
+
+class _Server:
+    """Owns the process's resources, and is the machine's `Surroundings`."""
+
+    def __init__(self, ownership: Ownership, stack: contextlib.ExitStack) -> None:
+        self._ownership, self._folder, self._stack = ownership, ownership.folder, stack
+        self._clock = Clock()
+
+    def open(self, config: Config, options: Options) -> bool:
+        _tune_process()
+        keys, claim = self._ownership.keys(), self._ownership.claim
+        self._listener = self._listen(keys, config, options)
+        self._stack.callback(self._listener.close)
+        info: ServerInfo = {
+            "host": claim.host,
+            "pid": claim.pid,
+            "version": VERSION,
+            "epoch": claim.epoch,
+            "port": self._listener.port,
+            "started": self._clock.now(),
+            "dropped": False,
+        }
+        self._access = Access(
+            *(keys["server_public"], keys["client_public"], keys["client_secret"]),
+            *(claim.host, tuple(self._listener.addresses), self._listener.port, claim.epoch),
+        )
+        try:
+            path = self._ownership.store_path()
+            if path is None:
+                return False
+            journal = Journal(store_format.connect(path))
+            self._stack.callback(_close_quietly, journal)
+            self._machine = ServerMachine(journal, info, config, self, self._clock.now())
+        except (PilotError, OSError):
+            raise
+        except Exception as error:  # rows that make no sense fail in many ways
+            log_exception(error)
+            is_passing = isinstance(error, sqlite3.OperationalError) and _is_passing(error)
+            raise (ServerUnavailable if is_passing else Refused)(
+                self._unwritable(error) if is_passing else self._damaged(error)
+            ) from None
+        return True
+
+    def run(self, on_listening: Callable[[], None]) -> None:
+        access, listener = self._access, self._listener
+        address = (listener.addresses[0], listener.port)
+        home = Home(Path(self._folder.path), pq_python("pilot"), address, self._access_text)
+        errands = Errands(home, self._clock)
+
+        def leave(*_: object) -> None:
+            self._machine.leave()
+            errands.ring()
+
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, leave)
+        if self._ownership.is_superseded():
+            raise ServerUnavailable("Another server has just taken the folder over.")
+        self._ownership.publish(access)
+        log(f"pq {VERSION} listens on {access.host}, port {access.port}, as pid {os.getpid()}.")
+        gc.freeze()
+        on_listening()
+        if Shell(self._machine, listener, self._ownership, errands, self._clock).run():
+            errands.close()
+            log("Stopped." if self._machine.is_stopping else "Left; workers and tasks carry on.")
+        else:
+            log("Another server has taken over, or the folder is gone.")
+            os._exit(0)  # without another write, or a word to any peer
+
+    def adopt_queue_file(self, text: str, path: str | None) -> Config:
+        config = parse_config(text, path or "the queues")
+        try:
+            remember(self._folder, text, path)
+        except OSError as error:
+            raise ServerUnavailable(
+                f"Cannot write in {self._folder.path}: {error.strerror}. The queues are unchanged."
+            ) from None
+        return config
+
+    def describe_failure(self, error: Exception) -> str:
+        if isinstance(error, sqlite3.OperationalError):
+            message = self._unwritable(error)
+        elif type(error) is sqlite3.DatabaseError:
+            message = self._damaged(error)
+        else:
+            log_exception(error)
+            return f"The server met a fault of its own, and changed nothing. See {self._folder.log}."
+        log(message)
+        return message
+
+    def log(self, text: str) -> None:
+        log(text)
+
+    def _unwritable(self, error: Exception) -> str:
+        return (
+            f"The server cannot write its store in {self._folder.path} ({error}), so it accepts no "
+            "change. Free some space or quota there; nothing that it has accepted is lost."
+        )
+
+    def _damaged(self, error: Exception) -> str:
+        path = files.current(self._folder)
+        return (
+            f"The store {path} is damaged ({error}), and was left as it is. Put back a copy of it, "
+            f"or start without the old jobs by moving {path}* to another folder. Allocations that "
+            "it knew are named pq-* in the batch system, and end by themselves once idle."
+        )
+
+    def _listen(self, keys: dict[str, str], config: Config, options: Options) -> Listener:
+        host = options.host or os.environ.get("PQ_HOST") or config.server.host
+        port, last = options.port or config.server.port, last_address(self._folder)
+        # The last port again, if it is free: access files that were handed out name it.
+        for choice in [port] if port else [last.port if last else 0, 0]:
+            try:
+                return Listener(keys["server_secret"], keys["client_public"], host, choice)
+            except OSError as error:
+                failure = error
+        place = (host or "this host") + (f", port {port}" if port else "")
+        taken = failure.errno == errno.EADDRINUSE
+        advice = "another --port" if taken else "an address of this host with --host or $PQ_HOST"
+        raise Refused(f"Cannot listen on {place}: {failure.strerror}. Give {advice}.")
+
+    def _access_text(self, addresses: Sequence[str], port: int) -> str:
+        return self._access._replace(host="", addresses=tuple(addresses), port=port).to_text()
+
+
+def _is_passing(error: sqlite3.OperationalError) -> bool:
+    return any(word in str(error) for word in ("full", "I/O", "locked", "readonly", "unable to open"))
+
+
+def _close_quietly(journal: Journal) -> None:
+    with contextlib.suppress(sqlite3.Error):  # what was committed is in the log either way
+        journal.close()
+
+
+def _tune_process() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
+    gc.set_threshold(50_000, 20, 100)  # collections during bulk work would find nothing

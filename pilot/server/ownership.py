@@ -1,0 +1,119 @@
+"""One server per folder: claiming it, opening its store, and noticing a successor.
+
+A successor claims first and copies the store afterwards; a server commits first and looks for a
+successor afterwards. So whatever a server has acknowledged is in the successor's copy.
+"""
+
+import contextlib
+import json
+import os
+import time
+
+import zmq
+
+from pilot.model.errors import Refused
+from pilot.protocol.access import Access, read_access_file
+from pilot.protocol.claims import Claim, claim_path, is_over, latest_claim, read_claim, release_path
+from pilot.protocol.folder import Folder, write_private
+from pilot.server.store import files
+
+_KEY_NAMES = ("server_public", "server_secret", "client_public", "client_secret")
+
+
+class Ownership:
+    def __init__(self, folder: Folder, claim: Claim) -> None:
+        self.folder = folder
+        self.claim = claim
+
+    @classmethod
+    def take(cls, folder: Folder, takeover: bool) -> "Ownership | None":
+        """None if another server holds the folder, or has just been quicker."""
+        latest = latest_claim(folder)
+        if latest and not takeover and not is_over(folder, latest):
+            return None
+        # Workers refuse an epoch below one they have seen, even if the claims were deleted.
+        last = last_address(folder)
+        claim = Claim.of_this_process(max(latest.epoch if latest else 0, last.epoch if last else 0) + 1)
+        if latest_claim(folder) != latest:
+            return None
+        try:
+            text = json.dumps(claim._asdict())
+            write_private(claim_path(folder, claim.epoch), text.encode(), replace=False)
+        except FileExistsError:
+            return None
+        ownership = cls(folder, claim)
+        return None if ownership.is_superseded() else ownership
+
+    def is_superseded(self) -> bool:
+        """Also if the folder is gone. Blocks while the file system cannot tell."""
+        while True:
+            try:
+                names = os.listdir(self.folder.claims)
+            except (FileNotFoundError, NotADirectoryError):
+                return True
+            except OSError:
+                time.sleep(1)
+            else:
+                epochs = (int(name) for name in names if name.isdigit())
+                return max(epochs, default=0) != self.claim.epoch
+
+    def store_path(self) -> str | None:
+        """A store that no earlier server can still write to; None if this one is superseded."""
+        earlier = [
+            epoch
+            for epoch in map(int, filter(str.isdigit, os.listdir(self.folder.claims)))
+            if epoch < self.claim.epoch
+        ]
+        claims = filter(None, (read_claim(self.folder, epoch) for epoch in earlier))
+        is_contested = any(not is_over(self.folder, claim) for claim in claims)
+        while not self.is_superseded():
+            path = files.current(self.folder)
+            try:
+                if path is None:
+                    path = files.create(self.folder)
+                elif is_contested:
+                    path = files.move_to_copy(self.folder, path)
+            except FileExistsError:
+                continue
+            for epoch in earlier:
+                for old in (claim_path(self.folder, epoch), release_path(self.folder, epoch)):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(old)
+            return path
+        return None
+
+    def keys(self) -> dict[str, str]:
+        path = self.folder.keys
+        if not os.path.exists(path):
+            fresh = (key.decode() for _ in range(2) for key in zmq.curve_keypair())
+            with contextlib.suppress(FileExistsError):
+                text = json.dumps(dict(zip(_KEY_NAMES, fresh, strict=True)))
+                write_private(path, text.encode(), replace=False)
+        try:
+            with open(path, "rb") as file:
+                stored = json.load(file)
+            keys = {name: stored[name] for name in _KEY_NAMES}
+            for side in ("server", "client"):
+                secret, public = keys[f"{side}_secret"], keys[f"{side}_public"]
+                if len(secret) != 40 or zmq.curve_public(secret.encode()).decode() != public:
+                    raise ValueError
+        except (ValueError, KeyError, TypeError, AttributeError, zmq.ZMQError):
+            raise Refused(
+                f"{path} is damaged. Delete it to get new keys; access files must then be made anew."
+            ) from None
+        return keys
+
+    def publish(self, access: Access) -> None:
+        write_private(self.folder.address, access.to_text().encode())
+
+    def release(self) -> None:
+        """An empty file, which even a full disk tends to allow."""
+        with contextlib.suppress(OSError):
+            os.close(os.open(release_path(self.folder, self.claim.epoch), os.O_CREAT, 0o600))
+
+
+def last_address(folder: Folder) -> Access | None:
+    try:
+        return read_access_file(folder.address)
+    except Refused:
+        return None

@@ -1,0 +1,44 @@
+"""`pq server stop`: workers end their tasks, which will run again; then allocations are canceled."""
+
+from dataclasses import replace
+
+from pilot.server.state import State
+
+_WHY = "the server was stopped"
+_WORKERS_PATIENCE = 15.0  # tasks get ten seconds' grace
+_PATIENCE = 30.0
+_TEARDOWN_PATIENCE = 90.0
+_POLL = 2.0
+
+
+class Shutdown:
+    def __init__(self, now: float) -> None:
+        self._began = now
+        self._state: State | None = None
+
+    def advance(self, state: State, now: float) -> bool:
+        """Whether it is over. What could not be canceled is left to the next server."""
+        if state is not self._state:
+            self._begin(state, now)
+        age, live = now - self._began, list(state.supply.live.values())
+        for worker in list(state.fleet.workers.values()) if age >= _WORKERS_PATIENCE else ():
+            state.links.lose(worker, _WHY, now)
+        for allocation in live:
+            if not allocation.workers and not (allocation.joined and allocation.queue.teardown):
+                state.allocator.hasten(allocation, now)
+        state.allocator.tick(now)
+        tears_down = any(allocation.queue.teardown for allocation in live)
+        out_of_time = age >= (_TEARDOWN_PATIENCE if tears_down else _PATIENCE)
+        return out_of_time or not (live or state.fleet.workers)
+
+    def _begin(self, state: State, now: float) -> None:
+        self._state = state
+        state.outcomes.is_stopping = state.buyer.is_closed = True
+        state.links.closed = _WHY
+        settings = state.supply.settings
+        settings = replace(settings, poll_interval=min(settings.poll_interval, _POLL))
+        state.allocator.configure(state.supply.queues, settings, now)
+        for worker in state.fleet.workers.values():
+            state.fleet.stop(worker, _WHY)
+        for allocation in state.supply.live.values():
+            state.allocator.release(allocation, _WHY, now)

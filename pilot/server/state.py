@@ -1,0 +1,52 @@
+"""All that a server knows, wired together. Each part depends only on those above it."""
+
+import os
+
+from autoalloc.allocator import Allocator
+from pilot.server.amendments import Amendments
+from pilot.server.backlog import Backlog
+from pilot.server.buying import Buyer
+from pilot.server.catalog import Catalog
+from pilot.server.events import Events
+from pilot.server.fleet import Fleet
+from pilot.server.health import Health
+from pilot.server.intake import Intake
+from pilot.server.ledger import Ledger
+from pilot.server.links import Links
+from pilot.server.outcomes import Outcomes
+from pilot.server.placement import Placer
+from pilot.server.routing import Router
+from pilot.server.runs import Runs
+from pilot.server.store.archive import Archive
+from pilot.server.store.journal import Journal
+from pilot.server.workers import Kind, Traits
+
+
+class State:
+    """Empty until `recovery.restore` has filled it from the store."""
+
+    def __init__(self, journal: Journal, epoch: int, last_run: int) -> None:
+        self.journal = journal
+        self.archive = archive = Archive(journal)
+        self.store_id: str = archive.meta("store_id", "")
+        if not self.store_id:
+            self.store_id = os.urandom(8).hex()
+            journal.put_meta("store_id", self.store_id)
+        kinds: dict[Traits, Kind] = {}
+        self.events = events = Events(journal, archive)
+        self.catalog = catalog = Catalog(journal, archive)
+        self.allocator = allocator = Allocator(self.store_id)
+        self.supply = allocator.supply
+        self.router = router = Router(allocator.supply, kinds)
+        self.backlog = backlog = Backlog(router, kinds)
+        self.fleet = fleet = Fleet(journal, backlog, kinds)
+        self.ledger = ledger = Ledger(journal, archive, catalog, backlog, events)
+        self.outcomes = outcomes = Outcomes(ledger, Health(fleet, allocator, events), events)
+        self.runs = runs = Runs(
+            catalog, ledger, backlog, fleet, allocator, outcomes, events, last_run
+        )
+        self.placer = Placer(backlog, fleet, runs)
+        self.links = Links(archive, fleet, runs, allocator, events, (epoch, self.store_id))
+        self.buyer = Buyer(journal, allocator, router, backlog, fleet, events)
+        self.intake = intake = Intake(journal, archive, catalog, ledger, backlog, router, events)
+        self.amendments = Amendments(journal, archive, catalog, ledger, intake, runs, events)

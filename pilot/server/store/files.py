@@ -1,0 +1,102 @@
+"""The store's files. The one with the highest number counts; a takeover moves on to the next."""
+
+import contextlib
+import os
+import re
+import shutil
+import sqlite3
+
+from pilot.protocol.folder import Folder, sync_folder
+from pilot.server.store import format as store_format
+
+_SUFFIXES = ("", "-wal")
+
+
+def current(folder: Folder) -> str | None:
+    numbers = _numbers(folder, r"store-(\d+)\.db")
+    return _path(folder, max(numbers)) if numbers else None
+
+
+def create(folder: Folder) -> str:
+    draft = _draft(folder)
+    try:
+        store_format.create(draft)
+        return _publish(folder, draft, _next_number(folder))
+    finally:
+        _remove(draft)
+
+
+def move_to_copy(folder: Folder, path: str) -> str:
+    """Leaves the old files to a server that may still wake up and write to them.
+
+    Raises `FileExistsError` if another process has made a newer store meanwhile.
+    """
+    number, draft = _next_number(folder), _draft(folder)
+    try:
+        if current(folder) != path:
+            raise FileExistsError(path)
+        while not _copy_at_rest(path, draft):
+            _remove(draft)
+        with contextlib.closing(store_format.connect(draft, known_as=path)) as database:
+            (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
+            if verdict != "ok":
+                raise sqlite3.DatabaseError(verdict)
+        copy = _publish(folder, draft, number)
+    finally:
+        _remove(draft)
+    _remove(path)
+    return copy
+
+
+def _copy_at_rest(path: str, draft: str) -> bool:
+    """False if the files changed meanwhile. The old server stops after one more commit."""
+    before = _stamps(path)
+    for suffix in _SUFFIXES:
+        with contextlib.suppress(FileNotFoundError), open(path + suffix, "rb") as source:
+            with open(os.open(draft + suffix, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as target:
+                shutil.copyfileobj(source, target)
+                target.flush()
+                os.fsync(target.fileno())
+    return before == _stamps(path)
+
+
+def _stamps(path: str) -> list[tuple[int, int]]:
+    stamps = []
+    for suffix in _SUFFIXES:
+        # Opening makes NFS ask its server, where a bare stat may be answered from a cache.
+        with contextlib.suppress(FileNotFoundError), open(path + suffix, "rb") as file:
+            found = os.fstat(file.fileno())
+            stamps.append((found.st_size, found.st_mtime_ns))
+    return stamps
+
+
+def _publish(folder: Folder, draft: str, number: int) -> str:
+    """Whole or not at all, so that an empty file is always a sign of damage."""
+    path = _path(folder, number)
+    os.link(draft, path)
+    sync_folder(folder.path)
+    return path
+
+
+def _next_number(folder: Folder) -> int:
+    """Past that of any log left behind, which SQLite would replay into a new store."""
+    return max(_numbers(folder, r"store-(\d+)\.db.*"), default=0) + 1
+
+
+def _numbers(folder: Folder, pattern: str) -> list[int]:
+    matches = (re.fullmatch(pattern, name, re.ASCII) for name in os.listdir(folder.path))
+    return [int(match[1]) for match in matches if match]
+
+
+def _path(folder: Folder, number: int) -> str:
+    return f"{folder.path}/store-{number}.db"
+
+
+def _draft(folder: Folder) -> str:
+    return f"{folder.path}/.draft-{os.urandom(8).hex()}"
+
+
+def _remove(path: str) -> None:
+    for suffix in _SUFFIXES:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path + suffix)

@@ -1,0 +1,1 @@
+"""What clients are shown. Nothing here changes the state."""

@@ -1,0 +1,188 @@
+"""Why a task has not started, worker by worker and queue by queue, and what would change that."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from autoalloc.allocation import FAILED, SUBMITTING, UNKNOWN, Allocation, Route
+from pilot.model.matching import Request, mismatches
+from pilot.model.units import counted, format_duration
+from pilot.protocol.calls import Explanation
+from pilot.server.backlog import TaskClass
+from pilot.server.eligibility import has_time, may_start
+from pilot.server.jobs import Job, Task
+from pilot.server.routing import Standing, first_label
+from pilot.server.state import State
+from pilot.server.workers import Worker
+
+_MOST_NAMED = 5
+
+
+def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation, now: float) -> str:
+    """Adds to `answer`, and returns the summary's words after its subject."""
+    template = job.template.value
+    task_class = task.task_class if task else job.task_class
+    if task and task.run:
+        return f"is next in line on {task.run.slots[0].worker.label}, behind a short task."
+    if task_class is None:
+        return _dependency(state, job, answer, now)
+    if task_class.headroom <= 0:
+        return f"is held by --max-parallel {template.max_parallel}: that many tasks are running."
+    request = task_class.request
+    _explain_queues(state, job, request, task_class.routes, answer, now)
+    hindrances = _hindrances(state, task_class, now)
+    answer["details"] += hindrances
+    if stuck := state.router.stuck(request, now):
+        return f"cannot run at present: {stuck.partition(':')[0].rstrip('.')}."
+    if task_class.standing:
+        return "is in line for room on the live workers."
+    if task_class.routes:
+        return "needs an allocation."
+    answer["hints"].append("Start a worker that fits with `pq worker start`.")
+    return "needs a worker: " + ("none of those there can take it." if hindrances else "none runs.")
+
+
+def _dependency(state: State, job: Job, answer: Explanation, now: float) -> str:
+    ids = sorted({*job.record.after, *job.record.after_any})
+    parents = list(filter(None, map(state.catalog.unended.get, ids)))
+    named = ", ".join(f"job {each.id} ({each.state})" for each in parents[:_MOST_NAMED])
+    more = f" and {len(parents) - _MOST_NAMED:,} more" if len(parents) > _MOST_NAMED else ""
+    if stuck := state.router.stuck(job.template.value.request, now):
+        answer["details"].append(f"Besides, {stuck}")
+    answer["hints"] += [f"See `pq why {each.id}`." for each in parents[:1]]
+    return f"is held by a dependency: it comes after {named}{more}."
+
+
+def _explain_queues(
+    state: State,
+    job: Job,
+    request: Request,
+    routes: Sequence[Route],
+    answer: Explanation,
+    now: float,
+) -> None:
+    router, queues, sizes = state.router, state.supply.queues, dict(routes)
+    for name in dict.fromkeys([*sizes, *request.allocs, *queues]):
+        if name in sizes:
+            reason = "\n".join(_purchase(state, (name, sizes[name]), routes, now))
+        elif name in queues:
+            reason = router.why_not(request, name) or ""
+        elif queues and not any(name in traits.names for traits in state.fleet.kinds):
+            reason = "no such queue: it was removed, or has not been loaded"
+        else:
+            continue
+        answer["queues"].append({"name": name, "reason": reason})
+    for name in sizes:
+        if state.supply.account(name).paused:
+            answer["hints"].append(f"`pq alloc resume {shlex.quote(name)}` lets {name} buy again.")
+    others = [n for n in queues if n not in sizes and not mismatches(request, router.offers[n])]
+    if others:
+        answer["hints"].append(
+            f"It would also fit {', '.join(others[:_MOST_NAMED])}. To move it: "
+            f"`pq modify {job.id} --alloc {shlex.quote(others[0])}`."
+        )
+    elif queues and not routes:
+        answer["hints"].append(
+            f"Add a queue that fits and run `pq alloc load`, or `pq cancel {job.id}`."
+        )
+
+
+def _purchase(state: State, route: Route, routes: Sequence[Route], now: float) -> Iterator[str]:
+    supply, queue = state.supply, state.supply.queues.get(route[0])
+    grace = supply.settings.startup_grace
+    coming = [a for a in supply.live.values() if a.route == route and a.is_coming(now, grace)]
+    yield from (_arrival(allocation, now) for allocation in coming[:_MOST_NAMED])
+    if queue is None:
+        return
+    account = supply.account(queue.name)
+    if trouble := state.allocator.site_trouble.get(queue.site):
+        yield f"the last listing failed: {trouble}"
+    if account.strikes and not account.paused:
+        failed = [a for a in supply.past if a.queue.name == queue.name and a.state == FAILED]
+        yield from (f"{a.order.id} ran no task; see `pq alloc logs {a.order.id}`" for a in failed[-1:])
+    if obstacle := supply.obstacle(queue, route[1], now):
+        yield obstacle
+    elif (share := state.allocator.plan.underused.get(route)) is not None:
+        yield (
+            f"the waiting work fills {share:.0%} of an allocation, below its min_utilization of "
+            f"{queue.min_utilization:.0%}; that lapses after {format_duration(queue.hedge_after)}"
+        )
+    elif coming:
+        return
+    elif route not in state.allocator.plan.wanted and state.fleet.workers:
+        yield "buys nothing for now, as the live workers should soon take the task"
+    elif route != routes[0]:
+        yield "buys if the queues before it cannot, or have pended past their hedge_after"
+    else:
+        yield f"is about to buy {counted(route[1], 'node')}"
+
+
+def _arrival(allocation: Allocation, now: float) -> str:
+    name = allocation.order.id
+    if allocation.batch_id:
+        name += f" (batch id {allocation.batch_id})"
+    if allocation.state == SUBMITTING:
+        return f"{name} is being submitted"
+    if allocation.state == UNKNOWN:
+        return f"{name} may or may not have been queued, which pq is finding out: {allocation.reason}"
+    if allocation.started is not None:
+        workers = counted(allocation.order.nodes, "worker")
+        return f"{name} is starting: {allocation.joined} of {workers} have joined"
+    text = f"{name} has been pending for {format_duration(now - allocation.submitted)}"
+    if allocation.reason:
+        text += f": {allocation.reason}"
+    if allocation.hopeless:
+        text += "; waiting will not cure that"
+    elif allocation.estimated_start and allocation.estimated_start > now:
+        text += f"; estimated to start in {format_duration(allocation.estimated_start - now)}"
+    return text
+
+
+def _hindrances(state: State, task_class: TaskClass, now: float) -> list[str]:
+    groups: dict[str, list[Worker]] = defaultdict(list)
+    for kind in task_class.standing:
+        for worker in kind.workers.values():
+            groups[_hindrance(task_class, worker, now)].append(worker)
+    lines = [
+        (f"{len(workers):,} workers" if len(workers) > 1 else workers[0].label) + f": {hindrance}"
+        for hindrance, workers in groups.items()
+    ]
+    unfit = [
+        kind
+        for kind in state.fleet.kinds.values()
+        if kind.traits.route is None and kind not in task_class.standing
+    ]
+    lines += [
+        f"{first_label(kind)}: {state.router.why_not_kind(task_class.request, kind, now)}"
+        for kind in unfit[:_MOST_NAMED]
+    ]
+    return [f"{line[0].upper()}{line[1:]}." for line in lines[: 2 * _MOST_NAMED]]
+
+
+def _hindrance(task_class: TaskClass, worker: Worker, now: float) -> str:
+    request, pool = task_class.request, worker.pool
+    if not worker.is_usable:
+        return {
+            "suspect": "not heard from lately",
+            "set_aside": f"set aside, as {worker.set_aside}",
+            "running": "still ending superseded attempts",
+        }.get(worker.state, worker.state)
+    if not has_time(task_class, worker, now):
+        return "too little walltime left"
+    if len(pool.workers) < request.nodes:
+        return f"in a group of {len(pool.workers)}, and the task needs {request.nodes} nodes"
+    if not worker.room.fits(request):
+        is_ours = pool.reservation and pool.reservation.task_class is task_class
+        return "busy with other tasks" + (", and reserved for this one" if is_ours else "")
+    if not may_start(task_class, worker, now):
+        if task_class.standing[worker.kind] is Standing.GUEST:
+            return "backfill starts only while the allocation's own tasks run"
+        if task_class.limited and task_class.limited.template.value.max_per_node:
+            return f"at the job's --max-per-node {task_class.limited.template.value.max_per_node}"
+        return "the last attempt failed there, and another node can take the retry"
+    if (reservation := pool.reservation) and not reservation.admits(task_class, worker, now):
+        return (
+            f"reserved for job {reservation.task_class.first_job}; "
+            "only tasks whose --time ends before its start slip in"
+        )
+    return "free, but the task needs more nodes at once" if request.nodes > 1 else "free"
