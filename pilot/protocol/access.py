@@ -40,15 +40,20 @@ def is_loopback(address: str) -> bool:
 def read_access_file(path: str) -> Access:
     try:
         with open(path, "rb") as file:
-            fields = json.loads(decode_text(file.read()))
+            return parse_access(file.read(), path)
+    except OSError as error:
+        raise Refused(f"Cannot read the access file {path}: {error.strerror}.") from None
+
+
+def parse_access(data: bytes, source: str) -> Access:
+    try:
+        fields = json.loads(decode_text(data))
         access = Access(*(fields[name] for name in Access._fields))
         if not _is_whole(access):
             raise ValueError
-    except OSError as error:
-        raise Refused(f"Cannot read the access file {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise Refused(
-            f"{path} is not an access file. Make one with `pq server access > FILE`."
+            f"{source} is not an access file. Make one with `pq server access > FILE`."
         ) from None
     return access._replace(addresses=tuple(access.addresses))
 

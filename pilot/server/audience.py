@@ -129,7 +129,10 @@ class Audience:
         for poll in polls:
             if poll.cursor < state.events.last or now >= poll.deadline:
                 rows, cursor = state.events.after(poll.cursor)
-                yield poll.route, wire.encode(wire.REPLY, poll.call, {"rows": rows, "cursor": cursor})
+                yield (
+                    poll.route,
+                    wire.encode(wire.REPLY, poll.call, {"rows": rows, "cursor": cursor}),
+                )
             else:
                 self._polls.append(poll)
 

@@ -40,8 +40,8 @@ class Buyer:
         self._last_plan = self._usage_saved = 0.0
 
     def note_restored(self) -> None:
-        for each in (*self._supply.live.values(), *self._supply.accounts.values()):
-            self._announced[each] = _state_of(each)
+        for known in self._supply.live, self._supply.accounts:
+            self._announced.update((each, _state_of(each)) for each in known.values())
 
     def configure(self, config: Config, now: float) -> None:
         server = config.server
@@ -106,10 +106,9 @@ class Buyer:
         if isinstance(each, Account):
             if state != self._announced.get(each, "active"):
                 self._events.add((now, "queue_changed", each.name, state, each.paused))
-        elif each.is_live or each in self._announced:
-            if state != self._announced.get(each):
-                event = (each.order.id, state, each.batch_id, each.reason)
-                self._events.add((now, "allocation_changed", *event))
+        elif state != self._announced.get(each, None if each.is_live else state):
+            event = (each.order.id, state, each.batch_id, each.reason)
+            self._events.add((now, "allocation_changed", *event))
         if isinstance(each, Account) or each.is_live:
             self._announced[each] = state
         else:

@@ -1,4 +1,4 @@
-"""Answers clients. `pilot.protocol.calls` describes each call; the annotations check its arguments."""
+"""Answers the calls that `pilot.protocol.calls` describes. Annotations check their arguments."""
 
 import typing
 from collections.abc import Callable
@@ -84,7 +84,9 @@ class Call:
     def answer(self, name: str, arguments: tuple[Any, ...]) -> object:
         method = METHODS.get(name)
         if method is None:
-            raise Refused(f"This server has no call '{name}'. After an upgrade, `pq server restart`.")
+            raise Refused(
+                f"This server has no call '{name}'. After an upgrade, `pq server restart`."
+            )
         if method.writes and self._server.trouble:
             raise ServerUnavailable(self._server.trouble)
         try:

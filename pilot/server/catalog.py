@@ -69,7 +69,7 @@ class Catalog:
         return job
 
     def select(self, selectors: Sequence[str], start: int = 0) -> Iterator[Job]:
-        """In order of id, from `start` on. Bad selectors are refused before the first is yielded."""
+        """In order of id, from `start` on. Bad selectors are refused before any is yielded."""
         spans = self.spans(selectors)
         return (job for first, last in spans for job in self.between(max(first, start), last))
 
@@ -109,7 +109,9 @@ class Catalog:
             return last, last
         found = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", word, re.ASCII)
         if not found or int(found[2] or found[1]) < int(found[1]):
-            raise Refused(f"'{selector}' is not a job. Give an id, a range such as 3-7, last or all.")
+            raise Refused(
+                f"'{selector}' is not a job. Give an id, a range such as 3-7, last or all."
+            )
         first = int(found[1])
         if found[2] is None and self.find(first) is None:
             fate = "has been forgotten" if 0 < first <= self.last_job else "does not exist"

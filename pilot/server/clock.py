@@ -1,4 +1,4 @@
-"""The server's time: the date at its start, plus what has passed. Setting the clock moves nothing."""
+"""The server's time: the date at its start, plus what has passed. Clock jumps move nothing."""
 
 import time
 

@@ -20,7 +20,9 @@ def configure(state: State, config: Config, now: float) -> None:
 def queue_named(state: State, name: str) -> Queue:
     queues = state.supply.queues
     if name not in queues:
-        raise Refused(f"There is no queue '{name}'.{did_you_mean(name, queues)} See `pq alloc list`.")
+        raise Refused(
+            f"There is no queue '{name}'.{did_you_mean(name, queues)} See `pq alloc list`."
+        )
     return queues[name]
 
 

@@ -51,7 +51,11 @@ def _has_better_node(task_class: TaskClass, worker: Worker) -> bool:
         return False
     for kind, standing in task_class.standing.items():
         for other in kind.workers.values() if standing is Standing.OWN else ():
-            if other is worker or not other.is_usable or not has_time(task_class, other, other.heard):
+            if (
+                other is worker
+                or not other.is_usable
+                or not has_time(task_class, other, other.heard)
+            ):
                 continue
             if other.profile.host != failed_host or worker.id == failed_worker:
                 return True

@@ -267,7 +267,9 @@ def queue_name(run: Run) -> str | None:
     names = worker.profile.allocs
     if not names:
         return None
-    return next((name for name in run.slots[0].task_class.request.allocs if name in names), names[0])
+    return next(
+        (name for name in run.slots[0].task_class.request.allocs if name in names), names[0]
+    )
 
 
 def batch_id(run: Run) -> str | None:

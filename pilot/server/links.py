@@ -97,7 +97,9 @@ class Links:
         patience, overdue = m.suspect_after(self.worker_timeout), False
         for worker in list(self._fleet.workers.values()):
             silence, allocation = now - worker.heard, worker.pool.allocation
-            overdue |= worker.route is None or silence > m.heartbeat_interval(self.worker_timeout) * 2
+            overdue |= (
+                worker.route is None or silence > m.heartbeat_interval(self.worker_timeout) * 2
+            )
             if silence <= patience:
                 continue
             if allocation and not allocation.is_live:

@@ -30,7 +30,7 @@ from pilot.server.shell import Shell
 from pilot.server.store import files
 from pilot.server.store import format as store_format
 from pilot.server.store.journal import Journal
-from pilot.version import VERSION
+from pilot.version import __version__
 
 _MOST_DESCRIPTORS = 65536  # one per worker
 
@@ -75,15 +75,20 @@ class _Server:
         info: ServerInfo = {
             "host": claim.host,
             "pid": claim.pid,
-            "version": VERSION,
+            "version": __version__,
             "epoch": claim.epoch,
             "port": self._listener.port,
             "started": self._clock.now(),
             "dropped": False,
         }
         self._access = Access(
-            *(keys["server_public"], keys["client_public"], keys["client_secret"]),
-            *(claim.host, tuple(self._listener.addresses), self._listener.port, claim.epoch),
+            keys["server_public"],
+            keys["client_public"],
+            keys["client_secret"],
+            claim.host,
+            tuple(self._listener.addresses),
+            self._listener.port,
+            claim.epoch,
         )
         try:
             path = self._ownership.store_path()
@@ -117,7 +122,7 @@ class _Server:
         if self._ownership.is_superseded():
             raise ServerUnavailable("Another server has just taken the folder over.")
         self._ownership.publish(access)
-        log(f"pq {VERSION} listens on {access.host}, port {access.port}, as pid {os.getpid()}.")
+        log(f"pq {__version__} listens on {access.host}, port {access.port}, as pid {os.getpid()}.")
         gc.freeze()
         on_listening()
         if Shell(self._machine, listener, self._ownership, errands, self._clock).run():
@@ -144,7 +149,9 @@ class _Server:
             message = self._damaged(error)
         else:
             log_exception(error)
-            return f"The server met a fault of its own, and changed nothing. See {self._folder.log}."
+            return (
+                f"The server met a fault of its own, and changed nothing. See {self._folder.log}."
+            )
         log(message)
         return message
 
@@ -184,7 +191,9 @@ class _Server:
 
 
 def _is_passing(error: sqlite3.OperationalError) -> bool:
-    return any(word in str(error) for word in ("full", "I/O", "locked", "readonly", "unable to open"))
+    return any(
+        word in str(error) for word in ("full", "I/O", "locked", "readonly", "unable to open")
+    )
 
 
 def _close_quietly(journal: Journal) -> None:

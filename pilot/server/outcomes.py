@@ -125,8 +125,18 @@ def _had_it_all(run: Run, ended: m.Ended, whole: float | None) -> bool:
 def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: float) -> Outcome:
     end = now - ended.age
     return Outcome(
-        *(state, reason, ended.exit_code, ended.signal, run.attempt, queue_name(run)),
-        *(batch_id(run), tuple([slot.worker.profile.host for slot in run.slots])),
-        *(end - ended.duration, end, ended.cpu_time, ended.peak_mem, ended.message),
+        state,
+        reason,
+        ended.exit_code,
+        ended.signal,
+        run.attempt,
+        queue_name(run),
+        batch_id(run),
+        tuple([slot.worker.profile.host for slot in run.slots]),
+        end - ended.duration,
+        end,
+        ended.cpu_time,
+        ended.peak_mem,
+        ended.message,
         ended.stderr_tail,
     )

@@ -33,7 +33,9 @@ class Ownership:
             return None
         # Workers refuse an epoch below one they have seen, even if the claims were deleted.
         last = last_address(folder)
-        claim = Claim.of_this_process(max(latest.epoch if latest else 0, last.epoch if last else 0) + 1)
+        claim = Claim.of_this_process(
+            max(latest.epoch if latest else 0, last.epoch if last else 0) + 1
+        )
         if latest_claim(folder) != latest:
             return None
         try:
@@ -99,7 +101,7 @@ class Ownership:
                     raise ValueError
         except (ValueError, KeyError, TypeError, AttributeError, zmq.ZMQError):
             raise Refused(
-                f"{path} is damaged. Delete it to get new keys; access files must then be made anew."
+                f"{path} is damaged. Delete it to get new keys; access files must be made anew."
             ) from None
         return keys
 

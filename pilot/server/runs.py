@@ -94,9 +94,22 @@ class Runs:
             nodes = tuple(map(_node, run.slots))
         array = (job.id_at(0), job.id_at(job.count - 1), job.count) if job.is_array else None
         message = m.Run(
-            *(run.id, slot.id, template.id, job.id, task.id, run.attempt, job.record.name),
-            *(job.record.command, self._catalog.entry(task), array, queue_name(run)),
-            *(slot.share[0], slot.gpu_ids, nodes, rank, task.may_linger),
+            run.id,
+            slot.id,
+            template.id,
+            job.id,
+            task.id,
+            run.attempt,
+            job.record.name,
+            job.record.command,
+            self._catalog.entry(task),
+            array,
+            queue_name(run),
+            slot.share[0],
+            slot.gpu_ids,
+            nodes,
+            rank,
+            task.may_linger,
         )
         self._fleet.send(worker, message)
 
@@ -203,4 +216,6 @@ class Runs:
 
 def _node(slot: Slot) -> m.Node:
     worker = slot.worker
-    return m.Node(worker.id, worker.profile.host, worker.profile.contact, slot.share[0], slot.gpu_ids)
+    return m.Node(
+        worker.id, worker.profile.host, worker.profile.contact, slot.share[0], slot.gpu_ids
+    )

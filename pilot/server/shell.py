@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from typing import Any
 
 import zmq
 
@@ -40,10 +41,10 @@ class Shell:
     def run(self) -> bool:
         """Until the machine is done. False if another server has taken the folder."""
         machine, clock, bell = self._machine, self._clock, self._errands.bell
-        sources = [(self._listener.socket, zmq.POLLIN), (bell, zmq.POLLIN)]
+        sources: list[tuple[Any, int]] = [(self._listener.socket, zmq.POLLIN), (bell, zmq.POLLIN)]
         while not machine.is_done:
             seconds = max(machine.next_turn - clock.now(), 0)
-            ready = zmq.zmq_poll(sources, math.ceil(seconds * 1000))
+            ready: list[tuple[Any, int]] = zmq.zmq_poll(sources, math.ceil(seconds * 1000))
             now = clock.now()
             farewells = self._read_farewells(now)
             for source, _ in ready:

@@ -1,4 +1,4 @@
-"""`pq server stop`: workers end their tasks, which will run again; then allocations are canceled."""
+"""`pq server stop`: workers end their tasks, which will run again; then allocations end."""
 
 from dataclasses import replace
 

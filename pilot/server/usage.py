@@ -42,7 +42,9 @@ def timeline(allocation: Allocation, used: float, now: float) -> list[tuple[floa
     for (begin, before), (finish, after) in pairwise([(start, 0.0), *inner, (end, used)]):
         if finish <= begin:
             continue
-        share = round(min(max((after - before) / (finish - begin) / allocation.order.nodes, 0), 1), 3)
+        share = round(
+            min(max((after - before) / (finish - begin) / allocation.order.nodes, 0), 1), 3
+        )
         if spans and abs(spans[-1][2] - share) < _SAME_SHARE:
             begin, _, share = spans.pop()
         spans.append((begin, finish, share))

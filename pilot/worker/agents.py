@@ -61,7 +61,9 @@ class Agents:
             connection, _ = self._socket.accept()
         except OSError:
             return
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        credentials = connection.getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+        )
         pid, user, _ = _CREDENTIALS.unpack(credentials)
         if user != os.geteuid():
             connection.close()

@@ -28,7 +28,9 @@ class HostFiles(NamedTuple):
 
 
 def parts_of(run: Run, template: Template, host: str) -> list[Part]:
-    nodes = [(node.host, node.cpus, node.gpus) for node in run.nodes] or [(host, run.cpus, run.gpus)]
+    nodes = [(node.host, node.cpus, node.gpus) for node in run.nodes] or [
+        (host, run.cpus, run.gpus)
+    ]
     return [Part(name, cpus, gpus, _ranks(template, cpus, len(gpus))) for name, cpus, gpus in nodes]
 
 

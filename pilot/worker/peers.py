@@ -99,5 +99,7 @@ class Peers:
             guest.on_join(route)
             return
         now = time.monotonic()
-        self._early = {r: early for r, early in self._early.items() if now - early[1] < _FORGET_AFTER}
+        self._early = {
+            r: early for r, early in self._early.items() if now - early[1] < _FORGET_AFTER
+        }
         self._early[run] = (route, now)

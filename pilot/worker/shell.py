@@ -51,7 +51,12 @@ class Shell:
             loop.on_signal(number, self._ender(f"it got {number.name}"))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         orphaned = self._ender("its parent process was killed")
-        loop.watch(lifeline, lambda: (loop.unwatch(lifeline), orphaned()))
+
+        def lose_parent() -> None:
+            loop.unwatch(lifeline)
+            orphaned()
+
+        loop.watch(lifeline, lose_parent)
         self._tick()
         self._rest()
         if connection:

@@ -86,7 +86,7 @@ class Archive:
     def submission(self, nonce: str) -> Sequence[int] | None:
         statement = "SELECT body FROM submissions WHERE nonce = ?"
         row = self._query(statement, self._pack(nonce)).fetchone()
-        return row and unpack(row[0])
+        return unpack(row[0]) if row else None
 
     def workers(self, live: bool) -> list[tuple[int, WorkerRecord]]:
         rows = self._query(f"SELECT id, body FROM workers WHERE {'' if live else 'NOT'} live")

@@ -52,11 +52,14 @@ def _copy_at_rest(path: str, draft: str) -> bool:
     """False if the files changed meanwhile. The old server stops after one more commit."""
     before = _stamps(path)
     for suffix in _SUFFIXES:
-        with contextlib.suppress(FileNotFoundError), open(path + suffix, "rb") as source:
-            with open(os.open(draft + suffix, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as target:
-                shutil.copyfileobj(source, target)
-                target.flush()
-                os.fsync(target.fileno())
+        with (
+            contextlib.suppress(FileNotFoundError),
+            open(path + suffix, "rb") as source,
+            open(os.open(draft + suffix, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as target,
+        ):
+            shutil.copyfileobj(source, target)
+            target.flush()
+            os.fsync(target.fileno())
     return before == _stamps(path)
 
 

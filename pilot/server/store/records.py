@@ -1,4 +1,4 @@
-"""What the bodies of rows hold. New fields go last and have defaults, so that old rows still read."""
+"""What the bodies of rows hold. New fields go last and have defaults, so old rows still read."""
 
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -113,7 +113,7 @@ def allocation_body(allocation: Allocation) -> dict[str, Any]:
 def read_allocation(body: dict[str, Any]) -> Allocation:
     order = Order(**body["order"] | {"queue": Queue(**body["order"]["queue"])})
     usage = Usage(**body["usage"] | {"samples": list(body["usage"]["samples"])})
-    return Allocation(**body | {"order": order, "usage": usage})
+    return Allocation(**dict(body, order=order, usage=usage))
 
 
 def account_body(account: Account) -> dict[str, Any]:
@@ -122,7 +122,7 @@ def account_body(account: Account) -> dict[str, Any]:
 
 
 def read_account(body: dict[str, Any]) -> Account:
-    return Account(**body | {"recipe": body["recipe"] and Queue(**body["recipe"])})
+    return Account(**dict(body, recipe=body["recipe"] and Queue(**body["recipe"])))
 
 
 def _by_name(value: Any) -> dict[str, Any]:

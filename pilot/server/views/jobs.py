@@ -61,7 +61,8 @@ def jobs_page(
         jobs = state.catalog.select_unended(selectors, cursor)
     else:
         jobs = state.catalog.select(selectors, cursor)
-    rows, size = [], 0
+    rows: list[JobView] = []
+    size = 0
     for job in islice(jobs, _PAGE):
         if size > _PAGE_BYTES:
             return {"rows": rows, "cursor": job.id}

@@ -99,7 +99,9 @@ def _purchase(state: State, route: Route, routes: Sequence[Route], now: float) -
         yield f"the last listing failed: {trouble}"
     if account.strikes and not account.paused:
         failed = [a for a in supply.past if a.queue.name == queue.name and a.state == FAILED]
-        yield from (f"{a.order.id} ran no task; see `pq alloc logs {a.order.id}`" for a in failed[-1:])
+        yield from (
+            f"{a.order.id} ran no task; see `pq alloc logs {a.order.id}`" for a in failed[-1:]
+        )
     if obstacle := supply.obstacle(queue, route[1], now):
         yield obstacle
     elif (share := state.allocator.plan.underused.get(route)) is not None:
@@ -124,7 +126,9 @@ def _arrival(allocation: Allocation, now: float) -> str:
     if allocation.state == SUBMITTING:
         return f"{name} is being submitted"
     if allocation.state == UNKNOWN:
-        return f"{name} may or may not have been queued, which pq is finding out: {allocation.reason}"
+        return (
+            f"{name} may or may not have been queued, which pq is finding out: {allocation.reason}"
+        )
     if allocation.started is not None:
         workers = counted(allocation.order.nodes, "worker")
         return f"{name} is starting: {allocation.joined} of {workers} have joined"

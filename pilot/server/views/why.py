@@ -76,7 +76,9 @@ def _explain_task(
         told = f"has been running{_where(outcome)} for {age}."
         for slot in task.run.slots if task and task.run else ():
             if slot.worker.state == "suspect":
-                answer["details"].append(f"The server has not heard from {slot.worker.label} lately.")
+                answer["details"].append(
+                    f"The server has not heard from {slot.worker.label} lately."
+                )
     elif outcome.state == FINISHED:
         took = format_duration((outcome.ended or 0.0) - (outcome.started or 0.0))
         told = f"finished{_where(outcome)} after {took}."
