@@ -113,7 +113,8 @@ def allocation_body(allocation: Allocation) -> dict[str, Any]:
 def read_allocation(body: dict[str, Any]) -> Allocation:
     order = Order(**body["order"] | {"queue": Queue(**body["order"]["queue"])})
     usage = Usage(**body["usage"] | {"samples": list(body["usage"]["samples"])})
-    return Allocation(**dict(body, order=order, usage=usage))
+    body.update(order=order, usage=usage)
+    return Allocation(**body)
 
 
 def account_body(account: Account) -> dict[str, Any]:
@@ -122,7 +123,8 @@ def account_body(account: Account) -> dict[str, Any]:
 
 
 def read_account(body: dict[str, Any]) -> Account:
-    return Account(**dict(body, recipe=body["recipe"] and Queue(**body["recipe"])))
+    body.update(recipe=body["recipe"] and Queue(**body["recipe"]))
+    return Account(**body)
 
 
 def _by_name(value: Any) -> dict[str, Any]:
