@@ -44,7 +44,8 @@ _INTERRUPTED = {"CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "REVOKED"}
 _ENDED = {"COMPLETED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE", *_INTERRUPTED}
 
 # Without --all, jobs in hidden partitions would look ended. The reason is free text, so it is last.
-_SQUEUE = ("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%j|%i|%T|%S|%e|%r")
+_FORMAT = "%j|%i|%T|%S|%e|%N|%r"
+_SQUEUE = ("squeue", "--me", "--all", "--noheader", "--states=all", f"--format={_FORMAT}")
 _LONGEST_ESTIMATE = 300 * 86400  # Slurm says "in a year", or later, when it has no idea
 
 
@@ -118,7 +119,7 @@ def read_submission(done: Completed) -> Submission:
 
 def read_listed(line: str, now: float) -> Listed:
     try:
-        token, batch_id, state, start, end, words = line.split("|", 5)
+        token, batch_id, state, start, end, nodes, words = line.split("|", 6)
     except ValueError:
         raise BackendError(f"squeue printed an incomplete line: {line}") from None
     reason = None if words.strip() in ("", "None") else words.strip()
@@ -136,8 +137,8 @@ def read_listed(line: str, now: float) -> Listed:
         "ended",
         f"{state} ({reason})" if reason else state,
         interrupted=state in _INTERRUPTED,
-        # A job that is cancelled while pending gets that moment as its start.
-        started=None if state == "CANCELLED" and started == ended else started,
+        # A job that is cancelled while pending gets that moment as its start, but no nodes.
+        started=None if started == ended and not nodes else started,
         ended=ended,
     )
 

@@ -51,11 +51,13 @@ def test_what_may_have_been_queued_is_unknown(done):
 
 
 def test_listings():
-    assert read_listed("pq-1|5|PENDING|2000|N/A|Priority", 1000).started == 2000
-    assert read_listed("pq-1|5|PENDING|9999999999|N/A|Resources", 1000).started is None
-    assert read_listed("pq-1|5|COMPLETING|900|990|None", 1000).state == "running"
-    assert read_listed("pq-1|5|PREEMPTED|900|990|None", 1000).interrupted
-    assert not read_listed("pq-1|5|TIMEOUT|900|990|TimeLimit", 1000).interrupted
+    assert read_listed("pq-1|5|PENDING|2000|N/A||Priority", 1000).started == 2000
+    assert read_listed("pq-1|5|PENDING|9999999999|N/A||Resources", 1000).started is None
+    assert read_listed("pq-1|5|COMPLETING|900|990|cn1|None", 1000).state == "running"
+    assert read_listed("pq-1|5|PREEMPTED|900|990|cn1|None", 1000).interrupted
+    assert not read_listed("pq-1|5|TIMEOUT|900|990|cn1|TimeLimit", 1000).interrupted
+    assert read_listed("pq-1|5|CANCELLED|900|900|cn[1-2]|None", 1000).started == 900
+    assert read_listed("pq-1|5|CANCELLED|900|900||None", 1000).started is None
     with pytest.raises(BackendError):
         read_listed("pq-1|5|PEND", 1000)
 
