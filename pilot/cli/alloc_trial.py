@@ -80,6 +80,8 @@ class _Trial:
                 return self._check_output(allocation)
             if allocation["state"] in ("ended", "failed"):
                 return self._fail(allocation["reason"] or "It ended before the task had run.")
+            if allocation["hopeless"]:
+                return self._fail(f"{_described(allocation)} Waiting will not cure that.")
             if job["state"] in ENDED_STATES:
                 return self._fail(laid_out(self._call("why", self._job, None)))
             stage = (allocation["state"], allocation["reason"], allocation["workers"])

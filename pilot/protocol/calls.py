@@ -177,6 +177,7 @@ class AllocationView(TypedDict):
     nodes: int
     state: str  # submitting, unknown, pending, running, ending; ended or failed
     reason: str | None
+    hopeless: bool  # it pends for a reason that waiting does not cure
     workers: int
     submitted: float
     estimated_start: float | None

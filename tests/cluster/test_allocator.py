@@ -142,7 +142,7 @@ def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab
             good="partition: gpu, nodes: 2, gpus: 4",
             rejected="partition: nope",
             broken="setup: ls /no/such/module",
-            endless="nodes: 5",
+            endless="nodes: 5, cpus: 1",
         )
     )
     pq("alloc", "test", "good")

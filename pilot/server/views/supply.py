@@ -73,6 +73,7 @@ def allocation_view(allocation: Allocation) -> AllocationView:
         "nodes": allocation.order.nodes,
         "state": allocation.shown_state,
         "reason": allocation.reason,
+        "hopeless": allocation.hopeless and allocation.is_live,
         "workers": allocation.workers,
         "submitted": allocation.submitted,
         "estimated_start": allocation.estimated_start if allocation.is_live else None,
