@@ -24,6 +24,13 @@ def give_private_homes(lab, hosts, profile=""):
     reconfigure(lab, hosts)
 
 
+def give_shared_home(lab, host, home):
+    home.mkdir()
+    with open(lab.dir / "etc" / "sshd_config", "a") as config:
+        config.write(f"SetEnv HOME={home}\n")
+    reconfigure(lab, [host])
+
+
 def reconfigure(lab, hosts):
     def starts(host):
         return (lab.dir / host / "sshd.log").read_text().count("listening on 0.0.0.0")

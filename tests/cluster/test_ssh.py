@@ -1,0 +1,104 @@
+"""Both SSH modes through pq itself, against the lab's real sshd.
+
+The server and the submitter are on a host whose folders no other host can see.
+"""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import sshd
+from tests.support import Pq, until
+
+PRIVATE = Path("/run/tmp/private")
+DESK = "gn2"  # stands for a workstation
+MODES = {
+    "ssh": "{backend: ssh, hosts: [cn1, cn2], nodes: 2, cpus: 2}",
+    "submit_host": "{backend: slurm, submit_host: login, nodes: 2, cpus: 2, walltime: 10m}",
+}
+GATEWAY = {"ssh": "cn1", "submit_host": "login"}
+
+
+class Workstation(Pq):
+    def __init__(self, root, lab):
+        super().__init__(root, lab)
+        self.env |= {"PQ_DIR": str(PRIVATE / "pq"), "PQ_HOST": "127.0.0.1"}
+        self.env |= {"HOME": str(PRIVATE), "SSH_AUTH_SOCK": ""}
+        lab("on", DESK, "mkdir", "-m", "700", PRIVATE, PRIVATE / "pq")
+
+    def command(self, *argv, host=None):
+        return super().command("env", "-C", PRIVATE, *argv, host=DESK)
+
+    def shell(self, *argv, **options):
+        return self.lab("on", DESK, "env", "-C", PRIVATE, *argv, **options)
+
+    def write_queues(self, text):
+        self.shell("tee", "pq/queues.yaml", input=text)
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def pq(lab, tmp_path, mode):
+    # A pool's machines share nothing. A cluster's nodes share a home with their login node.
+    if mode == "ssh":
+        sshd.give_private_homes(lab, ["cn1", "cn2"])
+    else:
+        sshd.give_shared_home(lab, "login", tmp_path / "home")
+    driver = Workstation(tmp_path, lab)
+    driver.write_queues(f"queues: {{far: {MODES[mode]}}}\nserver: {{poll_interval: 1s}}")
+    yield driver
+    lab("down")
+    driver.end_children()
+
+
+def test_a_two_node_task_runs_through_a_broken_tunnel_and_a_restart(pq, lab, mode):
+    ranks = pq("run", "--nodes", 2, "mpirun.openmpi", "uname", "-n").stdout
+    assert sorted(ranks.split()) == ["cn1", "cn1", "cn2", "cn2"]
+
+    steps = 'for step; do until [ -e "$0/$step" ]; do sleep 0.2; done; echo $step $(uname -n); done'
+    names = ("begun", "cut", "restarted")
+    job = pq.submit("--nodes", 2, "--each-node", "sh", "-c", steps, pq.cwd, *names)
+
+    def take_step(name):
+        (pq.cwd / name).touch()
+        until(lambda: pq("logs", job).stdout.count(name) == 2, what=f"the output of {name}")
+
+    take_step("begun")
+    connections = sshd.processes(lab, GATEWAY[mode], "sshd: root")
+    assert connections
+    for pid in connections:
+        os.kill(pid, signal.SIGKILL)
+    take_step("cut")
+    pq("server", "restart")
+    take_step("restarted")
+    pq("wait", job)
+    assert pq.task(job)["attempt"] == 1
+    lines = sorted(pq.shell("cat", f"pq-{job}.out").splitlines())
+    assert lines == [f"{name} {host}" for name in names for host in ("cn1", "cn2")]
+    assert len(pq.allocations()) == 1
+
+    pq("server", "stop")
+    lab.until_empty()
+    for host in "login", "cn1", "cn2":
+        for text in "--allocation", "PQ_RELAY":
+            until(lambda h=host, t=text: not sshd.processes(lab, h, t), what=f"{host} to be clear")
+
+
+def test_an_unknown_host_key_pauses_the_queue_until_it_is_known(pq, lab, mode):
+    known_hosts = lab.dir / "etc" / "known_hosts"
+    keys = known_hosts.read_text()
+    known_hosts.write_text("")
+    job = pq.submit("true")
+    until(lambda: pq.json("alloc", "list")[0]["state"] == "paused", what="the pause")
+    assert f"The host key of {GATEWAY[mode]} is unknown" in pq("why", job).stdout
+    assert "Accepted" not in (lab.dir / GATEWAY[mode] / "sshd.log").read_text()
+
+    known_hosts.write_text(keys)
+    pq("alloc", "resume", "far")
+    pq("wait", job)
