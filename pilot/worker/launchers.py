@@ -1,5 +1,6 @@
 """The variables that keep MPI launchers and batch scripts within a task."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -113,10 +114,10 @@ def for_srun(worker: Mapping[str, str], path: str) -> dict[str, str]:
 
 
 def srun_share(
-    name: str, gpu_variable: str, gpus: Sequence[str], cpus: Sequence[int], sign: str
+    name: str, gpu_variable: str, gpus: Sequence[str], cpus: tuple[int, ...], sign: str
 ) -> str:
     """One node's line in `SLURM_PQ_SHARES`, which `bin/task-prolog` reads."""
-    return f"{name}|{gpu_variable}={','.join(gpus)}|{','.join(map(str, cpus))}|{sign}"
+    return f"{name}|{gpu_variable}={','.join(gpus)}|{_spans(cpus)}|{sign}"
 
 
 def for_pbs(parts: Sequence[Part], rank: int, hostfile: str, cwd: str) -> dict[str, str]:
@@ -149,6 +150,14 @@ def for_array(dialect: str, run: Run) -> dict[str, str]:
 
 def _picked(environment: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
     return {name: environment[name] for name in names if name in environment}
+
+
+@functools.lru_cache(1024)
+def _spans(ids: tuple[int, ...]) -> str:
+    """Such as `0-63,128-191`. One variable holds all nodes', and Linux bounds its length."""
+    runs = itertools.groupby(enumerate(sorted(ids)), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" for span in spans)
 
 
 def _repeated(counts: Iterable[int]) -> str:

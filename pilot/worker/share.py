@@ -86,7 +86,8 @@ class Share:
         site = self._site
         here, sign = site.environments.surroundings, f"{site.supervisor.steps}/{self.family.mark}"
         name = here.own.get("SLURMD_NODENAME", here.host)
-        line = launchers.srun_share(name, here.gpu_variable, self._run.gpus, self.cpus, sign)
+        cpus = tuple(self.cpus) or site.supervisor.spawner.affinity
+        line = launchers.srun_share(name, here.gpu_variable, self._run.gpus, cpus, sign)
         return f"{line}|{self._tmpdir or ''}"
 
     def set_srun_shares(self, lines: Sequence[str]) -> None:

@@ -34,7 +34,7 @@ class Spawner:
 
     def __init__(self) -> None:
         self.null = os.open(os.devnull, os.O_RDWR)
-        self._affinity = os.sched_getaffinity(0)
+        self.affinity = tuple(os.sched_getaffinity(0))
         self._limit = resource.getrlimit(RLIMIT_LOCKS)
         self._can_mark = self._limit[1] == resource.RLIM_INFINITY
         self._ignored = [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
@@ -60,7 +60,7 @@ class Spawner:
             raise LaunchError(f"run {launch.argv[0]!r}", str(error)) from None
         finally:
             if cpus:
-                os.sched_setaffinity(0, self._affinity)
+                os.sched_setaffinity(0, self.affinity)
             resource.setrlimit(RLIMIT_LOCKS, self._limit)
 
     def _start(self, launch: Launch, job: int) -> int:

@@ -1,0 +1,111 @@
+"""Unmodified launchers keep to their task's nodes, CPUs and GPUs."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.cluster import mpi
+from tests.cluster.mpi import LAUNCHERS, MPICH, OPEN_MPI, SRUN_PMI2, finish, seen, world
+
+
+def test_two_tasks_halve_an_allocation_without_ssh(pq, lab):
+    (lab.dir / "etc" / "user_key.pub").write_text("")
+    assert subprocess.run(pq.command("ssh", "cn2", "true", host="cn1"), env=pq.env).returncode
+    mpi.start(pq, "partition: cpu, nodes: 4, cpus: 2")
+    script = 'export NOTE="$NOTE, then the script"; "$@"'
+    for launcher in LAUNCHERS:
+        command = ("--nodes", 2, "sh", "-c", script, "sh", *launcher)
+        jobs = [pq.submit(*command, env={"NOTE": name}) for name in "ab"]
+        a, b = (seen(world(pq, job, 2, nodes=2), "note") for job in jobs)
+        assert sorted([*a, *b]) == ["cn1", "cn2", "cn3", "cn4"], launcher
+        assert {*a.values(), *b.values()} == {"a, then the script", "b, then the script"}
+        finish(pq, *jobs)
+    assert len(pq.allocations()) == 1
+
+
+def test_four_single_node_tasks_fill_two_nodes(pq):
+    mpi.start(pq, "partition: cpu, nodes: 2, cpus: 8")
+    for launcher in LAUNCHERS:
+        jobs = [pq.submit("--ranks-per-node", 4, *launcher) for _ in range(4)]
+        hosts = sorted(world(pq, job, 4)[0]["host"] for job in jobs)
+        assert hosts == ["cn1", "cn1", "cn2", "cn2"], launcher
+        finish(pq, *jobs)
+
+
+def test_tasks_that_share_nodes_see_their_own_gpus(pq):
+    mpi.start(pq, "partition: gpu, nodes: 2, cpus: 8, gpus: 4")
+    shape = ("--nodes", 2, "--cpus", 2, "--gpus", 2)
+
+    def gpus(job):
+        ranks = world(pq, job, 2, nodes=2)
+        assert {rank["amd"] for rank in ranks} == {"unset"}
+        return {host: set(ids.split(",")) for host, ids in seen(ranks, "gpus").items()}
+
+    for launcher in LAUNCHERS:
+        third = pq.submit("--gpus", 1, "sh", "-c", "echo $CUDA_VISIBLE_DEVICES; exec sleep 600")
+        (taken,) = mpi.lines_from(pq, third, f"pq-{third}.out", 1)
+        (crowded,) = pq.task(third)["nodes"]
+        first = pq.submit(*shape, *launcher)
+        a = gpus(first)
+        assert a["gn1"] != a["gn2"]
+        assert taken not in a[crowded]
+        pq("cancel", third)
+        second = pq.submit(*shape, *launcher)
+        b = gpus(second)
+        for host in ("gn1", "gn2"):
+            assert sorted([*a[host], *b[host]]) == ["0", "1", "2", "3"], launcher
+        finish(pq, first, second)
+
+
+def test_hybrid_ranks_share_the_task_s_cpus_and_its_tmpdir(pq):
+    mpi.start(pq, "partition: cpu, nodes: 2, cpus: 8")
+    for launcher in (OPEN_MPI, MPICH, SRUN_PMI2):
+        job = pq.submit("--nodes", 2, "--cpus", 6, "--ranks-per-node", 2, "--tmpdir", *launcher)
+        ranks = world(pq, job, 2, nodes=2)
+        assert {rank["threads"] for rank in ranks} == {3}, launcher
+        folders = set(seen(ranks, "tmpdir").values())
+        assert len(folders) == 2
+        assert all(map(os.path.isdir, folders))
+        finish(pq, job)
+        assert not any(map(os.path.exists, folders))
+
+
+@pytest.mark.parametrize("plugin", ["task/none", "task/affinity"])
+def test_pinning_survives_the_launcher(pq, lab, plugin):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    lab("up", env=os.environ | lab.env | {"LAB_CONF": f"TaskPlugin={plugin}"})
+    pin = f"taskset -c {cpus[0]},{cpus[1]} pq"
+    mpi.start(pq, f"partition: cpu, nodes: 2, cpus: 2, hyperthreads: true, pq_command: '{pin}'")
+    for launcher in (OPEN_MPI, MPICH, SRUN_PMI2):
+        jobs = [pq.submit("--nodes", 2, "--cpus", 1, *launcher) for _ in cpus]
+        a, b = (seen(world(pq, job, 1, nodes=2), "cpus") for job in jobs)
+        for host in ("cn1", "cn2"):
+            assert sorted(a[host] + b[host]) == cpus, launcher
+        finish(pq, *jobs)
+
+
+def test_each_node_starts_a_copy_and_one_failure_fails_all(pq):
+    mpi.start(pq, "partition: cpu, nodes: 2, cpus: 8")
+    script = "echo $(hostname) $PQ_NODE_RANK $PET_NODE_RANK $PET_NNODES $MASTER_ADDR:$MASTER_PORT"
+    done = pq("run", "--nodes", 2, "--each-node", "sh", "-c", script)
+    first, second = pq.task("last")["nodes"]
+    port = done.stdout.split(":")[-1].strip()
+    assert set(done.stdout.splitlines()) == {
+        f"{first} 0 0 2 {first}:{int(port)}",
+        f"{second} 1 1 2 {first}:{int(port)}",
+    }
+    script = "[ $PQ_NODE_RANK = 0 ] && exec sleep 600; exit 7"
+    pq("run", "--nodes", 2, "--each-node", "sh", "-c", script, code=7)
+    assert f"on {pq.task('last')['nodes'][1]}" in pq("why", "last").stdout
+
+
+def test_the_local_backend_launches_without_slurm(pq):
+    mpi.build(pq)
+    pq.start("queues: {pair: {backend: local, nodes: 2, cpus: 4, gpus: 4, max_allocations: 1}}")
+    for launcher in (OPEN_MPI, MPICH):
+        wide = pq.submit("--nodes", 2, "--cpus", 2, *launcher)
+        narrow = pq.submit("--ranks-per-node", 2, *launcher)
+        world(pq, wide, 2, nodes=2)
+        world(pq, narrow, 2)
+        finish(pq, wide, narrow)
