@@ -8,7 +8,7 @@ import click
 from pilot.cli.base import command, json_option
 from pilot.cli.calls import connect
 from pilot.cli.display import note, print_json, print_json_rows, say
-from pilot.cli.rows import allocation_note, elapsed, one_line
+from pilot.cli.rows import allocation_note, elapsed, first_line
 from pilot.cli.table import BOLD, Styled, print_table, state_cell
 from pilot.model.units import counted
 from pilot.protocol.calls import QueueView
@@ -55,7 +55,7 @@ def list_queues(everything: bool, as_json: bool) -> None:
 def _rows(queue: QueueView) -> Iterator[list[object]]:
     blanks = [" "] * 4
     name = Styled(queue["name"], BOLD)
-    yield [name, state_cell(queue["state"]), *blanks, one_line(queue["reason"])]
+    yield [name, state_cell(queue["state"]), *blanks, first_line(queue["reason"])]
     for allocation in queue["allocations"]:
         yield [
             f"  {allocation['id']}",

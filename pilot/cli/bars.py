@@ -8,7 +8,7 @@ from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 # Each differs in shape as well, for terminals without colour: in Unicode, and in ASCII.
 _LOOKS = {
     FINISHED: ("━=", GREEN),
-    FAILED: ("╳x", RED),  # noqa: RUF001
+    FAILED: ("×x", RED),  # noqa: RUF001
     CANCELED: ("╌~", YELLOW),
     RUNNING: ("╍>", CYAN),
     WAITING: ("─.", DIM),

@@ -1,7 +1,7 @@
 """The way to the server of this command's folder."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,6 +21,17 @@ def connect() -> "Channel":
     from pilot.client.channel import Channel
 
     return click.get_current_context().with_resource(Channel(Folder()))
+
+
+def each_job(channel: "Channel", selector: str, task: int | None) -> Iterable[str]:
+    """A selector per job, for the calls that take one job. JOB.TASK is always of one."""
+    if task is not None or not names_several(selector):
+        return [selector]
+    return [str(row["id"]) for row in channel.pages("jobs", (selector,), ())]
+
+
+def names_several(selector: str) -> bool:
+    return selector == "all" or "-" in selector
 
 
 def absence_note(error: ServerUnavailable | None) -> str:

@@ -38,7 +38,7 @@ class Follower:
         self._take(self.watch.step(timeout))
 
     def draw(self) -> None:
-        self.bar.draw(self._tasks)
+        self.bar.draw(self._tasks, self.watch.unended)
 
     def _take(self, rows: list[Progress]) -> None:
         newly_stuck = []

@@ -16,16 +16,17 @@ def hours_rows(queues: Sequence[QueueUse]) -> Iterator[list[str | None]]:
 
 
 def _rows(name: str, nodes: Hours, gpus: Hours, budget: float | None) -> Iterator[list[str | None]]:
-    spent = (
-        None if budget is None else f"{amount(max(budget - nodes['paid'], 0))} of {budget:g} left"
-    )
-    yield [name, "node-hours", *_cells(nodes), spent]
+    left = None
+    if budget is not None:
+        left = f"{amount(max(budget - nodes['paid'], 0), budget)} of {budget:g} left"
+    yield [name, "node-hours", *_cells(nodes), left]
     if gpus["paid"]:
         yield [name, "GPU-hours", *_cells(gpus), None]
 
 
 def _cells(hours: Hours) -> list[str | None]:
-    return [amount(hours["paid"]), amount(hours["used"]), amount(hours["idle"]), use(hours)]
+    parts = (hours["paid"], hours["used"], hours["idle"])
+    return [*(amount(part, hours["paid"]) for part in parts), use(hours)]
 
 
 def total(parts: Iterable[Hours]) -> Hours:
@@ -37,9 +38,9 @@ def total(parts: Iterable[Hours]) -> Hours:
     )
 
 
-def amount(hours: float) -> str:
-    """A trial of a few seconds should not look like nothing."""
-    return f"{hours:.4f}" if 0 < hours < 0.01 else f"{hours:,.2f}"
+def amount(hours: float, whole: float) -> str:
+    """As exact as its whole needs: a trial of a few seconds should not look like nothing."""
+    return f"{hours:.4f}" if 0 < whole < 0.1 else f"{hours:,.2f}"
 
 
 def use(hours: Hours) -> str | None:

@@ -55,6 +55,25 @@ SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
 }
 REPEATABLE = ("resources", "tags", "not_tags", "env", "after", "after_any")
 _PATHS = ("FILE", "FOLDER", "PATH")
+# Our options, each with what somebody used to sbatch would type instead.
+_HABITS = {
+    "--alloc": ("-p", "--partition", "-q", "--queue"),
+    "--nodes": ("-N",),
+    "--ranks-per-node": ("-n", "--ntasks", "--ntasks-per-node"),
+    "--cpus": ("-c", "--cpus-per-task"),
+    "--gpus": ("-G", "--gres", "--gpus-per-node"),
+    "--tag": ("-C", "--constraint"),
+    "--time": ("-t",),
+    "--array": ("-a",),
+    "--after": ("-d", "--dependency"),
+    "--name": ("-J", "--job-name"),
+    "--cwd": ("-D", "--chdir"),
+    "--stdout": ("-o", "--output"),
+    "--stderr": ("-e", "--error"),
+    "--env": ("--export",),
+    "sh -c '...'": ("--wrap",),
+    "pq run": ("-W", "--wait"),
+}
 
 
 def parameters() -> list[click.Parameter]:
@@ -87,6 +106,15 @@ class JobCommand(click.Command):
             ["words"], metavar="[--] COMMAND [ARG]...", nargs=-1, type=click.Path(readable=False)
         )
         super().__init__(name, params=[*parameters(), *params, words], **settings)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            for ours, theirs in _HABITS.items():
+                if error.option_name in theirs:
+                    ctx.fail(f"No such option '{error.option_name}'. Use `{ours}`.")
+            raise
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in SECTIONS.items():

@@ -6,7 +6,7 @@ import click
 
 from pilot.cli.arguments import JOB, TARGET, state_option
 from pilot.cli.base import command, json_option
-from pilot.cli.calls import connect
+from pilot.cli.calls import connect, each_job
 from pilot.cli.display import is_terminal, print_json_rows
 
 
@@ -36,7 +36,10 @@ def jobs(selectors: tuple[str, ...], states: tuple[str, ...], as_json: bool) -> 
 @json_option
 def tasks(target: tuple[str, int | None], states: tuple[str, ...], as_json: bool) -> None:
     """List a job's tasks."""
-    rows = connect().pages("tasks", *target, states)
+    selector, task = target
+    channel = connect()
+    chosen = each_job(channel, selector, task)
+    rows = (row for job in chosen for row in channel.pages("tasks", job, task, states))
     if as_json:
         print_json_rows(rows)
         return

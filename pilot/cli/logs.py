@@ -6,7 +6,7 @@ import click
 
 from pilot.cli.arguments import TARGET
 from pilot.cli.base import command, json_option
-from pilot.cli.calls import connect, outlasting
+from pilot.cli.calls import connect, each_job, names_several, outlasting
 from pilot.cli.display import note, print_json
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD
@@ -21,20 +21,23 @@ from pilot.output.reader import read_output
 def logs(target: tuple[str, int | None], stderr: bool, follow: bool, as_json: bool) -> None:
     """Print a task's output, or a whole job's, byte for byte."""
     if as_json and follow:
-        raise Refused("--json prints one object, so it cannot --follow. Give one of them.")
+        raise Refused("--json prints all at once, so it cannot --follow. Give one of them.")
     selector, task = target
     channel = connect()
-    view = channel.call("output", selector)
-    stream = "stderr" if stderr else "stdout"
-    if view[stream] == DISCARD:
-        note(f"Job {view['job']} has `--{stream} {DISCARD}`, so that output is not kept.")
     call = outlasting(channel) if follow else channel.call
-    chunks = read_output(call, view, task, stderr=stderr, follow=follow)
+    stream, texts = "stderr" if stderr else "stdout", []
+    for job in each_job(channel, selector, task):
+        view = channel.call("output", job)
+        if view[stream] == DISCARD:
+            note(f"Job {view['job']} has `--{stream} {DISCARD}`, so that output is not kept.")
+        chunks = read_output(call, view, task, stderr=stderr, follow=follow)
+        if as_json:
+            text = b"".join(chunks).decode(errors="replace")
+            texts.append({"job": view["job"], "task": task, "text": text})
+            continue
+        for chunk in chunks:
+            sys.stdout.buffer.write(chunk)
+            if follow:
+                sys.stdout.buffer.flush()
     if as_json:
-        text = b"".join(chunks).decode(errors="replace")
-        print_json({"job": view["job"], "task": task, "text": text})
-        return
-    for chunk in chunks:
-        sys.stdout.buffer.write(chunk)
-        if follow:
-            sys.stdout.buffer.flush()
+        print_json(texts if names_several(selector) else texts[0])

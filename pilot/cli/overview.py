@@ -9,6 +9,7 @@ from pilot.cli.rows import (
     allocation_note,
     brief_duration,
     counts_line,
+    first_line,
     job_headers,
     job_row,
     one_line,
@@ -73,7 +74,7 @@ def _queue_row(queue: QueueView) -> list[object]:
         len(running) or None,
         len(pending) or None,
         sum(allocation["nodes"] for allocation in running) or None,
-        one_line(queue["reason"]) or next(filter(None, map(allocation_note, pending)), None),
+        first_line(queue["reason"]) or next(filter(None, map(allocation_note, pending)), None),
     ]
 
 

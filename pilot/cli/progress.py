@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from pilot.cli.bars import task_bar
 from pilot.cli.display import has_colour, is_terminal, terminal_size
@@ -14,6 +14,7 @@ from pilot.model.job import ENDED_STATES, FINISHED
 _BAR_WIDTH = 24
 _REDRAW_INTERVAL = 0.1
 _SAMPLES = 200
+_PATIENCE = 5.0  # before the bar says how to find out why nothing runs
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -42,11 +43,18 @@ class ProgressBar:
         self._estimate = Estimate()
         self._drawn: float | None = None
 
-    def draw(self, tasks: Mapping[str, int]) -> None:
+    def draw(self, tasks: Mapping[str, int], unended: Iterable[int]) -> None:
         now = time.monotonic()
         if not self.is_shown or (self._drawn and now - self._drawn < _REDRAW_INTERVAL):
             return
-        line = cropped(self._line(tasks, now), terminal_size(sys.stderr).columns - 1)
+        line = self._line(tasks, now)
+        if (
+            not tasks["running"]
+            and now - self._began > _PATIENCE
+            and (job := min(unended, default=0))
+        ):
+            line.append(Styled(f"  see `pq why {job}`", DIM))
+        line = cropped(line, terminal_size(sys.stderr).columns - 1)
         self._drawn = now
         print(
             _CLEAR_LINE + painted(line, has_colour(sys.stderr)), end="", file=sys.stderr, flush=True

@@ -10,7 +10,7 @@ from pilot.cli.hours import HEADERS, amount, hours_rows, total, use
 from pilot.cli.rows import brief_duration
 from pilot.model.job import STATES
 from pilot.model.units import counted
-from pilot.protocol.calls import AllocationUse, QueueUse, Report
+from pilot.protocol.calls import AllocationUse, Hours, QueueUse, Report
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1d2430; --faint: #667085; --line: #e2e6ec;
@@ -68,13 +68,17 @@ def report_page(report: Report) -> str:
 
 def _figures(queues: Sequence[QueueUse]) -> str:
     nodes, gpus = total(q["node_hours"] for q in queues), total(q["gpu_hours"] for q in queues)
-    figures = [(amount(nodes["paid"]), "node-hours paid"), (use(nodes), "of them used")]
+    figures = [(_paid(nodes), "node-hours paid"), (use(nodes), "of them used")]
     if gpus["paid"]:
-        figures += [(amount(gpus["paid"]), "GPU-hours paid"), (use(gpus), "of them used")]
+        figures += [(_paid(gpus), "GPU-hours paid"), (use(gpus), "of them used")]
     cells = (
         f"<div><b>{value}</b><small>{label}</small></div>" for value, label in figures if value
     )
     return f'<div class="figures">{"".join(cells)}</div>'
+
+
+def _paid(hours: Hours) -> str:
+    return amount(hours["paid"], hours["paid"])
 
 
 def _counts(counts: Mapping[str, int]) -> str:

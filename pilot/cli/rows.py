@@ -24,6 +24,11 @@ def elapsed(started: float | None, ended: float | None) -> str | None:
     return None if started is None else brief_duration(max((ended or time.time()) - started, 0))
 
 
+def first_line(text: str | None) -> str | None:
+    """Of a queue's reason, which may go on with the end of a log."""
+    return one_line(text and text.strip().partition("\n")[0])
+
+
 def one_line(text: str | None) -> str | None:
     return " ".join(text.split()) if text else None
 
@@ -62,7 +67,10 @@ def job_row(job: JobView, bars: bool) -> list[object]:
 
 def _job_note(job: JobView) -> object:
     if job["stuck"]:
-        return Styled(f"cannot run: {one_line(job['stuck'])}", RED)
+        return Styled(f"cannot run: see `pq why {job['id']}`", RED)
+    if parents := job["waits_for"]:
+        more = f" and {len(parents) - 1:,} more" if len(parents) > 1 else ""
+        return f"after job {parents[0]}{more}"
     if sum(job["tasks"].values()) == 1:
         return job["reason"]
     counts = [f"{job['tasks'][s]:,} {s}" for s in (RUNNING, FAILED) if job["tasks"][s]]

@@ -115,8 +115,9 @@ def _exit_code(call: Callable[..., Any], view: OutputView, job: Progress) -> int
     task: TaskView = call("tasks", str(job.job), None, (), 0)["rows"][0]
     if task["reason"] != "exit" or task["signal"]:
         cause = signal_name(task["signal"]) if task["reason"] == "exit" and task["signal"] else None
-        details = ": ".join(filter(None, (cause or task["reason"], task["message"])))
-        note(f"Job {job.job} failed ({details.rstrip('.')}). See `pq why {job.job}`.")
+        said = task["message"]
+        detail = f" {said[0].upper()}{said[1:].rstrip('.')}." if said else ""
+        note(f"Job {job.job} failed ({cause or task['reason']}).{detail} See `pq why {job.job}`.")
     return task["exit_code"] or EXIT_FAILED
 
 

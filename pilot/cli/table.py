@@ -83,15 +83,14 @@ def table_lines(
 ) -> list[Line]:
     """A cell is a value, a `Styled` or a `Line`. A header that starts with `>` aligns right.
 
-    The widest columns are cut until all fit in `width`. A last column without content is left out.
+    The widest columns are cut until all fit in `width`. The last column holds notes, and is left
+    out if there are none.
     """
     cells = list(rows)
-    if cells and all(row[-1] in (None, "") for row in cells):
-        headers, cells = headers[:-1], [row[:-1] for row in cells]
     grid = [[[Styled(header.lstrip(">"), BOLD)] for header in headers]]
-    grid += [
-        [*map(_line_of, row[:-1]), [] if row[-1] is None else _line_of(row[-1])] for row in cells
-    ]
+    grid += [[*map(_line_of, row[:-1]), _line_of(row[-1]) if row[-1] else []] for row in cells]
+    if cells and not any(row[-1] for row in cells):
+        headers, grid = headers[:-1], [row[:-1] for row in grid]
     widths = [max(map(_line_width, column)) for column in zip(*grid, strict=True)]
     if width is not None:
         widths = _narrowed(widths, width - len(_GAP) * (len(widths) - 1))

@@ -4,7 +4,7 @@ import click
 
 from pilot.cli.arguments import TARGET
 from pilot.cli.base import command, json_option
-from pilot.cli.calls import connect
+from pilot.cli.calls import connect, each_job, names_several
 from pilot.cli.display import print_json, say
 from pilot.client.explanation import laid_out
 
@@ -14,8 +14,11 @@ from pilot.client.explanation import laid_out
 @json_option
 def why(target: tuple[str, int | None], as_json: bool) -> None:
     """Say why a job waits or failed, and what would change that."""
-    explanation = connect().call("why", *target)
+    selector, task = target
+    channel = connect()
+    answers = (channel.call("why", job, task) for job in each_job(channel, selector, task))
     if as_json:
-        print_json(explanation)
-    else:
-        say(laid_out(explanation))
+        print_json(list(answers) if names_several(selector) else next(answers))
+        return
+    for number, answer in enumerate(answers):
+        say("\n" * bool(number) + laid_out(answer))

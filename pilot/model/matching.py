@@ -47,28 +47,29 @@ class Offer(NamedTuple):
 
 
 def mismatches(request: Request, offer: Offer) -> list[str]:
-    """Each way in which the offer falls short of the request; empty if it fits."""
+    """Each way in which the offer falls short, with the offer as the subject; empty if it fits."""
     found = []
     if request.nodes > offer.nodes:
-        found.append(f"needs {counted(request.nodes, 'node')}, has at most {offer.nodes}")
+        found.append(f"has at most {counted(offer.nodes, 'node')} ({request.nodes} needed)")
     if offer.cpus is not None and request.cpus > offer.cpus:
-        found.append(f"needs {counted(request.cpus, 'CPU')} per node, has {offer.cpus}")
+        found.append(f"has {counted(offer.cpus, 'CPU')} per node ({request.cpus} needed)")
     if request.gpus > offer.gpus * PARTS:
-        wanted = counted(from_parts(request.gpus), "GPU")
-        found.append(f"needs {wanted} per node, has {offer.gpus or 'none'}")
+        gpus = f"{counted(offer.gpus, 'GPU')} per node" if offer.gpus else "no GPUs"
+        found.append(f"has {gpus} ({from_parts(request.gpus)} needed)")
     if offer.mem is not None and request.mem > offer.mem:
         found.append(
-            f"needs {format_size(request.mem)} of memory per node, has {format_size(offer.mem)}"
+            f"has {format_size(offer.mem)} of memory per node ({format_size(request.mem)} needed)"
         )
     for name, amount in request.resources:
         offered = dict(offer.resources).get(name, 0)
         if amount > offered:
-            found.append(f"needs {name}={from_parts(amount)}, has {from_parts(offered) or 'none'}")
+            resource = f"{name}={from_parts(offered)}" if offered else f"no resource {name}"
+            found.append(f"has {resource} ({from_parts(amount)} needed)")
     found += [f"lacks the tag {tag}" for tag in request.tags if tag not in offer.tags]
     found += [f"has the unwanted tag {tag}" for tag in request.not_tags if tag in offer.tags]
     if offer.time is not None and request.time_needed > offer.time:
         found.append(
-            f"needs {format_duration(request.time_needed)} of walltime, "
-            f"has {format_duration(offer.time)} for tasks"
+            f"has {format_duration(offer.time)} of walltime for tasks "
+            f"({format_duration(request.time_needed)} needed)"
         )
     return found

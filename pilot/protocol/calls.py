@@ -100,6 +100,7 @@ class JobView(TypedDict):
     submitted: float
     started: float | None
     ended: float | None
+    waits_for: Sequence[int]  # the unended jobs that it comes after
     stuck: str | None
 
 

@@ -20,6 +20,8 @@ from pilot.server.store.archive import Archive
 from pilot.server.store.journal import Journal
 from pilot.server.store.records import JobRecord
 
+_NEXT_STEP = "\nAsk for less, or add a queue that fits and run `pq alloc load`."
+
 
 class Intake:
     def __init__(
@@ -91,7 +93,8 @@ class Intake:
 
     def check_runnable(self, request: Request, now: float, subject: str) -> None:
         if reason := self._router.unknown_name(request) or self._router.unrunnable(request, now):
-            raise Refused(f"{subject}: {reason}")
+            step = _NEXT_STEP if "\n" in reason else ""  # the reasons of one line name their own
+            raise Refused(f"{subject}: {reason}{step}")
 
     def _examine(
         self, templates: Sequence[Template], specs: Sequence[JobSpec], now: float

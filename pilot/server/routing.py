@@ -106,7 +106,7 @@ class Router:
         if request.allocs and name not in request.allocs:
             return "not named by --alloc"
         if found := mismatches(request, self.offers[name]):
-            return f"the task {'; '.join(found)}"
+            return "; ".join(found)
         if not request.allocs and name in self._pinned_only:
             return f"takes only tasks pinned with --alloc {name}"
         routes = self.routes(request)
@@ -148,9 +148,8 @@ class Router:
                 "this is a login node, and there is no queue file. Write one with `pq init`, "
                 "start workers by hand, or run right here with `--alloc local`."
             )
-        return "no queue or live worker can run it:\n" + "\n".join(
-            f"  {name}: {reason}" for name, reason in self._reasons(request, hand, now)
-        )
+        reasons = (f"  {name}: {reason}" for name, reason in self._reasons(request, hand, now))
+        return "\n".join(["no queue or live worker can run it.", *reasons])
 
     def unknown_name(self, request: Request) -> str | None:
         """A complaint about an `--alloc` name that is probably a slip."""
@@ -180,7 +179,7 @@ class Router:
         time = None if None in deadlines else max(d or 0.0 for d in deadlines) - now
         offer = kind.traits.offer._replace(nodes=max(kind.pools.values()), time=time)
         if found := mismatches(request, offer):
-            return f"the task {'; '.join(found)}"
+            return "; ".join(found)
         if request.allocs:
             return f"not started with --alloc {request.allocs[0]}"
         return f"takes only tasks pinned to {', '.join(kind.traits.names)}"

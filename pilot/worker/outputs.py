@@ -193,7 +193,10 @@ class Outputs:
             then(Output(run, (None, None), None))
         elif self.sender is None or template.cwd in self._relayed:
             sender = self.sender if self._relayed.get(template.cwd) else None
-            self._open_next(run, template, sender, [], then)
+            if sender or os.path.isdir(template.cwd):
+                self._open_next(run, template, sender, [], then)
+            else:  # or a mistyped folder would be made for the output
+                then(LaunchError(f"enter the folder {template.cwd}", "there is no such folder"))
         else:
             look = relay.Request(relay.LOOK, template.cwd)
             self.sender.ask(look, partial(self._looked, run, template, then))

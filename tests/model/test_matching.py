@@ -24,16 +24,16 @@ def test_a_request_for_all_of_an_offer_fits():
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"nodes": 3}, "needs 3 nodes, has at most 2"),
-        ({"cpus": 9}, "needs 9 CPUs per node, has 8"),
-        ({"gpus": 5 * PARTS}, "needs 5 GPUs per node, has 4"),
-        ({"mem": 17 << 30}, "needs 17G of memory per node, has 16G"),
-        ({"resources": (("disk", 6 * PARTS),)}, "needs disk=6, has 5"),
-        ({"resources": (("licence", PARTS),)}, "needs licence=1, has none"),
+        ({"nodes": 3}, "has at most 2 nodes (3 needed)"),
+        ({"cpus": 9}, "has 8 CPUs per node (9 needed)"),
+        ({"gpus": 5 * PARTS}, "has 4 GPUs per node (5 needed)"),
+        ({"mem": 17 << 30}, "has 16G of memory per node (17G needed)"),
+        ({"resources": (("disk", 6 * PARTS),)}, "has disk=5 (6 needed)"),
+        ({"resources": (("licence", PARTS),)}, "has no resource licence (1 needed)"),
         ({"tags": ("h100",)}, "lacks the tag h100"),
         ({"not_tags": ("a100",)}, "has the unwanted tag a100"),
-        ({"time": 3601}, "needs 1h1s of walltime, has 1h for tasks"),
-        ({"min_time": 3590, "signal_lead": 60}, "needs 1h50s of walltime, has 1h for tasks"),
+        ({"time": 3601}, "has 1h of walltime for tasks (1h1s needed)"),
+        ({"min_time": 3590, "signal_lead": 60}, "has 1h of walltime for tasks (1h50s needed)"),
     ],
 )
 def test_each_shortfall_is_named(fields, reason):
@@ -46,7 +46,7 @@ def test_a_checkpointing_task_needs_only_its_least_time():
 
 def test_an_unknown_size_holds_anything_but_gpus():
     request = Request(cpus=512, mem=1 << 50, time=1e7, gpus=PARTS // 4)
-    assert mismatches(request, Offer(cpus=None)) == ["needs 0.25 GPUs per node, has none"]
+    assert mismatches(request, Offer(cpus=None)) == ["has no GPUs (0.25 needed)"]
 
 
 @pytest.mark.parametrize(("walltime", "offered"), [(600, 540), (7200, 7080), (None, None)])

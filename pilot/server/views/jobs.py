@@ -23,6 +23,12 @@ def stuck(state: State, job: Job, now: float) -> str | None:
     return state.router.stuck(job.template.value.request, now)
 
 
+def waits_for(state: State, job: Job) -> list[int]:
+    if not job.blockers or job.ended is not None:
+        return []
+    return sorted(state.catalog.unended.keys() & {*job.record.after, *job.record.after_any})
+
+
 def progress(state: State, job: Job, now: float) -> Progress:
     counts = (job.waiting, job.running, job.finished, job.failed, job.canceled)
     return Progress(job.id, job.state, *counts, stuck(state, job, now))
@@ -50,6 +56,7 @@ def job_view(state: State, job: Job, now: float) -> JobView:
         "submitted": record.submitted,
         "started": job.started,
         "ended": job.ended,
+        "waits_for": waits_for(state, job),
         "stuck": stuck(state, job, now),
     }
 
@@ -68,7 +75,7 @@ def jobs_page(
             return {"rows": rows, "cursor": job.id}
         if not states or job.state in states:
             rows.append(job_view(state, job, now))
-            size += sum(map(len, job.record.command))
+            size += sum(map(len, job.record.command)) + 9 * job.blockers
     following = next(jobs, None)
     return {"rows": rows, "cursor": following.id if following else None}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from pilot.model.units import PARTS, counted, from_parts
+from pilot.model.units import PARTS, from_parts
 from pilot.protocol.calls import ServerInfo, Status
 from pilot.server.ledger import RECENT_JOBS
 from pilot.server.state import State
@@ -44,15 +44,13 @@ def _warnings(state: State, now: float) -> Iterator[str]:
         is_adrift = task_class.waiting and not task_class.routes
         if is_adrift and state.router.stuck(task_class.request, now):
             job = task_class.first_job
-            yield (
-                f"No queue or live worker can run job {job} "
-                f"({counted(task_class.waiting, 'task')} like it). See `pq why {job}`."
-            )
+            extent = f" ({task_class.waiting:,} such tasks wait)" if task_class.waiting > 1 else ""
+            yield f"No queue or live worker can run job {job}{extent}. See `pq why {job}`."
     for name in state.supply.queues:
         account = state.supply.account(name)
         if account.paused and not account.paused_by_user:
             cause = account.paused.partition("\n")[0].rstrip(".")
-            yield f"Queue {name} is paused: {cause}. Mend it, then `pq alloc resume {name}`."
+            yield f"Queue {name} is paused: {cause}. Fix that, then run `pq alloc resume {name}`."
     for allocation in state.supply.live.values():
         if allocation.hopeless and allocation.released is None:
             yield (

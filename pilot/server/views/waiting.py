@@ -13,6 +13,7 @@ from pilot.server.eligibility import has_time, may_start
 from pilot.server.jobs import Job, Task
 from pilot.server.routing import Standing, first_label
 from pilot.server.state import State
+from pilot.server.views.jobs import waits_for
 from pilot.server.workers import Worker
 
 _MOST_NAMED = 5
@@ -33,18 +34,33 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
     hindrances = _hindrances(state, task_class, now)
     answer["details"] += hindrances
     if stuck := state.router.stuck(request, now):
-        return f"cannot run at present: {stuck.partition(':')[0].rstrip('.')}."
+        return f"cannot run at present: {stuck.splitlines()[0]}"
     if task_class.standing:
         return "is in line for room on the live workers."
     if task_class.routes:
-        return "needs an allocation."
+        return _without_allocation(state, task_class.routes, now)
     answer["hints"].append("Start a worker that fits with `pq worker start`.")
     return "needs a worker: " + ("none of those there can take it." if hindrances else "none runs.")
 
 
+def _without_allocation(state: State, routes: Sequence[Route], now: float) -> str:
+    if any(_coming(state, route, now) for route in routes):
+        return "is waiting for an allocation to start."
+    supply = state.supply
+    queues = [(supply.queues[name], size) for name, size in routes if name in supply.queues]
+    if queues and all(supply.obstacle(queue, size, now) for queue, size in queues):
+        who = "its queue cannot" if len(queues) == 1 else "none of its queues can"
+        return f"needs an allocation, and {who} buy one now."
+    return "needs an allocation."
+
+
+def _coming(state: State, route: Route, now: float) -> list[Allocation]:
+    grace = state.supply.settings.startup_grace
+    return [a for a in state.supply.live.values() if a.route == route and a.is_coming(now, grace)]
+
+
 def _dependency(state: State, job: Job, answer: Explanation, now: float) -> str:
-    ids = sorted({*job.record.after, *job.record.after_any})
-    parents = list(filter(None, map(state.catalog.unended.get, ids)))
+    parents = [state.catalog.unended[parent] for parent in waits_for(state, job)]
     named = ", ".join(f"job {each.id} ({each.state})" for each in parents[:_MOST_NAMED])
     more = f" and {len(parents) - _MOST_NAMED:,} more" if len(parents) > _MOST_NAMED else ""
     if stuck := state.router.stuck(job.template.value.request, now):
@@ -75,13 +91,17 @@ def _explain_queues(
     for name in sizes:
         if state.supply.account(name).paused:
             answer["hints"].append(f"`pq alloc resume {shlex.quote(name)}` lets {name} buy again.")
+        elif name in queues and len(state.supply.live_in(name)) >= queues[name].max_allocations:
+            answer["hints"].append(
+                f"To let {name} buy more, raise its max_allocations and run `pq alloc load`."
+            )
     others = [n for n in queues if n not in sizes and not mismatches(request, router.offers[n])]
     if others:
         answer["hints"].append(
             f"It would also fit {', '.join(others[:_MOST_NAMED])}. To move it: "
             f"`pq modify {job.id} --alloc {shlex.quote(others[0])}`."
         )
-    elif queues and not routes:
+    elif queues and not routes and router.stuck(request, now):
         answer["hints"].append(
             f"Add a queue that fits and run `pq alloc load`, or `pq cancel {job.id}`."
         )
@@ -89,8 +109,7 @@ def _explain_queues(
 
 def _purchase(state: State, route: Route, routes: Sequence[Route], now: float) -> Iterator[str]:
     supply, queue = state.supply, state.supply.queues.get(route[0])
-    grace = supply.settings.startup_grace
-    coming = [a for a in supply.live.values() if a.route == route and a.is_coming(now, grace)]
+    coming = _coming(state, route, now)
     yield from (_arrival(allocation, now) for allocation in coming[:_MOST_NAMED])
     if queue is None:
         return
@@ -132,11 +151,11 @@ def _arrival(allocation: Allocation, now: float) -> str:
     if allocation.started is not None:
         workers = counted(allocation.order.nodes, "worker")
         return f"{name} is starting: {allocation.joined} of {workers} have joined"
-    text = f"{name} has been pending for {format_duration(now - allocation.submitted)}"
+    text = f"{name} has been pending for {format_duration(round(now - allocation.submitted))}"
     if allocation.reason:
         text += f": {allocation.reason}"
     if allocation.hopeless:
-        text += "; waiting will not cure that"
+        text += "; waiting will not help, so change the queue and run `pq alloc load`"
     elif allocation.estimated_start and allocation.estimated_start > now:
         text += f"; estimated to start in {format_duration(allocation.estimated_start - now)}"
     return text
@@ -160,7 +179,15 @@ def _hindrances(state: State, task_class: TaskClass, now: float) -> list[str]:
         f"{first_label(kind)}: {state.router.why_not_kind(task_class.request, kind, now)}"
         for kind in unfit[:_MOST_NAMED]
     ]
-    return [f"{line[0].upper()}{line[1:]}." for line in lines[: 2 * _MOST_NAMED]]
+    lines = [f"{line[0].upper()}{line[1:]}." for line in lines]
+    if len(lines) > 2 * _MOST_NAMED:
+        lines[2 * _MOST_NAMED :] = ["`pq worker list` shows the others."]
+    return lines
+
+
+def _jobs_on(worker: Worker) -> str:
+    jobs = {slot.runs[0].task.job.id for slot in worker.slots.values() if slot.runs}
+    return f"job {jobs.pop()}" if len(jobs) == 1 else "other jobs"
 
 
 def _hindrance(task_class: TaskClass, worker: Worker, now: float) -> str:
@@ -177,7 +204,7 @@ def _hindrance(task_class: TaskClass, worker: Worker, now: float) -> str:
         return f"in a group of {len(pool.workers)}, and the task needs {request.nodes} nodes"
     if not worker.room.fits(request):
         is_ours = pool.reservation and pool.reservation.task_class is task_class
-        return "busy with other tasks" + (", and reserved for this one" if is_ours else "")
+        return f"busy with {_jobs_on(worker)}" + (", and reserved for this task" if is_ours else "")
     if not may_start(task_class, worker, now):
         if task_class.standing[worker.kind] is Standing.GUEST:
             return "backfill starts only while the allocation's own tasks run"

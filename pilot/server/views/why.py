@@ -1,6 +1,7 @@
 """`pq why`: what became of a job or task. `waiting.py` explains those that have yet to start."""
 
 import signal
+from collections.abc import Iterator
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 from pilot.model.units import counted, format_duration, format_size
@@ -17,7 +18,6 @@ _TAIL_LINES = 20
 _REMEDIES = {
     m.TIMEOUT: "Submit it again with a longer --time.",
     m.MEMORY: "Submit it again with more --mem.",
-    m.LAUNCH: "Check that the command and its folder exist on that host.",
 }
 
 
@@ -47,7 +47,7 @@ def _explain_array(state: State, job: Job, answer: Explanation, now: float) -> N
     lines = [f"Job {job.id} has {job.count:,} tasks: {tally}."]
     if job.waiting:
         example = None if job.fresh else next(t for t in job.tasks.values() if not t.is_running)
-        lines.append(f"What waits {explain_wait(state, job, example, answer, now)}")
+        lines.append(f"Its next task {explain_wait(state, job, example, answer, now)}")
     if job.canceled:
         were = "was" if job.canceled == 1 else "were"
         cause = _cancel_cause(state, job, job.cancel_reason, answer)
@@ -80,7 +80,7 @@ def _explain_task(
                     f"The server has not heard from {slot.worker.label} lately."
                 )
     elif outcome.state == FINISHED:
-        took = format_duration((outcome.ended or 0.0) - (outcome.started or 0.0))
+        took = format_duration(max((outcome.ended or 0.0) - (outcome.started or 0.0), 0.0))
         told = f"finished{_where(outcome)} after {took}."
     elif outcome.state == FAILED:
         told = _failure(job, task_id, outcome, answer)
@@ -98,27 +98,32 @@ def _where(outcome: Outcome) -> str:
 
 def _failure(job: Job, task: int, outcome: Outcome, answer: Explanation) -> str:
     request = job.template.value.request
-    cause = outcome.message
+    how, cause = f"reason {outcome.reason}", outcome.message
     if outcome.reason == m.EXIT:
         how = f"exit code {outcome.exit_code}"
         if outcome.signal:
             how = f"signal {_signal_name(outcome.signal)} ({how})"
-        cause = f"{how}; {cause}" if cause else how
     elif outcome.reason == m.TIMEOUT and not cause:
-        cause = f"it reached its --time of {format_duration(request.time or 0.0)}"
+        cause = f"It reached its --time of {format_duration(request.time or 0.0)}"
     elif outcome.reason == m.MEMORY and not cause:
         peak, limit = format_size(outcome.peak_mem or 0), format_size(request.mem)
-        cause = f"it used {peak}, over its --mem of {limit}"
+        cause = f"It used {peak}, over its --mem of {limit}"
     if tail := (outcome.stderr_tail or "").strip("\n").splitlines()[-_TAIL_LINES:]:
         answer["details"].append("\n  ".join(["The end of its stderr:", *tail]))
-    target = f"{job.id}.{task}" if job.is_array else job.id
-    if remedy := _REMEDIES.get(outcome.reason or ""):
-        answer["hints"].append(remedy)
     if not job.template.value.interpreter:
-        answer["hints"].append(
-            f"`pq logs {target} --stderr` shows its errors, and `pq retry {job.id}` runs it again."
-        )
-    return f"failed{_where(outcome)} with reason {outcome.reason}: {(cause or '').rstrip('.')}."
+        answer["hints"] += _next_steps(job, task, outcome)
+    sentence = f" {cause[0].upper()}{cause[1:].rstrip('.')}." if cause else ""
+    return f"failed{_where(outcome)} with {how}.{sentence}"
+
+
+def _next_steps(job: Job, task: int, outcome: Outcome) -> Iterator[str]:
+    if outcome.stderr_tail:
+        target = f"{job.id}.{task}" if job.is_array else job.id
+        yield f"`pq logs {target} --stderr` shows all of it."
+    if outcome.reason == m.LAUNCH and " " in job.record.command[0]:
+        yield "No shell is involved: give the command as separate words, or as `sh -c '...'`."
+    else:
+        yield _REMEDIES.get(outcome.reason or "") or f"`pq retry {job.id}` runs it again."
 
 
 def _signal_name(number: int) -> str:
@@ -139,6 +144,7 @@ def _cancel_cause(state: State, job: Job, reason: str | None, answer: Explanatio
                 f"See `pq why {parent.id}`. To run both again: "
                 f"`pq retry {parent.id}`, then `pq retry {job.id}`."
             )
-            return f"for its dependency: it comes after job {parent.id}, which is {parent.state}"
+            fate = "failed" if parent.state == FAILED else "was canceled"
+            return f"for its dependency: it comes after job {parent.id}, which {fate}"
     answer["hints"].append(f"`pq retry {job.id}` lets it wait again.")
     return "for its dependency: a job that it comes after did not finish"
