@@ -299,7 +299,9 @@ class Allocator:
         if allocation.misses < _MISSES_THAT_PROVE:
             return
         if allocation.state == UNKNOWN:
-            message = f"it never reached the batch system: {allocation.reason or 'cut short'}"
+            message = "it never reached the batch system"
+            if allocation.reason and allocation.released is None:
+                message += f": {allocation.reason}"
             allocation.at_fault = False
             self._written_off[allocation.order.token] = allocation
             self._end(allocation, FAILED, message, now)

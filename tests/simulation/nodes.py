@@ -1,0 +1,120 @@
+"""A worker's machine, with tasks that only take time."""
+
+import itertools
+from dataclasses import dataclass
+
+from pilot.protocol import messages as m
+from pilot.protocol import wire
+from pilot.worker import machine as w
+
+_TICK = 1.0
+_ROUTES = itertools.count()
+
+
+@dataclass(eq=False)
+class Execution:
+    node: "Node"
+    run: m.Run
+    template: object
+    started: float
+    mark: int = 0  # reported as its peak memory, which ties an outcome to it
+    exit_code: int | None = None
+    ended: float | None = None
+
+
+class Node:
+    def __init__(self, world, profile, walltime, on_exit):
+        self.world = world
+        self.profile = m.Profile(pid=1, **profile)
+        self.deadline = None if walltime is None else world.now + walltime
+        self.machine = w.WorkerMachine(self.profile, world.now, self.deadline)
+        self.running = {}
+        self.is_alive = True
+        self.cut_until = 0.0
+        self._route = None
+        self._on_exit = on_exit
+        self.dial()
+        world.after(world.random.uniform(0, _TICK), self._tick)
+
+    def dial(self):
+        self._route = None
+        self._try_to_connect()
+
+    def die(self):
+        self.is_alive = False
+        for execution in self.running.values():
+            execution.ended = self.world.now
+        self.running.clear()
+        if self._on_exit:
+            self._on_exit()
+
+    def terminate(self):
+        if self.is_alive:
+            self.machine.told_to_end("it got SIGTERM", self.world.now)
+            self._carry_out()
+
+    def deliver(self, route, data):
+        if self.is_alive and route == self._route and self.world.now >= self.cut_until:
+            self.machine.received(m.read_frame(wire.decode(data)[1]), self.world.now)
+            self._carry_out()
+
+    def _try_to_connect(self):
+        if self._route is not None or not self.is_alive:
+            return
+        if self.world.server.answers and self.world.now >= self.cut_until:
+            self._route = b"%d" % next(_ROUTES)
+            self.world.server.peers[self._route] = self
+            self.machine.connected(self.world.now)
+            self._carry_out()
+        else:
+            self.world.after(self.world.random.uniform(0.2, 1), self._try_to_connect)
+
+    def _tick(self):
+        if self.is_alive:
+            self.machine.tick(self.world.now)
+            self._carry_out()
+            self.world.after(_TICK, self._tick)
+
+    def _carry_out(self):
+        world, machine = self.world, self.machine
+        frame = machine.take_frame(world.now)
+        if frame and self._route and world.now >= self.cut_until:
+            data = wire.encode(wire.LINK, *frame.fields())
+            world.transmit((self._route, "up"), world.server.deliver, self._route, data)
+        effects, machine.effects = machine.effects, []
+        for effect in effects:
+            match effect:
+                case w.Start(run, template):
+                    self._start(run, template)
+                case w.End(run):
+                    self._end(self.running[run])
+                case w.Signal(run):
+                    world.after(0.5, self._exit, run, 75)
+                case w.Redial():
+                    if self._route:
+                        self.dial()
+                case w.Exit(_, farewell):
+                    if farewell:
+                        world.server.farewells.append(farewell)
+                    self.die()
+
+    def _start(self, run, template):
+        execution = self.running[run.id] = Execution(self, run, template, self.world.now)
+        self.world.referee.started(execution)
+        if run.node_rank == 0 or template.each_node:
+            seconds, code = self.world.scripts[run.name](run)
+            self.world.after(seconds, self._exit, run.id, code)
+
+    def _end(self, execution):
+        # The ranks of a command that has finished are gone already.
+        first = self.world.referee.by_task[execution.run.job, execution.run.task][-1:]
+        is_over = execution.run.node_rank and first and first[0].exit_code == 0
+        seconds = 0.01 if is_over else self.world.random.choice((0.01, 0.5, 3))
+        self.world.after(seconds, self._exit, execution.run.id, 143)
+
+    def _exit(self, run, code):
+        if execution := self.running.pop(run, None):
+            execution.exit_code, execution.ended = code, self.world.now
+            ended = m.Ended(run, exit_code=code, peak_mem=execution.mark)
+            self.machine.exited(ended, self.world.now)
+            self._carry_out()

@@ -1,0 +1,140 @@
+"""Holds the invariants, from what really happens on the nodes and in the batch system."""
+
+from collections import Counter, defaultdict
+
+from pilot.model.matching import Offer, mismatches
+from pilot.model.units import PARTS, to_parts
+
+
+class Referee:
+    def __init__(self, world):
+        self.world = world
+        self.executions = []
+        self.by_task = defaultdict(list)  # of first nodes
+        self.amended = set()  # jobs that were canceled, retried or modified
+        self.has_lost_workers = False
+
+    def started(self, execution):
+        self.executions.append(execution)
+        execution.mark = len(self.executions)
+        run = execution.run
+        self._check_fit(execution)
+        self._check_room(execution.node)
+        if run.node_rank == 0:
+            earlier = self.by_task[run.job, run.task]
+            assert all(each.run.attempt != run.attempt for each in earlier), "an attempt ran twice"
+            earlier.append(execution)
+            self._check_limits(execution)
+
+    def bought(self, order):
+        queue, world = order.queue, self.world
+        resources = tuple((name, to_parts(n)) for name, n in queue.resources.items())
+        offer = Offer(
+            queue.cpus, queue.gpus, queue.mem, resources, queue.tags, order.nodes, queue.task_time
+        )
+        requests = [
+            job.template.value.request
+            for job in world.server.state.catalog.unended.values()
+            if job.waiting and not job.blockers
+        ]
+        assert any(
+            not mismatches(request, offer)
+            and queue.name in (request.allocs or [queue.name])
+            and order.nodes == min(size for size in queue.nodes if size >= request.nodes)
+            for request in requests
+        ), f"no waiting task needs {order.id}"
+        alike = [job for job in world.batch.live() if job.order.queue.name == queue.name]
+        assert len(alike) < queue.max_allocations, f"{order.id} is over max_allocations"
+
+    def check_the_end(self, acknowledged):
+        """`acknowledged` has the number of tasks, by job id."""
+        server = self.world.server
+        jobs = {job["id"]: job for job in server.call("jobs", ["all"], (), 0)["rows"]}
+        assert {job: sum(view["tasks"].values()) for job, view in jobs.items()} == acknowledged
+        totals = Counter()
+        for job, view in jobs.items():
+            tasks = server.call("tasks", str(job), None, (), 0)["rows"]
+            assert Counter(task["state"] for task in tasks) == +Counter(view["tasks"])
+            totals.update(view["tasks"])
+            for task in tasks:
+                self._check_outcome(task)
+            self._check_dependencies(server.state.catalog.find(job), jobs)
+        status = server.call("status")
+        assert +Counter(status["tasks"]) == +totals
+        assert +Counter(status["jobs"]) == Counter(view["state"] for view in jobs.values())
+        assert status["workers"]["cpus_used"] == status["workers"]["gpus_used"] == 0
+        assert not server.state.archive.tasks()
+        for name, queue in self.world.config.queues.items():
+            spent = self.world.batch.node_seconds_paid(name) / 3600
+            assert queue.budget is None or spent <= queue.budget + 1e-6, f"{name} overspent"
+
+    def _check_fit(self, execution):
+        node, run, request = execution.node, execution.run, execution.template.request
+        profile = node.profile
+        left = None if node.deadline is None else node.deadline - self.world.now
+        offer = Offer(
+            profile.cpus, len(profile.gpus), profile.mem, profile.resources, profile.tags, 99, left
+        )
+        assert not mismatches(request, offer)
+        assert len({each.worker for each in run.nodes} or [0]) == request.nodes
+        assert run.cpus == (profile.cpus if request.all_cpus else request.cpus)
+        assert request.all_gpus or len(run.gpus) == -(-request.gpus // PARTS)
+        names = profile.allocs
+        if profile.allocation:
+            order = self.world.batch.jobs[profile.allocation].order
+            names = (order.queue.name,)
+            assert request.nodes <= order.nodes
+            smaller = [size for size in order.queue.nodes if request.nodes <= size < order.nodes]
+            assert order.queue.backfill or not smaller, "a small task in a large allocation"
+        elif names and not profile.backfill:
+            assert request.allocs, "an unpinned task on a named worker"
+        if request.allocs and run.job not in self.amended:
+            assert set(names) & set(request.allocs), "a pinned task ran elsewhere"
+
+    def _check_room(self, node):
+        used = Counter()
+        for execution in node.running.values():
+            request = execution.template.request
+            used.update({"cpus": execution.run.cpus, "mem": request.mem, **dict(request.resources)})
+            for gpu in execution.run.gpus:
+                used["gpu", gpu] += PARTS if request.all_gpus else min(request.gpus, PARTS)
+        profile = node.profile
+        offered = {"cpus": profile.cpus, "mem": profile.mem, **dict(profile.resources)}
+        offered |= {("gpu", gpu): PARTS for gpu in profile.gpus}
+        assert all(amount <= offered[what] for what, amount in used.items()), "oversubscribed"
+
+    def _check_limits(self, execution):
+        template, job = execution.template, execution.run.job
+        if job in self.amended or self.has_lost_workers:
+            return  # an attempt that was given up on may still be dying
+        if template.max_per_node:
+            here = [each for each in execution.node.running.values() if each.run.job == job]
+            assert len(here) <= template.max_per_node
+        if template.max_parallel:
+            running = (each.run for node in self.world.nodes for each in node.running.values())
+            assert len({run.id for run in running if run.job == job}) <= template.max_parallel
+
+    def _check_outcome(self, task):
+        assert task["state"] in ("finished", "failed", "canceled")
+        executions = self.by_task[task["job"], task["task"]]
+        if task["state"] != "canceled":
+            assert all(each.run.attempt <= task["attempt"] for each in executions), "a stale result"
+        if task["state"] == "finished" or task["reason"] == "exit":
+            source = self.executions[task["peak_mem"] - 1].run
+            told = (task["job"], task["task"], task["attempt"])
+            assert (source.job, source.task, source.attempt) == told, "a stale result"
+        if task["state"] == "finished":
+            (last,) = (each for each in executions if each.run.attempt == task["attempt"])
+            assert (last.exit_code, last.node.profile.host) == (0, task["nodes"][0])
+            # An attempt that is being ended for its time may exit 0 all the same.
+            is_plain = not (last.run.nodes or last.template.request.time or last.template.signal)
+            if is_plain and not self.has_lost_workers and task["job"] not in self.amended:
+                again = [each for each in executions if each.exit_code == 0 and each is not last]
+                assert not again, "a task ran twice, though no worker was lost"
+
+    def _check_dependencies(self, job, views):
+        starts = [each.started for each in self.executions if each.run.job == job.id]
+        for parent in (*job.record.after, *job.record.after_any):
+            if starts and parent not in self.amended:
+                assert views[parent]["ended"] <= min(starts)
+                assert parent not in job.record.after or views[parent]["state"] == "finished"

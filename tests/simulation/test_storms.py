@@ -1,0 +1,60 @@
+"""The invariants of `referee.py` hold over seeded scenarios. A failure names its seed."""
+
+import pytest
+
+from pilot.server.links import Links
+from pilot.server.runs import Runs
+from tests.simulation import scenario
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_all_work_ends_once_after_any_storm(first):
+    worlds = [scenario.run(seed) for seed in range(first, first + 100)]
+    assert sum(len(world.referee.executions) for world in worlds) > 1000
+    assert sum(world.server.machine.info["epoch"] for world in worlds) > 150
+
+
+@pytest.mark.parametrize("mishap", ["before", "after", "full"])
+def test_a_crash_or_a_full_disk_at_every_write(mishap):
+    tried = 0
+    for seed in range(4):
+        for write in range(1, scenario.run(seed, stormy=False).server.writes + 1):
+            with scenario.naming(f"{seed}, write {write}"):
+                scenario.run(seed, stormy=False, planned_mishaps={write: mishap})
+            tried += 1
+    assert tried > 100
+
+
+def test_it_catches_a_stale_attempt_s_result_being_accepted(monkeypatch):
+    tasks, send, report = {}, Runs.send, Runs.report
+
+    def note_task(self, run, rank):
+        tasks[run.id] = run.task.job.id, run.task.id
+        send(self, run, rank)
+
+    def report_without_fencing(self, worker, ended, now):
+        job, task = tasks[ended.run]
+        job = self._catalog.unended.get(job)
+        current = job and task in job.tasks and job.tasks[task].run
+        if current and current.id != ended.run and ended.exit_code == 0:
+            report(self, current.slots[0].worker, ended._replace(run=current.id), now)
+        report(self, worker, ended, now)
+
+    monkeypatch.setattr(Runs, "send", note_task)
+    monkeypatch.setattr(Runs, "report", report_without_fencing)
+    with pytest.raises(AssertionError, match=r"seed \d+: .*a stale result"):
+        for seed in range(2000):
+            scenario.run(seed)
+
+
+def test_it_catches_a_superseded_attempt_being_left_to_run(monkeypatch):
+    reconcile = Links._reconcile
+
+    def overlook_strays(self, worker, hello, now):
+        known = tuple(run for run in hello.held if run in worker.runs)
+        reconcile(self, worker, hello._replace(held=known), now)
+
+    monkeypatch.setattr(Links, "_reconcile", overlook_strays)
+    with pytest.raises(AssertionError, match=r"seed \d+: .*oversubscribed"):
+        for seed in range(2000):
+            scenario.run(seed)
