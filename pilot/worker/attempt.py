@@ -146,8 +146,13 @@ class Attempt:
         self._outcome = outcome
         if self._crew:
             self._pending += 1
-            self._crew.dismiss(self._step, patient=outcome.reason == m.EXIT)
+            self._share.family.is_ending_elsewhere = True
+            self._crew.dismiss(self._crew_gone, patient=outcome.reason == m.EXIT)
         self._share.release(self._step, gently=outcome.status == 0)
+
+    def _crew_gone(self) -> None:
+        self._share.family.is_ending_elsewhere = False
+        self._step()
 
     def _step(self) -> None:
         self._pending -= 1

@@ -26,7 +26,7 @@ class Family:
 
     __slots__ = (
         *("_on_gone", "_sampled", "_supervisor", "_term_at", "_warned", "cpu_time", "limit"),
-        *("mark", "on_agent", "on_excess", "peak", "roots", "step_times"),
+        *("is_ending_elsewhere", "mark", "on_agent", "on_excess", "peak", "roots", "step_times"),
     )
 
     def __init__(self, supervisor: "Supervisor", mark: int) -> None:
@@ -37,6 +37,7 @@ class Family:
         self.step_times: dict[int, float] = {}
         self.peak = 0
         self.limit = 0
+        self.is_ending_elsewhere = False  # other nodes still have processes of the run
         self.on_excess: Callable[[], object] | None = None
         self.on_agent: Callable[[Any], object] | None = None
         self._sampled = time.monotonic()
@@ -90,20 +91,18 @@ class Family:
                 processes.send(process.pid, signal.SIGKILL)
             return
         # A whole group at once misses no fork. But srun answers SIGTERM by killing its ranks
-        # outright, so it is spared until their grace is nearly over.
-        by_group = not has_steps and not any(pid > 0 for pid in self._warned)
-        if by_group:
-            targets = {-process.group for process in members} - {-os.getpgrp()}
-        else:
-            sruns = {process.pid for process in members if process.name == b"srun"}
-            if waited >= GRACE - 1 or not has_steps:
-                targets = sruns
-            else:
-                targets = set() if self._warned else {each.pid for each in members} - sruns
-        for target in targets - self._warned:
+        # outright, so it is spared while they may be using their grace.
+        sruns = {process.pid: process.group for process in members if process.name == b"srun"}
+        groups = {process.group for process in members if -process.group not in self._warned}
+        mixed = groups & {os.getpgrp(), *sruns.values()}
+        targets = [-group for group in groups - mixed]
+        targets += [each.pid for each in members if each.group in mixed and each.pid not in sruns]
+        if waited >= GRACE - 1 or not (has_steps or self.is_ending_elsewhere):
+            targets += sruns.keys() - self._warned
+        for target in targets:
             processes.send(target, signal.SIGTERM)
             processes.send(target, signal.SIGCONT)
-        self._warned |= targets
+        self._warned.update(targets, (-group for group in mixed))
 
     def _steps(self) -> list[Process]:
         """The ranks that srun started here: Slurm's children, which the task prolog has marked."""
