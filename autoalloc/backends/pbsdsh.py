@@ -15,10 +15,12 @@ _ENVIRONMENT = "environment"
 _MOST_LOGS = 16
 
 # Through a private file: `qsub -V` shows every value in qstat, and mangles shell functions.
+# The umask goes along, or PBS's own would hide what tasks write from the user's group.
 _SAVE_ENVIRONMENT = """\
 unset HOSTNAME TMPDIR NCPUS OMP_NUM_THREADS PWD OLDPWD SHLVL
+mask=$(umask -p)
 umask 077
-{ export -p && export -pf; } >"$1"
+{ echo "$mask" && export -p && export -pf; } >"$1"
 """
 
 # Each node has a log of its own, as NFS loses appends from several hosts.

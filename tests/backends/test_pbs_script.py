@@ -81,6 +81,16 @@ def test_one_worker_per_node_with_the_servers_environment(site, start_job, monke
     assert not site.ran_hostile_text()
 
 
+def test_workers_have_the_servers_umask(site, start_job):
+    usual = os.umask(0o027)
+    try:
+        order = submit(site, 1, setup="umask")
+    finally:
+        os.umask(usual)
+    assert start_job("a").wait() == 0
+    assert site.logs(order) == "0027\n"
+
+
 def test_workers_end_with_what_pbs_granted_if_that_is_sooner(site, start_job):
     submit(site, 1)
     text = recorded("qstat-plain-running").stdout.replace("2026", "2020").replace("Fri ", "")
