@@ -1,6 +1,7 @@
-# demo  run a 2-node task on this machine
-# test  run the tests; those on a real Slurm cluster need root and `tests/cluster/slurm-lab install`
-# lint  ruff, mypy and import-linter
+# demo          run a 2-node task on this machine
+# test          run the tests; those on Slurm need root and `tests/cluster/slurm-lab install`
+# test-engines  AiiDA, Hydra, Snakemake and Parsl, with the wheel in an environment of their own
+# lint          ruff, mypy and import-linter
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -8,7 +9,10 @@ TESTS ?= tests
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint
+ENGINES := $(VENV)-engines
+ENGINES_INSTALL := $(ENGINES)/bin/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-engines lint
 
 demo: $(VENV)/.installed
 	@PATH="$(abspath $(BIN)):$$PATH" bash examples/demo/run.sh
@@ -16,6 +20,12 @@ demo: $(VENV)/.installed
 # Most tests wait on processes, so more of them run at once than a small machine has cores.
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 4 -rfEs $(TESTS)
+
+# Not editable: the engines must find their plugins where the wheel puts them.
+test-engines: $(ENGINES)/.installed
+	$(ENGINES_INSTALL) --force-reinstall --no-deps .
+	$(ENGINES)/bin/mypy --cache-dir $(ENGINES)/mypy-cache pilot/integrations/*.py
+	$(ENGINES)/bin/pytest -n 4 -rfEs tests/engines
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -34,3 +44,9 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
+
+# Snakemake needs Python 3.11 or newer. Most of the engines' files are never imported.
+$(ENGINES)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(ENGINES)
+	$(ENGINES_INSTALL) --no-compile '.[dev,aiida,hydra,parsl,snakemake]'
+	@touch $@

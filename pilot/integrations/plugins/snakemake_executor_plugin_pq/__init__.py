@@ -1,0 +1,5 @@
+"""`snakemake --executor pq`. Snakemake finds an executor by its package's name."""
+
+from pilot.integrations.snakemake import Executor, common_settings
+
+__all__ = ["Executor", "common_settings"]

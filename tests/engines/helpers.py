@@ -1,0 +1,51 @@
+import re
+import shutil
+import subprocess
+import textwrap
+
+from tests.support import REPOSITORY
+
+
+def start(pq, *command, **options):
+    """Starts a program in pq's working folder; it is ended with the test."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    child = subprocess.Popen(pq.command(*command), cwd=pq.cwd, env=pq.env, **pipes | options)
+    pq._children.append(child)
+    return child
+
+
+def finish(child, code=0):
+    """Its stdout and stderr."""
+    output = child.communicate(timeout=240)
+    assert code is None or child.returncode == code, "\n".join(output)
+    return output
+
+
+def run(pq, *command, code=0):
+    return finish(start(pq, *command), code)
+
+
+def write(pq, name, text):
+    (pq.cwd / name).write_text(textwrap.dedent(text))
+    return name
+
+
+def copy_example(pq, engine):
+    shutil.copytree(REPOSITORY / "examples" / engine, pq.cwd, dirs_exist_ok=True)
+
+
+def placements(pq):
+    """The queue, the Slurm partition and the node count of each task."""
+    partitions = dict(pq.lab.squeue("%i %P", "all"))
+    tasks = [task for job in pq.json("jobs") for task in pq.json("tasks", job["id"])]
+    assert {task["state"] for task in tasks} == {"finished"}
+    return sorted((t["alloc"], partitions[t["batch_id"]], len(t["nodes"])) for t in tasks)
+
+
+def check_example(pq, text, models):
+    """The AiiDA, Parsl and Snakemake examples have the same steps."""
+    steps = r"prepare on cn\d with 2 CPUs\n" + r"train on gn\d with GPU \d\n" * models
+    assert re.match(steps, text), text
+    ranks = sorted(re.findall(r"simulate on (cn\d)\n", text))
+    assert len(ranks) == 4 and ranks[0] == ranks[1] != ranks[2] == ranks[3], text
+    assert placements(pq) == [("cpu", "cpu", 1), *[("gpu", "gpu", 1)] * models, ("mpi", "cpu", 2)]

@@ -1,0 +1,98 @@
+import json
+import signal
+
+from tests.engines.helpers import check_example, copy_example, finish, run, start, write
+from tests.support import until
+
+SNAKEMAKE = ("snakemake", "--executor", "pq", "--jobs", 100)
+
+# At the top of a Snakefile, this records the calls that reach the server.
+SPY = """
+        import json, os
+        if "PQ_JOB_ID" not in os.environ:
+            from pilot.client.channel import Channel
+            def spy(channel, method, *arguments, call=Channel.call_once, **options):
+                with open("calls", "a") as calls:
+                    print(json.dumps([method, arguments], default=repr), file=calls)
+                return call(channel, method, *arguments, **options)
+            Channel.call_once = spy
+"""
+
+
+def calls(pq):
+    path = pq.cwd / "calls"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def test_the_example_on_slurm(cluster):
+    copy_example(cluster, "snakemake")
+    run(cluster, *SNAKEMAKE)
+    check_example(cluster, (cluster.cwd / "summary.txt").read_text(), models=2)
+
+
+def test_one_status_call_serves_all_jobs_and_ctrl_c_cancels_them(pq):
+    pq.start()
+    rules = """
+        rule all:
+            input: expand("{n}.txt", n=range(20))
+        rule make:
+            output: "{n}.txt"
+            shell: "touch {output}"
+    """
+    write(pq, "Snakefile", SPY + rules)
+    child = start(pq, *SNAKEMAKE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    status = ["jobs", [["1-20"], ["waiting", "running"], 0]]
+    until(lambda: calls(pq).count(status) >= 3)
+    seen = calls(pq)
+    assert all(call == status for call in seen[seen.index(status) :])
+    child.send_signal(signal.SIGINT)
+    finish(child, code=1)
+    assert [job["state"] for job in pq.json("jobs")] == ["canceled"] * 20
+
+
+def test_each_failure_is_named_and_a_missing_server_is_waited_for(pq):
+    pq.start("queues: {here: {backend: local, cpus: 4, mem: 8G}}")
+    rules = """
+        envvars: "TOKEN"
+        workdir: "inner"
+        rule all:
+            input: "good", "broken", "greedy", "huge", "slow"
+        rule good:
+            output: "good"
+            shell: "touch began; until [ -e ../gate ]; do sleep 0.1; done; echo $TOKEN > {output}"
+        rule broken:
+            output: "broken"
+            shell: "echo no luck >&2; exit 3"
+        rule greedy:
+            output: "greedy"
+            resources: mem_mb=20
+            shell: "sleep 999"
+        rule huge:
+            output: "huge"
+            resources: gpu=1
+            shell: "touch {output}"
+        rule slow:
+            output: "slow"
+            resources: runtime=90, pq_tags="absent"
+            shell: "touch {output}"
+    """
+    write(pq, "Snakefile", rules)
+    pq.env["TOKEN"] = "a secret"
+    log = pq.cwd / "log"
+    with open(log, "w") as errors:
+        child = start(pq, *SNAKEMAKE, "--keep-going", stderr=errors)
+    until(lambda: log.read_text().count("See `pq why") == 2 and (pq.cwd / "inner/began").exists())
+    pq("server", "stop", "--force")
+    until(lambda: "Waiting for it" in log.read_text())
+    (pq.cwd / "gate").touch()
+    pq("server", "start")
+    child.communicate(timeout=120)
+    said = log.read_text()
+    assert child.returncode == 1, said
+    assert (pq.cwd / "inner/good").read_text() == "a secret\n"
+    jobs = {job["name"]: job["id"] for job in pq.json("jobs")}
+    assert f"pq job {jobs['broken']} failed (exit" in said
+    assert f"pq job {jobs['greedy']} failed (memory" in said
+    assert "no luck" in (pq.cwd / f"inner/.snakemake/pq_logs/{jobs['broken']}.log").read_text()
+    assert "refused" in said and "GPU" in said and "absent" in said
+    assert "a secret" not in pq("jobs", "--json").stdout
