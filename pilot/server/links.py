@@ -82,14 +82,14 @@ class Links:
             elif type(message) is m.Goodbye and not worker.is_gone:
                 self._remove(worker, message.reason, now, is_lost=False)
 
-    def farewell(self, farewell: m.Farewell, now: float) -> None:
+    def farewell(self, farewell: m.Farewell, age: float, now: float) -> None:
         for ended in farewell.ended:
             _check(ended, is_first=False)
         if worker := self._fleet.by_uid.get(farewell.uid):
             worker.leaving = farewell.reason
             self._fleet.review(worker)
             for ended in farewell.ended:
-                self._runs.report(worker, ended, now)
+                self._runs.report(worker, ended._replace(age=ended.age + age), now)
             self._remove(worker, farewell.reason, now, is_lost=False)
 
     def check_silence(self, now: float) -> bool:

@@ -103,9 +103,9 @@ class ServerMachine:
         except Malformed as error:
             self._outside.log(f"Dropped a malformed message: {error}.")
 
-    def farewell(self, farewell: m.Farewell, now: float) -> None:
+    def farewell(self, farewell: m.Farewell, age: float, now: float) -> None:
         """Keep its file until a turn has ended without `trouble`. May raise `Malformed`."""
-        self._attempt(lambda: self.state.links.farewell(farewell, now), now)
+        self._attempt(lambda: self.state.links.farewell(farewell, age, now), now)
 
     def answered(self, effect: effects.Effect, result: Any, now: float) -> None:
         """Dropping an answer is safe: a rebuilt state asks again, or looks."""

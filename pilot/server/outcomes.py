@@ -123,7 +123,7 @@ def _had_it_all(run: Run, ended: m.Ended, whole: float | None) -> bool:
 
 
 def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: float) -> Outcome:
-    end = now - ended.age
+    end = min(max(now - ended.age, run.assigned + ended.duration), now)
     return Outcome(
         state,
         reason,

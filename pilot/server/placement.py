@@ -116,7 +116,7 @@ class Placer:
     def _start_reserved(self, pool: Pool, now: float) -> None:
         if reservation := pool.reservation:
             task_class, workers = reservation.task_class, reservation.workers
-            if all(w.room.fits(task_class.request) for w in workers):
+            if task_class.waiting and all(w.room.fits(task_class.request) for w in workers):
                 first = next(iter(workers))
                 if may_start(task_class, first, now):
                     self._start(task_class, first, now)

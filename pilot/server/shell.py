@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import time
 from typing import Any
 
 import zmq
@@ -98,7 +99,8 @@ class Shell:
             try:
                 with open(path, "rb") as file:
                     farewell = read(Farewell, wire.unpack(file.read()))
-                self._machine.farewell(farewell, now)
+                    age = max(time.time() - os.fstat(file.fileno()).st_mtime, 0.0)
+                self._machine.farewell(farewell, age, now)
             except (OSError, Malformed) as error:
                 log(f"Cannot read the results that a worker left in {path}: {error}.")
             else:

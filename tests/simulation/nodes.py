@@ -20,6 +20,7 @@ class Execution:
     mark: int = 0  # reported as its peak memory, which ties an outcome to it
     exit_code: int | None = None
     ended: float | None = None
+    is_out_of_time: bool = False
 
 
 class Node:
@@ -86,7 +87,8 @@ class Node:
             match effect:
                 case w.Start(run, template):
                     self._start(run, template)
-                case w.End(run):
+                case w.End(run, reason):
+                    self.running[run].is_out_of_time = reason in (m.TIMEOUT, m.WALLTIME)
                     self._end(self.running[run])
                 case w.Signal(run):
                     world.after(0.5, self._exit, run, 75)
@@ -95,7 +97,7 @@ class Node:
                         self.dial()
                 case w.Exit(_, farewell):
                     if farewell:
-                        world.server.farewells.append(farewell)
+                        world.server.farewells.append((farewell, world.now))
                     self.die()
 
     def _start(self, run, template):

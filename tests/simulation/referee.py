@@ -126,10 +126,8 @@ class Referee:
         if task["state"] == "finished":
             (last,) = (each for each in executions if each.run.attempt == task["attempt"])
             assert (last.exit_code, last.node.profile.host) == (0, task["nodes"][0])
-            # An attempt that is being ended for its time may exit 0 all the same.
-            is_plain = not (last.run.nodes or last.template.request.time or last.template.signal)
-            if is_plain and not self.has_lost_workers and task["job"] not in self.amended:
-                again = [each for each in executions if each.exit_code == 0 and each is not last]
+            if not self.has_lost_workers and task["job"] not in self.amended and not last.run.nodes:
+                again = [e for e in executions[:-1] if e.exit_code == 0 and not e.is_out_of_time]
                 assert not again, "a task ran twice, though no worker was lost"
 
     def _check_dependencies(self, job, views):

@@ -92,9 +92,9 @@ class ServerHost:
         return self.planned_mishaps.get(self.writes)
 
     def deliver(self, route, data):
-        if machine := self.machine:
-            if route == _CLIENT or route in self.peers:
-                self._turn(machine, lambda: machine.received(route, data, self.world.now))
+        machine = self.machine
+        if machine and (route == _CLIENT or route in self.peers):
+            self._turn(machine, lambda: machine.received(route, data, self.world.now))
 
     def send_call(self, method, arguments, on_answer):
         """`on_answer` gets a value or an exception, or nothing at all if it is lost."""
@@ -137,8 +137,8 @@ class ServerHost:
             return
         farewells = len(self.farewells)
         try:
-            for farewell in self.farewells:
-                machine.farewell(farewell, world.now)
+            for farewell, saved in self.farewells:
+                machine.farewell(farewell, world.now - saved, world.now)
             if event:
                 event()
             turn = machine.end_turn(world.now)

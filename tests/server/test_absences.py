@@ -1,0 +1,97 @@
+"""Servers, workers and links that go away, and may come back."""
+
+from pilot.model.errors import ServerUnavailable
+
+BY_HAND = "queues: {}\nserver: {worker_timeout: 60s}"
+BOUGHT = "queues: {cpu: {backend: slurm, cpus: 4, walltime: 1h, idle_timeout: 20s}}"
+
+
+def states(world):
+    return [worker["state"] for worker in world.server.call("workers", True)]
+
+
+def test_a_silent_worker_is_suspect_then_lost_and_its_old_attempt_is_killed(site):
+    world, user = site(BY_HAND, nodes=2, cpus=1)
+    job = user.submit(seconds=lambda run: 1000 if run.attempt == 1 else 50)
+    world.run_for(1)
+    (first,) = world.referee.executions
+    first.node.cut_until = world.now + 80
+    world.run_for(40)
+    assert sorted(states(world)) == ["running", "suspect"]
+    assert user.task(job)["attempt"] == 1
+    world.run_for(30)
+    assert sorted(states(world)) == ["lost", "running"]
+    user.wait(limit=60)
+    assert (user.task(job)["attempt"], first.exit_code) == (2, 143)
+    assert states(world) == ["running", "running"]
+
+
+def test_max_restarts_bounds_the_reruns(site):
+    world, user = site(BY_HAND, nodes=3, cpus=1)
+    job = user.submit(seconds=1000, max_restarts=1, retries=5)
+    for attempt in (1, 2):
+        world.run_until(lambda attempt=attempt: len(world.referee.executions) == attempt)
+        world.referee.executions[-1].node.die()
+    user.wait()
+    assert (user.task(job)["reason"], user.task(job)["attempt"]) == ("worker_lost", 2)
+
+
+def test_losing_one_node_ends_the_attempt_on_all(site):
+    world, user = site(BY_HAND, nodes=3, cpus=1)
+    job = user.submit(seconds=lambda run: 1000 if run.attempt == 1 else 1, nodes=2)
+    world.run_for(1)
+    next(each for each in world.referee.executions if each.run.node_rank).node.die()
+    user.wait(limit=100)
+    assert user.task(job)["attempt"] == 2
+
+
+def test_a_stalled_server_loses_nobody(site):
+    world, user = site(BY_HAND, nodes=2)
+    job = user.submit(seconds=500, tasks=8)
+    world.run_for(1)
+    world.server.stalled_until = world.now + 300
+    for node in world.nodes:  # so that no heartbeat is waiting when it wakes
+        node.cut_until = world.now + 305
+    user.wait()
+    assert {task["attempt"] for task in user.tasks(job)} == {1}
+
+
+def test_without_a_server_workers_finish_leave_and_hand_down_their_results(site):
+    world, user = site(BOUGHT)
+    job = user.submit(seconds=100, tasks=4)
+    world.run_until(lambda: world.referee.executions)
+    world.server.crash(downtime=1000)
+    world.run_for(100 + 20 + 120 + 10)
+    assert not world.batch.live()
+    user.wait()
+    assert len(world.referee.executions) == 4
+    assert {round(task["ended"] - task["started"]) for task in user.tasks(job)} == {100}
+    assert max(task["ended"] for task in user.tasks(job)) < world.now - 600
+
+
+def test_a_new_server_adopts_running_and_pending_allocations(site):
+    world, user = site(BOUGHT)
+    user.submit(seconds=300, tasks=4)
+    world.run_for(30)
+    world.batch.waits["cpu"] = (100, 100)
+    user.submit(seconds=300, tasks=4)
+    world.run_for(10)
+    world.server.crash(downtime=5)
+    user.wait()
+    assert (len(world.batch.jobs), len(world.referee.executions)) == (2, 8)
+
+
+def test_a_full_disk_acknowledges_nothing_and_still_lists(site):
+    world, user = site(BY_HAND, nodes=1)
+    job = user.submit(seconds=5)
+    world.run_for(1)
+    world.weather.full_disk = 1
+    answers = []
+    world.server.send_call("cancel", ([(str(job), None)],), answers.append)
+    assert isinstance(answers[0], ServerUnavailable)
+    world.run_for(300)
+    assert user.task(job)["state"] == "running"
+    assert "full" in world.server.call("status")["warnings"][0]
+    world.weather.full_disk = 0
+    user.wait()
+    assert (user.task(job)["state"], len(world.referee.executions)) == ("finished", 1)
