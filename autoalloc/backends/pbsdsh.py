@@ -27,8 +27,11 @@ umask 077
 _ON_NODE = f"""\
 trap : TERM
 source "$1/{_ENVIRONMENT}" 2>/dev/null
-unset NCPUS
-bash "$1/{NODE_SCRIPT}" "${{@:2}}" >>"$1/{LOG}.$PBS_NODENUM" 2>&1
+unset NCPUS OMP_NUM_THREADS
+options=("${{@:3}}") shares=($2)
+share=${{shares[PBS_NODENUM]:-0}}
+if ((share && share < $(nproc))); then options+=(--cpus "$share"); fi
+bash "$1/{NODE_SCRIPT}" "${{options[@]}}" >>"$1/{LOG}.$PBS_NODENUM" 2>&1
 code=$?
 : >"$1/left.$PBS_NODENUM"
 exit $code"""
@@ -53,9 +56,11 @@ if [[ $job =~ Resource_List.walltime\\ =\\ ([0-9]+):([0-9]+):([0-9]+) ]]; then
         if [[ ! $ends ]] || ((began + granted < ends)); then ends=$((began + granted)); fi
     fi
 fi
-
+shares=
+{find_shares}
 on_node={on_node}
-command=(/bin/bash -c "$on_node" pq "$folder" --batch-id "$PBS_JOBID" ${{ends:+--ends-at "$ends"}})
+command=(/bin/bash -c "$on_node" pq "$folder" "$shares" --batch-id "$PBS_JOBID")
+command+=(${{ends:+--ends-at "$ends"}})
 firsts=($(awk '!seen[$1]++ {{ print NR - 1 }}' "$PBS_NODEFILE"))
 if ((${{#firsts[@]}} < nodes)); then
     echo "pq: PBS gave ${{#firsts[@]}} of $nodes hosts. The job needs place=scatter." >&2
@@ -89,6 +94,16 @@ failure=$(awk '/exit status/ {{ print ($NF > 256 ? $NF - 128 : $NF); exit }}' "$
 exit "${{failure:-$code}}"
 """
 
+# Each node's CPUs, from `exec_host = a/0*4+a/1+b/0*2`. An exclusive job has whole nodes.
+_FIND_SHARES = r"""job=${job//$'\n\t'/}
+if [[ ! $job =~ \.place\ =\ [[:graph:]]*excl && $job =~ \ exec_host\ =\ ([[:graph:]]+) ]]; then
+    shares=$(awk -v RS=+ -F '[/*]' '
+        !($1 in cpus) { hosts[++count] = $1 }
+        { cpus[$1] += NF > 2 ? $3 : 1 }
+        END { for (i = 1; i <= count; i++) print cpus[hosts[i]] }' <<<"${BASH_REMATCH[1]}")
+fi
+"""
+
 _TAILS = f"""\
 cd "$1" 2>/dev/null || exit 0
 logs=()
@@ -106,6 +121,7 @@ def launch_script(order: Order, folder: str) -> str:
         nodes=order.nodes,
         ends="" if walltime is None else f"$(($(date +%s) + {math.ceil(walltime)}))",
         node_script=NODE_SCRIPT,
+        find_shares=_FIND_SHARES if order.queue.hosts else "",
         on_node=shlex.quote(_ON_NODE),
     )
 

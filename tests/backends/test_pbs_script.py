@@ -136,3 +136,20 @@ def test_local_is_the_nodes_of_the_users_own_job(site, job_variables, monkeypatc
     site.cancel(order, JOB)
     assert site.ended(order)
     assert site.logs(order).count("up\n") == 2
+
+
+@pytest.mark.parametrize(
+    ("place", "offers"), [("free", ["3", "1", None]), ("scatter:excl", [None, None, None])]
+)
+def test_local_offers_each_nodes_share_of_the_users_job(
+    site, job_variables, monkeypatch, place, offers
+):
+    listing = f"    exec_host = a/0*2+b/3+a/\n\t1+c/0*4\n    Resource_List.place = {place}\n"
+    for name, value in job_variables("a b a c", QSTAT_PRINTS=listing).items():
+        monkeypatch.setenv(name, value)
+    site.backend = open_backend(("local", None), site.home)
+    order = site.order("local", 3, hosts=("a", "b", "c"))
+    site.submit(order)
+    probes = sorted(site.probes(3), key=lambda probe: probe["env"]["PBS_NODENUM"])
+    assert [option(p, "--cpus") if "--cpus" in p["argv"] else None for p in probes] == offers
+    assert site.ended(order).reason is None
