@@ -101,17 +101,22 @@ class LocalShell:
             return Completed(127, "", f"{argv[0]}: command not found on {os.uname().nodename}")
         except OSError as error:
             raise BackendError(f"Cannot run {argv[0]}: {error.strerror}") from None
+        talk = asyncio.ensure_future(process.communicate(os.fsencode(stdin)))
         try:
-            output = await asyncio.wait_for(process.communicate(os.fsencode(stdin)), timeout)
+            output = await asyncio.wait_for(asyncio.shield(talk), timeout)
         except (asyncio.TimeoutError, asyncio.CancelledError) as interruption:
             # The whole group: sites wrap these commands in scripts.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             if isinstance(interruption, asyncio.CancelledError):
+                talk.cancel()
                 raise
+            message = f"{argv[0]} gave no answer within {timeout:g}s"
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(process.wait(), 5)
-            raise Unanswered(f"{argv[0]} gave no answer within {timeout:g}s") from None
+                # It may have said what it waits for, as sbatch does when Slurm's job table is full.
+                if said := (await asyncio.wait_for(talk, 5))[1].decode(errors="replace").strip():
+                    message += f": {said}"
+            raise Unanswered(message) from None
         stdout, stderr = (stream.decode(errors="replace") for stream in output)
         return Completed(await process.wait(), stdout, stderr)
 

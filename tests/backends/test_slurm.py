@@ -71,7 +71,7 @@ def test_extra_args_win_and_keep_what_pq_must_add():
     assert command[-2:] == ["--gres=nvme:1,gpu:v:2", "--exclude=cn9,cn1"]
 
 
-def test_a_hanging_command_is_given_up():
+def test_a_hanging_command_is_given_up_with_its_last_words():
     shell = LocalShell(Home(Path("/"), ("pq",), ("127.0.0.1", 1), lambda *_: ""))
-    with pytest.raises(Unanswered):
-        asyncio.run(shell.run(["sh", "-c", "sleep 600; true"], timeout=0.1))
+    with pytest.raises(Unanswered, match="within 3s: retrying$"):
+        asyncio.run(shell.run(["sh", "-c", "echo retrying >&2; sleep 600; true"], timeout=3))
