@@ -31,6 +31,8 @@ def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:
     }
     if any(name in environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "PQ_JOB_ID")):
         kept = {name: value for name, value in kept.items() if not _is_of_a_job(name)}
+    if "PBS_JOBID" in environ and environ.get("OMP_NUM_THREADS") == environ.get("NCPUS"):
+        kept.pop("OMP_NUM_THREADS", None)  # PBS's, for all of the job's CPUs on that node
     if clean:
         kept = {name: kept[name] for name in _MINIMAL if name in kept}
     joined = "\0".join(f"{name}={value}" for name, value in sorted(kept.items()))

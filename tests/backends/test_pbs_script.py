@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from autoalloc.backends import open_backend
+from pilot.client.environment import capture
 from tests.backends.probe import Site, option
 from tests.backends.recordings import recorded
 
@@ -153,3 +154,9 @@ def test_local_offers_each_nodes_share_of_the_users_job(
     probes = sorted(site.probes(3), key=lambda probe: probe["env"]["PBS_NODENUM"])
     assert [option(p, "--cpus") if "--cpus" in p["argv"] else None for p in probes] == offers
     assert site.ended(order).reason is None
+
+
+def test_tasks_get_the_thread_count_that_the_user_set_and_not_pbs_s():
+    job = {"PBS_JOBID": JOB, "NCPUS": "4"}
+    assert capture(job | {"OMP_NUM_THREADS": "4"}) == b""
+    assert capture(job | {"OMP_NUM_THREADS": "2"}) == b"OMP_NUM_THREADS=2"
