@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -92,7 +93,7 @@ class Environments:
             found.pop(name, None)
         found |= given
         found.setdefault("OMP_NUM_THREADS", str(own.cpus_per_rank))
-        advice = launchers.for_mpi(parts, files.hostfile, here.agent)
+        advice = launchers.for_mpi(parts, files.hostfile, here.agent, template.tmpdir)
         job_names = []
         if SLURM in (here.system, template.dialect):
             advice |= launchers.for_slurm(parts, run.node_rank, template.request.mem, template.cwd)
@@ -142,10 +143,17 @@ def variables_for(run: Run, template: Template, setting: Setting) -> Environment
     return found
 
 
-def carried_over(theirs: Mapping[bytes, bytes], ours: Mapping[bytes, bytes]) -> Environment:
+def carried_over(
+    theirs: Mapping[bytes, bytes], ours: Mapping[bytes, bytes], has_tmpdir: bool
+) -> Environment:
     """The environment of a launcher on another node, as it must be on this one."""
-    found = {name: value for name, value in theirs.items() if name not in _OF_ONE_NODE}
-    return found | {name: ours[name] for name in _OF_ONE_NODE if name in ours}
+    names = _OF_ONE_NODE | {b"TMPDIR"} if has_tmpdir else _OF_ONE_NODE
+    own = {name: ours[name] for name in names if name in ours}
+    found = {name: value for name, value in theirs.items() if name not in names} | own
+    if b"I_MPI_GTOOL" in ours:  # for `bin/own-node`
+        pairs = (os.fsdecode(b"=".join(pair)) for pair in own.items())
+        found[b"PQ_AGENT_EXPORTS"] = os.fsencode(shlex.join(["export", *pairs]))
+    return found
 
 
 def arguments_for(run: Run, hostfile: str) -> Sequence[str]:

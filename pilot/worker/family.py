@@ -3,6 +3,7 @@
 import itertools
 import os
 import resource
+import shutil
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -159,6 +160,7 @@ class Supervisor:
         self._leaders.pop(family.mark, None)
         if self.steps and os.access(sign := f"{self.steps}/{family.mark}", os.F_OK):
             os.unlink(sign)
+            shutil.rmtree(f"{sign}.seats", ignore_errors=True)  # of `bin/srun`
 
     def spawn(
         self,

@@ -24,7 +24,7 @@ _OF_THE_PBS_JOB = (
 )
 
 
-def for_mpi(parts: Sequence[Part], hostfile: str, agent: str) -> dict[str, str]:
+def for_mpi(parts: Sequence[Part], hostfile: str, agent: str, has_tmpdir: bool) -> dict[str, str]:
     found = {
         # Open MPI up to 4. It would otherwise bind outside the CPUs that it inherits.
         "OMPI_MCA_plm": "rsh",
@@ -57,7 +57,10 @@ def for_mpi(parts: Sequence[Part], hostfile: str, agent: str) -> dict[str, str]:
     }
     if any(part.cpus > part.ranks for part in parts):  # for `--cpus 4 mpirun -n 4`
         found["OMPI_MCA_rmaps_base_oversubscribe"] = "1"
-        found["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+        # By core, its default, it would put all ranks on the first node.
+        found["PRTE_MCA_rmaps_default_mapping_policy"] = "slot:oversubscribe"
+    if len({part.gpus for part in parts}) > 1 or (has_tmpdir and len(parts) > 1):
+        found["I_MPI_GTOOL"] = f"{PROGRAMS}/own-node:all"  # it has no HYDRA_ENV=none
     return found
 
 

@@ -108,10 +108,7 @@ class Member:
     def _launch(
         self, number: int, code: str, theirs: Mapping[bytes, bytes], cwd: str, agent: str
     ) -> None:
-        ours = self._share.variables
-        environment = carried_over(theirs, ours)
-        if self._template.tmpdir:
-            environment[b"TMPDIR"] = ours[b"TMPDIR"]
+        environment = carried_over(theirs, self._share.variables, self._template.tmpdir)
         # Open MPI's helper insists on finding the agent that its arguments name.
         code = code.replace(agent, self._site.environments.surroundings.agent)
         self._spawn(number, ["/bin/sh", "-c", code], environment, cwd if os.path.isdir(cwd) else "")

@@ -85,6 +85,33 @@ def test_pinning_survives_the_launcher(pq, lab, plugin):
         finish(pq, *jobs)
 
 
+def test_srun_s_options_keep_their_meaning_within_the_task(pq):
+    mpi.start(pq, "partition: cpu, nodes: 4, cpus: 4")
+    other = pq.submit("--nodes", 2, "sleep", 600)
+    pq.until_state(other, "running")
+    script = """
+        on() { srun "$@" hostname | sort | xargs; }
+        on -n 2
+        on --ntasks-per-node=1
+        on -N1 -n1 -r 1
+        on -N1 -n2 --exclude=${PQ_NODES%,*}
+        on -N1 -n1 -w $1
+        srun -N1 -n1 echo -x -r 5
+        for _ in 1 2 3 4; do
+            srun --exclusive -N1 -n1 -c4 sh -c 'echo $(hostname)+ >>log
+                until [ $(wc -l <log) -ge 2 ]; do sleep 0.1; done; echo $(hostname)- >>log' &
+        done
+        wait
+    """
+    done = pq("run", "--nodes", 2, "bash", "-c", script, "bash", pq.task(other)["nodes"][0])
+    a, b = pq.task("last")["nodes"]
+    assert done.stdout.splitlines() == [f"{a} {b}", f"{a} {b}", b, f"{b} {b}", "", "-x -r 5"]
+    log = (pq.cwd / "log").read_text().split()
+    assert (len(log), sorted(log[:2])) == (8, [f"{a}+", f"{b}+"])
+    for host in (a, b):
+        assert "++" not in "".join(line[-1] for line in log if line.startswith(host))
+
+
 def test_each_node_starts_a_copy_and_one_failure_fails_all(pq):
     mpi.start(pq, "partition: cpu, nodes: 2, cpus: 8")
     script = "echo $(hostname) $PQ_NODE_RANK $PET_NODE_RANK $PET_NNODES $MASTER_ADDR:$MASTER_PORT"
