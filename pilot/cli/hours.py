@@ -40,7 +40,7 @@ def total(parts: Iterable[Hours]) -> Hours:
 
 def amount(hours: float, whole: float) -> str:
     """As exact as its whole needs: a trial of a few seconds should not look like nothing."""
-    return f"{hours:.4f}" if 0 < whole < 0.1 else f"{hours:,.2f}"
+    return f"{hours:.4f}" if 0 < whole < 1 else f"{hours:,.2f}"
 
 
 def use(hours: Hours) -> str | None:

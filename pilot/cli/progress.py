@@ -39,7 +39,8 @@ class Estimate:
 class ProgressBar:
     def __init__(self) -> None:
         self.is_shown = is_terminal(sys.stderr)
-        self._began = time.monotonic()
+        self._began = self._active = time.monotonic()
+        self._waiting = 0
         self._estimate = Estimate()
         self._drawn: float | None = None
 
@@ -47,12 +48,10 @@ class ProgressBar:
         now = time.monotonic()
         if not self.is_shown or (self._drawn and now - self._drawn < _REDRAW_INTERVAL):
             return
+        if tasks["running"] or tasks["waiting"] != self._waiting:
+            self._active, self._waiting = now, tasks["waiting"]
         line = self._line(tasks, now)
-        if (
-            not tasks["running"]
-            and now - self._began > _PATIENCE
-            and (job := min(unended, default=0))
-        ):
+        if now - self._active > _PATIENCE and (job := min(unended, default=0)):
             line.append(Styled(f"  see `pq why {job}`", DIM))
         line = cropped(line, terminal_size(sys.stderr).columns - 1)
         self._drawn = now

@@ -59,7 +59,7 @@ def report_page(report: Report) -> str:
 <p><b>Jobs:</b> {_counts(report["jobs"])}</p>
 <p><b>Tasks:</b> {_counts(report["tasks"])}</p>
 <h2>Hours</h2>
-{_table(hours_rows(report["queues"]))}
+{_table(list(hours_rows(report["queues"])))}
 <h2>Allocations</h2>
 {_timelines(report)}
 </html>
@@ -87,10 +87,12 @@ def _counts(counts: Mapping[str, int]) -> str:
     )
 
 
-def _table(rows: Iterable[Sequence[str | None]]) -> str:
+def _table(rows: Sequence[Sequence[str | None]]) -> str:
+    headers = HEADERS if any(row[-1] for row in rows) else HEADERS[:-1]  # no queue has a budget
+
     def line(tag: str, cells: Iterable[str | None]) -> str:
-        kinds = (' class="number"' if header.startswith(">") else "" for header in HEADERS)
-        pairs = zip(kinds, cells, strict=True)
+        kinds = (' class="number"' if header.startswith(">") else "" for header in headers)
+        pairs = zip(kinds, cells, strict=False)
         return "<tr>" + "".join(f"<{tag}{kind}>{_text(c or '')}</{tag}>" for kind, c in pairs)
 
     lines = [line("th", (header.lstrip(">") for header in HEADERS)), *(line("td", r) for r in rows)]

@@ -128,8 +128,33 @@ def print_lines(lines: Iterable[Line]) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Cut to a terminal's width; whole and plain in a pipe."""
-    width = terminal_size(sys.stdout).columns if is_terminal(sys.stdout) else None
-    remaining = iter(rows)
-    print_lines(table_lines(headers, islice(remaining, _ROWS_AT_ONCE), width))
-    while more := list(islice(remaining, _ROWS_AT_ONCE)):
-        print_lines(table_lines(headers, more, width)[1:])
+    remaining, skip = iter(rows), 0
+    while (batch := list(islice(remaining, _ROWS_AT_ONCE))) or not skip:
+        if is_terminal(sys.stdout):
+            print_lines(table_lines(headers, batch, terminal_size(sys.stdout).columns)[skip:])
+        else:
+            sys.stdout.writelines(_plain_lines(headers, batch)[skip:])
+        skip = 1  # the headers
+
+
+def _plain_lines(headers: Sequence[str], rows: list[Sequence[object]]) -> list[str]:
+    """As `table_lines` without styles, and several times as fast: pipes get the long listings."""
+    *columns, notes = list(zip(*rows, strict=True)) or [()] * len(headers)
+    texts = [[_plain(cell) for cell in column] for column in columns]
+    if any(notes) or not rows:
+        texts.append([_plain(note) if note else "" for note in notes])
+    padded = map(_padded, headers, texts)
+    return [_GAP.join(row).rstrip() + "\n" for row in zip(*padded, strict=True)]
+
+
+def _plain(cell: object) -> str:
+    if cell is None or cell == "":
+        return "-"
+    return printable(cell.text if isinstance(cell, Styled) else str(cell))
+
+
+def _padded(header: str, column: list[str]) -> list[str]:
+    texts = [header.lstrip(">"), *column]
+    widths = list(map(width_of, texts))
+    most, pad = max(widths), str.rjust if header.startswith(">") else str.ljust
+    return [pad(text, len(text) + most - width) for text, width in zip(texts, widths, strict=True)]

@@ -6,6 +6,7 @@ import os
 from pilot.model.errors import Refused
 
 _HEAD_BYTES = 512
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 
 
 def find_script(program: str, cwd: str) -> str | None:
@@ -39,8 +40,14 @@ def launcher(program: str, cwd: str) -> tuple[str, ...]:
     line = head.removeprefix(codecs.BOM_UTF8).partition(b"\n")[0]
     executable = os.access(whole, os.X_OK)
     if not line.startswith(b"#!"):
-        binary = b"\0" in head or (executable and not head)
-        return (path,) if binary else ("/bin/sh", path)
+        if b"\0" in head or (executable and not head):
+            return (path,)
+        if b"\r" in line.rstrip():
+            raise Refused(
+                f"{program}, line 1: its lines end in a carriage return (CR) alone, so a shell "
+                f"would read them as one. Convert the file with `mac2unix {program}`."
+            )
+        return _interpreted(["/bin/sh"], path, head)
     if b"\r" in line:
         raise Refused(
             f"{program}, line 1: the shebang ends in a carriage return (CR, a Windows line end), "
@@ -50,7 +57,14 @@ def launcher(program: str, cwd: str) -> tuple[str, ...]:
     interpreter = os.fsdecode(line[2:]).strip().split(None, 1)
     if executable and interpreter and head.startswith(b"#!"):
         return (path,)
-    return (*(interpreter or ["/bin/sh"]), path)
+    return _interpreted(interpreter or ["/bin/sh"], path, head)
+
+
+def _interpreted(interpreter: list[str], path: str, head: bytes) -> tuple[str, ...]:
+    is_shell = any(os.path.basename(word) in _SHELLS for word in interpreter)
+    if is_shell and head.startswith(codecs.BOM_UTF8):  # which a shell would take for a command
+        return (*interpreter, "-c", 'eval "$(tail -c +4 "$0")"', path)
+    return (*interpreter, path)
 
 
 def _head(path: str) -> bytes:

@@ -101,8 +101,9 @@ class Submission:
                 own[keyword] = self._job_ids(keyword, value)
                 continue
             if keyword in ("each_line", "from_json") and isinstance(value, str | os.PathLike):
-                value = _read_file(keyword, value)
-            own[keyword] = model.read_option(keyword, value)
+                own[keyword] = model.read_option(keyword, _read_file(keyword, value), str(value))
+            else:
+                own[keyword] = model.read_option(keyword, value)
         return own
 
     def _job_ids(self, keyword: str, jobs: Any) -> tuple[int, ...]:

@@ -77,13 +77,15 @@ def spelled(keyword: str) -> str:
     return "--" + _SINGULAR.get(keyword, keyword).replace("_", "-")
 
 
-def read_option(keyword: str, value: Any) -> Any:
+def read_option(keyword: str, value: Any, file: str | None = None) -> Any:
+    """`file` names where the value was read from."""
     if keyword not in _READERS:
         raise Refused(f"There is no option '{keyword}'.{did_you_mean(keyword, _READERS)}")
     try:
         return None if value is None else _READERS[keyword](value)
     except Refused as error:
-        raise Refused(f"{spelled(keyword)}: {error}") from None
+        place = spelled(keyword) if file is None else f"{spelled(keyword)} {file}"
+        raise Refused(f"{place}: {error}") from None
 
 
 def _read(options: Options) -> dict[str, Any]:

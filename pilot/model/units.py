@@ -97,4 +97,4 @@ def format_size(size: int) -> str:
 
 def counted(count: float, noun: str) -> str:
     """Such as `1 node` or `2 nodes`."""
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -61,6 +61,7 @@ def parse_access(data: bytes, source: str) -> Access:
 def _is_whole(access: Access) -> bool:
     return (
         all(isinstance(key, str) and len(key) == _KEY_LENGTH for key in access[:3])
+        and isinstance(access.host, str)
         and isinstance(access.addresses, list | tuple)
         and bool(access.addresses)
         and all(isinstance(address, str) for address in access.addresses)

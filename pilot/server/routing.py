@@ -177,9 +177,11 @@ class Router:
         """For workers started by hand that cannot run the request."""
         deadlines = [worker.deadline for worker in kind.workers.values()]
         time = None if None in deadlines else max(d or 0.0 for d in deadlines) - now
-        offer = kind.traits.offer._replace(nodes=max(kind.pools.values()), time=time)
-        if found := mismatches(request, offer):
+        if found := mismatches(request, kind.traits.offer._replace(nodes=request.nodes, time=time)):
             return "; ".join(found)
+        if self.standing(request, (), kind.traits):
+            able = max(pool_sizes([kind], request, now).values())
+            return f"in a group with {counted(able, 'such worker')} ({request.nodes} needed)"
         if request.allocs:
             return f"not started with --alloc {request.allocs[0]}"
         return f"takes only tasks pinned to {', '.join(kind.traits.names)}"

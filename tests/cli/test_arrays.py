@@ -34,6 +34,12 @@ def test_json_items_reach_tasks_as_text(shared):
     assert not (shared.cwd / "pwned").exists()
 
 
+def test_a_bad_list_is_refused_with_its_file_and_line(pq):
+    (pq.cwd / "items.json").write_text("[\n1\n2]")
+    said = pq("submit", "--from-json", "items.json", "true", code=2).stderr
+    assert "--from-json items.json: line 3" in said
+
+
 def test_an_entry_is_never_shell_code(shared):
     entry = "$(touch pwned); 'x' \"y\" {task}"
     done = shared("run", "--each-line", "-", "printf", "%s|", "{entry}", input=entry)

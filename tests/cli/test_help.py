@@ -59,6 +59,7 @@ def test_bash_completes(pq, typed, expected):
         (["sumbit"], "'submit'"),
         (["submit"], "no command"),
         (["submit", "--node", "2", "true"], "--nodes"),
+        (["submit", "-p", "gpu", "true"], "`--alloc`"),
         (["submit", "--time", "10:00", "true"], "10h0m"),
         (["submit", "--mem", "4", "true"], "ambiguous"),
         (["submit", "--after", "first", "true"], "--after: 'first' is not a job"),

@@ -9,7 +9,8 @@ def test_dependencies(shared):
     indirect = shared.submit("--after", "last", "true")
     lenient = shared.submit("--after-any", f"{first}-{indirect}", "true")
     assert f"job {first}" in shared("why", strict).stdout.lower()
-    assert shared.task(lenient)["state"] == "waiting"
+    assert shared.json("jobs", lenient)[0]["waits_for"] == [first, strict, indirect]
+    assert f"after job {first} and 2 more" in shared("jobs", lenient).stdout
     (shared.cwd / "go").touch()
     shared("wait", lenient)
     for job in (strict, indirect):

@@ -52,6 +52,17 @@ def test_json_has_the_promised_keys_and_times_in_utc(shared):
     assert shared.json("jobs", job["id"], "--state", "failed,waiting") == []
 
 
+def test_tasks_logs_and_why_take_a_range(shared):
+    first, last = shared.submit("--array", "1-2", "echo", "{task}"), shared.submit("echo", "x")
+    both = f"{first}-{last}"
+    shared("wait", both)
+    listed = [line.split()[0] for line in shared("tasks", both).stdout.splitlines()]
+    assert listed == ["TASK", f"{first}.1", f"{first}.2", f"{last}.0"]
+    assert shared("logs", both).stdout == "1\n2\nx\n"
+    assert [each["text"] for each in shared.json("logs", both)] == ["1\n2\n", "x\n"]
+    assert [each["job"] for each in shared.json("why", both)] == [first, last]
+
+
 @pytest.mark.parametrize("verb", ["jobs", "status"])
 def test_colour_only_on_a_terminal_and_names_stay_text(shared, verb):
     shared.submit("--name", HOSTILE, *gated("go"))

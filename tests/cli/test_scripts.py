@@ -71,8 +71,11 @@ def test_a_partition_finds_its_queue(pq):
 
 
 def test_a_byte_order_mark_and_windows_line_ends_in_directives(shared):
-    write(shared, "#!/bin/sh\n#PQ --CPUS 2  \r\n\n#SBATCH -J café\r\necho $PQ_CPUS", "utf-8-sig")
-    assert shared("run", "job.sh").stdout == "2\n"
+    write(
+        shared, "#!/bin/sh\n#PQ --CPUS 2  \r\n\n#SBATCH -J café\r\necho $PQ_CPUS $0 $1", "utf-8-sig"
+    )
+    done = shared("run", "job.sh", "word")
+    assert (done.stdout, done.stderr) == ("2 ./job.sh word\n", "")
     assert shared.json("jobs", "last")[0]["name"] == "café"
 
 
@@ -80,6 +83,7 @@ def test_a_byte_order_mark_and_windows_line_ends_in_directives(shared):
     ("text", "encoding", "said"),
     [
         ("#!/bin/sh\r\n#SBATCH -p x\r\ntrue\r\n", "utf-8", "line 1: the shebang ends in a carr"),
+        ("#PQ --cpus 1\rtrue\r", "utf-8", "line 1: its lines end in a carriage return"),
         ("#!/bin/sh\n#PQ --cpus 1\ntrue\n", "utf-16", "UTF-16"),
         ("#!/bin/sh\n\n#PQ --cpsu 1\ntrue\n", "utf-8", "line 3: '--cpsu' is not an option"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -114,3 +115,21 @@ def test_alloc_test_passes_names_faults_and_always_releases(pq):
     until(lambda: all(allocation["ended"] for allocation in pq.allocations()))
     assert len(pq.allocations()) == 4
     assert pq.json("jobs") == []
+
+
+def test_host_and_port(pq):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.2", 0))
+        port = probe.getsockname()[1]
+    pq.write_queues("queues: {}")
+    pq("server", "start", "--host", "127.0.0.2", "--port", port)
+    access = json.loads(pq("server", "access").stdout)
+    assert (access["addresses"], access["port"]) == (["127.0.0.2"], port)
+
+
+def test_two_workers_offering_one_gpu_are_warned_of(pq):
+    pq.start()
+    for _ in range(2):
+        pq.worker("--cpus", 1, "--gpu-ids", 0)
+    (warning,) = pq.json("status")["warnings"]
+    assert "GPU" in warning

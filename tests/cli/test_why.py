@@ -15,7 +15,7 @@ def test_busy_workers_and_a_reservation(shared):
     shared.until_state(running, "running")
     wide = shared.submit("--cpus", 8, "true")
     narrow = shared.submit("true")
-    until_why(shared, wide, "busy")
+    until_why(shared, wide, f"busy with job {running}")
     until_why(shared, narrow, "reserv")
     assert shared.json("why", narrow)["state"] == "waiting"
 
@@ -35,9 +35,36 @@ def test_a_pause_a_cap_and_a_budget(pq):
 
     job = pq.submit("--alloc", "capped", "--array", "1-2", *gated("go"))
     until_counts(pq, job, running=1)
-    until_why(pq, job, "max_allocations")
+    until_why(pq, job, "raise its max_allocations")
 
     until_why(pq, pq.submit("--alloc", "spent", "--time", "45m", "--no-check", "true"), "budget")
+
+
+def test_workers_that_can_never_take_it_are_not_called_busy(pq):
+    pq.start()
+    pair, long = pq.submit("--nodes", 2, "true"), pq.submit("--time", "2h", "true")
+    assert "pq worker start" in pq("status").stdout
+    pq.worker("--cpus", 1, "--walltime", "1h")
+    for job, cause in ((pair, "1 fitting worker (2 needed)"), (long, "too little walltime")):
+        answer = pq.json("why", job)
+        assert "cannot take it" in answer["summary"]
+        assert cause in answer["details"][0]
+
+
+def test_a_refusal_and_a_job_that_became_unrunnable_give_a_reason_per_queue(pq):
+    pq.start("queues: {a: {backend: local, cpus: 4}, b: {backend: local, cpus: 1, tags: fast}}")
+    refusal = pq("submit", "--cpus", 2, "--tag", "fast", "true", code=2).stderr
+    assert refusal.splitlines()[1:3] == [
+        "  a: lacks the tag fast",
+        "  b: has 1 CPU per node (2 needed)",
+    ]
+    pq("alloc", "pause", "a")
+    job = pq.submit("--cpus", 4, "true")
+    pq.write_queues("queues: {a: {backend: local, cpus: 2}}")
+    pq("alloc", "load")
+    assert "a  has 2 CPUs per node (4 needed)" in pq("why", job).stdout
+    assert "a: has 2 CPUs" in pq("wait", job, "--timeout", "0.1s", code=124).stderr
+    assert f"can run job {job}" in pq("status").stdout
 
 
 def test_a_failure(shared):

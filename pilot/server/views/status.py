@@ -40,6 +40,8 @@ def _capacity(state: State) -> dict[str, float]:
 
 
 def _warnings(state: State, now: float) -> Iterator[str]:
+    if state.catalog.unended and not state.fleet.workers and state.router.waits_for_workers():
+        yield "Jobs wait, and there is no worker. Start one with `pq worker start`."
     for task_class in state.backlog.classes.values():
         is_adrift = task_class.waiting and not task_class.routes
         if is_adrift and state.router.stuck(task_class.request, now):

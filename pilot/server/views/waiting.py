@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from autoalloc.allocation import FAILED, SUBMITTING, UNKNOWN, Allocation, Route
 from pilot.model.matching import Request, mismatches
@@ -11,10 +11,10 @@ from pilot.protocol.calls import Explanation
 from pilot.server.backlog import TaskClass
 from pilot.server.eligibility import has_time, may_start
 from pilot.server.jobs import Job, Task
-from pilot.server.routing import Standing, first_label
+from pilot.server.routing import Standing, first_label, pool_sizes
 from pilot.server.state import State
 from pilot.server.views.jobs import waits_for
-from pilot.server.workers import Worker
+from pilot.server.workers import Pool, Worker
 
 _MOST_NAMED = 5
 
@@ -31,16 +31,20 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
         return f"is held by --max-parallel {template.max_parallel}: that many tasks are running."
     request = task_class.request
     _explain_queues(state, job, request, task_class.routes, answer, now)
-    hindrances = _hindrances(state, task_class, now)
+    able = pool_sizes(list(task_class.standing), request, now)
+    hindrances = _hindrances(state, task_class, able, now)
     answer["details"] += hindrances
     if stuck := state.router.stuck(request, now):
         return f"cannot run at present: {stuck.splitlines()[0]}"
-    if task_class.standing:
+    if any(size >= request.nodes for size in able.values()):
         return "is in line for room on the live workers."
     if task_class.routes:
         return _without_allocation(state, task_class.routes, now)
     answer["hints"].append("Start a worker that fits with `pq worker start`.")
-    return "needs a worker: " + ("none of those there can take it." if hindrances else "none runs.")
+    wanted = "a worker" if request.nodes == 1 else f"{request.nodes} workers in one group"
+    if not state.fleet.workers:
+        return f"needs {wanted}, and there is none."
+    return f"needs {wanted}, and the live workers cannot take it."
 
 
 def _without_allocation(state: State, routes: Sequence[Route], now: float) -> str:
@@ -161,11 +165,14 @@ def _arrival(allocation: Allocation, now: float) -> str:
     return text
 
 
-def _hindrances(state: State, task_class: TaskClass, now: float) -> list[str]:
+def _hindrances(
+    state: State, task_class: TaskClass, able: Mapping[Pool, int], now: float
+) -> list[str]:
+    """`able` counts the workers of each pool that could run the task."""
     groups: dict[str, list[Worker]] = defaultdict(list)
     for kind in task_class.standing:
         for worker in kind.workers.values():
-            groups[_hindrance(task_class, worker, now)].append(worker)
+            groups[_hindrance(task_class, worker, able.get(worker.pool, 0), now)].append(worker)
     lines = [
         (f"{len(workers):,} workers" if len(workers) > 1 else workers[0].label) + f": {hindrance}"
         for hindrance, workers in groups.items()
@@ -190,7 +197,7 @@ def _jobs_on(worker: Worker) -> str:
     return f"job {jobs.pop()}" if len(jobs) == 1 else "other jobs"
 
 
-def _hindrance(task_class: TaskClass, worker: Worker, now: float) -> str:
+def _hindrance(task_class: TaskClass, worker: Worker, able: int, now: float) -> str:
     request, pool = task_class.request, worker.pool
     if not worker.is_usable:
         return {
@@ -200,8 +207,8 @@ def _hindrance(task_class: TaskClass, worker: Worker, now: float) -> str:
         }.get(worker.state, worker.state)
     if not has_time(task_class, worker, now):
         return "too little walltime left"
-    if len(pool.workers) < request.nodes:
-        return f"in a group of {len(pool.workers)}, and the task needs {request.nodes} nodes"
+    if able < request.nodes:
+        return f"in a group with {counted(able, 'fitting worker')} ({request.nodes} needed)"
     if not worker.room.fits(request):
         is_ours = pool.reservation and pool.reservation.task_class is task_class
         return f"busy with {_jobs_on(worker)}" + (", and reserved for this task" if is_ours else "")
