@@ -14,6 +14,9 @@ class ThroughLoginNode:
         self._batch = batch
         self._shell = shell
         self._listed: dict[str, Order] = {}
+        self._missing: set[str] = set()  # from the last good listing
+        self._gone: set[str] = set()
+        self._canceled: dict[str, Order] = {}  # and not yet seen to have ended
 
     async def submit(self, order: Order) -> Submission:
         try:
@@ -30,16 +33,21 @@ class ThroughLoginNode:
         # An order is dropped only once it was asked for: one may be on its way in meanwhile.
         earlier, self._listed = self._listed, {order.token: order for order in orders}
         await self._shell.serve([order for order in orders if order.token not in earlier])
-        for token in earlier.keys() - self._listed.keys():
-            await self._shell.retire(earlier[token])
+        for token in earlier.keys() - self._listed.keys() - self._gone:
+            await self._retire(earlier[token])
         listing = await self._batch.list(orders)
-        for listed in listing:
-            if listed.state == "ended" and listed.token in self._listed:
-                await self._shell.retire(self._listed.pop(listed.token))
+        # Where ended jobs are not listed, the second miss is the last that is heard of one.
+        missing = self._listed.keys() - {listed.token for listed in listing}
+        gone, self._missing = missing & self._missing, missing
+        gone |= {listed.token for listed in listing if listed.state == "ended"}
+        newly_gone, self._gone = gone - self._gone, gone
+        for token in newly_gone & self._listed.keys():
+            await self._retire(self._listed[token])
         return listing
 
     async def cancel(self, order: Order, batch_id: str) -> None:
         await self._batch.cancel(order, batch_id)
+        self._canceled[order.token] = order
 
     async def logs(self, order: Order) -> str:
         await self._shell.introduce()
@@ -49,8 +57,14 @@ class ThroughLoginNode:
         await self._batch.discard(order)
 
     async def close(self) -> None:
+        for order in list(self._canceled.values()):
+            await self._retire(order)
         await self._batch.close()
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
         command, script = self._batch.describe(order)
         return ["ssh", self._shell.host.name, *command], script
+
+    async def _retire(self, order: Order) -> None:
+        self._canceled.pop(order.token, None)
+        await self._shell.retire(order)

@@ -57,7 +57,7 @@ def pq(lab, tmp_path, mode):
     driver.end_children()
 
 
-def test_a_two_node_task_runs_through_a_broken_tunnel_and_a_restart(pq, lab, mode):
+def test_a_two_node_task_runs_through_a_broken_tunnel_and_a_restart(pq, lab, mode, tmp_path):
     ranks = pq("run", "--nodes", 2, "mpirun.openmpi", "uname", "-n").stdout
     assert sorted(ranks.split()) == ["cn1", "cn1", "cn2", "cn2"]
 
@@ -88,6 +88,8 @@ def test_a_two_node_task_runs_through_a_broken_tunnel_and_a_restart(pq, lab, mod
     for host in "login", "cn1", "cn2":
         for text in "--allocation", "PQ_RELAY":
             until(lambda h=host, t=text: not sshd.processes(lab, h, t), what=f"{host} to be clear")
+    homes = sshd.HOME if mode == "ssh" else tmp_path / "home"
+    assert not lab("on", "cn1", "find", homes, "-name", "access.json")
 
 
 def test_an_unknown_host_key_pauses_the_queue_until_it_is_known(pq, lab, mode):

@@ -182,6 +182,17 @@ def test_a_host_that_forbids_forwarding_says_so(site, lab):
     assert "AllowTcpForwarding" in refusal.message
 
 
+def test_the_tunnel_and_the_key_go_with_a_job_that_is_no_longer_listed(site, lab):
+    site.restart(("slurm", "login"))
+    order = site.order("slurm", partition="stuck", walltime=60)
+    batch_id = site.submit(order).batch_id
+    lab("run", "scontrol", "update", f"job={batch_id}", "name=other")
+    for key_stays in True, False:
+        assert site.list([order]) == []
+        assert bool(lab("run", "grep", "-rl", SECRET, sshd.HOME, check=False)) == key_stays
+    until(lambda: not sshd.processes(lab, "login", "PQ_RELAY"), what="the relay's end")
+
+
 def test_commands_get_their_words_and_input_unchanged(site, lab):
     shell = SshShell("cn1", site.home, for_other_nodes=True)
     text = f"{site.hostile}\n\\ é\n}}\n\n"
