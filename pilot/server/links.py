@@ -62,7 +62,7 @@ class Links:
                 return
             worker = self._greet(route, frame.session, messages[0], now) or worker
         if worker is None or frame.session != worker.session or frame.number > worker.received:
-            self._replies.append((route, m.Frame(frame.session, 0, [m.Resync()])))
+            self.ask_for_hello(route, frame.session)
             return
         if frame.number < worker.received:
             return
@@ -81,6 +81,9 @@ class Links:
                 self._fleet.review(worker)
             elif type(message) is m.Goodbye and not worker.is_gone:
                 self._remove(worker, message.reason, now, is_lost=False)
+
+    def ask_for_hello(self, route: bytes, session: int) -> None:
+        self._replies.append((route, m.Frame(session, 0, [m.Resync()])))
 
     def farewell(self, farewell: m.Farewell, age: float, now: float) -> None:
         for ended in farewell.ended:

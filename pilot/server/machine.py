@@ -69,6 +69,7 @@ class ServerMachine:
         self._shutdown: Shutdown | None = None
         self._requests: list[_Request] = []
         self._replies: list[Sent] = []
+        self._ignored: dict[bytes, int] = {}  # workers' routes and sessions, during trouble
         self._next_tick = self._next_trim = self._next_write = now
         self._build(info["epoch"] * _RUNS_PER_EPOCH, now)
         self.state.events.add((now, "server_started", info["host"]))
@@ -141,6 +142,8 @@ class ServerMachine:
 
     def _link(self, route: bytes, frame: m.Frame, now: float) -> None:
         self._attempt(lambda: self.state.links.received(route, frame, now), now)
+        if self.trouble:
+            self._ignored[route] = frame.session
 
     def _call(self, request: _Request, now: float) -> None:
         route, call, method, arguments = request
@@ -228,6 +231,7 @@ class ServerMachine:
     def _fail(self, error: Exception, now: float) -> None:
         self.trouble = self._outside.describe_failure(error)
         self._next_write = now + _RETRY_WRITE
+        self._ignored = {w.route: w.session for w in self.state.fleet.workers.values() if w.route}
         self._rebuild(now)
         requests, self._requests = self._requests, []
         if requests:
@@ -251,6 +255,8 @@ class ServerMachine:
             self._outside.log("The store can be written again.")
             self.trouble = None
             self._rebuild(now)
+            for route, session in self._ignored.items():
+                self.state.links.ask_for_hello(route, session)
 
     def _abandon_allocations(self) -> list[Effect]:
         """A full disk must not keep a user from saving node-hours."""

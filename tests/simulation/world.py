@@ -73,7 +73,8 @@ class World:
 
     def add_node(self, walltime=None, on_exit=None, **profile):
         number = len(self.nodes) + 1
-        node = Node(self, {"uid": f"u{number}", "host": f"n{number}"} | profile, walltime, on_exit)
+        names = {"uid": f"{number} at {self.now}", "host": f"n{number}"}
+        node = Node(self, names | profile, walltime, on_exit)
         self.nodes.append(node)
         return node
 

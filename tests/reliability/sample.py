@@ -1,0 +1,83 @@
+"""Writes the sample of the current store format: `python -m tests.reliability.sample`.
+
+Run it once for each new format version. A sample never changes afterwards.
+"""
+
+import contextlib
+import json
+import sqlite3
+from pathlib import Path
+
+from pilot.model.job import Interpreter, JobSpec, Template
+from pilot.model.matching import Request
+from pilot.server.store.format import FORMAT_VERSION
+from tests.simulation.user import User, world_with
+
+QUEUES = """
+defaults: {backend: slurm, cpus: 4, walltime: 1h, idle_timeout: 5s, budget: 500}
+queues:
+  cpu: {resources: {licence: 2}, tags: plain, setup: module load app}
+  wide: {nodes: [2, 4]}
+  gpu: {gpus: 2}
+server: {poll_interval: 5s}
+"""
+KEYED = (
+    [Template(Request(), "/data/run", b"HOME=/data\0LANG=C", (("MODE", "fast"),), priority=3)],
+    [JobSpec(0, ("solve", "é \udc80"), "keyed", key="first")],
+)
+_PASSING = {"workers", "time_left", "waits_for"}  # of the moment, rather than stored
+
+
+def views(call):
+    jobs = call("jobs", ["all"], (), 0)["rows"]
+    calls = next(job["id"] for job in jobs if job["name"] == "calls")
+    return {
+        "jobs": jobs,
+        "tasks": [call("tasks", str(job["id"]), None, (), 0)["rows"] for job in jobs],
+        "outputs": [call("output", str(job["id"])) for job in jobs],
+        "results": [row[:3] for row in call("watch_calls", calls, (0, 1))],
+        "fleet": [(w["id"], w["host"], w["cpus"], w["tags"]) for w in call("workers", True)],
+        "queues": call("queues", True),
+        "paid": [queue["node_hours"]["paid"] for queue in call("report")["queues"]],
+        "events": call("events", 0, False)["rows"][:60],
+    }
+
+
+def _stored(value):
+    if isinstance(value, dict):
+        return {key: _stored(each) for key, each in value.items() if key not in _PASSING}
+    return [_stored(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _fill(world):
+    user, call = User(world), world.server.call
+    world.scripts |= {name: lambda _: (2, 0) for name in ("keyed", "calls", "entries")}
+    call("submit", "first", *KEYED)
+    user.submit(code=3, retries=1)
+    user.submit(tasks=12, code=lambda run: run.task, max_fails=2)
+    functions = Template(Request(), "/data", interpreter=Interpreter("python", "3.11", ()))
+    call("submit", "calls", [functions], [JobSpec(0, (), "calls", entries=(b"f", b"g"))])
+    forgotten = user.submit()
+    world.run_for(120)
+    call("forget", [str(forgotten)])
+    call("pause_queue", "gpu")
+    wide = user.submit(seconds=999, nodes=2, all_cpus=True, time=1000.0)
+    user.submit(after=(wide,))
+    user.submit(seconds=lambda run: 1 if run.task < 3 else 999, tasks=30, max_parallel=4)
+    entries = JobSpec(0, ("train", "{entry}"), "entries", entries=("alpha", "beta"))
+    call("submit", "entries", [Template(Request(gpus=5000), "/data")], [entries])
+    world.run_for(60)
+    world.batch.waits["wide"] = (999, 999)
+    user.submit(nodes=4)
+    world.run_for(10)
+
+
+if __name__ == "__main__":
+    site = world_with(QUEUES)
+    _fill(site)
+    stem = Path(__file__).parent / "samples" / f"version-{FORMAT_VERSION}"
+    with stem.with_suffix(".json").open("x") as file:
+        shown = _stored(views(site.server.call))
+        json.dump({"time": site.now, "views": shown}, file, separators=(",", ":"))
+    with contextlib.closing(sqlite3.connect(stem.with_suffix(".db"))) as copy:
+        site.server.database.backup(copy)
