@@ -66,7 +66,9 @@ class _Trial:
             self._id, self._nodes = allocation["id"], allocation["nodes"]
             options: dict[str, Any] = {"alloc": self._id, "nodes": self._nodes, "each_node": True}
             options |= {"name": f"test of {self._id}", "no_check": True, "max_restarts": 0}
-            options |= {"cwd": "/", "stdout": self._output, "stderr": self._output}
+            # A worker that lacks a task's folder sends the output through the server.
+            options["cwd"] = os.path.dirname(self._output)
+            options |= {"stdout": self._output, "stderr": self._output}
             probe = Submission(self._channel)
             probe.add(_PROBE, options)
             self._job = str(probe.send()["jobs"][0])

@@ -88,6 +88,8 @@ class Environments:
         here, own = self.surroundings, parts[run.node_rank]
         given = dict(template.env)
         found = parse_environment(template.environment)
+        if not os.path.isdir(found.get("HOME", "/")):
+            _move_to_this_account(found, here.own)
         apply_changes(here.changes, found)
         for name in GPU_VARIABLES:
             found.pop(name, None)
@@ -127,6 +129,16 @@ class Environments:
             found |= {f"PQ_{kind.upper()}": path for kind, path in files._asdict().items()}
         names = [name.encode() for name in job_names if name not in given]
         return Setting(encoded(found), files, needs_port, names)
+
+
+def _move_to_this_account(found: dict[str, str], own: Mapping[str, str]) -> None:
+    """For a task that was submitted on a machine with other accounts and folders."""
+    for name in "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR":
+        found.pop(name, None)
+        if name in own:
+            found[name] = own[name]
+    folders = f"{found.get('PATH', '')}:{own.get('PATH', '')}".split(":")
+    found["PATH"] = ":".join(dict.fromkeys(filter(None, folders)))
 
 
 def variables_for(run: Run, template: Template, setting: Setting) -> Environment:

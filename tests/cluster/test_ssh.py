@@ -44,12 +44,17 @@ def mode(request):
 
 
 @pytest.fixture
-def pq(lab, tmp_path, mode):
-    # A pool's machines share nothing. A cluster's nodes share a home with their login node.
+def far_home(lab, tmp_path, mode):
+    """A pool's machines share nothing. A cluster's nodes share a home with their login node."""
     if mode == "ssh":
         sshd.give_private_homes(lab, ["cn1", "cn2"])
-    else:
-        sshd.give_shared_home(lab, "login", tmp_path / "home")
+        return sshd.HOME
+    sshd.give_shared_home(lab, "login", tmp_path / "home")
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def pq(lab, tmp_path, mode, far_home):
     driver = Workstation(tmp_path, lab)
     driver.write_queues(f"queues: {{far: {MODES[mode]}}}\nserver: {{poll_interval: 1s}}")
     yield driver
@@ -57,7 +62,7 @@ def pq(lab, tmp_path, mode):
     driver.end_children()
 
 
-def test_a_two_node_task_runs_through_a_broken_tunnel_and_a_restart(pq, lab, mode, tmp_path):
+def test_a_two_node_task_runs_through_a_broken_tunnel_and_a_restart(pq, lab, mode, far_home):
     ranks = pq("run", "--nodes", 2, "mpirun.openmpi", "uname", "-n").stdout
     assert sorted(ranks.split()) == ["cn1", "cn1", "cn2", "cn2"]
 
@@ -88,19 +93,20 @@ def test_a_two_node_task_runs_through_a_broken_tunnel_and_a_restart(pq, lab, mod
     for host in "login", "cn1", "cn2":
         for text in "--allocation", "PQ_RELAY":
             until(lambda h=host, t=text: not sshd.processes(lab, h, t), what=f"{host} to be clear")
-    homes = sshd.HOME if mode == "ssh" else tmp_path / "home"
-    assert not lab("on", "cn1", "find", homes, "-name", "access.json")
+    assert not lab("on", "cn1", "find", far_home, "-name", "access.json")
 
 
-def test_an_unknown_host_key_pauses_the_queue_until_it_is_known(pq, lab, mode):
+def test_nothing_runs_until_the_host_key_is_known(pq, lab, mode, far_home):
     known_hosts = lab.dir / "etc" / "known_hosts"
     keys = known_hosts.read_text()
     known_hosts.write_text("")
-    job = pq.submit("true")
+    job = pq.submit("printenv", "HOME", "PWD")
     until(lambda: pq.json("alloc", "list")[0]["state"] == "paused", what="the pause")
     assert f"The host key of {GATEWAY[mode]} is unknown" in pq("why", job).stdout
     assert "Accepted" not in (lab.dir / GATEWAY[mode] / "sshd.log").read_text()
 
     known_hosts.write_text(keys)
+    pq("alloc", "test", "far")
     pq("alloc", "resume", "far")
     pq("wait", job)
+    assert pq("logs", job).stdout == f"{far_home}\n" * 2
