@@ -155,6 +155,25 @@ def test_what_wins_changes_what_follows_from_it():
     assert shape("#SBATCH -N 2 -n 8 -c 2", ranks_per_node="3") == (2, "3", 6, None)
 
 
+def test_export_adds_variables():
+    found = read("#SBATCH --export=ALL,A=1,HOME,B=x=y")
+    assert (found.options["env"][1:], found.notes) == (("A=1", "B=x=y"), [])
+
+
+@pytest.mark.parametrize(
+    ("line", "warns"),
+    [
+        ("mkdir /scratch/${SLURM_JOB_ID}", True),
+        ("echo done > $PBS_JOBID.log", True),
+        ("echo job $SLURM_JOB_ID", False),
+        ("# cd $SLURM_JOBID", False),
+    ],
+)
+def test_a_path_named_after_the_batch_job_is_warned_of(line, warns):
+    notes = read(f"#SBATCH -c 1\n{line}").notes
+    assert ["line 2" in note and "$PQ_JOB_ID" in note for note in notes] == [True] * warns
+
+
 def test_ignored_lines_are_named():
     lines = [
         "#!/bin/sh",

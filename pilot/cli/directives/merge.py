@@ -1,6 +1,7 @@
 """One set of options from a script and the command line."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from pilot.cli.job_options import REPEATABLE
 from pilot.model.text import decode_text
 
 _ARRAYS = ("array", "each_line", "from_json")
+_BATCH_ID = re.compile(r"\$\{?(SLURM_JOB_?ID|PBS_JOBID)\b")
 
 
 class Merged(NamedTuple):
@@ -23,12 +25,26 @@ def merged(script: str, data: bytes, typed: Mapping[str, Any], call: Callable[..
 
     `call` reaches the server, which is asked only if the result depends on its queues.
     """
-    header = read_header(script, decode_text(data))
+    text = decode_text(data)
+    header = read_header(script, text)
     options = _over(read_own(header), typed)
     dialect = "slurm" if header.has(SBATCH) else "pbs" if header.has(PBS) else None
     if dialect:
         options = _over(_batch_options(header, options, call), options)
-    return Merged(options, dialect, header.notes())
+    return Merged(options, dialect, header.notes() + _shared_id_warning(script, text))
+
+
+def _shared_id_warning(script: str, text: str) -> list[str]:
+    """Tasks that name their scratch folder after the batch job would remove each other's."""
+    for number, line in enumerate(text.split("\n"), 1):
+        found = _BATCH_ID.search(line)
+        only_prints = line.lstrip().startswith(("echo ", "printf ")) and ">" not in line
+        if found and not (only_prints or line.lstrip().startswith("#")):
+            return [
+                f"{script}, line {number}: ${found[1]} is the allocation's, shared by its tasks, "
+                "and empty outside one. Name files and folders after $PQ_JOB_ID.$PQ_TASK_ID."
+            ]
+    return []
 
 
 def _batch_options(

@@ -137,7 +137,9 @@ def _read_setting(header: Header, option: Option, needs: Needs, is_array: bool) 
         header.ignore(line, typed, "only a&b and a|b are understood; use --alloc")
     elif name in ("requeue", "no-requeue"):
         needs.options["max_restarts"] = 0 if name == "no-requeue" else None
-    elif not (name == "export" and value.upper() == "ALL"):
+    elif name == "export" and value.partition(",")[0].upper() == "ALL":
+        needs.options["env"] = tuple(pair for pair in value.split(",") if "=" in pair)
+    else:
         header.ignore(line, typed, _WHY_IGNORED.get(name or "", UNSUPPORTED))
 
 
