@@ -33,10 +33,20 @@ def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:
         kept = {name: value for name, value in kept.items() if not _is_of_a_job(name)}
     if "PBS_JOBID" in environ and environ.get("OMP_NUM_THREADS") == environ.get("NCPUS"):
         kept.pop("OMP_NUM_THREADS", None)  # PBS's, for all of the job's CPUs on that node
+    if "PQ_JOB_ID" in environ and environ.get("OMP_NUM_THREADS") == _cpus_per_rank(environ):
+        kept.pop("OMP_NUM_THREADS", None)  # pq's, for the task that submits
     if clean:
         kept = {name: kept[name] for name in _MINIMAL if name in kept}
     joined = "\0".join(f"{name}={value}" for name, value in sorted(kept.items()))
     return joined.encode(errors="surrogateescape")
+
+
+def _cpus_per_rank(environ: Mapping[str, str]) -> str | None:
+    try:
+        cpus = int(environ["PQ_CPUS"]) * int(environ["PQ_NUM_NODES"])
+        return str(max(cpus // int(environ["PQ_NUM_RANKS"]), 1))
+    except (KeyError, ValueError, ZeroDivisionError):
+        return None
 
 
 def _is_of_a_job(name: str) -> bool:
