@@ -1,18 +1,20 @@
 # demo          run a 2-node task on this machine
 # test          run the tests; those on Slurm need root and `tests/cluster/slurm-lab install`
 # test-engines  AiiDA, Hydra, Snakemake and Parsl, with the wheel in an environment of their own
+# test-torch    real torchrun on the Slurm cluster, with PyTorch in an environment of its own
 # lint          ruff, mypy and import-linter
 
 PYTHON ?= python3
 VENV ?= .venv
 TESTS ?= tests
+TORCH ?= $(VENV)-torch
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 ENGINES := $(VENV)-engines
 ENGINES_INSTALL := $(ENGINES)/bin/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-engines lint
+.PHONY: demo test test-torch test-engines lint
 
 demo: $(VENV)/.installed
 	@PATH="$(abspath $(BIN)):$$PATH" bash examples/demo/run.sh
@@ -26,6 +28,9 @@ test-engines: $(ENGINES)/.installed
 	$(ENGINES_INSTALL) --force-reinstall --no-deps .
 	$(ENGINES)/bin/mypy --cache-dir $(ENGINES)/mypy-cache pilot/integrations/*.py
 	$(ENGINES)/bin/pytest -n 4 -rfEs tests/engines
+
+test-torch: $(TORCH)/.installed
+	PQ_TEST_REQUIRE_CLUSTER=1 $(TORCH)/bin/pytest -rfEs tests/torch
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -49,4 +54,9 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 $(ENGINES)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(ENGINES)
 	$(ENGINES_INSTALL) --no-compile '.[dev,aiida,hydra,parsl,snakemake]'
+	@touch $@
+
+$(TORCH)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(TORCH)
+	$(TORCH)/bin/pip install --quiet --disable-pip-version-check --editable '.[dev]' torch==2.13.0
 	@touch $@

@@ -1,12 +1,14 @@
 """Unmodified launchers keep to their task's nodes, CPUs and GPUs."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
 
 from tests.cluster import mpi
 from tests.cluster.mpi import LAUNCHERS, MPICH, OPEN_MPI, SRUN_PMI2, finish, seen, world
+from tests.support import REPOSITORY
 
 
 def test_two_tasks_halve_an_allocation_without_ssh(pq, lab):
@@ -136,3 +138,13 @@ def test_the_local_backend_launches_without_slurm(pq):
         world(pq, wide, 2, nodes=2)
         world(pq, narrow, 2)
         finish(pq, wide, narrow)
+
+
+def test_the_example(pq):
+    shutil.copytree(REPOSITORY / "examples" / "mpi", pq.cwd, dirs_exist_ok=True)
+    pq("alloc", "load", "queues.yaml")
+    printed = subprocess.check_output(pq.command("./run.sh"), cwd=pq.cwd, env=pq.env, text=True)
+    assert printed.splitlines() == [
+        f"pi = 3.14159265 from {ranks} ranks of {threads} threads"
+        for ranks, threads in ((2, 1), (4, 1), (4, 2))
+    ]

@@ -1,0 +1,3 @@
+from tests.cluster.conftest import lab, pq
+
+__all__ = ["lab", "pq"]
