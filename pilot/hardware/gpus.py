@@ -20,14 +20,14 @@ class Gpus(NamedTuple):
 
 def detect(environment: Mapping[str, str], root: str = "") -> Gpus:
     """`root` is where /proc and /sys are."""
-    amd = _amd_count(root)
+    amd, nvidia = _amd_count(root), _nvidia_count(root)
     # Slurm sets every vendor's variable, so they settle the vendor only where no driver does.
     only_amd_listed = NVIDIA not in environment and (AMD in environment or _HIP in environment)
-    if (amd and not _nvidia_count(root)) or only_amd_listed:
+    if (amd and not nvidia) or (only_amd_listed and (amd or not nvidia)):
         return _amd(environment, amd)
     if NVIDIA in environment:
         return Gpus(NVIDIA, _listed(environment[NVIDIA]), True)
-    return Gpus(NVIDIA, _ask_smi(environment) or _numbered(_nvidia_count(root)), False)
+    return Gpus(NVIDIA, _ask_smi(environment) or _numbered(nvidia), False)
 
 
 def parse_smi(listing: str) -> tuple[str, ...]:

@@ -43,6 +43,7 @@ class Shell:
         self._running: dict[int, Attempt | Member] = {}
         self._calls: Pool | None = None
         self._exit: decisions.Exit | None = None
+        self._has_greeted = False
 
     def run(self, connection: Connection | None, lifeline: int) -> decisions.Exit:
         """Until the worker leaves. `lifeline` becomes readable if its parent is killed."""
@@ -76,9 +77,14 @@ class Shell:
         return self._exit
 
     def connected(self) -> None:
-        self._machine.connected(time.monotonic())
-        if self._sender:
-            self._sender.connected()
+        self._has_greeted = False
+        if self._sender is None:
+            self._greet()
+            return
+        # Output goes first, so that a task which has ended meanwhile is not reported without it.
+        self._sender.connected()
+        self._sender.when_delivered(self._greet)
+        self._loop.after(m.heartbeat_interval(self._site.worker_timeout), self._greet)
 
     def disconnected(self) -> None:
         if self._sender:
@@ -96,6 +102,11 @@ class Shell:
                 self._welcomed(frame.messages[0])
         elif self._sender and kind in (wire.REPLY, wire.ERROR) and fields[0] == _RELAY_CALL:
             self._sender.answered(fields[-1])
+
+    def _greet(self) -> None:
+        if not self._has_greeted:
+            self._has_greeted = True
+            self._machine.connected(time.monotonic())
 
     def _welcomed(self, welcome: m.Welcome) -> None:
         self._site.environments.set_worker_id(welcome.worker)
@@ -126,7 +137,7 @@ class Shell:
         self._carry_out()
         if self._sender:
             self._sender.flush()
-        if frame := self._machine.take_frame(time.monotonic()):
+        if self._has_greeted and (frame := self._machine.take_frame(time.monotonic())):
             self._link.send(wire.LINK, *frame.fields())
         return self._exit
 

@@ -1,0 +1,3 @@
+from tests.cli.conftest import _server_with_worker, shared
+
+__all__ = ["_server_with_worker", "shared"]

@@ -1,0 +1,135 @@
+"""What a worker finds and offers, on machines made of a few files."""
+
+import pytest
+
+from pilot.hardware import cpus, gpus
+from pilot.hardware.cpus import Core
+from pilot.hardware.gpus import AMD, NVIDIA, Gpus
+from pilot.model.errors import Refused
+from pilot.worker.cores import CorePool, thread_ids
+from pilot.worker.grant import Grant, parse_pbs_end, read_grant
+from pilot.worker.offer import choose_cpus, choose_gpus
+from pilot.worker.options import Options
+
+HIP = "HIP_VISIBLE_DEVICES"
+WHOLE = "GPU 0: NVIDIA A100 (UUID: GPU-aa)\nGPU 1: NVIDIA A100 (UUID: GPU-bb)\n"
+SPLIT = f"""{WHOLE}\
+  MIG 3g.20gb     Device  0: (UUID: MIG-b0)
+  MIG 3g.20gb     Device  1: (UUID: MIG-b1)
+"""
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def detect(root, nvidia=0, amd=0, smi=None, **variables):
+    for number in range(nvidia):
+        write(root / f"proc/driver/nvidia/gpus/0000:0{number}:00.0/information", "")
+    for number, simds in enumerate([0, *[440] * amd]):  # the first is the CPU
+        properties = root / f"sys/class/kfd/kfd/topology/nodes/{number}/properties"
+        write(properties, f"cpu_cores_count 0\nsimd_count {simds}\n")
+    if smi:
+        write(root / "bin/nvidia-smi", f"#!/bin/sh\nprintf '{smi}'")
+        (root / "bin/nvidia-smi").chmod(0o755)
+    found = gpus.detect({"PATH": str(root / "bin"), **variables}, str(root))
+    return found.variable, ",".join(found.ids), found.restricted
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected"),
+    [
+        ({}, (NVIDIA, "", False)),
+        ({"nvidia": 3}, (NVIDIA, "0,1,2", False)),
+        ({"nvidia": 4, "smi": WHOLE}, (NVIDIA, "0,1", False)),
+        ({"nvidia": 2, "smi": SPLIT}, (NVIDIA, "GPU-aa,MIG-b0,MIG-b1", False)),
+        ({"nvidia": 4, NVIDIA: "3, 1"}, (NVIDIA, "3,1", True)),
+        ({"nvidia": 4, NVIDIA: "GPU-aa,MIG-b1"}, (NVIDIA, "GPU-aa,MIG-b1", True)),
+        ({"nvidia": 4, NVIDIA: "2,-1,3"}, (NVIDIA, "2", True)),
+        ({"nvidia": 4, NVIDIA: ""}, (NVIDIA, "", True)),
+        ({"nvidia": 4, NVIDIA: "NoDevFiles"}, (NVIDIA, "", True)),
+        ({"nvidia": 4, NVIDIA: "2,3", AMD: "2,3"}, (NVIDIA, "2,3", True)),
+        ({"nvidia": 2, "amd": 1}, (NVIDIA, "0,1", False)),
+        ({"nvidia": 2, AMD: "0,1"}, (NVIDIA, "0,1", False)),
+        ({"amd": 2}, (AMD, "0,1", False)),
+        ({"amd": 4, NVIDIA: "2,3", AMD: "2,3", HIP: "2,3"}, (AMD, "2,3", True)),
+        ({"amd": 4, AMD: "2,3", HIP: "1"}, (AMD, "3", True)),
+        ({"amd": 4, HIP: "1,2"}, (AMD, "1,2", True)),
+        ({"amd": 4, NVIDIA: "1"}, (AMD, "1", True)),
+    ],
+)
+def test_gpus(tmp_path, machine, expected):
+    assert detect(tmp_path, **machine) == expected
+
+
+def test_a_count_of_gpus_stays_within_a_visible_list():
+    listed = Gpus(NVIDIA, ("2", "3"), True)
+    assert choose_gpus(Options(gpus=1), Grant(), listed) == ("2",)
+    assert choose_gpus(Options(gpus=4, allocation="a"), Grant(), listed) == ("2", "3")
+    with pytest.raises(Refused, match="CUDA_VISIBLE_DEVICES allows 2 GPUs"):
+        choose_gpus(Options(gpus=3), Grant(), listed)
+
+
+def test_a_slurm_job_without_gpus_offers_none_of_the_node_s():
+    present = Gpus(NVIDIA, ("0", "1"), False)
+    assert choose_gpus(Options(), Grant("slurm", "7", 8), present) == ()
+    assert choose_gpus(Options(), Grant(), present) == ("0", "1")
+
+
+@pytest.fixture
+def system(tmp_path):
+    """Two sockets of four cores, whose second threads are numbered from 8."""
+    for cpu in range(16):
+        core = cpu % 8
+        write(tmp_path / f"cpu{cpu}/topology/physical_package_id", f"{core // 4}\n")
+        write(tmp_path / f"cpu{cpu}/topology/thread_siblings_list", f"{core},{core + 8}\n")
+    return str(tmp_path)
+
+
+def test_a_cpu_is_a_physical_core_unless_asked_otherwise(system):
+    assert cpus.cores(False, range(16), system) == [Core(n // 4, (n, n + 8)) for n in range(8)]
+    assert cpus.cores(False, [1, 9, 12], system) == [Core(0, (1, 9)), Core(1, (12,))]
+    assert cpus.cores(True, [1, 9], system) == [Core(0, (1,)), Core(0, (9,))]
+
+
+@pytest.mark.parametrize(
+    ("options", "grant", "count", "pins"),
+    [
+        (Options(), Grant(), 8, True),
+        (Options(cpus=8), Grant(), 8, True),
+        (Options(cpus=4), Grant(), 4, False),
+        (Options(cpus=64), Grant(), 64, False),
+        (Options(cpus=8, declared=True), Grant(), 8, False),
+        (Options(), Grant("slurm", "7", 16), 8, True),
+        (Options(), Grant("slurm", "7", 4), 2, False),
+        (Options(), Grant("pbs", "7", 4), 4, False),
+        (Options(allocation="a"), Grant("pbs", "7", 1), 8, True),
+    ],
+)
+def test_it_pins_only_to_cores_that_are_all_its_own(system, options, grant, count, pins):
+    assert choose_cpus(options, grant, cpus.cores(False, range(16), system), {}) == (count, pins)
+
+
+def test_core_sets_are_disjoint_and_within_a_socket_where_possible(system):
+    pool = CorePool(cpus.cores(False, range(16), system))
+    three, two, one = pool.take(3), pool.take(2), pool.take(1)
+    assert [thread_ids(each) for each in (three, two, one)] == [
+        [0, 8, 1, 9, 2, 10],
+        [4, 12, 5, 13],
+        [3, 11],
+    ]
+    assert pool.take(3) == []
+    pool.give_back(three)
+    assert sorted(core.threads[0] for core in pool.take(5)) == [0, 1, 2, 6, 7]
+
+
+def test_what_a_batch_job_grants():
+    job = {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "4"}
+    assert read_grant(job | {"SLURM_MEM_PER_CPU": "512"}) == ("slurm", "7", 4, 2 << 30)
+    assert read_grant(job | {"SLURM_MEM_PER_NODE": "0"}) == ("slurm", "7", 4, None)
+    assert read_grant({"SLURM_JOB_ID": "7"}) == Grant()
+    assert read_grant({"PBS_JOBID": "7.head", "NCPUS": "2"}) == ("pbs", "7.head", 2, None)
+    listing = "Job Id: 7\n    stime = Fri Jan  9 10:00:00 2026\n    Resource_List.walltime = {}\n"
+    ends = [parse_pbs_end(listing.format(limit)) for limit in ("00:00:00", "30:01:02")]
+    assert ends[1] - ends[0] == 30 * 3600 + 62
