@@ -5,11 +5,12 @@ A finished call's value is a pickle of its result. A failed one's, if the functi
 pickle of (the exception's own pickle or None, its traceback as text).
 """
 
+import io
 import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -37,6 +38,25 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception from a call, so that Python prints where it was raised."""
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names that cloudpickle 3.1.3 drops, without which tracebacks show no lines."""
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is not CodeType:
+            return super().reducer_override(value)
+        build, fields = self.dispatch_table[CodeType](value)
+        return build, tuple(
+            value.co_filename if type(field) is str and field == "<dynamic-code>" else field
+            for field in fields
+        )
+
+
+def _dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
 def this_interpreter() -> Interpreter:
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     path = tuple(os.path.abspath(entry) for entry in sys.path)
@@ -54,14 +74,14 @@ def pickle_function(function: Callable[..., Any]) -> PickledFunction:
     A closure, a bound method or a partial carries data, of which each call gets a fresh copy.
     """
     plain = type(function) is FunctionType and not function.__closure__
-    return cloudpickle.dumps(function), plain
+    return _dumps(function), plain
 
 
 def pickle_call(
     function: PickledFunction, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
 ) -> bytes:
     simple = not keywords and _ATOMS.issuperset(map(type, arguments))
-    call: bytes = (pickle if simple else cloudpickle).dumps((*function, arguments, keywords))
+    call = (pickle.dumps if simple else _dumps)((*function, arguments, keywords))
     if len(call) > limits.CALL_BYTES:
         raise Refused(
             f"The function and its arguments take {format_size(len(call))} when pickled; the "

@@ -152,7 +152,8 @@ def test_awkward_exceptions_come_back(client):
         first, second = pool.submit(picky).exception(), pool.submit(locked).exception()
     assert (type(first), str(first), first.code) == (Picky, "7: no", 7)
     assert type(second) is CallFailed and "ValueError: ('holds a lock'" in str(second)
-    assert "in locked" in str(second.__cause__)
+    assert f'File "{__file__}"' in str(second.__cause__)
+    assert 'in locked\n    raise ValueError("holds' in str(second.__cause__)
 
 
 def test_tmpdir_is_private_to_each_call(client):
