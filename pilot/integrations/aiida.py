@@ -57,19 +57,17 @@ class PqScheduler(BashCliScheduler):
     _job_resource_class = PqJobResource
 
     def _get_submit_script_header(self, job_tmpl: JobTemplate) -> str:
-        resources = job_tmpl.job_resource
-        ranks = resources["num_mpiprocs_per_machine"]
-        cpus = resources["num_cores_per_machine"] or ranks * (
-            resources["num_cores_per_mpiproc"] or 1
-        )
+        resources: Any = job_tmpl.job_resource
+        ranks = resources.num_mpiprocs_per_machine
+        cpus = resources.num_cores_per_machine or ranks * (resources.num_cores_per_mpiproc or 1)
         stdout = job_tmpl.sched_output_path
         options = {
             "name": job_tmpl.job_name,
             "alloc": job_tmpl.queue_name,
-            "nodes": resources["num_machines"],
+            "nodes": resources.num_machines,
             "ranks-per-node": ranks,
             "cpus": cpus,
-            "gpus": resources["num_gpus_per_machine"],
+            "gpus": resources.num_gpus_per_machine,
             "mem": job_tmpl.max_memory_kb and f"{job_tmpl.max_memory_kb}K",
             "time": job_tmpl.max_wallclock_seconds and f"{job_tmpl.max_wallclock_seconds}s",
             "priority": job_tmpl.priority,

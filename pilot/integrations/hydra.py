@@ -22,7 +22,7 @@ from hydra.core.utils import (
     run_job,
     setup_globals,
 )
-from hydra.errors import HydraException
+from hydra.errors import CompactHydraException
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -75,7 +75,7 @@ class TaskLauncher(Launcher):
         try:
             return self._run_all(configs, f"{sweep_dir}/.pq/{{job}}.{{task}}")
         except pilot.PilotError as error:
-            raise HydraException(f"pq: {error}") from None  # which Hydra shows without a traceback
+            raise CompactHydraException(f"pq: {error}") from None
 
     def _config_of(self, number: int, overrides: Sequence[str]) -> DictConfig:
         log.info("\t#%d : %s", number, " ".join(filter_overrides(overrides)))
@@ -158,8 +158,9 @@ def _result(future: Future[JobReturn], config: DictConfig) -> JobReturn:
         error: Exception = pilot.PilotError(f"Run #{config.hydra.job.num} was canceled.")
     except Exception as raised:
         error = raised
+    overrides: Any = OmegaConf.to_container(config.hydra.overrides.task)
     result = JobReturn(
-        overrides=list(config.hydra.overrides.task),
+        overrides=overrides,
         cfg=OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]),
         hydra_cfg=OmegaConf.masked_copy(config, "hydra"),
         task_name=config.hydra.job.name,

@@ -16,7 +16,11 @@ def start(pq, *command, **options):
 
 def finish(child, code=0):
     """Its stdout and stderr."""
-    output = child.communicate(timeout=240)
+    try:
+        output = child.communicate(timeout=200)
+    except subprocess.TimeoutExpired as error:
+        said = b"".join(filter(None, (error.stdout, error.stderr))).decode(errors="replace")
+        raise AssertionError(f"{child.args} hangs, after:\n{said}") from None
     assert code is None or child.returncode == code, "\n".join(output)
     return output
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.cluster import sshd
 from tests.engines.helpers import check_example, copy_example, finish, run, start, write
-from tests.support import BIN, Pq, until
+from tests.support import Pq, until
 
 PRELUDE = """
 import json, os, time, pytest
@@ -25,12 +25,10 @@ def make_code(transport, **settings):
 
 def inputs(code, **options):
     resources = {"num_machines": 1, "num_mpiprocs_per_machine": 1}
-    options = {"resources": resources, "parser_name": "core.templatereplacer"} | options
+    options = {"resources": resources} | options
     return {"code": code, "x": orm.Int(1), "y": orm.Int(2), "metadata": {"options": options}}
 
-class Add(plugins.CalculationFactory("core.arithmetic.add")):
-    def parse_retrieved_output(self, *_):
-        return None  # a parser's exit code would hide the scheduler's
+Add = plugins.CalculationFactory("core.arithmetic.add")
 """
 
 
@@ -59,13 +57,15 @@ def verdi_run(profile):
 
 
 def test_the_example_on_slurm_through_ssh(cluster, verdi_run):
-    lab, home = cluster.lab, cluster.cwd / "home"
-    home.mkdir()
-    (home / ".bashrc").write_text(f"export PATH={BIN}:$PATH\n")
-    variables = {"HOME": home, "PQ_DIR": cluster.dir} | lab.env
-    with open(lab.dir / "etc" / "sshd_config", "a") as config:
-        print("SetEnv", *(f"{name}={value}" for name, value in variables.items()), file=config)
-        print("Subsystem sftp internal-sftp", file=config)
+    lab = cluster.lab
+    variables = {"HOME": cluster.cwd, "PATH": cluster.env["PATH"], "PQ_DIR": cluster.dir} | lab.env
+    config = lab.dir / "etc" / "sshd_config"
+    config.write_text(
+        "KexAlgorithms curve25519-sha256@libssh.org\n"  # the name by which paramiko knows it
+        "Subsystem sftp internal-sftp\n"
+        f"SetEnv {' '.join(f'{name}={value}' for name, value in variables.items())}\n"
+        + config.read_text()
+    )
     sshd.reconfigure(lab, ["login"])
     script = f"""
         key = "{lab.dir}/etc/user_key"
@@ -88,7 +88,7 @@ def test_pq_s_reasons_become_exit_codes(pq, verdi_run):
         cases = {
             "fine": {},
             "memory": {"max_memory_kb": 30_000, "append_text": hoard},
-            "timeout": {"max_wallclock_seconds": 1, "append_text": "sleep 999"},
+            "timeout": {"max_wallclock_seconds": 3, "append_text": "sleep 999"},
             "refused": {"custom_scheduler_commands": "#PQ --gpu 1"},
             "worker_lost": {"queue_name": "lost", "append_text": "touch $BEGAN.lost; sleep 999"},
             "walltime": {"queue_name": "brief", "append_text": "sleep 999"},
@@ -104,7 +104,7 @@ def test_pq_s_reasons_become_exit_codes(pq, verdi_run):
     until((pq.cwd / "began.lost").exists, timeout=120)
     os.kill(worker.pid, signal.SIGKILL)
     until(lambda: len(pq.json("jobs")) == 5)
-    pq.worker("--cpus", 1, "--alloc", "brief", "--walltime", "8s")
+    pq.worker("--cpus", 1, "--alloc", "brief", "--walltime", "10s")
     found = json.loads(finish(child)[0].splitlines()[-1])
     assert {name: status for name, (status, _) in found.items()} == {
         "fine": 0,

@@ -79,8 +79,7 @@ def test_results_keep_their_order_and_a_run_fails_alone(pq):
         "if config.n == 3: ctypes.string_at(0)",
         "return config.m, HydraConfig.get().job.num",
     )
-    options = ("+m=${twice:${n}}", "hydra.sweeper.max_batch_size=5")
-    _, errors = run(pq, *command, "+n=range(5)", *options, code=1)
+    _, errors = run(pq, *command, "+n=range(5)", "+m='${twice:${n}}'", code=1)
     found = results(pq)
     assert found[3].pop().count("SIGSEGV") == 1
     assert found == [
