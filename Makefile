@@ -2,6 +2,7 @@
 # test          run the tests; those on Slurm need root and `tests/cluster/slurm-lab install`
 # test-engines  AiiDA, Hydra, Snakemake and Parsl, with the wheel in an environment of their own
 # test-torch    real torchrun on the Slurm cluster, with PyTorch in an environment of its own
+# bench         pq beside its peers; BENCH="--rounds 1 peers scale cluster" chooses what runs
 # lint          ruff, mypy and import-linter
 
 PYTHON ?= python3
@@ -14,7 +15,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 ENGINES := $(VENV)-engines
 ENGINES_INSTALL := $(ENGINES)/bin/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-torch test-engines lint
+.PHONY: demo test test-torch test-engines bench lint
 
 demo: $(VENV)/.installed
 	@PATH="$(abspath $(BIN)):$$PATH" bash examples/demo/run.sh
@@ -31,6 +32,11 @@ test-engines: $(ENGINES)/.installed
 
 test-torch: $(TORCH)/.installed
 	PQ_TEST_REQUIRE_CLUSTER=1 $(TORCH)/bin/pytest -rfEs tests/torch
+
+# Not editable, since it is the installed wheel that is measured.
+bench: $(VENV)-bench/.installed
+	$(VENV)-bench/bin/pip install --quiet --disable-pip-version-check --force-reinstall --no-deps .
+	$(VENV)-bench/bin/python tests/benchmarks/run.py $(BENCH)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -59,4 +65,9 @@ $(ENGINES)/.installed: pyproject.toml
 $(TORCH)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(TORCH)
 	$(TORCH)/bin/pip install --quiet --disable-pip-version-check --editable '.[dev]' torch==2.13.0
+	@touch $@
+
+$(VENV)-bench/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)-bench
+	$(VENV)-bench/bin/pip install --quiet --disable-pip-version-check . hyperqueue parsl distributed
 	@touch $@

@@ -10,7 +10,7 @@ import pytest
 
 from pilot.server.store import format as store_format
 from tests.reliability.sample import KEYED, QUEUES, views
-from tests.simulation.user import User, world_with
+from tests.simulation.user import world_with
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -46,7 +46,8 @@ def test_the_sample_of_every_version_opens_whole_and_its_work_goes_on(version, t
     assert unended and {states[name] for name in unended} == {"finished"}
     assert {each.run.entry for each in world.referee.executions} >= {"alpha", "beta"}
     assert world.server.call("submit", "again", *KEYED)["jobs"] == (1,)
-    assert User(world).submit() == len(found["jobs"]) + 2  # one was forgotten
+    unkeyed = KEYED[0], [KEYED[1][0]._replace(key=None)]
+    assert world.server.call("submit", "new", *unkeyed)["jobs"] == (found["jobs"][-1]["id"] + 1,)
 
 
 def stopped_with_a_job(pq):

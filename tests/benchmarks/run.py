@@ -1,0 +1,101 @@
+"""Times pq beside its peers, interleaved, and prints medians and ratios: `make bench`.
+
+`run.py [--rounds N] [peers] [scale] [cluster]`. docs/performance.md describes each measure.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from importlib.metadata import version
+
+import targets
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+PEERS = {
+    "commands": ("pq", "xargs", "hyperqueue", "parsl", "dask"),
+    "captured": ("pq",),
+    "functions": ("pq", "parsl", "dask"),
+    "chain": ("pq", "hyperqueue", "parsl", "dask"),
+    "single": ("pq", "hyperqueue"),
+    "sleeps": ("pq", "xargs", "hyperqueue"),
+    "uneven": ("pq", "xargs"),
+    "array": ("pq", "hyperqueue"),
+    "jobs": ("pq", "hyperqueue"),
+    "process": ("pq",),
+}
+SCALE = (
+    *("workers=10", "workers=2000", "waiting=1000", "waiting=1000000"),
+    *("requests=1", "requests=1000", "crowd", "ended=100000", "ended=1000000"),
+)
+# Every system gets the same, about as large as a login shell's.
+ENVIRONMENT = {
+    "PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin:/usr/sbin:/sbin",
+    "HOME": os.environ.get("HOME", "/"),
+    **{name: os.environ[name] for name in ("TMPDIR",) if name in os.environ},
+    **{f"BENCH_VARIABLE_{n}": "x" * 40 for n in range(98)},
+}
+# HyperQueue listens on every address, so each driver gets a network of its own.
+ISOLATED = (
+    *("unshare", "-nu" if os.geteuid() == 0 else "-rnu", "sh", "-c"),
+    *('ip link set lo up && hostname localhost && exec "$@"', "sh"),
+)
+
+
+def plan(part):
+    """Each measure with its system, driver and the driver's further arguments."""
+    if part == "scale":
+        return [(measure, "pq", "scale.py", ()) for measure in SCALE]
+    if part == "cluster":
+        pairs = [(m, system) for m in ("short", "mpi") for system in ("pq", "sbatch")]
+        return [(measure, system, "cluster.py", (system,)) for measure, system in pairs]
+    return [
+        (measure, system, "with_futures.py", (system,))
+        if system in ("parsl", "dask")
+        else (measure, system, f"with_{system}.py", ())
+        for measure, systems in PEERS.items()
+        for system in systems
+    ]
+
+
+def take(measure, driver, arguments):
+    command = [sys.executable, f"{HERE}/{driver}", measure, *arguments]
+    done = subprocess.run(
+        command if driver == "cluster.py" else [*ISOLATED, *command],
+        env=ENVIRONMENT,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        sys.exit(f"{driver} {measure} failed:\n{done.stderr}")
+    value = json.loads(done.stdout.splitlines()[-1])
+    if not isinstance(value, dict):
+        return {measure: value}
+    return {f"{measure} {name}" if "=" in measure else name: v for name, v in value.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["peers", "scale"], metavar="PART")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {"peers", "scale", "cluster"}:
+        parser.error(f"no such part: {', '.join(unknown)}")
+    packages = ("pilotq", "hyperqueue", "parsl", "distributed")
+    print(", ".join(f"{name} {version(name)}" for name in packages), end="; ")
+    print(f"Python {sys.version.split()[0]}, {len(os.sched_getaffinity(0))} CPUs", flush=True)
+    samples = defaultdict(list)
+    for number in range(1, options.rounds + 1):
+        for measure, system, driver, arguments in (e for part in options.parts for e in plan(part)):
+            for name, value in take(measure, driver, arguments).items():
+                samples[name, system].append(value)
+                print(f"round {number}: {name}, {system}: {value:.5g}", file=sys.stderr, flush=True)
+    medians = {key: statistics.median(values) for key, values in samples.items()}
+    print("\n".join(targets.table(medians)))
+
+
+if __name__ == "__main__":
+    main()

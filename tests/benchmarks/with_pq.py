@@ -1,0 +1,123 @@
+"""pq as installed, with its defaults: a server, and workers started by hand."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import common as c
+
+from pilot import Client
+
+PQ = os.path.join(os.path.dirname(sys.executable), "pq")
+QUIET = {"stdout": "none", "stderr": "none"}
+
+
+def pq(*arguments):
+    return subprocess.run([PQ, *arguments], check=True, capture_output=True, text=True).stdout
+
+
+@contextlib.contextmanager
+def server(slots=0, workers=1):
+    os.environ.update(PQ_DIR=os.path.abspath("pq"), PQ_HOST="127.0.0.1")
+    os.mkdir("pq")
+    with open("pq/queues.yaml", "w") as file:
+        file.write("queues: {}")
+    command = [PQ, "worker", "start", "--cpus", str(slots // workers)]
+    with Client() as client:
+        started = [
+            subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(slots and workers)
+        ]
+        try:
+            while len(client.workers()) < len(started):
+                time.sleep(0.05)
+            if slots:
+                finish(client.submit(c.TRUE, array=range(slots), **QUIET))
+            yield client
+        finally:
+            pq("server", "stop", "--force")
+            for worker in started:
+                worker.wait()
+
+
+def server_pid():
+    return int(pq("server", "status").partition("(pid ")[2].partition(")")[0])
+
+
+def finish(job):
+    assert job.wait() == "finished"
+
+
+def commands(options=QUIET):
+    with server(c.SLOTS) as client:
+        seconds = c.timed(lambda: finish(client.submit(c.TRUE, array=range(c.TASKS), **options)))
+    return c.TASKS / seconds
+
+
+def nothing():
+    return None
+
+
+def functions():
+    with server(c.FUNCTION_SLOTS) as client, client.executor() as pool:
+
+        def call(count):
+            for future in [pool.submit(nothing) for _ in range(count)]:
+                future.result()
+
+        call(20)
+        return c.CALLS / c.timed(lambda: call(c.CALLS))
+
+
+def chain():
+    with server(c.SLOTS) as client:
+        links = [{"command": c.TRUE}]
+        for _ in range(c.LINKS - 1):
+            links.append({"command": c.TRUE, "after": [links[-1]]})
+        return c.timed(lambda: finish(client.submit_many(links, **QUIET)[-1])) / c.LINKS * 1000
+
+
+def single():
+    with server(c.SLOTS) as client:
+        return c.single_ms(lambda: finish(client.submit(c.TRUE, **QUIET)))
+
+
+def sleeps():
+    with server(c.SLEEP_SLOTS) as client:
+        seconds = c.timed(lambda: finish(client.submit(c.SLEEP, array=range(c.SLEEPS), **QUIET)))
+    return c.sleep_efficiency(seconds)
+
+
+def uneven():
+    with server(c.UNEVEN_SLOTS, workers=2) as client:
+        command = ["/bin/sleep", "{entry}"]
+        return c.timed(lambda: finish(client.submit(command, each_line=c.UNEVEN, **QUIET)))
+
+
+def array():
+    with server() as client:
+        seconds = c.timed(lambda: client.submit(c.TRUE, array=range(c.ARRAY), **QUIET))
+        return {"array": seconds, "array_memory": c.peak_mb(server_pid())}
+
+
+def jobs():
+    with server() as client:
+        return c.timed(lambda: client.submit_many([{"command": c.TRUE} for _ in range(c.JOBS)]))
+
+
+def process():
+    imports = [sys.executable, "-c", "import click, zmq, msgpack"]
+    with server():
+        pairs = [
+            (c.timed(lambda: pq("submit", *c.TRUE)), c.timed(lambda: subprocess.run(imports)))
+            for _ in range(20)
+        ]
+    ours, floor = (statistics.median(times) * 1000 for times in zip(*pairs, strict=True))
+    return {"process": ours, "imports": floor}
+
+
+if __name__ == "__main__":
+    every = (commands, functions, chain, single, sleeps, uneven, array, jobs, process)
+    c.drive({each.__name__: each for each in every} | {"captured": lambda: commands({})})
