@@ -14,9 +14,9 @@ from autoalloc.backends.base import (
     Unknown,
 )
 from autoalloc.backends.qstat import UTC, read_listing
-from autoalloc.backends.qsub import qsub_command, read_submission
+from autoalloc.backends.qsub import delivers, qsub_command, read_submission
 from autoalloc.backends.script import NODE_SCRIPT, node_script, with_node_script
-from autoalloc.backends.shell import Completed, Shell, Unanswered
+from autoalloc.backends.shell import Completed, Place, Shell, Unanswered
 
 _NO_HISTORY = "not configured to maintain job history"
 _ENDED_ALREADY = re.compile("Unknown Job Id|Job has finished|invalid for state of job")
@@ -38,8 +38,7 @@ class PbsBackend:
         except BackendError as error:
             return Rejected(str(error), permanent=False)
         try:
-            script = pbsdsh.launch_script(order, place.folder)
-            done = await self._shell.run(qsub_command(order, place), stdin=script)
+            done = await self._shell.run(qsub_command(order, place), stdin=_script(order, place))
         except Unanswered as error:
             return Unknown(str(error))
         except BackendError as error:
@@ -79,8 +78,8 @@ class PbsBackend:
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
         place = self._shell.place(order)
-        launch = pbsdsh.launch_script(order, place.folder)
-        return qsub_command(order, place), with_node_script(launch, node_script(order, place))
+        scripts = with_node_script(_script(order, place), node_script(order, place))
+        return qsub_command(order, place), scripts
 
     async def _find(self, order: Order, *, ended_too: bool = True) -> Sequence[str]:
         """The ids of this user's jobs that carry the order's token."""
@@ -107,3 +106,7 @@ class PbsBackend:
                 return done
             self._has_history = False
         return await self._shell.run([command, *arguments], env=UTC)
+
+
+def _script(order: Order, place: Place) -> str:
+    return pbsdsh.launch_script(order, place.folder, keeps_log=not delivers(place))

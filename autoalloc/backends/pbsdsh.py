@@ -45,7 +45,7 @@ if [[ ! -r $folder/{node_script} ]]; then
     echo "pq: $HOSTNAME cannot read $folder. Set PQ_DIR to a folder that the nodes share." >&2
     exit 1
 fi
-PATH=$PATH:$(source "${{PBS_CONF_FILE:-/etc/pbs.conf}}" 2>/dev/null; echo "$PBS_EXEC/bin")
+{redirect}PATH=$PATH:$(source "${{PBS_CONF_FILE:-/etc/pbs.conf}}" 2>/dev/null; echo "$PBS_EXEC/bin")
 
 job=$(TZ=UTC0 timeout 10 qstat -f "$PBS_JOBID" 2>/dev/null)
 if [[ $job =~ Resource_List.walltime\\ =\\ ([0-9]+):([0-9]+):([0-9]+) ]]; then
@@ -113,7 +113,7 @@ for log in "${{logs[@]}}"; do tail -c $(({LOG_TAIL_BYTES} / ${{#logs[@]}})) "$lo
 """
 
 
-def launch_script(order: Order, folder: str) -> str:
+def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
     """For the job's first node. The workers end with the order's walltime or the job's."""
     walltime = order.queue.walltime
     return _LAUNCH.format(
@@ -121,6 +121,7 @@ def launch_script(order: Order, folder: str) -> str:
         nodes=order.nodes,
         ends="" if walltime is None else f"$(($(date +%s) + {math.ceil(walltime)}))",
         node_script=NODE_SCRIPT,
+        redirect=f'exec >>"$folder/{LOG}" 2>&1\n' if keeps_log else "",
         find_shares=_FIND_SHARES if order.queue.hosts else "",
         on_node=shlex.quote(_ON_NODE),
     )

@@ -1,6 +1,7 @@
 """The qsub command for an order, and what its answer means."""
 
 import math
+import os
 import re
 
 from autoalloc.backends.base import Accepted, Order, Rejected, Submission, Unknown
@@ -31,7 +32,8 @@ def qsub_command(order: Order, place: Place) -> list[str]:
     sharing = ":exclhost" if queue.exclusive or queue.cpus is None else ""
     # Without -f, qsub leaves a daemon behind, which would submit after a time-out.
     command = ["qsub", "-f", "-N", order.token, "-r", "n", "-m", "n"]
-    command += ["-j", "oe", "-o", f"{place.folder}/{LOG}"]
+    output = [f"{place.folder}/{LOG}"] if delivers(place) else [os.devnull, "-R", "oe"]
+    command += ["-j", "oe", "-o", *output]
     command += ["-l", f"select={_select(order)}", "-l", f"place=scatter{sharing}"]
     command += ["-l", f"walltime={minutes // 60:02}:{minutes % 60:02}:{seconds:02}"]
     if queue.partition is not None:
@@ -41,6 +43,14 @@ def qsub_command(order: Order, place: Place) -> list[str]:
     if queue.qos is not None:
         command += ["-l", f"qos={queue.qos}"]
     return [*command, *queue.extra_args]
+
+
+def delivers(place: Place) -> bool:
+    """Whether PBS can be told to put the job's output there.
+
+    qsub refuses a path that is not ASCII, and scp may hand it to a shell.
+    """
+    return bool(re.fullmatch(r"[\w./~@+=-]+", place.folder, re.ASCII))
 
 
 def read_submission(done: Completed) -> Submission:

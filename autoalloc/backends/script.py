@@ -57,6 +57,14 @@ trap - ERR
 set +eu
 """
 
+_HAS_PQ = """\
+pq_program={program}
+if [[ ! -x $pq_program ]]; then
+    echo "pq: $HOSTNAME has no $pq_program. Install pq there, and set the queue's pq_command." >&2
+    exit 127
+fi
+"""
+
 # In a process group of its own, so that a signal reaches it through any `pq_command`.
 _WORKER = """\
 set -m
@@ -92,6 +100,8 @@ def node_script(order: Order, place: Place, options: Sequence[str] = ()) -> str:
     parts.append(_BASELINE)
     if queue.setup:
         parts.append(_SETUP.format(lines=shlex.quote(queue.setup)))
+    if not queue.pq_command:  # after setup, which may mount it
+        parts.append(_HAS_PQ.format(program=shlex.quote(place.pq_command[0])))
     parts.append(_WORKER.format(command=f'{pq} {arguments} --baseline-env "$pq_baseline"'))
     if queue.teardown:
         parts.append(_TEARDOWN.format(lines=shlex.quote(queue.teardown)))

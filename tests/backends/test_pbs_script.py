@@ -4,12 +4,15 @@ import os
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
 import pytest
 
 from autoalloc.backends import open_backend
+from autoalloc.backends.qsub import qsub_command
+from autoalloc.backends.shell import Place
 from pilot.client.environment import capture
 from tests.backends.probe import Site, option
 from tests.backends.recordings import recorded
@@ -120,11 +123,28 @@ def test_when_it_is_deleted_the_job_waits_for_each_nodes_teardown(site, start_jo
 def test_too_few_hosts_and_an_unshared_folder_are_named(site, start_job, tmp_path):
     order = submit(site, 2)
     assert start_job("a a").wait() == 1
+    assert "place=scatter" in site.logs(order)
     site.discard(order)
     assert start_job("a b").wait() == 1
-    first, second = (tmp_path / "output").read_text().splitlines()
-    assert "place=scatter" in first
-    assert "Set PQ_DIR to a folder that the nodes share" in second
+    assert "Set PQ_DIR to a folder that the nodes share" in (tmp_path / "output").read_text()
+
+
+@pytest.mark.parametrize(
+    ("folder", "output"),
+    [("/home/a.b/.pq", "/home/a.b/.pq/log"), ("/home/zoé", os.devnull), ("/a/$(b)", os.devnull)],
+)
+def test_pbs_is_given_only_a_plain_path_for_the_jobs_output(site, folder, output):
+    command = qsub_command(site.order("pbs", walltime=60), Place(folder, folder, ("pq",)))
+    assert command[command.index("-o") + 1] == output
+
+
+def test_a_node_without_pq_says_what_to_do(site, start_job):
+    site.backend = open_backend(("pbs", None), replace(site.home, pq_command=("/no/python",)))
+    order = submit(site, 1)
+    assert start_job("a").wait() == 127
+    assert "has no /no/python. Install pq there, and set the queue's pq_command." in site.logs(
+        order
+    )
 
 
 def test_local_is_the_nodes_of_the_users_own_job(site, job_variables, monkeypatch):

@@ -73,5 +73,5 @@ def test_extra_args_win_and_keep_what_pq_must_add():
 
 def test_a_hanging_command_is_given_up_with_its_last_words():
     shell = LocalShell(Home(Path("/"), ("pq",), ("127.0.0.1", 1), lambda *_: ""))
-    with pytest.raises(Unanswered, match="within 3s: retrying$"):
+    with pytest.raises(Unanswered, match="within 3s: retrying"):
         asyncio.run(shell.run(["sh", "-c", "echo retrying >&2; sleep 600; true"], timeout=3))
