@@ -181,6 +181,8 @@ class Links:
         else:
             worker_id = self._last_worker = self._last_worker + 1
             record = WorkerRecord(profile, 0, now, None, None, None, None)
+            if allocation and profile.host in allocation.order.excluded:  # PBS cannot avoid one
+                record = record._replace(set_aside="tasks kept failing on this node")
         worker = self._fleet.add(worker_id, record, allocation)
         if allocation and not known:
             self._allocator.worker_joined(allocation, profile.cpus, profile.mem, now)

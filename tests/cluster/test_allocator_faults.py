@@ -97,6 +97,9 @@ def test_the_files_of_failed_allocations_are_bounded(pq):
 
 
 def test_a_node_that_fails_what_succeeds_elsewhere_is_left_out(pq, lab):
+    # Later on it drops --exclude, as PBS has no such option.
+    drop = f'case $word in --exclude=*) [ -e {pq.cwd}/deaf ] && continue; esac; set -- "$@" "$word"'
+    wrap(pq, "sbatch", f"for word; do shift; {drop}; done")
     limits = "max_allocations: 2, idle_timeout: 1s"
     pq.write_queues(queue_file(limits, cpu="cpus: 1, exclusive: true"))
     both_are_up = "touch $(uname -n); until [ -e cn1 -a -e cn2 ]; do sleep 0.1; done"
@@ -107,6 +110,11 @@ def test_a_node_that_fails_what_succeeds_elsewhere_is_left_out(pq, lab):
     lab.until_empty()
     assert pq("run", "uname", "-n").stdout != "cn1\n"
     assert ["cn1"] in lab.squeue("%x", "all")
+
+    lab.until_empty()
+    (pq.cwd / "deaf").touch()
+    assert pq("run", "uname", "-n").stdout == "cn2\n"
+    assert [worker["host"] for worker in pq.json("worker", "list", "--all")][-2] == "cn1"
 
 
 def test_odd_folders_names_and_tags_stay_text(lab, tmp_path):
