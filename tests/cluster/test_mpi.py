@@ -114,6 +114,35 @@ def test_srun_s_options_keep_their_meaning_within_the_task(pq):
         assert "++" not in "".join(line[-1] for line in log if line.startswith(host))
 
 
+def test_srun_shares_out_the_task_s_own_gpus(pq):
+    mpi.start(pq, "partition: gpu, cpus: 8, gpus: 4")
+    pq.until_state(pq.submit("--gpus", 2, "sleep", 600), "running")
+    script = """#!/bin/bash
+        #SBATCH --ntasks=2 --gpus-per-task=1 --export=ALL,NOTE=kept
+        echo $NOTE
+        gpus() { srun "$@" printenv CUDA_VISIBLE_DEVICES | sort | xargs; }
+        gpus
+        unset SLURM_GPUS_PER_TASK
+        gpus
+        gpus --gpus-per-task=1
+        gpus --gpus-per-task 1 --gpu-bind=none
+        gpus --gres=gpu:a100
+        gpus --gres=gpu:3
+        for _ in 1 2 3; do
+            srun -n1 --gres gpu:1 sh -c 'echo $CUDA_VISIBLE_DEVICES+ >>log
+                until [ $(wc -l <log) -ge 2 ]; do sleep 0.1; done
+                echo $CUDA_VISIBLE_DEVICES- >>log' &
+        done
+        wait
+    """
+    (pq.cwd / "job.sh").write_text(script.replace("\n        ", "\n"))
+    done = pq("run", "job.sh")
+    assert done.stdout.splitlines() == ["kept", "2 3", "2,3 2,3", "2 3", "2,3 2,3", "2 2", ""]
+    assert "more GPUs than the task's 2" in done.stderr
+    log = (pq.cwd / "log").read_text().split()
+    assert (len(log), sorted(log[:2]), log[2][-1]) == (6, ["2+", "3+"], "-")
+
+
 def test_each_node_starts_a_copy_and_one_failure_fails_all(pq):
     mpi.start(pq, "partition: cpu, nodes: 2, cpus: 8")
     script = "echo $(hostname) $PQ_NODE_RANK $PET_NODE_RANK $PET_NNODES $MASTER_ADDR:$MASTER_PORT"

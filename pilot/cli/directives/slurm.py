@@ -75,8 +75,10 @@ def read_slurm(header: Header, winning: Mapping[str, Any]) -> Needs:
     if amounts:
         with header.at(min(o.line for name, o in found.items() if name in (*amounts, "gres"))):
             needs.layouts = _layouts(amounts, winning)
-    if "cpus-per-task" in amounts and "cpus" not in winning:
-        needs.options["env"] = (f"SLURM_CPUS_PER_TASK={amounts['cpus-per-task']}",)
+    for kind in ("cpus", "gpus"):
+        if (each := amounts.get(f"{kind}-per-task")) and kind not in winning:
+            variable = f"SLURM_{kind.upper()}_PER_TASK={each}"
+            needs.options["env"] = (*needs.options.get("env", ()), variable)
     return needs
 
 
