@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pilot import CallFailed, Refused
+from pilot import CallFailed, Client, Refused
 from pilot.client import pickling
 from pilot.model import limits
 from tests.client.functions import pass_gate, process_and_gpus
@@ -154,6 +154,15 @@ def test_awkward_exceptions_come_back(client):
     assert type(second) is CallFailed and "ValueError: ('holds a lock'" in str(second)
     assert f'File "{__file__}"' in str(second.__cause__)
     assert 'in locked\n    raise ValueError("holds' in str(second.__cause__)
+
+
+def test_a_call_may_use_an_executor_of_its_own(client):
+    def square(number):
+        with Client().executor() as inner:
+            return inner.submit(pow, number, 2).result()
+
+    with client.executor() as pool:
+        assert pool.submit(square, 4).result() == 16
 
 
 def test_tmpdir_is_private_to_each_call(client):

@@ -78,6 +78,21 @@ def test_a_call_whose_answer_is_lost_is_not_doubled(pq, monkeypatch):
         assert (len(job.tasks()), lost) == (3, ["submit", "extend"])
 
 
+def test_threads_that_submit_while_the_server_is_killed_make_each_job_once(pq):
+    pq.start()
+    pid = pq.json("server", "status")["pid"]
+    with Client() as client, ThreadPoolExecutor(8) as threads:
+
+        def submit(number):
+            if number == 100:
+                os.kill(pid, signal.SIGKILL)
+            return client.submit(["true"], name=str(number))
+
+        jobs = list(threads.map(submit, range(200)))
+        assert {(job.id, job.name) for job in client.jobs()} == {(j.id, j.name) for j in jobs}
+        assert len(set(jobs)) == 200
+
+
 def test_without_a_server_only_submitting_starts_one(pq, monkeypatch):
     monkeypatch.setattr(session, "_PATIENCE", 0.0)
     pq.start()
