@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from pilot.model.job import Template
 from pilot.protocol import messages as m
 from pilot.protocol.connection import Connection, dial
-from pilot.worker import peers, processes
+from pilot.worker import launchers, peers, processes
 from pilot.worker.agents import AgentCall
 from pilot.worker.line import Line
 from pilot.worker.share import Share
@@ -142,7 +142,12 @@ class Crew:
         self._leader.launch()
 
     def _srun_shares(self) -> list[str]:
-        others = (mate.srun_share or f"{mate.node.host}|" for mate in self._mates)
+        variable = self._site.environments.surroundings.gpu_variable
+        others = (
+            mate.srun_share
+            or launchers.srun_share(mate.node.host, variable, mate.node.gpus, (), "")
+            for mate in self._mates
+        )
         return [self._share.srun_share(), *others]
 
     def _send_calls(self, mate: _Mate) -> None:

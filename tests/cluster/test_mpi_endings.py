@@ -135,6 +135,17 @@ def test_a_launcher_that_cannot_reach_a_node_fails_with_its_name(pq):
     assert left(pq, []) == []
 
 
+def test_srun_keeps_to_its_gpus_where_a_firewall_parts_the_workers(pq, lab):
+    mpi.start(pq, "partition: gpu, nodes: 2, cpus: 8, gpus: 4")
+    pq("run", "--nodes", 2, "true")
+    (pid,) = (each["pid"] for each in pq.json("worker", "list") if each["host"] == "gn2")
+    (port,) = re.findall(rf":(\d+) .*pid={pid},", lab("on", "gn2", "ss", "-Hltnp"))
+    lab("on", "gn1", "ip", "rule", "add", "ipproto", "tcp", "dport", port, "prohibit")
+    script = "echo $(hostname) $CUDA_VISIBLE_DEVICES"
+    done = pq("run", "--nodes", 2, "--cpus", 1, "--gpus", 1, "srun", "sh", "-c", script)
+    assert sorted(done.stdout.splitlines()) == ["gn1 0", "gn2 0"]
+
+
 def test_a_launcher_is_refused_a_node_of_another_task(pq):
     mpi.start(pq, "partition: cpu, nodes: 4, cpus: 8")
     for nodes in (1, 2):
@@ -153,6 +164,6 @@ def test_a_wide_task_is_not_starved_by_a_stream_of_short_ones(pq):
     wide = pq.submit("--nodes", 4, "sh", "-c", "echo wide >>log")
     before = len((pq.cwd / "log").read_text().split())
     pq("wait", wide)
-    # Only those may come between that were already on their way to the 8 CPUs.
-    assert (pq.cwd / "log").read_text().split().index("wide") <= before + 8
-    mpi.lines_from(pq, stream, "log", before + 24)
+    # Only those may come between that were already on their way: two for each of the 8 CPUs.
+    assert (pq.cwd / "log").read_text().split().index("wide") <= before + 16
+    mpi.lines_from(pq, stream, "log", before + 32)
