@@ -33,7 +33,7 @@ class Demand(Protocol):
         """The most constrained first."""
 
     def absorb(self, queue: Queue, nodes: int, work: Sequence[tuple[Want, int]]) -> Absorbed:
-        """How many of each would start at once in a fresh allocation."""
+        """How many of each a fresh allocation would take soon."""
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The waiting work as the planner sees it: what live workers will not take soon."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 
@@ -12,6 +13,7 @@ from pilot.server.eligibility import has_time
 from pilot.server.room import Room
 from pilot.server.routing import Router
 
+_SHORTEST = 0.001
 _SAMPLED_SLOTS = 64
 _FIRST_LOOK = 2.0  # seconds in which tasks of unknown length may yet prove short
 
@@ -46,7 +48,8 @@ class Demand:
             elif empty:
                 limited = task_class.limited
                 most = limited.template.value.max_per_node if limited else None
-                count = _pack(empty, task_class.request, count, most or count)
+                at_once = _pack(empty, task_class.request, count, most or count)
+                count = min(count, at_once * _rounds(task_class, queue))
             counts.append(count)
         if not empty:
             return Absorbed(counts, 1.0)
@@ -62,14 +65,27 @@ class Demand:
         if not sample:
             return int(taken)
         ages = [now - (slot.runs[0].started or now) for slot in sample]
-        if task_class.pace is None:
-            return task_class.waiting if max(ages) < _FIRST_LOOK else int(taken)
-        length = max(task_class.pace, sum(ages) / len(ages), 1e-3)
+        if task_class.pace is None and max(ages) < _FIRST_LOOK:
+            return task_class.waiting
+        length = max(_length(task_class), sum(ages) / len(ages))
         lasting = sum(
             slot.worker.is_usable and has_time(task_class, slot.worker, now + horizon)
             for slot in sample
         )
         return int(taken + len(task_class.slots) * lasting / len(sample) * horizon / length)
+
+
+def _length(task_class: TaskClass) -> float:
+    """Of one task: as measured, or else its limit."""
+    if task_class.pace is not None:
+        return max(task_class.pace, _SHORTEST)
+    return max(task_class.request.time or math.inf, _SHORTEST)
+
+
+def _rounds(task_class: TaskClass, queue: Queue) -> int:
+    """How many tasks in a row one slot takes, before a second allocation would be worth having."""
+    horizon = min(queue.idle_timeout, queue.task_time or math.inf)
+    return max(int(horizon / _length(task_class)), 1)
 
 
 def _urgency(task_class: TaskClass) -> tuple[int, ...]:

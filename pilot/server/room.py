@@ -57,6 +57,8 @@ class Room:
 
     def leaves_room(self, request: Request, other: Request) -> bool:
         """Whether `request` would use only what is free beyond the needs of `other`."""
+        if self.cpus - request.cpus < other.cpus:
+            return False
         after = self.copy()
         after.take(request)
         uses_gpus = request.gpus or request.all_gpus

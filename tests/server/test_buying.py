@@ -33,6 +33,13 @@ def test_it_buys_what_the_work_fills_and_planning_again_changes_nothing(site):
     assert len(bought(world)) == 3
 
 
+def test_tasks_that_say_they_are_short_buy_less(site):
+    world, user = site(queues(cpu="max_pending: 9"))
+    user.submit(seconds=3, time=5.0, tasks=16)
+    user.wait()
+    assert bought(world) == [("cpu", 1)]
+
+
 def test_work_that_is_held_back_is_no_demand(site):
     world, user = site(queues(cpu="max_pending: 9"))
     first = user.submit(seconds=100, tasks=20, max_parallel=4)
