@@ -28,7 +28,7 @@ test: $(VENV)/.installed-dev
 test-engines: $(ENGINES)/.installed
 	$(ENGINES_INSTALL) --force-reinstall --no-deps .
 	$(ENGINES)/bin/mypy --cache-dir $(ENGINES)/mypy-cache pilot/integrations/*.py
-	$(ENGINES)/bin/pytest -n 4 -rfEs tests/engines
+	env -u PYTHONDONTWRITEBYTECODE $(ENGINES)/bin/pytest -n 4 -rfEs tests/engines
 
 test-torch: $(TORCH)/.installed
 	PQ_TEST_REQUIRE_CLUSTER=1 $(TORCH)/bin/pytest -rfEs tests/torch
@@ -56,7 +56,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
 
-# Snakemake needs Python 3.11 or newer. Most of the engines' files are never imported.
+# Snakemake needs Python 3.11 or newer. The tests compile the few files that they import.
 $(ENGINES)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(ENGINES)
 	$(ENGINES_INSTALL) --no-compile '.[dev,aiida,hydra,parsl,snakemake]'
