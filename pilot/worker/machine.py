@@ -280,7 +280,9 @@ class WorkerMachine:
             return
         # Any frame sent after the goodbye will do as a sign that a server is there to read it.
         heard = self._heard > self._goodbye_at and not self._results
-        if heard or now - self._goodbye_at >= _GOODBYE_PATIENCE:
+        # A batch system's SIGKILL may be near, so a server that is known to be away is not awaited.
+        is_away = now - self._heard > m.suspect_after(self._timeout)
+        if heard or is_away or now - self._goodbye_at >= _GOODBYE_PATIENCE:
             self._exited = True
             farewell = m.Farewell(self.profile.uid, self._leaving, tuple(self._aged_results(now)))
             self.effects.append(Exit(self._leaving, None if heard else farewell))

@@ -8,7 +8,7 @@ from pilot.model.units import to_parts
 
 NODE_CPUS = 4  # of a queue that does not say
 NODE_MEM = 64
-_KILL_WAIT = 5.0
+_KILL_WAIT = 10.0
 _REMEMBERED = 20.0
 
 
