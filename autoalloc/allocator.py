@@ -278,6 +278,7 @@ class Allocator:
         allocation.last_seen = now
         if entry.state == "running":
             self._note_running(allocation, entry.started or allocation.started or now)
+            allocation.reason = allocation.reason or entry.reason
         elif not allocation.joined:
             allocation.state, allocation.started = PENDING, None
             allocation.hopeless, allocation.estimated_start = entry.hopeless, entry.started

@@ -67,8 +67,8 @@ class Audience:
         """A job can become stuck, or cease to be, while nothing happens to it."""
         if not self._watchers:
             return
-        adrift = (c.request for c in state.backlog.classes.values() if c.waiting and not c.routes)
-        stuck = {request for request in adrift if state.router.stuck(request, now)}
+        waiting = (each for each in state.backlog.classes.values() if each.waiting)
+        stuck = {c.request for c in waiting if state.router.stuck_on(c.routes, c.request, now)}
         if changed := stuck ^ self._stuck:
             self._stuck = stuck
             jobs = filter(None, map(state.catalog.unended.get, self._watchers))

@@ -54,6 +54,10 @@ class Buyer:
     def refresh_routes(self) -> None:
         router = self._router
         router.has_seen_hand_worker |= any(traits.route is None for traits in self._fleet.kinds)
+        if router.config.origin != "allocation":
+            router.deadline = None
+        elif ends := [w.deadline for w in self._fleet.workers.values() if w.deadline]:
+            router.deadline = max(ends)
         if router.refresh():
             self._backlog.reroute()
 

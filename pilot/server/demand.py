@@ -32,7 +32,7 @@ class Demand:
         waiting = [each for each in self._backlog.classes.values() if each.waiting and each.routes]
         for task_class in sorted(waiting, key=_urgency):
             count = min(task_class.headroom, task_class.waiting - self._taken_soon(task_class, now))
-            if count > 0:
+            if count > 0 and not self._router.stuck_on(task_class.routes, task_class.request, now):
                 self._classes[Want(count, task_class.routes, task_class.since or now)] = task_class
         return list(self._classes)
 

@@ -69,7 +69,8 @@ class Outcomes:
         allocation = run.slots[0].worker.pool.allocation
         whole = allocation.queue.task_time if allocation else None
         out_of_time = ended.reason == m.WALLTIME
-        cause = ended.message or ("its walltime ran out" if out_of_time else "its worker ended")
+        usual = "its walltime ran out" if out_of_time else "its worker ended"
+        cause = (ended.message or usual).rstrip(".")
         if out_of_time and template.signal is None and _had_it_all(run, ended, whole):
             message = (
                 f"it outlasted a whole allocation, after {format_duration(ended.duration)}. "

@@ -9,7 +9,7 @@ from autoalloc.supply import Supply
 from pilot.model.config import Config
 from pilot.model.errors import did_you_mean
 from pilot.model.matching import Offer, Request, mismatches
-from pilot.model.units import counted, to_parts
+from pilot.model.units import counted, format_duration, to_parts
 from pilot.server.workers import Kind, Pool, Traits
 
 
@@ -25,6 +25,7 @@ class Router:
         self.config = Config()
         self.offers: dict[str, Offer] = {}
         self.has_seen_hand_worker = False
+        self.deadline: float | None = None  # of the user's own batch job, if `local` is that
         self._supply = supply
         self._kinds = kinds
         self._pinned_only: set[str] = set()
@@ -121,6 +122,10 @@ class Router:
         config = self.config
         return not config.queues or (config.origin == "machine" and self.has_seen_hand_worker)
 
+    def stuck_on(self, routes: Sequence[Route], request: Request, now: float) -> str | None:
+        """`stuck`, but quicker for those who know the request's routes."""
+        return None if routes and self.deadline is None else self.stuck(request, now)
+
     def stuck(self, request: Request, now: float) -> str | None:
         """`unrunnable`, remembered until `forget_verdicts`: listings ask it of every job."""
         if request not in self._verdicts:
@@ -133,6 +138,12 @@ class Router:
     def unrunnable(self, request: Request, now: float) -> str | None:
         """Why no queue and no live worker could ever run the request, if that is so."""
         routes = self.routes(request)
+        if routes and self.deadline is not None and now + request.time_needed > self.deadline:
+            left = format_duration(max(self.deadline - now, 0))
+            return (
+                f"your batch job has {left} left, and the task needs "
+                f"{format_duration(request.time_needed)}."
+            )
         if routes or not self.config.queues:
             return None
         hand = [kind for kind in self._kinds.values() if kind.traits.route is None]

@@ -189,7 +189,8 @@ def test_without_a_file_local_is_all_of_the_user_s_own_allocation(pq, lab):
     options = ["--partition=gpu", "--nodes=2", "--ntasks=5", "--gres=gpu:2", "--time=10"]
     script = (
         "pq run --nodes 2 --cpus 1 --gpus 2 --ranks-per-node 1 --each-node true >&2; "
-        "pq submit --nodes 3 true || pq worker list --json; pq server stop"
+        "pq submit --nodes 3 true || pq submit --time 11m true || pq worker list --json; "
+        "pq server stop"
     )
     workers = json.loads(in_batch_job(pq, options, script))
     offers = sorted((w["host"], w["cpus"], w["gpus"], w["batch_id"]) for w in workers)

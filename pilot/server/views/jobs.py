@@ -18,9 +18,10 @@ _PAGE_BYTES = 16 * limits.MIB
 
 
 def stuck(state: State, job: Job, now: float) -> str | None:
-    if job.ended is not None or (job.task_class and job.task_class.routes) or not job.waiting:
+    if job.ended is not None or not job.waiting:
         return None
-    return state.router.stuck(job.template.value.request, now)
+    routes = job.task_class.routes if job.task_class else ()
+    return state.router.stuck_on(routes, job.template.value.request, now)
 
 
 def waits_for(state: State, job: Job) -> list[int]:

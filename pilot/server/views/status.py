@@ -43,8 +43,7 @@ def _warnings(state: State, now: float) -> Iterator[str]:
     if state.catalog.unended and not state.fleet.workers and state.router.waits_for_workers():
         yield "Jobs wait, and there is no worker. Start one with `pq worker start`."
     for task_class in state.backlog.classes.values():
-        is_adrift = task_class.waiting and not task_class.routes
-        if is_adrift and state.router.stuck(task_class.request, now):
+        if task_class.waiting and state.router.stuck_on(task_class.routes, task_class.request, now):
             job = task_class.first_job
             extent = f" ({task_class.waiting:,} such tasks wait)" if task_class.waiting > 1 else ""
             yield f"No queue or live worker can run job {job}{extent}. See `pq why {job}`."

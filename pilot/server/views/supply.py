@@ -19,6 +19,7 @@ from pilot.server.state import State
 from pilot.server.store.records import WorkerRecord
 from pilot.server.workers import Worker
 
+_TRY_TAKES = 10.0  # seconds for which a refusal stays in view once the next try is due
 _SHOWN_ENDED = 5  # allocations per queue
 
 
@@ -104,7 +105,7 @@ def queue_views(state: State, allocations: Iterable[Allocation], now: float) -> 
             reason = (
                 account.paused
                 or state.supply.over_budget(queue, queue.nodes[0], now)
-                or account.trouble
+                or (account.trouble if now < account.retry_at + _TRY_TAKES else None)
                 or state.allocator.site_trouble.get(queue.site)
             )
         views.append(

@@ -186,7 +186,7 @@ def _hindrances(
         f"{first_label(kind)}: {state.router.why_not_kind(task_class.request, kind, now)}"
         for kind in unfit[:_MOST_NAMED]
     ]
-    lines = [f"{line[0].upper()}{line[1:]}." for line in lines]
+    lines = [f"{line[0].upper()}{line[1:].rstrip('.')}." for line in lines]
     if len(lines) > 2 * _MOST_NAMED:
         lines[2 * _MOST_NAMED :] = ["`pq worker list` shows the others."]
     return lines
