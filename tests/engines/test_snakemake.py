@@ -51,7 +51,7 @@ def test_one_status_call_serves_all_jobs_and_ctrl_c_cancels_them(pq):
 
 
 def test_each_failure_is_named_and_a_missing_server_is_waited_for(pq):
-    pq.start("queues: {here: {backend: local, cpus: 4, mem: 8G}}")
+    pq.start("queues: {here: {backend: local, cpus: 4, mem: 8G, walltime: 1h}}")
     rules = """
         envvars: "TOKEN"
         workdir: "inner"
@@ -69,11 +69,11 @@ def test_each_failure_is_named_and_a_missing_server_is_waited_for(pq):
             shell: "sleep 999"
         rule huge:
             output: "huge"
-            resources: gpu=1
+            resources: gpu="0.5", pq_tags="absent"
             shell: "touch {output}"
         rule slow:
             output: "slow"
-            resources: runtime=90, pq_tags="absent"
+            resources: runtime=90
             shell: "touch {output}"
     """
     write(pq, "Snakefile", rules)
@@ -94,5 +94,5 @@ def test_each_failure_is_named_and_a_missing_server_is_waited_for(pq):
     assert f"pq job {jobs['broken']} failed (exit" in said
     assert f"pq job {jobs['greedy']} failed (memory" in said
     assert "no luck" in (pq.cwd / f"inner/.snakemake/pq_logs/{jobs['broken']}.log").read_text()
-    assert "refused" in said and "GPU" in said and "absent" in said
+    assert all(words in said for words in ("(0.5 needed)", "absent", "1h30m")), said
     assert "a secret" not in pq("jobs", "--json").stdout
