@@ -1,5 +1,6 @@
 """The submitter's environment, less what belongs to this host, its batch job or its pq task."""
 
+import os
 from collections.abc import Mapping
 
 _MINIMAL = ("HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "LC_ALL", "TZ", "PQ_DIR")
@@ -20,6 +21,21 @@ _SETTINGS = frozenset((
     "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_MPI_TYPE", "SLURM_TIME_FORMAT", "PBS_CONF_FILE",
     "PBS_DEFAULT", "PBS_EXEC", "PBS_HOME", "PBS_SERVER", "PQ_DIR", "PQ_HOST",
 ))  # fmt: skip
+
+_captured: dict[tuple[str, bool], tuple[dict[bytes, bytes], bytes]] = {}
+
+
+def capture_own(folder: str, clean: bool) -> bytes:
+    """This process's, with `PQ_DIR` set so that a task reaches the server that runs it."""
+    # Reading `os.environ` decodes every variable, which takes longer than the rest of a submit.
+    undecoded = getattr(os.environ, "_data", None)
+    known = _captured.get((folder, clean))
+    if known and known[0] == undecoded:
+        return known[1]
+    before = dict(undecoded or {})
+    found = capture(os.environ | {"PQ_DIR": folder}, clean)
+    _captured[folder, clean] = before, found
+    return found
 
 
 def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from pilot.client.environment import capture
+from pilot.client.environment import capture_own
 from pilot.client.script import launcher
 from pilot.model import options as model
 from pilot.model import values
@@ -81,9 +81,7 @@ class Submission:
             raise Refused("The current folder no longer exists. Change to one that does.") from None
         clean = bool(model.read_option("clean_env", given.get("clean_env")))
         if clean not in self._environments:
-            # So that `pq` and `Client()` in a task reach this server, however it was chosen.
-            environ = os.environ | {"PQ_DIR": self._caller.folder.path}
-            self._environments[clean] = capture(environ, clean)
+            self._environments[clean] = capture_own(self._caller.folder.path, clean)
         return model.make_template(given, here, self._environments[clean])
 
     def send(self) -> Submitted:

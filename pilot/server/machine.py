@@ -115,13 +115,16 @@ class ServerMachine:
     def end_turn(self, now: float) -> Turn:
         if self.trouble and now >= self._next_write:
             self._try_writing(now)
-        frames: list[Sent] = []
+        for_workers: list[Sent] = []  # first, since clients mostly wait for what workers do next
+        news: list[Sent] = []
         work: list[Effect] = []
         commits = self._journal.commits
-        self._attempt(lambda: self._conclude(frames, work, now), now)
+        self._attempt(lambda: self._conclude(for_workers, news, work, now), now)
         if self.trouble and self._shutdown:
             work += self._abandon_allocations()
-        turn = Turn(self._replies + frames, work + self.errands, self._journal.commits > commits)
+        turn = Turn(
+            for_workers + self._replies + news, work + self.errands, self._journal.commits > commits
+        )
         self._requests, self._replies, self.errands = [], [], []
         return turn
 
@@ -188,7 +191,9 @@ class ServerMachine:
         except Exception as error:
             self._fail(error, now)
 
-    def _conclude(self, frames: list[Sent], work: list[Effect], now: float) -> None:
+    def _conclude(
+        self, for_workers: list[Sent], news: list[Sent], work: list[Effect], now: float
+    ) -> None:
         state = self.state
         if now >= self._next_tick:
             self._tick(now)
@@ -207,8 +212,8 @@ class ServerMachine:
         self._requests.clear()  # their replies stand, whatever happens now
         self.is_done |= is_over
         for route, frame in state.links.frames():
-            frames.append((route, wire.encode(wire.LINK, *frame.fields())))
-        frames += self.audience.news(state, changed, now)
+            for_workers.append((route, wire.encode(wire.LINK, *frame.fields())))
+        news += self.audience.news(state, changed, now)
         work += state.allocator.effects
         state.allocator.effects.clear()
 

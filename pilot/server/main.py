@@ -97,6 +97,7 @@ class _Server:
             journal = Journal(store_format.connect(path))
             self._stack.callback(_close_quietly, journal)
             self._machine = ServerMachine(journal, info, config, self, self._clock.now())
+            store_format.reserve_log(path)
         except (PilotError, OSError):
             raise
         except Exception as error:  # rows that make no sense fail in many ways

@@ -10,7 +10,7 @@ from pilot.server.slots import Slot
 from pilot.server.workers import Worker
 
 _SHORT = 1.0  # seconds
-_COVERED = 0.02  # how much work a slot holds in reserve, in seconds
+_COVERED = 0.03  # how much work a slot holds in reserve, in seconds
 _DEEPEST = 256
 
 

@@ -4,12 +4,14 @@ Rules:
 - A slot runs one run at a time, in order. A prefetched run starts only while the server is heard
   and enough walltime is left; otherwise it is returned.
 - Every run gets exactly one `Ended`, kept until the server acknowledges it.
+- Successes gather for a moment while their slots have more in line, to spare the server commits.
 - Running tasks never depend on the server. An idle worker without one leaves after its
   `idle_timeout` plus the `worker_timeout`.
 - A batch system may signal tasks before their worker. So a failure that may be a signal's doing
   is held for a second, and is put down to the worker's own end if that comes meanwhile.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +22,7 @@ from pilot.protocol import messages as m
 HOLD_SIGNALLED = 1.0
 _SIGNALLED_CODES = (128 + 9, 128 + 15)
 _NEAR_WALLTIME = 60.0  # a batch system may end an allocation this much before our own reckoning
+_GATHER = 0.01  # well within what the server prefetches
 _GOODBYE_PATIENCE = 3.0
 _FIRST_TIMEOUT = 120.0  # until a server says otherwise
 
@@ -67,7 +70,7 @@ class _Held:
 
 
 class WorkerMachine:
-    """After each batch of events, drain `effects` and send `take_frame`."""
+    """After each batch of events, drain `effects` and send `take_frame`; again at `send_by`."""
 
     def __init__(self, profile: m.Profile, now: float, deadline: float | None) -> None:
         self.profile = profile
@@ -84,6 +87,8 @@ class WorkerMachine:
         self._session = self._sent = self._received = 0
         self._outbox: list[m.ToServer] = []
         self._heard = self._last_sent = self._last_busy = self._last_dial = now
+        self._unhurried = 0  # how many of the outbox's messages can wait until `send_by`
+        self.send_by: float | None = None
         self._leaving: str | None = None  # in words
         self._goodbye_at: float | None = None
         self._exited = False
@@ -91,7 +96,7 @@ class WorkerMachine:
     def connected(self, now: float) -> None:
         """Open the next session, with all that this worker holds."""
         self._session += 1
-        self._sent = self._received = 0
+        self._sent = self._received = self._unhurried = 0
         self._last_dial = now
         ended = tuple(self._aged_results(now))
         left = None if self.deadline is None else self.deadline - now
@@ -133,6 +138,9 @@ class WorkerMachine:
         self._last_busy = now
         slot = self._slots[held.run.slot]
         slot.popleft()
+        if len(slot) > 1 and ended.exit_code == 0:
+            self._unhurried += 1
+            self.send_by = self.send_by or now + _GATHER
         self._advance(held.run.slot, now)
         self._leave_if_done(now)
 
@@ -168,10 +176,11 @@ class WorkerMachine:
     def take_frame(self, now: float) -> m.Frame | None:
         """What to send now, if anything."""
         due = now - self._last_sent >= m.heartbeat_interval(self._timeout)
-        if not self._session or not (self._outbox or due):
+        is_urgent = len(self._outbox) > self._unhurried or now >= (self.send_by or math.inf)
+        if not self._session or not (is_urgent or due):
             return None
         frame = m.Frame(self._session, self._sent, self._outbox)
-        self._outbox = []
+        self._outbox, self._unhurried, self.send_by = [], 0, None
         self._sent += 1
         self._last_sent = now
         return frame

@@ -43,6 +43,7 @@ class Shell:
         self._running: dict[int, Attempt | Member] = {}
         self._calls: Pool | None = None
         self._exit: decisions.Exit | None = None
+        self._alarm = 0.0
         self._has_greeted = False
 
     def run(self, connection: Connection | None, lifeline: int) -> decisions.Exit:
@@ -139,6 +140,9 @@ class Shell:
             self._sender.flush()
         if self._has_greeted and (frame := self._machine.take_frame(time.monotonic())):
             self._link.send(wire.LINK, *frame.fields())
+        if (send_by := self._machine.send_by) and send_by != self._alarm:
+            self._alarm = send_by
+            self._loop.after(send_by - time.monotonic(), lambda: None)  # `_act` follows every turn
         return self._exit
 
     def _carry_out(self) -> None:

@@ -122,8 +122,7 @@ def test_a_failed_write_is_not_acknowledged_and_damages_nothing(pq):
     pq.until_state(running, "running")
     pid = server_pid(pq)
     _, hard = resource.prlimit(pid, resource.RLIMIT_FSIZE)
-    (log,) = pq.dir.glob("store-*.db-wal")
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (log.stat().st_size + 1000, hard))
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (4096, hard))
 
     refused = pq("submit", "true", code=3)
     assert refused.stdout == "" and "Free some space" in refused.stderr

@@ -32,7 +32,7 @@ class Node:
         self.running = {}
         self.is_alive = True
         self.cut_until = 0.0
-        self._route = None
+        self._route = self._alarm = None
         self._on_exit = on_exit
         self.dial()
         world.after(world.random.uniform(0, _TICK), self._tick)
@@ -76,12 +76,19 @@ class Node:
             self._carry_out()
             self.world.after(_TICK, self._tick)
 
+    def _wake(self):
+        if self.is_alive:
+            self._carry_out()
+
     def _carry_out(self):
         world, machine = self.world, self.machine
         frame = machine.take_frame(world.now)
         if frame and self._route and world.now >= self.cut_until:
             data = wire.encode(wire.LINK, *frame.fields())
             world.transmit((self._route, "up"), world.server.deliver, self._route, data)
+        if machine.send_by and machine.send_by != self._alarm:
+            self._alarm = machine.send_by
+            world.after(machine.send_by - world.now + 1e-6, self._wake)
         effects, machine.effects = machine.effects, []
         for effect in effects:
             match effect:

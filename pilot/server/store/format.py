@@ -4,6 +4,7 @@ To change the format: raise `FORMAT_VERSION`, add a migration from the previous 
 sample of the new version to the tests. Samples of older versions stay as they are.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -16,6 +17,7 @@ from pilot.model.errors import Refused
 FORMAT_VERSION = 1
 MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {}  # by the version they start from
 
+_LOG_BYTES = 4_200_000  # a little over what gathers between two checkpoints
 _APPLICATION_ID = 0x70715354  # "pqST"
 
 # Bodies are msgpack, since users' text need not be valid UTF-8. See `records.py` for their fields.
@@ -63,6 +65,17 @@ def connect(path: str, known_as: str | None = None) -> sqlite3.Connection:
         database.close()
         raise
     return database
+
+
+def reserve_log(path: str) -> None:
+    """Fills an open store's log with zeros, which SQLite takes for its end.
+
+    A commit that overwrites syncs in half the time of one that makes the file grow.
+    """
+    with contextlib.suppress(OSError), open(f"{path}-wal", "r+b") as file:
+        file.write(bytes(max(_LOG_BYTES - file.seek(0, os.SEEK_END), 0)))
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def create(path: str) -> None:
