@@ -11,6 +11,7 @@ from pilot.protocol.connection import endpoint
 
 _NO_WAIT = int(zmq.DONTWAIT)
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _OUTBOX_FRAMES = 10_000
 
 
@@ -50,10 +51,9 @@ class Listener:
 
     def receive(self) -> tuple[bytes, bytes] | None:
         """A route and its frame, or None if nothing waits."""
-        try:
-            route = self.socket.recv(_NO_WAIT)
-        except zmq.Again:
+        if not self.socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             return None
+        route = self.socket.recv(_NO_WAIT)
         part = self.socket.recv(_NO_WAIT, copy=False)
         data = part.bytes
         while part.more:  # no peer of ours sends more; left over, it would pass for a route

@@ -191,7 +191,7 @@ def read_frame(fields: tuple[Any, ...]) -> Frame:
 
 
 def heartbeat_interval(worker_timeout: float) -> float:
-    return min(worker_timeout / 6, 10.0)
+    return min(worker_timeout / 6, 15.0)
 
 
 def suspect_after(worker_timeout: float) -> float:

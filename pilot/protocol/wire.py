@@ -42,6 +42,10 @@ def unpack(data: bytes) -> Any:
         raise Malformed(f"not msgpack: {error}") from None
 
 
+_SHORTEST_WITH_MESSAGES = 24
+_LINK_START = pack((PROTOCOL_VERSION, LINK, 0, 0, 0))[:-3]
+
+
 def encode(kind: str, *fields: object) -> bytes:
     try:
         data = pack((PROTOCOL_VERSION, kind, *fields))
@@ -54,6 +58,16 @@ def encode(kind: str, *fields: object) -> bytes:
             f"{format_size(limits.MESSAGE_BYTES)}. Send it in smaller pieces."
         )
     return data
+
+
+def is_link(data: bytes) -> bool:
+    """A guess that needs no decoding, and is right for what pq's own peers send."""
+    return data.startswith(_LINK_START)
+
+
+def ends_empty(data: bytes) -> bool:
+    """Whether a `LINK` frame is a heartbeat, without messages; a guess too."""
+    return len(data) < _SHORTEST_WITH_MESSAGES and data.endswith(b"\x90")
 
 
 def decode(data: bytes) -> tuple[str, tuple[Any, ...]]:

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import sqlite3
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -205,4 +206,5 @@ def _close_quietly(journal: Journal) -> None:
 def _tune_process() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
+    sys.setswitchinterval(0.0005)  # admitting a peer takes the interpreter's lock a dozen times
     gc.set_threshold(50_000, 20, 100)  # collections during bulk work would find nothing

@@ -94,7 +94,7 @@ class Placer:
             task_class = lane[index][3]
             index += 1
             reservation = pool.reservation
-            if reservation and worker in reservation.workers and reservation.shuts_out(task_class):
+            if reservation and reservation.shuts_out(task_class, worker):
                 return
             if not room.fits(task_class.request):
                 if blocked is None and is_own and may_start(task_class, worker, now):

@@ -12,6 +12,7 @@ from pilot.server.workers import Worker
 _SHORT = 1.0  # seconds
 _COVERED = 0.03  # how much work a slot holds in reserve, in seconds
 _DEEPEST = 256
+_MOST_PER_CLASS = 65536  # some seconds of the server's own work; more would only wait for it
 
 
 class Prefetcher:
@@ -56,8 +57,9 @@ class Prefetcher:
             return
         if not has_time(task_class, worker, now + 2 * _SHORT):
             return
-        fair_share = task_class.waiting // len(task_class.slots) + 1
-        depth = min(int(_COVERED / (pace + 1e-6)) + 1, _DEEPEST)
+        slots = len(task_class.slots)
+        fair_share = task_class.waiting // slots + 1
+        depth = min(int(_COVERED / (pace + 1e-6)) + 1, _DEEPEST, _MOST_PER_CLASS // slots)
         for _ in range(min(depth + 1 - len(slot.runs), fair_share)):
             if not lane or lane[0][3] is not task_class:
                 return

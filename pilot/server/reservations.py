@@ -30,11 +30,12 @@ class Reservation:
     def yields_to(self, other: TaskClass) -> bool:
         return other is self.task_class or _claim(other) < _claim(self.task_class)
 
-    def shuts_out(self, other: TaskClass) -> bool:
+    def shuts_out(self, other: TaskClass, worker: Worker) -> bool:
         """Whether nothing can slip in that ranks as low as this."""
         reserved = self.task_class
         return (
-            reserved.request.all_cpus
+            worker in self.workers
+            and (reserved.request.all_cpus or worker.room.cpus <= reserved.request.cpus)
             and self.start == math.inf
             and (-other.priority, other.first_job) > (-reserved.priority, reserved.first_job)
         )

@@ -15,11 +15,12 @@ from pilot.protocol.schema import Malformed, read
 from pilot.server.calls import FetchLogs, Relay
 from pilot.server.clock import Clock
 from pilot.server.errands import Errands
+from pilot.server.inbox import Inbox
 from pilot.server.log import log
 from pilot.server.machine import TICK, ServerMachine
 from pilot.server.ownership import Ownership
 
-_LONGEST_INTAKE = 0.005  # seconds of reading before a turn ends, which bounds every reply's delay
+_HEARTBEAT_DELAY = 1 / 240  # of worker_timeout
 _FAREWELL_INTERVAL = 30.0
 
 
@@ -42,29 +43,29 @@ class Shell:
     def run(self) -> bool:
         """Until the machine is done. False if another server has taken the folder."""
         machine, clock, bell = self._machine, self._clock, self._errands.bell
-        sources: list[tuple[Any, int]] = [(self._listener.socket, zmq.POLLIN), (bell, zmq.POLLIN)]
+        socket, inbox = self._listener.socket, Inbox(self._listener, clock)
+        sources: list[tuple[Any, int]] = [(socket, zmq.POLLIN), (bell, zmq.POLLIN)]
         while not machine.is_done:
-            seconds = max(machine.next_turn - clock.now(), 0)
-            ready: list[tuple[Any, int]] = zmq.zmq_poll(sources, math.ceil(seconds * 1000))
+            seconds = max(min(machine.next_turn, inbox.due) - clock.now(), 0)
+            ready: dict[Any, int] = dict(zmq.zmq_poll(sources, math.ceil(seconds * 1000)))
             now = clock.now()
+            if socket in ready:
+                inbox.fill(
+                    heartbeats_due=now + machine.state.links.worker_timeout * _HEARTBEAT_DELAY
+                )
+            if bell in ready:
+                self._take_answers(now)
+            elif now < min(machine.next_turn, inbox.due):
+                continue
+            for route, data, now in inbox.take():
+                machine.received(route, data, now)
             farewells = self._read_farewells(now)
-            for source, _ in ready:
-                if source == bell:
-                    self._take_answers(now)
-                else:
-                    self._take_frames(now)
             if not self._end_turn():
                 return False
             for path in () if machine.trouble else farewells:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
         return True
-
-    def _take_frames(self, began: float) -> None:
-        receive, machine, now = self._listener.receive, self._machine, began
-        while now - began < _LONGEST_INTAKE and (message := receive()):
-            machine.received(*message, now)
-            now = self._clock.now()
 
     def _take_answers(self, now: float) -> None:
         for effect, result in self._errands.done():

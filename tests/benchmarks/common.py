@@ -11,8 +11,6 @@ TRUE, SLEEP = ["/bin/true"], ["/bin/sleep", "0.1"]
 SLOTS, FUNCTION_SLOTS, SLEEP_SLOTS = 16, 2, 64
 TASKS, CALLS, LINKS, SINGLES, SLEEPS = 10_000, 10_000, 200, 40, 1920
 ARRAY, JOBS = 1_000_000, 100_000
-UNEVEN_SLOTS = 4
-UNEVEN = ["1" if n % 400 == 399 else "0" for n in range(2400)]  # seconds
 
 
 def timed(action):

@@ -3,6 +3,7 @@
 `pretenders.py COUNT` prints `ready` once all have joined, and runs until its input closes.
 """
 
+import itertools
 import os
 import resource
 import select
@@ -41,7 +42,6 @@ class Pretender:
     def send(self, coded):
         self.socket.send(wire.encode(wire.LINK, 1, self._sent, coded))
         self._sent += 1
-        self.last_sent = time.monotonic()
 
     def answer(self):
         # Unchecked and undecoded, so that one process can keep up with the server.
@@ -58,6 +58,7 @@ class Pretender:
 
 
 def main(count):
+    os.nice(10)  # real workers would take no CPU from the login node
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     zmq.Context.instance().set(zmq.MAX_SOCKETS, 2 * count + 16)
@@ -70,19 +71,19 @@ def main(count):
             worker.answer()
     poller.register(0, select.EPOLLIN)
     print("ready", flush=True)
-    interval, next_round = m.heartbeat_interval(120), 0
-    for number, worker in enumerate(workers.values()):  # real workers do not beat in step
-        worker.last_sent = time.monotonic() - interval * number / count
+    # One heartbeat at a time, evenly spread: the dearest pattern for the server.
+    step = m.heartbeat_interval(120) / count
+    rota, next_beat = itertools.cycle(workers.values()), time.monotonic()
     while True:
-        for descriptor, _ in poller.poll(0.01):
+        for descriptor, _ in poller.poll(max(next_beat - time.monotonic(), 0)):
             if descriptor == 0:
                 return
             workers[descriptor].answer()
-        if (now := time.monotonic()) >= next_round:
-            next_round = now + 0.02
-            for worker in [each for each in workers.values() if now - each.last_sent > interval]:
-                worker.send([])
-                worker.answer()
+        while time.monotonic() >= next_beat:
+            next_beat += step
+            worker = next(rota)
+            worker.send([])
+            worker.answer()
 
 
 if __name__ == "__main__":

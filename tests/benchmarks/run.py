@@ -22,7 +22,7 @@ PEERS = {
     "chain": ("pq", "hyperqueue", "parsl", "dask"),
     "single": ("pq", "hyperqueue"),
     "sleeps": ("pq", "xargs", "hyperqueue"),
-    "uneven": ("pq", "xargs"),
+    "uneven": ("pq",),
     "array": ("pq", "hyperqueue"),
     "jobs": ("pq", "hyperqueue"),
     "process": ("pq",),

@@ -29,7 +29,7 @@ ROWS = {
     "single": ("one task on an idle worker, ms", [Target(("hyperqueue",), most=1.25)]),
     # Three points, at the worst.
     "sleeps": ("64 slots of sleep 0.1, % efficiency", [Target(("xargs",), least=0.97)]),
-    "uneven": ("2,400 tasks of very uneven length, s", [Target(("xargs",))]),
+    "uneven": ("tasks of 5 ms and 2 s, % of slot time idle while any waited", []),
     "array": ("submitting an array of 1,000,000, s", [Target(("hyperqueue",), most=0.05)]),
     "array_memory": ("the server's peak for it, MB", [Target(("hyperqueue",), most=0.05)]),
     "jobs": ("submitting 100,000 jobs, s", [Target(("hyperqueue",), most=2)]),

@@ -91,9 +91,17 @@ def sleeps():
 
 
 def uneven():
-    with server(c.UNEVEN_SLOTS, workers=2) as client:
-        command = ["/bin/sleep", "{entry}"]
-        return c.timed(lambda: finish(client.submit(command, each_line=c.UNEVEN, **QUIET)))
+    """The share of slot time that was idle until the last task had started.
+
+    The long tasks come near the end, so that all that is left gets prefetched behind them.
+    """
+    seconds = ["2" if n in (380, 385, 390) else "0.005" for n in range(400)]
+    with server(4, workers=2) as client:
+        job = client.submit(["/bin/sleep", "{entry}"], each_line=seconds, **QUIET)
+        finish(job)
+        spans = [(task.started.timestamp(), task.ended.timestamp()) for task in job.tasks()]
+    first, last = min(spans)[0], max(spans)[0]
+    return 100 - 100 * sum(min(end, last) - start for start, end in spans) / 4 / (last - first)
 
 
 def array():

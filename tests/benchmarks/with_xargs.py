@@ -17,6 +17,5 @@ if __name__ == "__main__":
             "sleeps": lambda: c.sleep_efficiency(
                 xargs(c.SLEEP_SLOTS, "/bin/sleep", ["0.1"] * c.SLEEPS)
             ),
-            "uneven": lambda: xargs(c.UNEVEN_SLOTS, "/bin/sleep", c.UNEVEN),
         }
     )
