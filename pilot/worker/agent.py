@@ -13,7 +13,8 @@ _FAILED = 255  # as ssh
 _OPTIONS_WITH_VALUE = ("-o", "-l", "-p", "-i", "-F")
 
 
-def main(words: list[str]) -> int:
+def main(libraries: str, words: list[str]) -> int:
+    """`libraries` is the launcher's `LD_LIBRARY_PATH=...`, or empty: `bin/pq-agent` changed it."""
     while words and words[0].startswith("-"):
         del words[: 2 if words[0] in _OPTIONS_WITH_VALUE else 1]
     if len(words) < 2:
@@ -24,11 +25,13 @@ def main(words: list[str]) -> int:
         signal.signal(number, signal.SIG_IGN)
     host = words[0].rpartition("@")[2]
     with open("/proc/self/environ", "rb") as file:  # before Python has changed the locale
-        fields = [host, " ".join(words[1:]), os.getcwd(), file.read()]
+        variables = os.fsdecode(file.read()).split("\0")
+    kept = (variable for variable in variables if not variable.startswith("LD_LIBRARY_PATH="))
+    fields = [host, " ".join(words[1:]), os.getcwd(), *kept, libraries]
     try:
         with socket.socket(socket.AF_UNIX) as worker:
             worker.connect(f"\0{os.environ.get('PQ_AGENT')}")
-            worker.sendall(b"\0".join(map(os.fsencode, fields)))  # type: ignore[arg-type]
+            worker.sendall(b"\0".join(map(os.fsencode, fields)))
             worker.shutdown(socket.SHUT_WR)
             answer = worker.makefile("rb").read()
     except OSError:
@@ -40,4 +43,4 @@ def main(words: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1], sys.argv[2:]))

@@ -46,7 +46,11 @@ class Agents:
     def __init__(self, loop: Loop, supervisor: Supervisor, scratch: str) -> None:
         self._loop, self._supervisor = loop, supervisor
         name = f"pq-agent-{os.urandom(8).hex()}"
-        self.variables = {"PQ_AGENT": name, "PQ_AGENT_PYTHON": sys.executable}
+        self.variables = {
+            "PQ_AGENT": name,
+            "PQ_AGENT_PYTHON": sys.executable,
+            "PQ_AGENT_LIBRARIES": os.environ.get("LD_LIBRARY_PATH", ""),
+        }
         # Launchers split this path at spaces, which pq's own may hold.
         self.program = f"{scratch}/pq-agent"
         os.symlink(f"{PROGRAMS}/pq-agent", self.program)

@@ -26,7 +26,7 @@ _OF_ONE_NODE = frozenset(map(str.encode, (
     "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "PBS_NODEFILE",
     "PBS_NODENUM", "OMPI_MCA_plm_rsh_agent", "OMPI_MCA_orte_default_hostfile",
     "PRTE_MCA_plm_ssh_agent", "PRTE_MCA_prte_default_hostfile", "HYDRA_LAUNCHER_EXEC",
-    "HYDRA_HOST_FILE", "I_MPI_HYDRA_BOOTSTRAP_EXEC", "I_MPI_HYDRA_HOST_FILE",
+    "HYDRA_HOST_FILE", "I_MPI_HYDRA_BOOTSTRAP_EXEC", "I_MPI_HYDRA_HOST_FILE", "PQ_AGENT_LIBRARIES",
 )))  # fmt: skip
 
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import resource
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -32,8 +31,8 @@ from pilot.worker.offer import Supply, detect_supply
 from pilot.worker.options import Options
 from pilot.worker.outputs import Outputs
 from pilot.worker.peers import Peers
+from pilot.worker.scratch import make_scratch, remove_scratch
 from pilot.worker.setup import Changes, find_changes, parse_environment
-from pilot.worker.share import remove_tree
 from pilot.worker.shell import Shell
 from pilot.worker.site import Site
 
@@ -69,14 +68,14 @@ def run_worker(options: Options) -> int:
     changes = _changes(options, environment)
     deadline = _deadline(options, grant, environment, began)
     marks = int.from_bytes(os.urandom(4), "big") >> 2 | 1
-    scratch = os.path.abspath(tempfile.mkdtemp(prefix="pq-"))
+    scratch = make_scratch()
     plan = _Plan(
         options, folder, locate, environment, changes, grant, supply, deadline, scratch, marks
     )
     try:
         return run_guarded(partial(_work, plan), marks)
     finally:
-        remove_tree(scratch)
+        remove_scratch(scratch)
 
 
 def _locator(options: Options, folder: Folder) -> Callable[[], Access]:
@@ -144,7 +143,7 @@ def _work(plan: _Plan, lifeline: int) -> int:
         _save(left.farewell, plan)
     log(f"Leaving: {left.reason}.")
     site.peers.close()
-    remove_tree(plan.scratch)
+    remove_scratch(plan.scratch)
     return 0
 
 

@@ -1,8 +1,6 @@
 """What one run holds on this node: CPUs, processes, a port and a temporary folder."""
 
-import contextlib
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -14,6 +12,7 @@ from pilot.worker import launchers
 from pilot.worker.cores import thread_ids
 from pilot.worker.environment import Setting, encoded, variables_for
 from pilot.worker.ports import Port
+from pilot.worker.scratch import remove_tree
 from pilot.worker.site import Site
 from pilot.worker.spawn import Environment, Launch, LaunchError
 
@@ -136,18 +135,3 @@ class Share:
             self._site.loop.in_thread(partial(remove_tree, self._tmpdir), lambda _: then())
         else:
             then()
-
-
-def remove_tree(path: str) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    if not os.path.isdir(path) or os.path.islink(path):
-        return
-    # The task has made some of it read-only.
-    with contextlib.suppress(OSError):
-        os.chmod(path, 0o700)
-    for folder, inner, _ in os.walk(path):
-        for name in inner:
-            if not os.path.islink(f"{folder}/{name}"):
-                with contextlib.suppress(OSError):
-                    os.chmod(f"{folder}/{name}", 0o700)
-    shutil.rmtree(path, ignore_errors=True)

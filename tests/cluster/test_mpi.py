@@ -3,12 +3,14 @@
 import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from tests.cluster import mpi
 from tests.cluster.mpi import LAUNCHERS, MPICH, OPEN_MPI, SRUN_PMI2, finish, seen, world
-from tests.support import REPOSITORY
+from tests.support import REPOSITORY, until
 
 
 def test_two_tasks_halve_an_allocation_without_ssh(pq, lab):
@@ -177,3 +179,28 @@ def test_the_example(pq):
         f"pi = 3.14159265 from {ranks} ranks of {threads} threads"
         for ranks, threads in ((2, 1), (4, 1), (4, 2))
     ]
+
+
+def test_launchers_work_with_an_awkward_tmpdir(pq):
+    folder = pq.cwd / ("a:b, é|" * 20)
+    folder.mkdir()
+    mpi.start(pq, f"partition: cpu, nodes: 2, cpus: 2, setup: \"export TMPDIR='{folder}'\"")
+    for launcher in (OPEN_MPI, MPICH, SRUN_PMI2):
+        job = pq.submit("--nodes", 2, "--tmpdir", *launcher)
+        folders = seen(world(pq, job, 2, nodes=2), "tmpdir").values()
+        assert all(folder in Path(path).resolve().parents for path in folders)
+        finish(pq, job)
+    pq("server", "stop")
+    until(lambda: not any(os.path.lexists(os.path.dirname(path)) for path in folders))
+    assert not list(folder.glob("pq-*"))
+
+
+def test_the_agent_has_the_worker_s_libraries_and_ranks_have_the_task_s(pq):
+    python = pq.cwd / "python"  # as one from a module, which cannot start without its libraries
+    python.write_text(f'#!/bin/sh\n[ "$LD_LIBRARY_PATH" = /module ] && exec {sys.executable} "$@"')
+    python.chmod(0o755)
+    pq.env["LD_LIBRARY_PATH"] = "/module"
+    mpi.start(pq, "partition: cpu, nodes: 2, cpus: 1")
+    ask = "$HYDRA_LAUNCHER_EXEC ${PQ_NODES#*,} 'echo ${LD_LIBRARY_PATH-unset}'"
+    script = f"PQ_AGENT_PYTHON=./python LD_LIBRARY_PATH=/own; {ask}; unset LD_LIBRARY_PATH; {ask}"
+    assert pq("run", "--nodes", 2, "sh", "-c", script).stdout == "/own\nunset\n"

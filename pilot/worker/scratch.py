@@ -1,0 +1,45 @@
+"""A worker's own folder on its node, for host files, the launch agent and `--tmpdir`."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+
+# Launchers split paths at spaces, colons and commas, and a socket's path holds 107 bytes.
+_PLAIN = re.compile(r"[\w./+-]{1,60}", re.ASCII)
+_PLACES_FOR_A_LINK = ("/tmp", "/dev/shm", "/var/tmp")
+
+
+def make_scratch() -> str:
+    """The folder is within `$TMPDIR`. If that path is awkward, this is a plain link to it."""
+    folder = os.path.abspath(tempfile.mkdtemp(prefix="pq-"))
+    if not _PLAIN.fullmatch(folder):
+        for place in _PLACES_FOR_A_LINK:
+            link = f"{place}/pq-{os.urandom(6).hex()}"
+            with contextlib.suppress(OSError):
+                os.symlink(folder, link)
+                return link
+    return folder
+
+
+def remove_scratch(path: str) -> None:
+    with contextlib.suppress(OSError):
+        if os.lstat(path).st_uid == os.geteuid():  # once it is removed, anyone may take its name
+            remove_tree(os.path.realpath(path))
+            os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    if not os.path.isdir(path) or os.path.islink(path):
+        return
+    # The task has made some of it read-only.
+    with contextlib.suppress(OSError):
+        os.chmod(path, 0o700)
+    for folder, inner, _ in os.walk(path):
+        for name in inner:
+            if not os.path.islink(f"{folder}/{name}"):
+                with contextlib.suppress(OSError):
+                    os.chmod(f"{folder}/{name}", 0o700)
+    shutil.rmtree(path, ignore_errors=True)
