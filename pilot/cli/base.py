@@ -36,6 +36,11 @@ class LazyGroup(click.Group):
         super().__init__(name, **settings)
         self.members = members
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:
+            ctx.fail(ctx.get_help())  # before 8.2, click would count this as success
+        return super().parse_args(ctx, args)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.members)
 

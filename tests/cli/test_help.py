@@ -34,6 +34,12 @@ def test_submit_has_every_option_of_the_model():
     assert sorted(keywords) == sorted(TEMPLATE_OPTIONS | JOB_OPTIONS)
 
 
+@pytest.mark.parametrize("args", [[], ["alloc"]])
+def test_a_missing_command_is_bad_input(pq, args):
+    done = pq(*args, code=2)
+    assert (done.stdout, done.stderr[:9]) == ("", "Usage: pq")
+
+
 def test_version(pq):
     assert pq("--version").stdout == f"pq {__version__}\n"
 
