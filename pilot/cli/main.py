@@ -90,6 +90,8 @@ click.version_option(__version__, message="pq %(version)s")(pq)
 
 
 def main() -> NoReturn:
+    if sys.getfilesystemencoding() == "ascii":  # it could open no path with an accent in it
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     _prepare_streams()
     try:
         code = _run(sys.argv[1:])
@@ -98,8 +100,7 @@ def main() -> NoReturn:
         code = 0
         drop_output(sys.stdout)
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        complain(f"{place}{error.strerror or error}. Put that right and try again.")
+        _explain_system_error(error)
         code = EXIT_REFUSED
         drop_output(sys.stdout)
     except KeyboardInterrupt:
@@ -134,10 +135,18 @@ def _explain_usage(error: click.UsageError) -> None:
         complain(f"{message} See `{error.ctx.command_path if error.ctx else 'pq'} --help`.")
 
 
+def _explain_system_error(error: OSError) -> None:
+    if isinstance(error, FileNotFoundError) and not error.filename:  # as from `os.getcwd`
+        complain("The current folder no longer exists. Change to one that does.")
+    else:
+        place = f"{error.filename}: " if error.filename else ""
+        complain(f"{place}{error.strerror or error}. Put that right and try again.")
+
+
 def _prepare_streams() -> None:
-    for name in ("stdout", "stderr"):
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         stream = getattr(sys, name)
         if stream is None:  # closed by the caller
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-        elif isinstance(stream, io.TextIOWrapper):
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+        elif mode == "w" and isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

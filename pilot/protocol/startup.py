@@ -35,4 +35,5 @@ def pq_python(module: str) -> tuple[str, ...]:
         "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
         f"runpy.run_module('{module}', run_name='__main__')"
     )
-    return sys.executable, "-c", code
+    same_encoding = ("-X", "utf8") if "utf8" in sys._xoptions else ()
+    return sys.executable, *same_encoding, "-c", code

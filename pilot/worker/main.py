@@ -80,7 +80,7 @@ def run_worker(options: Options) -> int:
 
 def _locator(options: Options, folder: Folder) -> Callable[[], Access]:
     if options.access == "-":
-        access = parse_access(sys.stdin.buffer.read() if sys.stdin else b"", "Standard input")
+        access = parse_access(sys.stdin.buffer.read(), "Standard input")
         return lambda: access
     if options.access:
         path = os.path.abspath(options.access)
