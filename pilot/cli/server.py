@@ -87,11 +87,22 @@ def restart() -> None:
     channel = connect()
     server = channel.connect()
     options = _same_address(channel.folder, server)
+    _check_queue_file(channel.folder)
     with restarting(channel.folder):
         channel.call("leave")
         _await_exit(channel, server)
         start_server(channel.folder, options)
     note(f"Restarted the server {_place(channel.connect())}.")
+
+
+def _check_queue_file(folder: Folder) -> None:
+    """The next server would refuse a bad one only after this one has left."""
+    from pilot.queuefile.source import load_config
+
+    try:
+        load_config(folder)
+    except Refused as error:
+        raise Refused(f"{error} The server runs on as it was.") from None
 
 
 def _same_address(folder: Folder, server: ServerInfo) -> Options:

@@ -61,5 +61,5 @@ def load_config(folder: Folder) -> Config:
         return implicit_config()
     raise Refused(
         f"The queue file last loaded, {path}, is gone. "
-        "Put it back, or name another with `pq server start --config FILE`."
+        "Put it back, or name another with `pq alloc load FILE`."
     )

@@ -22,6 +22,21 @@ def test_without_a_server(pq, args):
     assert not pq.dir.exists()
 
 
+def test_a_bad_queue_file_costs_no_server_and_can_be_replaced(pq):
+    pq.start()
+    before = pq.json("server", "status")
+    pq.write_queues("queues: {cpu: {bakend: local}}")
+    assert "bakend" in pq("server", "restart", code=2).stderr
+    assert pq.json("server", "status") == before
+
+    for name in "first.yaml", "second.yaml":  # in place of a bad file, then of a missing one
+        pq("server", "stop")
+        (pq.cwd / name).write_text("queues: {}")
+        pq("alloc", "load", name)
+        (pq.cwd / name).unlink()
+        assert "is gone" in pq("server", "restart", code=2).stderr
+
+
 def test_start_restart_and_stop(pq):
     pq.start()
     assert "already" in pq("server", "start").stderr

@@ -35,7 +35,7 @@ def test_the_file_last_loaded_is_read_again(folder, tmp_path):
     other.write_text(only("été"), encoding="utf-16")
     assert list(load_config(folder).queues) == ["été"]
     other.unlink()
-    with pytest.raises(Refused, match=r"other\.yaml, is gone.*--config"):
+    with pytest.raises(Refused, match=r"other\.yaml, is gone.*alloc load"):
         load_config(folder)
 
 
