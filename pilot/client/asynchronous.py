@@ -11,7 +11,15 @@ from pilot.client.blocking import Client, Job
 from pilot.client.events import EventFeed
 from pilot.client.follower import News, Wait
 from pilot.client.graph import Description, gather
-from pilot.client.keywords import Command, ExecutorOptions, JobOrId, Names, Path, SubmitOptions
+from pilot.client.keywords import (
+    Command,
+    ExecutorOptions,
+    JobOrId,
+    Names,
+    Path,
+    SubmitOptions,
+    Timeout,
+)
 from pilot.client.records import Queue, Task, Worker
 from pilot.client.session import Session
 from pilot.client.submission import Submission
@@ -46,7 +54,7 @@ class AsyncJob:
     def state(self) -> Awaitable[str]:
         return asyncio.to_thread(lambda: self._job.state)
 
-    async def wait(self, timeout: float | None = None) -> str:
+    async def wait(self, timeout: Timeout = None) -> str:
         (row,) = [row async for row in _ended(self._job._session, Wait((self.id,), timeout))]
         return row.state
 
@@ -125,7 +133,7 @@ class AsyncClient:
         return list(map(AsyncJob, await self._off_loop(self._client.jobs, among, state=state)))
 
     async def as_completed(
-        self, jobs: Iterable[JobOrId], timeout: float | None = None
+        self, jobs: Iterable[JobOrId], timeout: Timeout = None
     ) -> AsyncIterator[AsyncJob]:
         given = values.several(jobs)
         mine = {job.id: job for job in given if isinstance(job, AsyncJob)}

@@ -11,7 +11,15 @@ from pilot.client.events import EventFeed
 from pilot.client.explanation import laid_out
 from pilot.client.follower import News, Wait
 from pilot.client.graph import Description, collector_paused, gather
-from pilot.client.keywords import Command, ExecutorOptions, JobOrId, Names, Path, SubmitOptions
+from pilot.client.keywords import (
+    Command,
+    ExecutorOptions,
+    JobOrId,
+    Names,
+    Path,
+    SubmitOptions,
+    Timeout,
+)
 from pilot.client.records import Queue, Task, Worker, record
 from pilot.client.session import Session
 from pilot.client.submission import Submission
@@ -56,7 +64,7 @@ class Job:
         self._finished = _is_final(view)
         return view["state"]
 
-    def wait(self, timeout: float | None = None) -> str:
+    def wait(self, timeout: Timeout = None) -> str:
         """The state in which the job ended. Raises `TimedOut` after `timeout` seconds."""
         (row,) = _ended(self._session, Wait((self._id,), timeout))
         return row.state
@@ -167,7 +175,7 @@ class Client:
         views = self._session.pages("jobs", selectors, _states(state)) if selectors else ()
         return list(map(self._job_of, views))
 
-    def as_completed(self, jobs: Iterable[JobOrId], timeout: float | None = None) -> Iterator[Job]:
+    def as_completed(self, jobs: Iterable[JobOrId], timeout: Timeout = None) -> Iterator[Job]:
         """Yields each job once, when it ends. Raises `TimedOut` after `timeout` seconds in all."""
         by_id = self._by_id(jobs)
         return (_noted(by_id[row.job], row) for row in _ended(self._session, Wait(by_id, timeout)))

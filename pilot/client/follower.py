@@ -4,10 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from pilot.client.background import Absence, Bell, log
 from pilot.client.channel import Channel
 from pilot.client.errors import TimedOut
+from pilot.client.keywords import Timeout
 from pilot.client.watch import FORGOTTEN, Watch
 from pilot.model.errors import PilotError, Refused, ServerUnavailable
 from pilot.model.job import ENDED_STATES
@@ -24,9 +26,11 @@ _FIRST_ANSWER = 5.0
 class Wait:
     """One caller's wait for some jobs, whether it blocks or awaits."""
 
-    def __init__(self, jobs: Collection[int], timeout: float | None) -> None:
+    def __init__(self, jobs: Collection[int], timeout: Timeout) -> None:
+        if isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds()
         if not isinstance(timeout, int | float | None):
-            raise Refused(f"timeout: {timeout!r} is not a number of seconds.")
+            raise Refused(f"timeout: {timeout!r} is neither seconds nor a timedelta.")
         self.unended = set(jobs)
         self._timeout = timeout
         self._began = time.monotonic()

@@ -9,6 +9,7 @@ Path = str | PathLike[str]
 Word = Path | int | float
 Command = Iterable[Word]
 Duration = str | timedelta
+Timeout = float | timedelta | None
 Names = str | Iterable[str]
 
 

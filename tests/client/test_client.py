@@ -48,7 +48,7 @@ def test_failure_why_and_retry(client, gate):
 def test_a_timeout_leaves_the_job_and_still_sees_an_ended_one(client, gate):
     job = client.submit(gate.command)
     with pytest.raises(TimedOut, match=f"Job {job.id} has not ended") as error:
-        job.wait(timeout=0.01)
+        job.wait(timeout=timedelta(milliseconds=10))
     assert isinstance(error.value, TimeoutError)
     until(lambda: job.state == "running")
     assert job.cancel() == 1
