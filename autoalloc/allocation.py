@@ -59,6 +59,7 @@ class Allocation:
     idle_since: float | None = None  # None while a task runs
     last_needed: float = 0.0
     last_seen: float | None = None
+    adopted: float = 0.0  # when, if an earlier server bought it
     misses: int = 0  # good listings in a row without it
     cancel_at: float | None = None
     canceled: bool = False  # by pq, so that being canceled excuses nothing
@@ -84,7 +85,12 @@ class Allocation:
         """Whether workers that have yet to join can be counted on."""
         if not self.is_live or self.released is not None or self.joined >= self.order.nodes:
             return False
-        return self.started is None or now < self.started + grace
+        return self.started is None or now < max(self.started, self.adopted) + grace
+
+    @property
+    def was_missed(self) -> bool:
+        """Whether it may have given up for want of a server."""
+        return bool(self.adopted) and self.last_seen is None and self.released is None
 
     def seconds_paid(self, now: float) -> float:
         if self.started is None:

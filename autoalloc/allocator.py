@@ -77,7 +77,7 @@ class Allocator:
             self.supply.past.append(allocation)
             return
         self.supply.live[allocation.order.token] = allocation
-        allocation.last_needed = now
+        allocation.last_needed = allocation.adopted = now
         allocation.idle_since = now if allocation.joined else None
         if allocation.state == SUBMITTING:
             allocation.state = UNKNOWN
@@ -167,10 +167,11 @@ class Allocator:
     def worker_left(self, allocation: Allocation, lost: bool, now: float) -> None:
         if allocation.workers or not allocation.is_live:
             return
+        is_to_blame = allocation.route in self.plan.wanted and not allocation.was_missed
         allocation.last_seen = now
         if allocation.released is None and (lost or allocation.joined >= allocation.order.nodes):
             self.release(allocation, "its workers were lost" if lost else "its workers left", now)
-            allocation.at_fault = True
+            allocation.at_fault = is_to_blame
             allocation.cancel_at = now if lost else now + _TEARDOWN_GRACE
 
     def became_busy(self, allocation: Allocation) -> None:
@@ -316,7 +317,7 @@ class Allocator:
 
     def _end(self, allocation: Allocation, state: str, reason: str | None, when: float) -> None:
         account = self.supply.account(allocation.queue.name)
-        fault = allocation.at_fault and not allocation.worked
+        fault = allocation.at_fault and not allocation.worked and not allocation.was_missed
         allocation.state, allocation.reason = FAILED if fault else state, reason
         allocation.ended = max(when, allocation.started or 0.0)
         account.spent += allocation.order.nodes * allocation.seconds_paid(when) / 3600

@@ -117,6 +117,11 @@ class TaskClass:
         self.relist()
         return task
 
+    def cut_short(self) -> list[Task]:
+        """Its tasks with a learned `min_time`, whose class depends on the queues."""
+        items = (entry[3] for entry in self._heap if entry[3].task_class is self)
+        return [item for item in items if isinstance(item, Task) and item.min_time]
+
     def is_stale(self, now: float) -> bool:
         if self.waiting or self.slots or self.reserved or self._last_used is None:
             self._last_used = now
@@ -161,7 +166,7 @@ class Backlog:
         template = job.template.value
         request = template.request
         if task and task.min_time:
-            request = request._replace(min_time=task.min_time)
+            request = self._router.with_min_time(request, task.min_time)
         limited = job if template.max_parallel or template.max_per_node else None
         # A prefetched task may start before a failure or a loss is known.
         may_prefetch = not limited and template.max_restarts > 0 and template.max_fails is None
@@ -190,6 +195,9 @@ class Backlog:
             task_class.leave_all()
             self._route(task_class)
             self.woken[task_class] = None
+        for task in [task for each in self.classes.values() for task in each.cut_short()]:
+            self.remove(task)
+            self.add_task(task)
         self.has_grown = True
 
     def sweep(self, now: float) -> None:

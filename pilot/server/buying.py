@@ -13,6 +13,7 @@ from pilot.server.store.journal import Journal
 from pilot.server.usage import used_by_now
 
 _GATHER = 0.2  # seconds between plans, in which a burst of submissions adds up
+_CLASSES_PER_SECOND = 5000  # so that planning for very many leaves time for all else
 _SAVE_USAGE = 30.0
 _SHORTEST_STARTUP_GRACE = 60.0
 
@@ -37,7 +38,7 @@ class Buyer:
         self._fleet = fleet
         self._events = events
         self._announced: dict[Allocation | Account, str] = {}
-        self._last_plan = self._usage_saved = 0.0
+        self._last_plan = self._rests_until = self._usage_saved = 0.0
 
     def note_restored(self) -> None:
         for known in self._supply.live, self._supply.accounts:
@@ -80,7 +81,8 @@ class Buyer:
         if self.next_plan is None or now < self.next_plan:
             return
         self.next_plan, self._last_plan, self._backlog.has_grown = None, now, False
-        if not self.is_closed:
+        if not self.is_closed and now >= self._rests_until:
+            self._rests_until = now + len(self._backlog.classes) // _CLASSES_PER_SECOND
             self._allocator.buy_for(Demand(self._backlog, self._router), now, self._on_hold())
         self._allocator.tick(now)
 

@@ -49,6 +49,8 @@ def _has_better_node(task_class: TaskClass, worker: Worker) -> bool:
     failed_worker, failed_host = task_class.avoid
     if worker.profile.host != failed_host or task_class.request.nodes > 1:
         return False
+    if worker.pool.allocation and not worker.pool.allocation.worked:
+        return False  # it may have been bought for this retry, and so would the next one
     for kind, standing in task_class.standing.items():
         for other in kind.workers.values() if standing is Standing.OWN else ():
             if (

@@ -40,7 +40,9 @@ class Health:
         streak = self._streaks.setdefault(worker, _Streak())
         if len(streak.failures) < _MOST_JOBS or job in streak.failures:
             streak.failures[job] += 1
-        if job.finished and not worker.has_succeeded:
+        # Earlier successes say nothing of a task that has failed before, as after `pq retry`.
+        is_suspicious = job.finished and run.attempt == 1 and not worker.has_succeeded
+        if is_suspicious and job not in streak.succeed_elsewhere and self._has_sound_worker():
             streak.succeed_elsewhere.add(job)
         self._judge(worker, streak)
 
@@ -56,6 +58,11 @@ class Health:
             elif job in streak.failures:
                 streak.succeed_elsewhere.add(job)
                 self._judge(other, streak, job)
+
+    def _has_sound_worker(self) -> bool:
+        """Without one, the job may have begun to fail everywhere, as on a full disk."""
+        workers = self._fleet.workers.values()
+        return any(each.has_succeeded and each not in self._streaks for each in workers)
 
     def _judge(self, worker: Worker, streak: _Streak, just_finished: Job | None = None) -> None:
         length, chance = 0, 1.0

@@ -6,13 +6,13 @@ from pilot.protocol import messages as m
 from pilot.server.events import Events
 from pilot.server.health import Health
 from pilot.server.ledger import Ledger, batch_id, queue_name
+from pilot.server.routing import NEARLY_ALL
 from pilot.server.slots import Run, succeeded
 from pilot.server.store.records import Outcome
 
 _FAILURES = (m.EXIT, m.LAUNCH, m.TIMEOUT, m.MEMORY)
 # Among the reports of a run's nodes, these explain the others.
 _ROOT_CAUSES = (m.RETURNED, m.WALLTIME, m.WORKER_LOST, m.MEMORY, m.TIMEOUT)
-_NEARLY_ALL = 0.9  # of the time that an allocation has for tasks
 
 
 class Outcomes:
@@ -82,7 +82,7 @@ class Outcomes:
             task.restarts += 1
             if out_of_time and whole and template.signal is None:
                 # Another allocation's last minutes would only waste the next restart too.
-                needed = min(2 * ended.duration, _NEARLY_ALL * whole) // 10 * 10
+                needed = (2 * ended.duration) // 10 * 10
                 task.min_time = needed if needed > template.request.time_needed else None
             self._requeue(run, f"was cut short: {cause}", ended.reason, now)
             return
@@ -117,10 +117,10 @@ def joint_report(run: Run) -> m.Ended:
 
 def _had_it_all(run: Run, ended: m.Ended, whole: float | None) -> bool:
     worker = run.slots[0].worker
-    if whole is None or worker.deadline is None:
+    if whole is None or worker.deadline is None or run.slots[0].is_guest:
         return False
     lifetime = worker.deadline - worker.joined
-    return ended.duration >= _NEARLY_ALL * min(whole, lifetime)
+    return ended.duration >= NEARLY_ALL * min(whole, lifetime)
 
 
 def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: float) -> Outcome:

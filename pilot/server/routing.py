@@ -12,6 +12,8 @@ from pilot.model.matching import Offer, Request, mismatches
 from pilot.model.units import counted, format_duration, to_parts
 from pilot.server.workers import Kind, Pool, Traits
 
+NEARLY_ALL = 0.9  # of the time that an allocation has for tasks
+
 
 class Standing(Enum):
     OWN = "own"
@@ -81,6 +83,14 @@ class Router:
             fitting = [each for each in fitting if each[1] == fewest]
         tests = [self._tests[name] for name in request.allocs if name in self._tests]
         return [(queue.name, size) for queue, size in fitting] + tests
+
+    def with_min_time(self, request: Request, learned: float) -> Request:
+        """As much of it as the request's own queues can give, so that it stays in them."""
+        queues = self.config.queues
+        times = [queues[name].task_time for name, _ in self.routes(request) if name in queues]
+        if None not in times:
+            learned = min(learned, NEARLY_ALL * max(filter(None, times), default=0) // 10 * 10)
+        return request._replace(min_time=learned) if learned > request.time_needed else request
 
     def standing(
         self, request: Request, routes: Sequence[Route], traits: Traits

@@ -232,3 +232,17 @@ def test_stopping_keeps_work_and_costs_no_restart(site):
     world.server.start()
     user.wait()
     assert {task["state"] for task in user.tasks(job)} == {"finished"}
+
+
+def test_very_many_classes_are_planned_for_less_often(site, monkeypatch):
+    monkeypatch.setattr("pilot.server.buying._CLASSES_PER_SECOND", 1)
+    world, user = site(queues(cpu=""))
+    plans = {}
+    for priority in range(10):
+        user.submit(priority=priority)
+    for _ in range(30):
+        world.run_for(1)
+        plan = world.server.state.allocator.plan
+        plans[id(plan)] = plan
+    assert len(plans) <= 4
+    user.wait()
