@@ -65,6 +65,7 @@ def _slurm_allocation() -> Queue | None:
         nodes=(len(hosts),),
         cpus=max(map(int, granted), default=None),
         gpus=_granted_gpus(details),
+        mem=_granted_memory(details),
     )
 
 
@@ -76,6 +77,12 @@ def _granted_gpus(details: str) -> int:
         for line in re.findall(r"^ +Nodes=\S+ CPU_IDs=.*", details, re.MULTILINE)
     ]
     return min(counts, default=int(on_this_node) if on_this_node.isdecimal() else 0)
+
+
+def _granted_memory(details: str) -> int | None:
+    """As much as every node has. The workers' step takes it all, and so is told no amount."""
+    megabytes = re.findall(r"^ +Nodes=\S+ CPU_IDs=\S+ Mem=(\d+)", details, re.MULTILINE)
+    return min(map(int, megabytes), default=0) << 20 or None
 
 
 def _pbs_allocation() -> Queue | None:

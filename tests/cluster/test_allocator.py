@@ -195,6 +195,7 @@ def test_without_a_file_local_is_all_of_the_user_s_own_allocation(pq, lab):
     workers = json.loads(in_batch_job(pq, options, script))
     offers = sorted((w["host"], w["cpus"], w["gpus"], w["batch_id"]) for w in workers)
     assert offers == [("gn1", 4, 2, "1"), ("gn2", 1, 2, "1")]
+    assert [w["mem"] for w in workers] == [2 << 30] * 2  # what the smaller node was granted
     assert lab.squeue("%i", "all") == [["1"]]
 
 
