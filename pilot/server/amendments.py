@@ -62,6 +62,8 @@ class Amendments:
 
     def retry(self, selector: str, now: float) -> int:
         jobs = [job for job in self._catalog.select([selector]) if job.failed or job.canceled]
+        # Nobody would read a function call's second result, so a range passes over those.
+        jobs = [job for job in jobs if not job.template.value.interpreter] or jobs
         ids = {job.id for job in jobs}
         for job in jobs:
             self._check_retry(job, ids)

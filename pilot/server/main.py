@@ -184,8 +184,8 @@ class _Server:
             except OSError as error:
                 failure = error
         place = (host or "this host") + (f", port {port}" if port else "")
-        taken = failure.errno == errno.EADDRINUSE
-        advice = "another --port" if taken else "an address of this host with --host or $PQ_HOST"
+        is_port = failure.errno in (errno.EADDRINUSE, errno.EACCES)
+        advice = "another --port" if is_port else "an address of this host with --host or $PQ_HOST"
         raise Refused(f"Cannot listen on {place}: {failure.strerror}. Give {advice}.")
 
     def _access_text(self, addresses: Sequence[str], port: int) -> str:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from pilot.model.job import Interpreter
+
 
 def test_higher_priority_first_then_first_come(site):
     world, user = site(nodes=1, cpus=1)
@@ -122,3 +124,12 @@ def test_a_job_that_fails_everywhere_sets_no_node_aside(site):
     user.submit(code=1, tasks=30)
     user.wait()
     assert {each["state"] for each in world.server.call("workers", False)} == {"running"}
+
+
+def test_retrying_all_passes_over_function_calls(site):
+    world, user = site()
+    calls = user.submit(interpreter=Interpreter("python", "3.11", ()), entries=(b"call",))
+    command = user.submit()
+    world.server.call("cancel", [("all", None)])
+    assert world.server.call("retry", "all") == 1
+    assert [user.task(job)["state"] for job in (calls, command)] == ["canceled", "waiting"]
