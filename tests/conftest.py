@@ -1,7 +1,5 @@
 import signal
 
-import signal
-
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -16,9 +14,6 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for _number in (signal.SIGHUP, signal.SIGQUIT):
     signal.signal(_number, signal.SIG_DFL)
-
-# Started with `&`, pytest ignores Ctrl-C, and so would the commands that tests interrupt.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
