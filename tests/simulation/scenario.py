@@ -197,8 +197,9 @@ def _is_stranded(world, job):
     if not world.server.answers or world.server.machine.trouble:
         return False
     state, request = world.server.state, job.template.value.request
-    routes = state.router.routes(request)
-    is_spent = [name for name, _ in routes] == ["capped"] and not state.supply.live_in("capped")
+    routes = [state.router.routes(request)]
+    routes += [task.task_class.routes for task in job.tasks.values() if task.task_class]
+    is_spent = [("capped", 1)] in routes and not state.supply.live_in("capped")
     if is_spent and state.supply.over_budget(world.config.queues["capped"], 1, world.now):
         return True
     return bool(state.router.unrunnable(request, world.now))

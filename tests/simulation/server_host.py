@@ -135,9 +135,9 @@ class ServerHost:
         if world.now < self.stalled_until:
             world.after(self.stalled_until - world.now + 1e-6, self._turn, machine, event)
             return
-        farewells = len(self.farewells)
+        farewells = 0 if machine.trouble else len(self.farewells)
         try:
-            for farewell, saved in self.farewells:
+            for farewell, saved in self.farewells[:farewells]:
                 machine.farewell(farewell, world.now - saved, world.now)
             if event:
                 event()
