@@ -1,7 +1,7 @@
-"""Through pq against one sbatch each, on the lab's Slurm: `cluster.py short|mpi pq|sbatch`.
+"""Through pq against one sbatch each, on the lab's Slurm: `cluster.py MEASURE SYSTEM`.
 
-Both start from an empty cluster and make one submit command per task, so pq's time includes
-starting its server and buying allocations.
+All start from an empty cluster, so pq's time includes starting its server and buying allocations.
+`pq` and `sbatch` make one submit command per task, and `array` one in all.
 """
 
 import os
@@ -21,11 +21,12 @@ int main(void) { MPI_Init(0, 0); MPI_Barrier(MPI_COMM_WORLD); return MPI_Finaliz
 """
 _SUBMIT = {
     ("short", "pq"): "pq submit sh -c '{task}'",
+    ("short", "array"): "pq submit --array 1-{count} sh -c '{task}'",
     ("short", "sbatch"): "sbatch --mem=100 --wrap '{task}'",
     ("mpi", "pq"): "pq submit --nodes 2 --ranks-per-node 2 sh -c '{task}'",
     ("mpi", "sbatch"): "sbatch --nodes 2 --exclusive --ntasks-per-node 2 --wrap '{task}'",
 }
-_WAIT = {"pq": "pq wait all", "sbatch": 'while [ -n "$(squeue -h)" ]; do sleep 0.1; done'}
+_UNTIL_SLURM_IS_EMPTY = 'while [ -n "$(squeue -h)" ]; do sleep 0.1; done'
 
 
 def seconds_for(measure, count, command):
@@ -41,8 +42,10 @@ def seconds_for(measure, count, command):
         file.write(_QUEUES)
     build = ["mpicc.openmpi", "-x", "c", "-", "-o", "barrier"]
     subprocess.run(build, input=_PROGRAM, text=True, check=True)
-    submit = _SUBMIT[measure, system].format(task=f"{command} && echo >>done")
-    script = f"set -e; for _ in $(seq {count}); do {submit}; done; {_WAIT[system]}"
+    submit = _SUBMIT[measure, system].format(task=f"{command} && echo >>done", count=count)
+    submits = 1 if system == "array" else count
+    wait = _UNTIL_SLURM_IS_EMPTY if system == "sbatch" else "pq wait all"
+    script = f"set -e; for _ in $(seq {submits}); do {submit}; done; {wait}"
 
     def lab(*arguments):
         subprocess.run([_LAB, *arguments], check=True, stdout=subprocess.DEVNULL)

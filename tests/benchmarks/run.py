@@ -51,6 +51,7 @@ def plan(part):
         return [(measure, "pq", "scale.py", ()) for measure in SCALE]
     if part == "cluster":
         pairs = [(m, system) for m in ("short", "mpi") for system in ("pq", "sbatch")]
+        pairs.append(("short", "array"))
         return [(measure, system, "cluster.py", (system,)) for measure, system in pairs]
     return [
         (measure, system, "with_futures.py", (system,))

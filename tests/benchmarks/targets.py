@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-_NAMES = {"hyperqueue": "HyperQueue", "parsl": "Parsl", "dask": "Dask"}
+_NAMES = {"array": "pq with --array", "hyperqueue": "HyperQueue", "parsl": "Parsl", "dask": "Dask"}
 _PEERS = ("hyperqueue", "parsl", "dask")
 
 
