@@ -15,6 +15,7 @@ from importlib.metadata import version
 import targets
 
 HERE = os.path.dirname(os.path.abspath(__file__))
+MOST_STOLEN = 0.03
 PEERS = {
     "commands": ("pq", "xargs", "hyperqueue", "parsl", "dask"),
     "captured": ("pq",),
@@ -62,6 +63,22 @@ def plan(part):
     ]
 
 
+def cpu_ticks():
+    """Those that a hypervisor gave to others, and all."""
+    with open("/proc/stat") as file:
+        ticks = [int(word) for word in file.readline().split()[1:9]]
+    return ticks[7], sum(ticks)
+
+
+def take_undisturbed(*what):
+    """On a virtual machine, a sample from which CPU time was stolen is taken once more."""
+    tries = []
+    while len(tries) < 2 and all(stolen > MOST_STOLEN for stolen, _ in tries):
+        before, values, after = cpu_ticks(), take(*what), cpu_ticks()
+        tries.append(((after[0] - before[0]) / (after[1] - before[1]), values))
+    return min(tries, key=lambda each: each[0])
+
+
 def take(measure, driver, arguments):
     command = [sys.executable, f"{HERE}/{driver}", measure, *arguments]
     done = subprocess.run(
@@ -91,9 +108,11 @@ def main():
     samples = defaultdict(list)
     for number in range(1, options.rounds + 1):
         for measure, system, driver, arguments in (e for part in options.parts for e in plan(part)):
-            for name, value in take(measure, driver, arguments).items():
+            stolen, values = take_undisturbed(measure, driver, arguments)
+            for name, value in values.items():
                 samples[name, system].append(value)
-                print(f"round {number}: {name}, {system}: {value:.5g}", file=sys.stderr, flush=True)
+                note = f"round {number}: {name}, {system}: {value:.5g} ({stolen:.0%} stolen)"
+                print(note, file=sys.stderr, flush=True)
     medians = {key: statistics.median(values) for key, values in samples.items()}
     print("\n".join(targets.table(medians)))
 
