@@ -151,6 +151,10 @@ def test_a_job_limit_backs_off_without_pausing(site):
     world, user = site(queues(cpu=""))
     world.batch.rejections["cpu"] = Rejected("AssocMaxSubmitJobLimit", permanent=False)
     job = user.submit()
+    world.run_for(2)
+    for _ in range(200):  # during the pauses and the tries alike
+        world.run_for(0.1)
+        assert "AssocMaxSubmitJobLimit" in why(world, job)
     world.run_for(1000)
     assert 3 < len(queue(world, "cpu")["allocations"]) < 10
     assert "AssocMaxSubmitJobLimit" in why(world, job)

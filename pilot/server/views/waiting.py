@@ -125,6 +125,8 @@ def _purchase(state: State, route: Route, routes: Sequence[Route], now: float) -
         yield from (
             f"{a.order.id} ran no task; see `pq alloc logs {a.order.id}`" for a in failed[-1:]
         )
+    if account.trouble and now >= account.retry_at:  # until then, the obstacle tells it
+        yield f"its last try failed: {account.trouble}"
     if obstacle := supply.obstacle(queue, route[1], now):
         yield obstacle
     elif (share := state.allocator.plan.underused.get(route)) is not None:
