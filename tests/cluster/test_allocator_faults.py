@@ -113,6 +113,9 @@ def test_a_node_that_fails_what_succeeds_elsewhere_is_left_out(pq, lab):
 
     lab.until_empty()
     (pq.cwd / "deaf").touch()
+    # Released after a second, the allocation on cn1 could make way for the next one there.
+    pq.write_queues(queue_file("max_allocations: 2", cpu="cpus: 1, exclusive: true"))
+    pq("alloc", "load")
     assert pq("run", "uname", "-n").stdout == "cn2\n"
     assert [worker["host"] for worker in pq.json("worker", "list", "--all")][-2] == "cn1"
 
