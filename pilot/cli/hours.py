@@ -1,8 +1,8 @@
 """The table of paid and used hours, for the terminal and the page alike."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from pilot.protocol.calls import Hours, QueueUse
+from pilot.protocol.calls import Hours, QueueUse, total_hours
 
 HEADERS = ("QUEUE", "UNIT", ">PAID", ">USED", ">IDLE", ">USE", "BUDGET")
 
@@ -11,7 +11,10 @@ def hours_rows(queues: Sequence[QueueUse]) -> Iterator[list[str | None]]:
     for queue in queues:
         yield from _rows(queue["name"], queue["node_hours"], queue["gpu_hours"], queue["budget"])
     if len(queues) > 1:
-        nodes, gpus = total(q["node_hours"] for q in queues), total(q["gpu_hours"] for q in queues)
+        nodes, gpus = (
+            total_hours(q["node_hours"] for q in queues),
+            total_hours(q["gpu_hours"] for q in queues),
+        )
         yield from _rows("(all)", nodes, gpus, None)
 
 
@@ -27,15 +30,6 @@ def _rows(name: str, nodes: Hours, gpus: Hours, budget: float | None) -> Iterato
 def _cells(hours: Hours) -> list[str | None]:
     parts = (hours["paid"], hours["used"], hours["idle"])
     return [*(amount(part, hours["paid"]) for part in parts), use(hours)]
-
-
-def total(parts: Iterable[Hours]) -> Hours:
-    listed = list(parts)
-    return Hours(
-        paid=sum(hours["paid"] for hours in listed),
-        used=sum(hours["used"] for hours in listed),
-        idle=sum(hours["idle"] for hours in listed),
-    )
 
 
 def amount(hours: float, whole: float) -> str:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from pilot.cli.display import printable
-from pilot.cli.hours import HEADERS, amount, hours_rows, total, use
+from pilot.cli.hours import HEADERS, amount, hours_rows, use
 from pilot.cli.rows import brief_duration
 from pilot.model.job import STATES
 from pilot.model.units import counted
-from pilot.protocol.calls import AllocationUse, Hours, QueueUse, Report
+from pilot.protocol.calls import AllocationUse, Hours, QueueUse, Report, total_hours
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1d2430; --faint: #667085; --line: #e2e6ec;
@@ -67,7 +67,10 @@ def report_page(report: Report) -> str:
 
 
 def _figures(queues: Sequence[QueueUse]) -> str:
-    nodes, gpus = total(q["node_hours"] for q in queues), total(q["gpu_hours"] for q in queues)
+    nodes, gpus = (
+        total_hours(q["node_hours"] for q in queues),
+        total_hours(q["gpu_hours"] for q in queues),
+    )
     figures = [(_paid(nodes), "node-hours paid"), (use(nodes), "of them used")]
     if gpus["paid"]:
         figures += [(_paid(gpus), "GPU-hours paid"), (use(gpus), "of them used")]

@@ -40,7 +40,7 @@ exist is refused, while a range skips its gaps. Every call but `retry` is safe t
 A cursor starts at 0. Pushes stop when the connection is lost, or `ServerInfo.dropped`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 PROGRESS = "progress"  # `Progress` rows: at once when a job ends, else a few times a second
@@ -219,6 +219,15 @@ class Hours(TypedDict):
     paid: float
     used: float
     idle: float
+
+
+def total_hours(parts: Iterable[Hours]) -> Hours:
+    listed = list(parts)
+    return Hours(
+        paid=sum(hours["paid"] for hours in listed),
+        used=sum(hours["used"] for hours in listed),
+        idle=sum(hours["idle"] for hours in listed),
+    )
 
 
 class AllocationUse(AllocationView):

@@ -1,6 +1,5 @@
 """What allocations cost, and how much of that tasks used."""
 
-from collections.abc import Iterable
 from itertools import pairwise
 
 from autoalloc.allocation import Allocation
@@ -25,12 +24,6 @@ def hours(paid_seconds: float, used_seconds: float) -> Hours:
     """A batch system's times are whole seconds, so use may seem to exceed them."""
     paid, used = paid_seconds / 3600, min(used_seconds, paid_seconds) / 3600
     return {"paid": paid, "used": used, "idle": paid - used}
-
-
-def total(parts: Iterable[Hours]) -> Hours:
-    listed = list(parts)
-    paid, used = sum(each["paid"] for each in listed), sum(each["used"] for each in listed)
-    return {"paid": paid, "used": used, "idle": max(paid - used, 0.0)}
 
 
 def timeline(allocation: Allocation, used: float, now: float) -> list[tuple[float, float, float]]:

@@ -13,6 +13,7 @@ from pilot.protocol.calls import (
     Recipe,
     Report,
     WorkerView,
+    total_hours,
 )
 from pilot.server import usage
 from pilot.server.state import State
@@ -143,8 +144,8 @@ def report(state: State, now: float) -> Report:
         uses.append(
             {
                 "name": name,
-                "node_hours": usage.total(each["node_hours"] for each in allocations),
-                "gpu_hours": usage.total(each["gpu_hours"] for each in allocations),
+                "node_hours": total_hours(each["node_hours"] for each in allocations),
+                "gpu_hours": total_hours(each["gpu_hours"] for each in allocations),
                 "budget": queues[name].budget if name in queues else None,
                 "allocations": allocations,
             }
