@@ -7,7 +7,7 @@ from pilot.model.errors import PilotError, Refused
 from pilot.protocol.claims import standing_claim
 from pilot.protocol.folder import Folder
 from pilot.protocol.startup import Options, Outcome
-from pilot.server.log import log
+from pilot.server.io.log import log
 
 
 def _answer(text: str) -> None:

@@ -19,13 +19,13 @@ from pilot.protocol import messages as m
 from pilot.protocol import wire
 from pilot.protocol.calls import ServerInfo
 from pilot.protocol.schema import Malformed, read
-from pilot.server import controls
-from pilot.server.audience import Audience, Sent
-from pilot.server.calls import LATER, METHODS, Call, FetchLogs, Relay
+from pilot.server.api import admin
+from pilot.server.api.handlers import LATER, METHODS, Call, FetchLogs, Relay
+from pilot.server.api.subscriptions import Audience, Sent
 from pilot.server.recovery import restore
 from pilot.server.shutdown import Shutdown
 from pilot.server.state import State
-from pilot.server.store.journal import Journal
+from pilot.server.store.writer import Journal
 
 TICK = 1.0
 _STALL = 2.0  # a tick this late means that the server was not listening
@@ -130,7 +130,7 @@ class ServerMachine:
 
     def load_queues(self, text: str, path: str | None, now: float) -> None:
         self._config = self._outside.adopt_queue_file(text, path)
-        controls.configure(self.state, self._config, now)
+        admin.configure(self.state, self._config, now)
 
     def stop(self, now: float) -> None:
         self._shutdown = self._shutdown or Shutdown(now)
@@ -141,7 +141,7 @@ class ServerMachine:
     def _build(self, last_run: int, now: float) -> None:
         self.state = State(self._journal, self.info["epoch"], last_run)
         restore(self.state, now)
-        controls.configure(self.state, self._config, now)
+        admin.configure(self.state, self._config, now)
 
     def _link(self, route: bytes, frame: m.Frame, now: float) -> None:
         self._attempt(lambda: self.state.links.received(route, frame, now), now)

@@ -22,15 +22,15 @@ from pilot.protocol.listener import Listener
 from pilot.protocol.startup import Options, pq_python
 from pilot.queuefile.parse import parse_config
 from pilot.queuefile.source import load_config, read_queue_file, remember
-from pilot.server.clock import Clock
-from pilot.server.errands import Errands
-from pilot.server.log import log, log_exception
+from pilot.server.io.clock import Clock
+from pilot.server.io.effect_runner import Errands
+from pilot.server.io.log import log, log_exception
+from pilot.server.io.loop import Shell
+from pilot.server.io.ownership import Ownership, last_address
 from pilot.server.machine import ServerMachine
-from pilot.server.ownership import Ownership, last_address
-from pilot.server.shell import Shell
 from pilot.server.store import files
 from pilot.server.store import format as store_format
-from pilot.server.store.journal import Journal
+from pilot.server.store.writer import Journal
 from pilot.version import __version__
 
 _MOST_DESCRIPTORS = 65536  # one per worker

@@ -5,12 +5,12 @@ from collections import Counter
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import KEPT_FILES
 from pilot.protocol.messages import Ended
-from pilot.server.jobs import Task
-from pilot.server.ledger import RECENT_JOBS
-from pilot.server.slots import Run, Slot
+from pilot.server.entities.job import Task
+from pilot.server.entities.run import Run, Slot
+from pilot.server.entities.worker import Kind, Pool, Worker, traits_of
+from pilot.server.jobs.lifecycle import RECENT_JOBS
 from pilot.server.state import State
 from pilot.server.store.records import RunRecord, SlotRecord, WorkerRecord
-from pilot.server.workers import Kind, Pool, Worker, traits_of
 
 _MOST_PAST_ALLOCATIONS = 2000
 

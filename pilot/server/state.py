@@ -3,23 +3,23 @@
 import os
 
 from autoalloc.allocator import Allocator
-from pilot.server.amendments import Amendments
-from pilot.server.backlog import Backlog
-from pilot.server.buying import Buyer
-from pilot.server.catalog import Catalog
-from pilot.server.events import Events
-from pilot.server.fleet import Fleet
-from pilot.server.health import Health
-from pilot.server.intake import Intake
-from pilot.server.ledger import Ledger
-from pilot.server.links import Links
-from pilot.server.outcomes import Outcomes
-from pilot.server.placement import Placer
-from pilot.server.routing import Router
-from pilot.server.runs import Runs
-from pilot.server.store.archive import Archive
-from pilot.server.store.journal import Journal
-from pilot.server.workers import Kind, Traits
+from pilot.server.entities.worker import Kind, Traits
+from pilot.server.execution.dispatch import Runs
+from pilot.server.execution.job_edits import Amendments
+from pilot.server.execution.node_health import Health
+from pilot.server.execution.outcomes import Outcomes
+from pilot.server.execution.sessions import Links
+from pilot.server.execution.worker_registry import Fleet
+from pilot.server.jobs.lifecycle import Ledger
+from pilot.server.jobs.lookup import Catalog
+from pilot.server.jobs.submission import Intake
+from pilot.server.placement.placer import Placer
+from pilot.server.queueing.backlog import Backlog
+from pilot.server.queueing.routing import Router
+from pilot.server.store.event_log import Events
+from pilot.server.store.reader import Archive
+from pilot.server.store.writer import Journal
+from pilot.server.supply.buyer import Buyer
 
 
 class State:

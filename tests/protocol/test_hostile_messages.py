@@ -10,7 +10,7 @@ from pilot.model.matching import Request
 from pilot.protocol import messages as m
 from pilot.protocol import wire
 from pilot.protocol.schema import Malformed
-from pilot.server.calls import METHODS
+from pilot.server.api.handlers import METHODS
 from tests.simulation.user import User, world_with
 
 SCALARS = st.one_of(

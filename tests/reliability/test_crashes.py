@@ -10,7 +10,7 @@ import time
 from collections import Counter
 
 from pilot import Client, ServerUnavailable
-from pilot.server.clock import Clock
+from pilot.server.io.clock import Clock
 from tests.cli.helpers import gated
 from tests.support import until
 

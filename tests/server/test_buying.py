@@ -239,7 +239,7 @@ def test_stopping_keeps_work_and_costs_no_restart(site):
 
 
 def test_very_many_classes_are_planned_for_less_often(site, monkeypatch):
-    monkeypatch.setattr("pilot.server.buying._CLASSES_PER_SECOND", 1)
+    monkeypatch.setattr("pilot.server.supply.buyer._CLASSES_PER_SECOND", 1)
     world, user = site(queues(cpu=""))
     plans = {}
     for priority in range(10):

@@ -9,7 +9,7 @@ from pilot.protocol import wire
 from pilot.queuefile.parse import parse_config
 from pilot.server.machine import ServerMachine
 from pilot.server.store import format as store_format
-from pilot.server.store.journal import Journal
+from pilot.server.store.writer import Journal
 
 _CLIENT = b"client"
 

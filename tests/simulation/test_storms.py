@@ -2,8 +2,8 @@
 
 import pytest
 
-from pilot.server.links import Links
-from pilot.server.runs import Runs
+from pilot.server.execution.dispatch import Runs
+from pilot.server.execution.sessions import Links
 from tests.simulation import scenario
 
 

@@ -1,0 +1,83 @@
+"""What users do to queues, allocations and workers."""
+
+from collections.abc import Sequence
+
+from autoalloc.allocation import Allocation
+from autoalloc.allocator import shortened
+from autoalloc.queue import Queue
+from pilot.model.config import Config
+from pilot.model.errors import Refused, did_you_mean
+from pilot.server.api.views.supply import every_allocation
+from pilot.server.state import State
+
+
+def configure(state: State, config: Config, now: float) -> None:
+    state.buyer.configure(config, now)
+    state.links.set_timeout(config.server.worker_timeout, now)
+    state.placer.reservations.startup_grace = state.supply.settings.startup_grace
+
+
+def queue_named(state: State, name: str) -> Queue:
+    queues = state.supply.queues
+    if name not in queues:
+        raise Refused(
+            f"There is no queue '{name}'.{did_you_mean(name, queues)} See `pq alloc list`."
+        )
+    return queues[name]
+
+
+def resume_queue(state: State, name: str) -> None:
+    state.allocator.resume(queue_named(state, name).name)
+    state.backlog.has_grown = True
+    for allocation in state.supply.live_in(name):
+        for worker in state.fleet.in_allocation(allocation):
+            if worker.set_aside:
+                worker.set_aside = None
+                state.fleet.review(worker)
+                state.fleet.save(worker)
+
+
+def test_queue(state: State, name: str, now: float) -> Allocation:
+    """A paused queue may be tested, since that is how to see whether it has been mended."""
+    queue = queue_named(state, name)
+    if spent := state.supply.over_budget(shortened(queue), queue.nodes[0], now):
+        raise Refused(f"Queue {name} cannot be tested: {spent}.")
+    allocation = state.allocator.buy_test(queue, now)
+    state.buyer.refresh_routes()
+    return allocation
+
+
+def cancel_allocations(state: State, target: str, now: float) -> list[str]:
+    live = [each for each in allocations_named(state, target) if each.is_live]
+    for allocation in live:
+        state.allocator.release(allocation, "canceled by `pq alloc cancel`", now)
+    state.buyer.next_plan = now
+    return [allocation.order.id for allocation in live]
+
+
+def allocations_named(state: State, target: str) -> list[Allocation]:
+    """A queue's, oldest first, or the one of `NAME.N`."""
+    supply = state.supply
+    known = sorted((*supply.past, *supply.live.values()), key=lambda each: each.order.number)
+    of_queue = [each for each in known if each.queue.name == target]
+    name, _, number = target.rpartition(".")
+    if of_queue or target in supply.queues:
+        return of_queue
+    if not number.isdecimal() or name not in supply.accounts:
+        queue_named(state, name if name and number.isdecimal() else target)
+    found = [each for each in known if each.order.id == target]
+    found = found or [each for each in every_allocation(state) if each.order.id == target]
+    if not found:
+        raise Refused(f"There is no allocation {target}. See `pq alloc list --all`.")
+    return found
+
+
+def stop_workers(state: State, ids: Sequence[int] | None) -> int:
+    workers = state.fleet.workers
+    chosen = list(workers if ids is None else dict.fromkeys(ids))
+    for worker_id in chosen:
+        if worker_id not in workers:
+            raise Refused(f"There is no live worker {worker_id}. See `pq worker list`.")
+    for worker_id in chosen:
+        state.fleet.stop(workers[worker_id], "told to by `pq worker stop`")
+    return len(chosen)

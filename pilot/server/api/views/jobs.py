@@ -1,0 +1,163 @@
+"""Jobs and tasks."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from pilot.model import limits
+from pilot.model.errors import Refused
+from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
+from pilot.protocol.calls import CallResult, JobView, OutputView, Page, Progress, TaskView
+from pilot.server.entities.job import Job, Task
+from pilot.server.execution.job_edits import position_or_refuse
+from pilot.server.jobs.lifecycle import placed
+from pilot.server.state import State
+from pilot.server.store.records import Outcome
+
+_PAGE = 2000  # looked at, whether or not they are shown
+_PAGE_BYTES = 16 * limits.MIB
+
+
+def stuck(state: State, job: Job, now: float) -> str | None:
+    if job.ended is not None or not job.waiting:
+        return None
+    routes = job.task_class.routes if job.task_class else ()
+    return state.router.stuck_on(routes, job.template.value.request, now)
+
+
+def waits_for(state: State, job: Job) -> list[int]:
+    if not job.blockers or job.ended is not None:
+        return []
+    return sorted(state.catalog.unended.keys() & {*job.record.after, *job.record.after_any})
+
+
+def progress(state: State, job: Job, now: float) -> Progress:
+    counts = (job.waiting, job.running, job.finished, job.failed, job.canceled)
+    return Progress(job.id, job.state, *counts, stuck(state, job, now))
+
+
+def job_view(state: State, job: Job, now: float) -> JobView:
+    record, template = job.record, job.template.value
+    return {
+        "id": job.id,
+        "name": record.name,
+        "state": job.state,
+        "reason": None if job.ended is None else job.fail_reason or job.cancel_reason,
+        "tasks": {
+            WAITING: job.waiting,
+            RUNNING: job.running,
+            FINISHED: job.finished,
+            FAILED: job.failed,
+            CANCELED: job.canceled,
+        },
+        "command": record.command,
+        "cwd": template.cwd,
+        "alloc": template.request.allocs,
+        "priority": template.priority,
+        "key": record.key,
+        "submitted": record.submitted,
+        "started": job.started,
+        "ended": job.ended,
+        "waits_for": waits_for(state, job),
+        "stuck": stuck(state, job, now),
+    }
+
+
+def jobs_page(
+    state: State, selectors: Sequence[str], states: Sequence[str], cursor: int, now: float
+) -> Page:
+    if states and set(states) <= {WAITING, RUNNING}:  # engines ask this often; spare the history
+        jobs = state.catalog.select_unended(selectors, cursor)
+    else:
+        jobs = state.catalog.select(selectors, cursor)
+    rows: list[JobView] = []
+    size = 0
+    for job in islice(jobs, _PAGE):
+        if size > _PAGE_BYTES:
+            return {"rows": rows, "cursor": job.id}
+        if not states or job.state in states:
+            rows.append(job_view(state, job, now))
+            size += sum(map(len, job.record.command)) + 9 * job.blockers
+    following = next(jobs, None)
+    return {"rows": rows, "cursor": following.id if following else None}
+
+
+def tasks_page(
+    state: State, job: Job, task: int | None, states: Sequence[str], cursor: int
+) -> Page:
+    if task is None:
+        first, stop = max(cursor, 0), job.count
+        if states and not job.skipped and untouched(job).state not in states:
+            stop = job.cursor
+    else:
+        first = position_or_refuse(job, task)
+        stop = first + 1
+    ids = [job.id_at(position) for position in range(first, min(first + _PAGE, stop))]
+    outcomes = state.archive.outcomes(job.id, ids[0], ids[-1]) if ids else {}
+    rest, rows = untouched(job), []
+    for task_id in ids:
+        live = job.tasks.get(task_id)
+        outcome = so_far(live) if live else outcomes.get(task_id, rest)
+        if not states or outcome.state in states:
+            rows.append(_task_view(job, task_id, outcome))
+    return {"rows": rows, "cursor": first + _PAGE if first + _PAGE < stop else None}
+
+
+def untouched(job: Job) -> Outcome:
+    """How the tasks stand that were never given out."""
+    if job.rest_canceled:
+        return Outcome(CANCELED, job.rest_canceled[0], ended=job.rest_canceled[1])
+    return Outcome(WAITING)
+
+
+def so_far(task: Task) -> Outcome:
+    outcome = Outcome(WAITING, attempt=task.attempts_started, message=task.note)
+    if task.run and task.is_running:
+        return placed(outcome._replace(state=RUNNING), task.run)
+    return outcome
+
+
+def _task_view(job: Job, task: int, outcome: Outcome) -> TaskView:
+    return {
+        "job": job.id,
+        "task": task,
+        "state": outcome.state,
+        "reason": outcome.reason,
+        "exit_code": outcome.exit_code,
+        "signal": outcome.signal,
+        "attempt": outcome.attempt,
+        "alloc": outcome.alloc,
+        "batch_id": outcome.batch_id,
+        "nodes": outcome.nodes,
+        "started": outcome.started,
+        "ended": outcome.ended,
+        "cpu_time": outcome.cpu_time,
+        "peak_mem": outcome.peak_mem,
+        "message": outcome.message,
+    }
+
+
+def output_view(state: State, job: Job) -> OutputView:
+    template = job.template.value
+    return {
+        "job": job.id,
+        "name": job.record.name,
+        "cwd": template.cwd,
+        "stdout": template.stdout,
+        "stderr": template.stderr,
+        "array": job.is_array,
+        "store": state.store_id,
+        "submitted": job.record.submitted,
+    }
+
+
+def call_results(state: State, job: Job, tasks: Sequence[int]) -> list[CallResult]:
+    rows, size = [], 0
+    for task in tasks:
+        if task < job.cursor or task in job.skipped:
+            outcome, value = state.archive.result(job.id, task) or (None, None)
+            if outcome:
+                rows.append(CallResult(task, outcome.state, outcome.reason, outcome.message, value))
+                size += len(value or b"")
+                if size > limits.MESSAGE_BYTES:
+                    raise Refused("These results are too large for one message. Ask for fewer.")
+    return rows

@@ -1,0 +1,173 @@
+"""Workers, queues and allocations, and what they have cost."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from autoalloc.allocation import Allocation
+from pilot.model.units import PARTS, from_parts
+from pilot.protocol.calls import (
+    AllocationUse,
+    AllocationView,
+    QueueUse,
+    QueueView,
+    Recipe,
+    Report,
+    WorkerView,
+    total_hours,
+)
+from pilot.server.entities.worker import Worker
+from pilot.server.state import State
+from pilot.server.store.records import WorkerRecord
+from pilot.server.supply import usage
+
+_TRY_TAKES = 10.0  # seconds for which a refusal stays in view once the next try is due
+_SHOWN_ENDED = 5  # allocations per queue
+
+
+def worker_views(state: State, everything: bool, now: float) -> list[WorkerView]:
+    views = [_live_worker(worker, now) for worker in state.fleet.workers.values()]
+    if everything:
+        views += [_worker(*gone) for gone in state.archive.workers(live=False)]
+    return sorted(views, key=lambda view: view["id"])
+
+
+def _worker(worker_id: int, record: WorkerRecord) -> WorkerView:
+    profile = record.profile
+    return {
+        "id": worker_id,
+        "host": profile.host,
+        "pid": profile.pid,
+        "state": record.state or "",
+        "reason": record.reason,
+        "allocs": [record.allocation.rpartition(".")[0]] if record.allocation else profile.allocs,
+        "allocation": record.allocation,
+        "batch_id": profile.batch_id,
+        "group": profile.group,
+        "cpus": profile.cpus,
+        "gpus": len(profile.gpus),
+        "gpu_ids": profile.gpus,
+        "mem": profile.mem,
+        "tags": profile.tags,
+        "resources": {name: from_parts(parts) for name, parts in profile.resources},
+        "tasks": 0,
+        "cpus_used": 0,
+        "gpus_used": 0,
+        "time_left": None,
+    }
+
+
+def _live_worker(worker: Worker, now: float) -> WorkerView:
+    reason = worker.stop_reason or worker.leaving or worker.set_aside
+    view = _worker(worker.id, worker.record(worker.state, reason))
+    if allocation := worker.pool.allocation:
+        view["batch_id"] = view["batch_id"] or allocation.batch_id
+    view["tasks"] = len(worker.slots)
+    view["cpus_used"] = worker.profile.cpus - worker.room.cpus
+    view["gpus_used"] = from_parts(len(worker.room.gpus) * PARTS - sum(worker.room.gpus))
+    view["time_left"] = None if worker.deadline is None else max(worker.deadline - now, 0.0)
+    return view
+
+
+def allocation_view(allocation: Allocation) -> AllocationView:
+    return {
+        "id": allocation.order.id,
+        "batch_id": allocation.batch_id,
+        "nodes": allocation.order.nodes,
+        "state": allocation.shown_state,
+        "reason": allocation.reason,
+        "hopeless": allocation.hopeless and allocation.is_live,
+        "workers": allocation.workers,
+        "submitted": allocation.submitted,
+        "estimated_start": allocation.estimated_start if allocation.is_live else None,
+        "started": allocation.started,
+        "ended": allocation.ended,
+    }
+
+
+def every_allocation(state: State) -> list[Allocation]:
+    """Those in memory stand in for their rows, which may be a turn behind."""
+    found = {each.order.token: each for each in state.archive.allocations(live=False)}
+    found |= {each.order.token: each for each in state.supply.past}
+    return list((found | state.supply.live).values())
+
+
+def recent_allocations(state: State) -> list[Allocation]:
+    ended = _by_queue(state.supply.past).values()
+    return [*(each for some in ended for each in some[-_SHOWN_ENDED:]), *state.supply.live.values()]
+
+
+def queue_views(state: State, allocations: Iterable[Allocation], now: float) -> list[QueueView]:
+    queues, by_queue = state.supply.queues, _by_queue(allocations)
+    views: list[QueueView] = []
+    for name in dict.fromkeys([*queues, *(each.queue.name for each in state.supply.live.values())]):
+        queue, account = queues.get(name), state.supply.account(name)
+        reason = None
+        if queue:
+            reason = (
+                account.paused
+                or state.supply.over_budget(queue, queue.nodes[0], now)
+                or (account.trouble if now < account.retry_at + _TRY_TAKES else None)
+                or state.allocator.site_trouble.get(queue.site)
+            )
+        views.append(
+            {
+                "name": name,
+                "state": "removed" if not queue else "paused" if account.paused else "active",
+                "reason": reason,
+                "backend": (queue or by_queue[name][-1].queue).backend,
+                "allocations": [allocation_view(each) for each in by_queue[name]],
+            }
+        )
+    return views
+
+
+def recipes(state: State) -> list[Recipe]:
+    return [
+        {
+            "name": name,
+            "partition": queue.partition,
+            "constraint": queue.constraint,
+            "gpu_type": queue.gpu_type,
+            "sizes": queue.nodes,
+            "offer": state.router.offers[name],
+        }
+        for name, queue in state.supply.queues.items()
+    ]
+
+
+def report(state: State, now: float) -> Report:
+    queues = state.supply.queues
+    by_queue = _by_queue(each for each in every_allocation(state) if each.started is not None)
+    uses: list[QueueUse] = []
+    for name in dict.fromkeys([*queues, *by_queue]):
+        allocations = [_use(state, allocation, now) for allocation in by_queue[name]]
+        uses.append(
+            {
+                "name": name,
+                "node_hours": total_hours(each["node_hours"] for each in allocations),
+                "gpu_hours": total_hours(each["gpu_hours"] for each in allocations),
+                "budget": queues[name].budget if name in queues else None,
+                "allocations": allocations,
+            }
+        )
+    jobs, tasks = state.ledger.job_totals(), state.ledger.task_totals()
+    return {"time": now, "queues": uses, "jobs": jobs, "tasks": tasks}
+
+
+def _use(state: State, allocation: Allocation, now: float) -> AllocationUse:
+    paid = allocation.seconds_paid(now) * allocation.order.nodes
+    pool = state.fleet.pools.get(allocation)
+    nodes, gpus = usage.used_by_now(allocation, pool, allocation.ended or now)
+    return {
+        **allocation_view(allocation),
+        "node_hours": usage.hours(paid, nodes),
+        "gpu_hours": usage.hours(paid * allocation.queue.gpus, gpus),
+        "timeline": usage.timeline(allocation, nodes, now),
+    }
+
+
+def _by_queue(allocations: Iterable[Allocation]) -> dict[str, list[Allocation]]:
+    found = defaultdict(list)
+    for allocation in sorted(allocations, key=lambda each: each.order.number):
+        found[allocation.queue.name].append(allocation)
+    return found

@@ -1,0 +1,150 @@
+"""`pq why`: what became of a job or task. `waiting.py` explains those that have yet to start."""
+
+import signal
+from collections.abc import Iterator
+
+from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
+from pilot.model.units import counted, format_duration, format_size
+from pilot.protocol import messages as m
+from pilot.protocol.calls import Explanation
+from pilot.server.api.views.jobs import so_far, untouched
+from pilot.server.api.views.waiting import explain_wait
+from pilot.server.entities.job import Job
+from pilot.server.execution.job_edits import position_or_refuse
+from pilot.server.state import State
+from pilot.server.store.records import Outcome
+
+_TAIL_LINES = 20
+_REMEDIES = {
+    m.TIMEOUT: "Submit it again with a longer --time.",
+    m.MEMORY: "Submit it again with more --mem.",
+}
+
+
+def why(state: State, job: Job, task: int | None, now: float) -> Explanation:
+    answer: Explanation = {
+        "job": job.id,
+        "task": task,
+        "state": job.state,
+        "summary": "",
+        "queues": [],
+        "details": [],
+        "hints": [],
+    }
+    if task is not None:
+        _explain_task(state, job, task, f"Task {job.id}.{task}", answer, now)
+    elif job.count == 1:
+        _explain_task(state, job, job.id_at(0), f"Job {job.id}", answer, now)
+    else:
+        _explain_array(state, job, answer, now)
+    return answer
+
+
+def _explain_array(state: State, job: Job, answer: Explanation, now: float) -> None:
+    counts = (job.waiting, job.running, job.finished, job.failed, job.canceled)
+    states = (WAITING, RUNNING, FINISHED, FAILED, CANCELED)
+    tally = ", ".join(f"{n:,} {word}" for n, word in zip(counts, states, strict=True) if n)
+    lines = [f"Job {job.id} has {job.count:,} tasks: {tally}."]
+    if job.waiting:
+        example = None if job.fresh else next(t for t in job.tasks.values() if not t.is_running)
+        lines.append(f"Its next task {explain_wait(state, job, example, answer, now)}")
+    if job.canceled:
+        were = "was" if job.canceled == 1 else "were"
+        cause = _cancel_cause(state, job, job.cancel_reason, answer)
+        lines.append(f"{counted(job.canceled, 'task')} {were} canceled {cause}.")
+    for task, outcome in state.archive.outcomes_in(job.id, FAILED, 1).items() if job.failed else ():
+        lines.append(f"Task {job.id}.{task} {_failure(job, task, outcome, answer)}")
+        if job.failed > 1:
+            answer["hints"].append(f"`pq tasks {job.id} --state failed` lists the other failures.")
+    answer["summary"] = "\n".join(lines)
+
+
+def _explain_task(
+    state: State, job: Job, task_id: int, subject: str, answer: Explanation, now: float
+) -> None:
+    position_or_refuse(job, task_id)
+    task = job.tasks.get(task_id)
+    outcomes = {task_id: so_far(task)} if task else state.archive.outcomes(job.id, task_id, task_id)
+    outcome = outcomes.get(task_id) or untouched(job)
+    answer["state"] = outcome.state
+    if task and task.note:
+        answer["details"].append(f"Its {task.note}.")
+    if outcome.state == WAITING:
+        told = explain_wait(state, job, task, answer, now)
+    elif outcome.state == RUNNING:
+        age = format_duration(now - (outcome.started or now))
+        told = f"has been running{_where(outcome)} for {age}."
+        for slot in task.run.slots if task and task.run else ():
+            if slot.worker.state == "suspect":
+                answer["details"].append(
+                    f"The server has not heard from {slot.worker.label} lately."
+                )
+    elif outcome.state == FINISHED:
+        took = format_duration(max((outcome.ended or 0.0) - (outcome.started or 0.0), 0.0))
+        told = f"finished{_where(outcome)} after {took}."
+    elif outcome.state == FAILED:
+        told = _failure(job, task_id, outcome, answer)
+    else:
+        told = f"was canceled {_cancel_cause(state, job, outcome.reason, answer)}."
+    answer["summary"] = f"{subject} {told}"
+
+
+def _where(outcome: Outcome) -> str:
+    hosts = ", ".join(outcome.nodes[:4]) + (" and more" if len(outcome.nodes) > 4 else "")
+    notes = [f"queue {outcome.alloc}"] if outcome.alloc else []
+    notes += [f"attempt {outcome.attempt}"] if outcome.attempt > 1 else []
+    return f" on {hosts}" + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _failure(job: Job, task: int, outcome: Outcome, answer: Explanation) -> str:
+    request = job.template.value.request
+    how, cause = f"reason {outcome.reason}", outcome.message
+    if outcome.reason == m.EXIT:
+        how = f"exit code {outcome.exit_code}"
+        if outcome.signal:
+            how = f"signal {_signal_name(outcome.signal)} ({how})"
+    elif outcome.reason == m.TIMEOUT and not cause:
+        cause = f"It reached its --time of {format_duration(request.time or 0.0)}"
+    elif outcome.reason == m.MEMORY and not cause:
+        peak, limit = format_size(outcome.peak_mem or 0), format_size(request.mem)
+        cause = f"It used {peak}, over its --mem of {limit}"
+    if tail := (outcome.stderr_tail or "").strip("\n").splitlines()[-_TAIL_LINES:]:
+        answer["details"].append("\n  ".join(["The end of its stderr:", *tail]))
+    if not job.template.value.interpreter:
+        answer["hints"] += _next_steps(job, task, outcome)
+    sentence = f" {cause[0].upper()}{cause[1:].rstrip('.')}." if cause else ""
+    return f"failed{_where(outcome)} with {how}.{sentence}"
+
+
+def _next_steps(job: Job, task: int, outcome: Outcome) -> Iterator[str]:
+    if outcome.stderr_tail:
+        target = f"{job.id}.{task}" if job.is_array else job.id
+        yield f"`pq logs {target} --stderr` shows all of it."
+    if outcome.reason == m.LAUNCH and " " in job.record.command[0]:
+        yield "No shell is involved: give the command as separate words, or as `sh -c '...'`."
+    else:
+        yield _REMEDIES.get(outcome.reason or "") or f"`pq retry {job.id}` runs it again."
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return str(number)
+
+
+def _cancel_cause(state: State, job: Job, reason: str | None, answer: Explanation) -> str:
+    if reason == "max_fails":
+        return f"because the job reached its --max-fails of {job.template.value.max_fails}"
+    if reason != "dependency":
+        return "by `pq cancel`"
+    for parent in filter(None, map(state.catalog.find, job.record.after)):
+        if parent.state in (FAILED, CANCELED):
+            answer["hints"].append(
+                f"See `pq why {parent.id}`. To run both again: "
+                f"`pq retry {parent.id}`, then `pq retry {job.id}`."
+            )
+            fate = "failed" if parent.state == FAILED else "was canceled"
+            return f"for its dependency: it comes after job {parent.id}, which {fate}"
+    answer["hints"].append(f"`pq retry {job.id}` lets it wait again.")
+    return "for its dependency: a job that it comes after did not finish"

@@ -1,0 +1,150 @@
+"""Jobs and tasks in memory. An array is a cursor and counts; only tasks given out are objects."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING, Template
+from pilot.model.ranges import TaskIds
+from pilot.server.store.records import JobRecord, ProgressRecord
+
+if TYPE_CHECKING:
+    from pilot.server.entities.run import Run
+    from pilot.server.queueing.backlog import TaskClass
+
+_NONE_SKIPPED: frozenset[int] = frozenset()
+
+
+class SharedTemplate:
+    """A template with its id in the store, which is never reused."""
+
+    __slots__ = ("__weakref__", "id", "value")
+
+    def __init__(self, template: int, value: Template) -> None:
+        self.id = template
+        self.value = value
+
+
+class Job:
+    """Tasks are addressed by id outside, and by position, from 0, here."""
+
+    __slots__ = (
+        *("active", "blockers", "cancel_reason", "canceled", "chunk", "count", "cursor", "ended"),
+        *("fail_reason", "failed", "finished", "id", "ids", "record", "rest_canceled", "running"),
+        *("skipped", "started", "task_class", "tasks", "template"),
+    )
+
+    def __init__(self, job: int, template: SharedTemplate, record: JobRecord) -> None:
+        self.id = job
+        self.template = template
+        self.record = record
+        self.ids = TaskIds(record.array) if record.array else None
+        self.count = self.ids.count if self.ids else record.entries or 1
+        self.cursor = 0  # positions below it have been given out or have ended
+        self.skipped: set[int] | frozenset[int] = _NONE_SKIPPED  # beyond it, yet canceled
+        self.rest_canceled: tuple[str, float] | None = None  # all beyond it: why and when
+        self.tasks: dict[int, Task] = {}  # by id
+        self.running = self.finished = self.failed = self.canceled = 0
+        self.active = 0  # runs that workers hold
+        self.fail_reason: str | None = None
+        self.cancel_reason: str | None = None
+        self.started: float | None = None
+        self.ended: float | None = None
+        self.blockers = 0  # unended jobs that it comes after
+        self.task_class: TaskClass | None = None  # where its fresh tasks wait
+        self.chunk: tuple[int, Sequence[str | bytes]] = (0, ())  # of entries, with its position
+
+    @property
+    def is_array(self) -> bool:
+        return self.ids is not None or self.record.entries is not None
+
+    @property
+    def fresh(self) -> int:
+        """Tasks that wait and have no object."""
+        return 0 if self.rest_canceled else self.count - self.cursor - len(self.skipped)
+
+    @property
+    def waiting(self) -> int:
+        return self.count - self.running - self.finished - self.failed - self.canceled
+
+    @property
+    def state(self) -> str:
+        if self.ended is None:
+            return RUNNING if self.running else WAITING
+        return FAILED if self.failed else CANCELED if self.canceled else FINISHED
+
+    def id_at(self, position: int) -> int:
+        return self.ids.at(position) if self.ids else position
+
+    def position_of(self, task: int) -> int | None:
+        if self.ids:
+            return self.ids.position(task)
+        return task if 0 <= task < self.count else None
+
+    def is_fresh(self, position: int) -> bool:
+        return not self.rest_canceled and position >= self.cursor and position not in self.skipped
+
+    def issue(self) -> "Task":
+        """Make the next fresh task an object."""
+        task = Task(self, self.id_at(self.cursor), self.cursor)
+        self.tasks[task.id] = task
+        self.cursor += 1
+        if self.skipped:
+            self._pass_skipped()
+        return task
+
+    def skip(self, position: int) -> None:
+        if not isinstance(self.skipped, set):
+            self.skipped = set()
+        self.skipped.add(position)
+        self._pass_skipped()
+
+    def _pass_skipped(self) -> None:
+        assert isinstance(self.skipped, set)
+        while self.cursor in self.skipped:
+            self.skipped.remove(self.cursor)
+            self.cursor += 1
+
+    def progress(self) -> tuple[Any, ...]:
+        """The fields of a `ProgressRecord`."""
+        return (
+            *(self.count, self.cursor, tuple(self.skipped), self.rest_canceled),
+            *(self.finished, self.failed, self.canceled, self.fail_reason, self.cancel_reason),
+            *(self.started, self.ended),
+        )
+
+    def restore(self, progress: ProgressRecord) -> None:
+        self.count, self.cursor = progress.count, progress.cursor
+        self.skipped = set(progress.skipped) or _NONE_SKIPPED
+        self.rest_canceled = progress.rest_canceled
+        self.finished, self.failed = progress.finished, progress.failed
+        self.canceled = progress.canceled
+        self.fail_reason, self.cancel_reason = progress.fail_reason, progress.cancel_reason
+        self.started, self.ended = progress.started, progress.ended
+
+
+class Task:
+    __slots__ = (
+        *("attempt", "avoid", "failures", "id", "job", "may_linger", "min_time", "note"),
+        *("position", "restarts", "run", "task_class"),
+    )
+
+    def __init__(self, job: Job, task: int, position: int) -> None:
+        self.job = job
+        self.id = task
+        self.position = position
+        self.attempt = self.failures = self.restarts = 0
+        self.avoid: tuple[int, str] | None = None  # the worker and host on which it last failed
+        self.min_time: float | None = None  # learned from an attempt that ran out of walltime
+        self.note: str | None = None  # what became of the last attempt
+        self.may_linger = False  # an earlier attempt's end was never seen
+        self.run: Run | None = None
+        self.task_class: TaskClass | None = None  # while it waits to be given out again
+
+    @property
+    def is_running(self) -> bool:
+        return self.run is not None and self.run.started is not None
+
+    @property
+    def attempts_started(self) -> int:
+        prefetched = self.run is not None and self.run.started is None
+        return self.attempt - prefetched

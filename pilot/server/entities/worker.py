@@ -1,0 +1,142 @@
+"""Workers in memory, and the two ways in which they are grouped."""
+
+from bisect import bisect_left, insort
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from autoalloc.allocation import Allocation, Route
+from pilot.model.matching import Offer
+from pilot.protocol.messages import Profile, ToWorker
+from pilot.server.entities.capacity import Room
+from pilot.server.store.records import WorkerRecord
+
+if TYPE_CHECKING:
+    from pilot.server.entities.run import Run, Slot
+    from pilot.server.placement.reservations import Reservation
+    from pilot.server.queueing.backlog import TaskClass
+
+_ANY_NUMBER = 2**62  # of nodes: workers can join a group by hand at any time
+
+# Classes with waiting tasks, best first: minus the priority, the first job's id, a tie-breaker.
+Lane = list[tuple[int, int, int, "TaskClass"]]
+
+
+class Traits(NamedTuple):
+    """All that routing looks at in a worker."""
+
+    offer: Offer  # without time
+    names: tuple[str, ...]
+    backfill: bool
+    route: Route | None  # None if it was started by hand
+    next_smaller_size: int  # among its queue's sizes
+
+
+class Kind:
+    """Workers with equal traits, and the waiting work that they may take."""
+
+    def __init__(self, traits: Traits) -> None:
+        self.traits = traits
+        self.workers: dict[int, Worker] = {}
+        self.pools: dict[Pool, int] = {}  # with how many workers of this kind each has
+        self.open: list[int] = []  # usable workers with a free CPU, oldest first
+        self.own: Lane = []
+        self.wide: Lane = []  # those of `own` that take whole nodes or several
+        self.guests: Lane = []
+
+
+class Pool:
+    """Workers over which one task may span: an allocation, or a group started by hand."""
+
+    def __init__(self, name: str, allocation: Allocation | None) -> None:
+        self.name = name
+        self.allocation = allocation
+        self.workers: dict[int, Worker] = {}
+        self.open: dict[int, Worker] = {}
+        self.kinds: dict[Kind, int] = {}
+        self.slots = self.own_slots = 0
+        self.reservation: Reservation | None = None
+
+
+class Worker:
+    def __init__(self, worker: int, record: WorkerRecord, kind: Kind, pool: Pool) -> None:
+        self.id = worker
+        self.profile = record.profile
+        self.joined = record.joined
+        self.deadline = record.deadline
+        self.stop_reason = record.stop_reason
+        self.set_aside = record.set_aside
+        self.kind = kind
+        self.pool = pool
+        self.room = Room(kind.traits.offer)
+        self.slots: dict[int, Slot] = {}
+        self.runs: dict[int, Run] = {}  # that it has not reported yet
+        self.strays: set[int] = set()  # superseded runs, which hold room until they are dead
+        self.leaving: str | None = None
+        self.is_suspect = self.is_gone = self.is_usable = self.is_open = False
+        self.has_succeeded = False  # with any task
+        self.heard = record.joined
+
+        # The link.
+        self.route: bytes | None = None
+        self.session = record.session
+        self.sent = self.received = 0
+        self.outbox: list[ToWorker] = []
+        self.acknowledged: list[int] = []
+        self.defined: set[int] = set()
+
+    @property
+    def state(self) -> str:
+        if self.leaving or self.stop_reason:
+            return "stopping"
+        if self.is_suspect or self.route is None:
+            return "suspect"
+        return "set_aside" if self.set_aside else "running"
+
+    @property
+    def label(self) -> str:
+        return f"worker {self.id} on {self.profile.host}"
+
+    def record(self, state: str | None = None, reason: str | None = None) -> WorkerRecord:
+        allocation = self.pool.allocation
+        return WorkerRecord(
+            *(self.profile, self.session, self.joined, self.deadline),
+            allocation.order.id if allocation else None,
+            *(self.stop_reason, self.set_aside, state, reason),
+        )
+
+    def review(self) -> None:
+        """Call after any change to what makes it usable."""
+        self.is_usable = self.state == "running" and not self.is_gone and not self.strays
+        self.review_room()
+
+    def review_room(self) -> None:
+        is_open = self.is_usable and self.room.cpus > 0
+        if is_open == self.is_open:
+            return
+        self.is_open = is_open
+        if is_open:
+            insort(self.kind.open, self.id)
+            self.pool.open[self.id] = self
+        else:
+            del self.kind.open[bisect_left(self.kind.open, self.id)]
+            del self.pool.open[self.id]
+
+
+def traits_of(profile: Profile, allocation: Allocation | None) -> Traits:
+    offer = Offer(
+        profile.cpus,
+        len(profile.gpus),
+        profile.mem,
+        profile.resources,
+        tuple(sorted(profile.tags)),
+        allocation.order.nodes if allocation else _ANY_NUMBER,
+    )
+    if allocation is None:
+        return Traits(offer, tuple(sorted(profile.allocs)), profile.backfill, None, 0)
+    smaller = max((size for size in allocation.queue.nodes if size < offer.nodes), default=0)
+    return Traits(offer, allocation.route[:1], False, allocation.route, smaller)
+
+
+def count_in(counts: dict[Any, int], key: object, change: int) -> None:
+    counts[key] = counts.get(key, 0) + change
+    if not counts[key]:
+        del counts[key]

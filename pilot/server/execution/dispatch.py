@@ -1,0 +1,221 @@
+"""Gives tasks to workers, and takes their room back once every node has reported."""
+
+from collections.abc import Iterable, Sequence
+
+from autoalloc.allocator import Allocator
+from pilot.protocol import messages as m
+from pilot.server.entities.job import Task
+from pilot.server.entities.run import Run, Slot
+from pilot.server.entities.worker import Worker
+from pilot.server.execution.outcomes import Outcomes, joint_report
+from pilot.server.execution.worker_registry import Fleet
+from pilot.server.jobs.lifecycle import Ledger, queue_name
+from pilot.server.jobs.lookup import Catalog
+from pilot.server.queueing.backlog import Backlog, TaskClass
+from pilot.server.queueing.routing import Standing
+from pilot.server.store.event_log import Events
+
+_WORTH_SAVING = 10.0  # seconds of use; less is saved with the next change to its allocation
+_MOST_DEFINED = 256  # templates that a worker keeps
+
+
+class Runs:
+    def __init__(
+        self,
+        catalog: Catalog,
+        ledger: Ledger,
+        backlog: Backlog,
+        fleet: Fleet,
+        allocator: Allocator,
+        outcomes: Outcomes,
+        events: Events,
+        last_run: int,
+    ) -> None:
+        self.last_run = last_run
+        self.advanced: dict[Slot, None] = {}  # since the last placement: may take prefetched runs
+        self.prefetching: dict[TaskClass, None] = {}
+        self._catalog = catalog
+        self._ledger = ledger
+        self._backlog = backlog
+        self._fleet = fleet
+        self._allocator = allocator
+        self._outcomes = outcomes
+        self._events = events
+        ledger.kill = self.kill
+
+    def start(self, task_class: TaskClass, workers: Sequence[Worker], now: float) -> None:
+        """Give the class's next task a new slot on each of these workers."""
+        slots = []
+        for worker in workers:
+            share = worker.room.take(task_class.request)
+            is_guest = task_class.standing[worker.kind] is Standing.GUEST
+            slots.append(Slot(self.last_run + 1, worker, task_class, share, is_guest))
+        self.open_slots(slots)
+        self._begin(self._assign(task_class.take(), tuple(slots), now), now)
+        if task_class.may_prefetch:
+            self.advanced[slots[0]] = None
+
+    def prefetch(self, slot: Slot, now: float) -> None:
+        self._assign(slot.task_class.take(), (slot,), now)
+
+    def open_slots(self, slots: Sequence[Slot]) -> None:
+        """Their room has been taken."""
+        slots[0].task_class.slots[slots[0]] = None
+        for slot in slots:
+            worker, pool = slot.worker, slot.worker.pool
+            worker.slots[slot.id] = slot
+            worker.review_room()
+            pool.slots += 1
+            pool.own_slots += not slot.is_guest
+            if pool.slots == 1 and pool.allocation:
+                self._allocator.became_busy(pool.allocation)
+
+    def attach(self, run: Run) -> None:
+        run.task.run = run
+        run.task.job.active += 1
+        for slot in run.slots:
+            slot.runs.append(run)
+            if slot.worker.id not in run.reports:
+                slot.worker.runs[run.id] = run
+            if len(slot.runs) == 2:
+                slot.task_class.chains[slot] = self.prefetching[slot.task_class] = None
+
+    def send(self, run: Run, rank: int) -> None:
+        task, slot = run.task, run.slots[rank]
+        job, worker, template = task.job, slot.worker, task.job.template
+        if template.id not in worker.defined:
+            forget = len(worker.defined) >= _MOST_DEFINED
+            if forget:
+                worker.defined.clear()
+            worker.defined.add(template.id)
+            self._fleet.send(worker, m.Define(template.id, template.value, forget))
+        nodes: tuple[m.Node, ...] = ()
+        if len(run.slots) > 1:
+            nodes = tuple(map(_node, run.slots))
+        array = (job.id_at(0), job.id_at(job.count - 1), job.count) if job.is_array else None
+        message = m.Run(
+            run.id,
+            slot.id,
+            template.id,
+            job.id,
+            task.id,
+            run.attempt,
+            job.record.name,
+            job.record.command,
+            self._catalog.entry(task),
+            array,
+            queue_name(run),
+            slot.share[0],
+            slot.gpu_ids,
+            nodes,
+            rank,
+            task.may_linger,
+        )
+        self._fleet.send(worker, message)
+
+    def kill(self, run: Run) -> None:
+        """Its task has ended without it."""
+        run.is_void = True
+        self._send_kills(run)
+
+    def revoke(self, runs: Iterable[Run]) -> None:
+        """Ask for prefetched runs of one worker back. They are reassigned once it has answered."""
+        asked = [run for run in runs if not run.is_revoked]
+        for run in asked:
+            run.is_revoked = True
+        if asked:
+            self._fleet.send(asked[0].slots[0].worker, m.Revoke(tuple(run.id for run in asked)))
+
+    def report(self, worker: Worker, ended: m.Ended, now: float) -> None:
+        run = worker.runs.pop(ended.run, None)
+        if run is None:
+            if ended.run in worker.strays:
+                worker.strays.remove(ended.run)
+                self._fleet.review(worker)
+        elif len(run.slots) == 1:
+            self._close(run, ended, now)
+        else:
+            was_being_killed = run.is_being_killed
+            run.reports[worker.id] = ended
+            if len(run.reports) == len(run.slots):
+                self._close(run, joint_report(run), now)
+                return
+            if not was_being_killed and run.ends_all((worker.id, ended)):
+                self._send_kills(run)
+            if not run.is_void:
+                self._ledger.touch(run.task)
+
+    def _assign(self, task: Task, slots: tuple[Slot, ...], now: float) -> Run:
+        self.last_run += 1
+        task.attempt += 1
+        run = Run(self.last_run, task, slots, now)
+        self.attach(run)
+        self._ledger.touch(task)
+        for rank in range(len(slots) - 1, -1, -1):  # the first node last: it calls on the others
+            self.send(run, rank)
+        return run
+
+    def _begin(self, run: Run, now: float) -> None:
+        self._ledger.start(run, now)
+        if not run.is_void:
+            task, worker = run.task, run.slots[0].worker
+            self._events.add((now, "task_started", task.job.id, task.id, run.attempt, worker.id))
+
+    def _send_kills(self, run: Run) -> None:
+        for slot in run.slots:
+            if run.id in slot.worker.runs:
+                self._fleet.send(slot.worker, m.Kill(run.id))
+
+    def _close(self, run: Run, ended: m.Ended, now: float) -> None:
+        first = run.slots[0]
+        task_class = first.task_class
+        run.task.job.active -= 1
+        if task_class.limited:
+            self._wake_limited(task_class)
+        if run.started is None and ended.reason != m.RETURNED:
+            self._begin(run, now)  # its report has overtaken that of the run before it
+        for slot in run.slots:
+            slot.runs.remove(run)
+            if allocation := slot.worker.pool.allocation:
+                allocation.usage.node_seconds += ended.duration * slot.node_share
+                allocation.usage.gpu_seconds += ended.duration * slot.gpus
+                if ended.duration > _WORTH_SAVING:
+                    self._allocator.changed[allocation] = None
+            if not slot.runs:
+                self._close_slot(slot, now)
+        if first.runs:
+            if len(first.runs) == 1:
+                del task_class.chains[first]
+            if first.runs[0].started is None and not first.worker.is_gone:
+                self._begin(first.runs[0], now)
+            self.advanced[first] = None
+        else:
+            del task_class.slots[first]
+        if not run.is_void:
+            self._outcomes.settle(run, ended, now)
+
+    def _close_slot(self, slot: Slot, now: float) -> None:
+        worker, pool = slot.worker, slot.worker.pool
+        worker.room.adjust(slot.task_class.request, slot.share, 1)
+        del worker.slots[slot.id]
+        worker.review_room()
+        self._fleet.freed[worker] = None
+        pool.slots -= 1
+        pool.own_slots -= not slot.is_guest
+        if not pool.slots and pool.allocation:
+            pool.allocation.idle_since = now
+
+    def _wake_limited(self, task_class: TaskClass) -> None:
+        """Under --max-parallel, the job's next task may belong on any worker."""
+        job = task_class.limited
+        assert job is not None
+        self._backlog.woken[task_class] = None
+        if job.task_class:
+            self._backlog.woken[job.task_class] = None
+
+
+def _node(slot: Slot) -> m.Node:
+    worker = slot.worker
+    return m.Node(
+        worker.id, worker.profile.host, worker.profile.contact, slot.share[0], slot.gpu_ids
+    )

@@ -1,0 +1,143 @@
+"""What the end of a run means for its task: an outcome, a retry or a restart."""
+
+from pilot.model.job import CONTINUE_EXIT_CODE, FAILED, FINISHED
+from pilot.model.units import format_duration
+from pilot.protocol import messages as m
+from pilot.server.entities.run import Run, succeeded
+from pilot.server.execution.node_health import Health
+from pilot.server.jobs.lifecycle import Ledger, batch_id, queue_name
+from pilot.server.queueing.routing import NEARLY_ALL
+from pilot.server.store.event_log import Events
+from pilot.server.store.records import Outcome
+
+_FAILURES = (m.EXIT, m.LAUNCH, m.TIMEOUT, m.MEMORY)
+# Among the reports of a run's nodes, these explain the others.
+_ROOT_CAUSES = (m.RETURNED, m.WALLTIME, m.WORKER_LOST, m.MEMORY, m.TIMEOUT)
+
+
+class Outcomes:
+    def __init__(self, ledger: Ledger, health: Health, events: Events) -> None:
+        self.is_stopping = False  # the server is, and that is no task's fault
+        self._ledger = ledger
+        self._health = health
+        self._events = events
+
+    def settle(self, run: Run, ended: m.Ended, now: float) -> None:
+        task, reason = run.task, ended.reason
+        self._ledger.detach(task)
+        if reason == m.RETURNED:
+            first_node = run.reports.get(run.slots[0].worker.id, ended)
+            everywhere = run.reports and task.job.template.value.each_node
+            # A lost worker's prefetched run may have begun, so its number is not used again.
+            if first_node.reason == m.RETURNED and not everywhere and ended.message is None:
+                task.attempt -= 1
+            else:
+                task.may_linger = True
+            self._ledger.requeue(task)
+        elif succeeded(ended):
+            run.slots[0].task_class.note_duration(ended.duration)
+            self._health.note_success(run)
+            self._ledger.finish(task, _outcome(run, ended, FINISHED, None, now), now, ended.value)
+        elif ended.warned and reason == m.EXIT and ended.exit_code == CONTINUE_EXIT_CODE:
+            self._requeue(run, "asked to be continued", "continue", now)
+        elif ended.warned and reason != m.WORKER_LOST:
+            self._restart(run, ended._replace(reason=m.WALLTIME), now)
+        elif reason in _FAILURES:
+            self._fail(run, ended, now)
+        elif self.is_stopping:
+            self._requeue(run, "was ended by `pq server stop`", "server_stopped", now)
+        else:
+            lost = ended if reason == m.WALLTIME else ended._replace(reason=m.WORKER_LOST)
+            self._restart(run, lost, now)
+
+    def _fail(self, run: Run, ended: m.Ended, now: float) -> None:
+        task, worker = run.task, run.slots[0].worker
+        run.slots[0].task_class.note_duration(ended.duration)
+        if ended.reason in (m.EXIT, m.LAUNCH):
+            self._health.note_failure(run, now)
+        if task.failures < task.job.template.value.retries:
+            task.failures += 1
+            task.avoid = worker.id, worker.profile.host
+            how = f"exit code {ended.exit_code}" if ended.reason == m.EXIT else ended.reason
+            self._requeue(run, f"failed on {worker.profile.host} ({how})", ended.reason, now)
+        else:
+            outcome = _outcome(run, ended, FAILED, ended.reason, now)
+            self._ledger.finish(task, outcome, now, ended.value)
+
+    def _restart(self, run: Run, ended: m.Ended, now: float) -> None:
+        task, template = run.task, run.task.job.template.value
+        allocation = run.slots[0].worker.pool.allocation
+        whole = allocation.queue.task_time if allocation else None
+        out_of_time = ended.reason == m.WALLTIME
+        usual = "its walltime ran out" if out_of_time else "its worker ended"
+        cause = (ended.message or usual).rstrip(".")
+        if out_of_time and template.signal is None and _had_it_all(run, ended, whole):
+            message = (
+                f"it outlasted a whole allocation, after {format_duration(ended.duration)}. "
+                "Use a queue with a longer walltime, or checkpoint with --signal"
+            )
+        elif task.restarts >= template.max_restarts:
+            message = f"{cause}, and --max-restarts {template.max_restarts} allows no more"
+        else:
+            task.restarts += 1
+            if out_of_time and whole and template.signal is None:
+                # Another allocation's last minutes would only waste the next restart too.
+                needed = (2 * ended.duration) // 10 * 10
+                task.min_time = needed if needed > template.request.time_needed else None
+            self._requeue(run, f"was cut short: {cause}", ended.reason, now)
+            return
+        outcome = _outcome(run, ended._replace(message=message), FAILED, ended.reason, now)
+        self._ledger.finish(task, outcome, now)
+
+    def _requeue(self, run: Run, what: str, reason: str, now: float) -> None:
+        task = run.task
+        task.note = f"attempt {run.attempt} {what}"
+        task.may_linger |= any(slot.worker.is_gone for slot in run.slots)
+        self._events.add((now, "task_requeued", task.job.id, task.id, run.attempt, reason))
+        self._ledger.requeue(task)
+
+
+def joint_report(run: Run) -> m.Ended:
+    """One report for all the nodes of a run."""
+    first = run.reports[run.slots[0].worker.id]
+    reports = list(run.reports.values())
+    if succeeded(first):
+        return first
+    causes = [each for reason in _ROOT_CAUSES for each in reports if each.reason == reason]
+    causes += [each for each in reports if each.reason != m.KILLED and not succeeded(each)]
+    cause = causes[0] if causes else first
+    return cause._replace(
+        duration=max(first.duration, cause.duration),
+        cpu_time=first.cpu_time,
+        peak_mem=max(each.peak_mem for each in reports),
+        stderr_tail=cause.stderr_tail or first.stderr_tail,
+        warned=any(each.warned for each in reports),
+    )
+
+
+def _had_it_all(run: Run, ended: m.Ended, whole: float | None) -> bool:
+    worker = run.slots[0].worker
+    if whole is None or worker.deadline is None or run.slots[0].is_guest:
+        return False
+    lifetime = worker.deadline - worker.joined
+    return ended.duration >= NEARLY_ALL * min(whole, lifetime)
+
+
+def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: float) -> Outcome:
+    end = min(max(now - ended.age, run.assigned + ended.duration), now)
+    return Outcome(
+        state,
+        reason,
+        ended.exit_code,
+        ended.signal,
+        run.attempt,
+        queue_name(run),
+        batch_id(run),
+        tuple([slot.worker.profile.host for slot in run.slots]),
+        end - ended.duration,
+        end,
+        ended.cpu_time,
+        ended.peak_mem,
+        ended.message,
+        ended.stderr_tail,
+    )

@@ -1,0 +1,105 @@
+"""The live workers: who they are, how they are grouped, and what is to be sent to them."""
+
+from collections.abc import Iterator
+
+from autoalloc.allocation import Allocation
+from pilot.protocol import messages as m
+from pilot.server.entities.worker import Kind, Pool, Traits, Worker, count_in, traits_of
+from pilot.server.queueing.backlog import Backlog
+from pilot.server.store.records import WorkerRecord
+from pilot.server.store.writer import Journal
+
+
+class Fleet:
+    def __init__(self, journal: Journal, backlog: Backlog, kinds: dict[Traits, Kind]) -> None:
+        self.workers: dict[int, Worker] = {}
+        self.by_uid: dict[str, Worker] = {}
+        self.pools: dict[Allocation | str, Pool] = {}  # by allocation, or by group
+        self.kinds = kinds
+        self.freed: dict[Worker, None] = {}  # since the last placement: may take more work
+        self.regrouped: dict[Pool, None] = {}  # and these gained or lost a usable worker
+        self.addressed: dict[Worker, None] = {}  # those that get a frame this turn
+        self._journal = journal
+        self._backlog = backlog
+
+    def add(self, worker_id: int, record: WorkerRecord, allocation: Allocation | None) -> Worker:
+        profile = record.profile
+        traits = traits_of(profile, allocation)
+        if traits not in self.kinds:
+            self.kinds[traits] = Kind(traits)
+            self._backlog.add_kind(self.kinds[traits])
+        group = allocation or profile.group or profile.batch_id or ""
+        if group not in self.pools:
+            name = allocation.order.id if allocation else str(group)
+            self.pools[group] = Pool(name, allocation)
+        worker = Worker(worker_id, record, self.kinds[traits], self.pools[group])
+        self.workers[worker_id] = self.by_uid[profile.uid] = worker
+        worker.kind.workers[worker_id] = worker.pool.workers[worker_id] = worker
+        self._count(worker, 1)
+        return worker
+
+    def remove(self, worker: Worker, state: str, reason: str) -> None:
+        worker.is_gone = True
+        self.review(worker)
+        kind, pool = worker.kind, worker.pool
+        del self.workers[worker.id], self.by_uid[worker.profile.uid]
+        del kind.workers[worker.id], pool.workers[worker.id]
+        self._count(worker, -1)
+        if not pool.workers:
+            del self.pools[pool.allocation or pool.name]
+        if not kind.workers:
+            del self.kinds[kind.traits]
+            self._backlog.remove_kind(kind)
+        self._journal.put_worker(worker.id, worker.record(state, reason))
+
+    def save(self, worker: Worker) -> None:
+        self._journal.put_worker(worker.id, worker.record())
+
+    def review(self, worker: Worker) -> None:
+        was_usable = worker.is_usable
+        worker.review()
+        if worker.is_usable != was_usable:
+            self.regrouped[worker.pool] = self.freed[worker] = None
+
+    def send(self, worker: Worker, message: m.ToWorker) -> None:
+        """To a worker without a session it is lost, and made up for at the next `Hello`."""
+        if worker.route is not None:
+            worker.outbox.append(message)
+            self.addressed[worker] = None
+
+    def stop(self, worker: Worker, reason: str) -> None:
+        if worker.stop_reason is None:
+            worker.stop_reason = reason
+            self.send(worker, m.Stop(reason))
+            self.review(worker)
+            self.save(worker)
+
+    def in_allocation(self, allocation: Allocation) -> list[Worker]:
+        pool = self.pools.get(allocation)
+        return list(pool.workers.values()) if pool else []
+
+    def overlaps(self) -> Iterator[str]:
+        """Warnings about workers that offer the same core or GPU."""
+        holders: dict[tuple[str, str, object], Worker] = {}
+        for worker in self.workers.values():
+            profile, allocation = worker.profile, worker.pool.allocation
+            if allocation or worker.state != "running":  # under cgroups, every job's GPU is "0"
+                continue
+            offered = [("core", n) for n in profile.cpu_ids] + [("GPU", n) for n in profile.gpus]
+            shared: dict[Worker, list[str]] = {}
+            for what, number in offered:
+                other = holders.setdefault((profile.host, what, number), worker)
+                if other is not worker and other.profile.batch_id == profile.batch_id:
+                    shared.setdefault(other, []).append(f"{what} {number}")
+            for other, devices in shared.items():
+                listed = ", ".join(devices[:4]) + (" and more" if len(devices) > 4 else "")
+                yield (
+                    f"Workers {other.id} and {worker.id} on {profile.host} both offer {listed}. "
+                    "Give each its own --cpu-ids and --gpu-ids."
+                )
+
+    def _count(self, worker: Worker, change: int) -> None:
+        count_in(worker.kind.pools, worker.pool, change)
+        count_in(worker.pool.kinds, worker.kind, change)
+        if worker.pool.allocation:
+            worker.pool.allocation.workers += change

@@ -1,0 +1,1 @@
+"""The server's contact with the world: its socket, clock, log, folder and threads."""

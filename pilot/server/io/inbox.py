@@ -1,0 +1,49 @@
+"""Frames that wait for the machine.
+
+Clients have a queue of their own, so that they never wait behind busy workers. Heartbeats gather
+for a moment, since a turn for each would keep a core of the login node busy.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+
+from pilot.protocol import wire
+from pilot.protocol.listener import Listener
+from pilot.server.io.clock import Clock
+
+_LONGEST_INTAKE = 0.01  # seconds per queue and turn, which bounds every reply's delay
+_MOST_QUEUED = 20_000
+
+
+class Inbox:
+    def __init__(self, listener: Listener, clock: Clock) -> None:
+        self.due = math.inf  # when a turn should take them
+        self._listener = listener
+        self._clock = clock
+        self._workers_lag = False
+        self._of_clients: deque[tuple[bytes, bytes]] = deque()
+        self._of_workers: deque[tuple[bytes, bytes]] = deque()
+
+    def fill(self, heartbeats_due: float) -> None:
+        for _ in range(_MOST_QUEUED - len(self._of_clients) - len(self._of_workers)):
+            if not (message := self._listener.receive()):
+                return
+            is_link = wire.is_link(message[1])
+            (self._of_workers if is_link else self._of_clients).append(message)
+            is_heartbeat = is_link and wire.ends_empty(message[1])
+            self.due = min(self.due, heartbeats_due if is_heartbeat else 0.0)
+
+    def take(self) -> Iterator[tuple[bytes, bytes, float]]:
+        """One turn's worth: each route and frame, with the time."""
+        queues = [frames for frames in (self._of_clients, self._of_workers) if frames]
+        if self._workers_lag:  # a turn to themselves gets clients their replies sooner
+            del queues[1:]
+        has_served_workers = any(frames is self._of_workers for frames in queues)
+        for frames in queues:
+            began = now = self._clock.now()
+            while frames and now - began < _LONGEST_INTAKE:
+                yield *frames.popleft(), now
+                now = self._clock.now()
+        self._workers_lag = has_served_workers and bool(self._of_workers)
+        self.due = 0.0 if self._of_clients or self._of_workers else math.inf

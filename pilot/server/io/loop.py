@@ -1,0 +1,109 @@
+"""The server's loop: it feeds the machine from the socket, the errands and the folder."""
+
+import contextlib
+import math
+import os
+import time
+from typing import Any
+
+import zmq
+
+from pilot.protocol import wire
+from pilot.protocol.listener import Listener
+from pilot.protocol.messages import Farewell
+from pilot.protocol.schema import Malformed, read
+from pilot.server.api.handlers import FetchLogs, Relay
+from pilot.server.io.clock import Clock
+from pilot.server.io.effect_runner import Errands
+from pilot.server.io.inbox import Inbox
+from pilot.server.io.log import log
+from pilot.server.io.ownership import Ownership
+from pilot.server.machine import TICK, ServerMachine
+
+_HEARTBEAT_DELAY = 1 / 240  # of worker_timeout
+_FAREWELL_INTERVAL = 30.0
+
+
+class Shell:
+    def __init__(
+        self,
+        machine: ServerMachine,
+        listener: Listener,
+        ownership: Ownership,
+        errands: Errands,
+        clock: Clock,
+    ) -> None:
+        self._machine = machine
+        self._listener = listener
+        self._ownership = ownership
+        self._errands = errands
+        self._clock = clock
+        self._last_check = self._last_farewells = -math.inf
+
+    def run(self) -> bool:
+        """Until the machine is done. False if another server has taken the folder."""
+        machine, clock, bell = self._machine, self._clock, self._errands.bell
+        socket, inbox = self._listener.socket, Inbox(self._listener, clock)
+        sources: list[tuple[Any, int]] = [(socket, zmq.POLLIN), (bell, zmq.POLLIN)]
+        while not machine.is_done:
+            seconds = max(min(machine.next_turn, inbox.due) - clock.now(), 0)
+            ready: dict[Any, int] = dict(zmq.zmq_poll(sources, math.ceil(seconds * 1000)))
+            now = clock.now()
+            if socket in ready:
+                inbox.fill(
+                    heartbeats_due=now + machine.state.links.worker_timeout * _HEARTBEAT_DELAY
+                )
+            if bell in ready:
+                self._take_answers(now)
+            elif now < min(machine.next_turn, inbox.due):
+                continue
+            for route, data, now in inbox.take():
+                machine.received(route, data, now)
+            farewells = self._read_farewells(now)
+            if not self._end_turn():
+                return False
+            for path in () if machine.trouble else farewells:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+        return True
+
+    def _take_answers(self, now: float) -> None:
+        for effect, result in self._errands.done():
+            if isinstance(effect, FetchLogs | Relay):
+                self._listener.send(effect.route, result)
+            else:
+                self._machine.answered(effect, result, now)
+
+    def _end_turn(self) -> bool:
+        turn = self._machine.end_turn(self._clock.now())
+        now = self._clock.now()
+        if turn.has_written or turn.effects or now - self._last_check >= TICK:
+            self._last_check = now
+            if self._ownership.is_superseded():
+                return False
+        for route, frame in turn.frames:
+            if not self._listener.send(route, frame):
+                self._machine.audience.drop(route)
+        for effect in turn.effects:
+            self._errands.begin(effect)
+        return True
+
+    def _read_farewells(self, now: float) -> list[str]:
+        interval = TICK if self._machine.misses_workers else _FAREWELL_INTERVAL
+        if now - self._last_farewells < interval or self._machine.trouble:
+            return []
+        self._last_farewells, folder, taken = now, self._ownership.folder.farewells, []
+        names: list[str] = []
+        with contextlib.suppress(OSError):
+            names = [name for name in os.listdir(folder) if not name.startswith(".")]
+        for path in (f"{folder}/{name}" for name in names):
+            try:
+                with open(path, "rb") as file:
+                    farewell = read(Farewell, wire.unpack(file.read()))
+                    age = max(time.time() - os.fstat(file.fileno()).st_mtime, 0.0)
+                self._machine.farewell(farewell, age, now)
+            except (OSError, Malformed) as error:
+                log(f"Cannot read the results that a worker left in {path}: {error}.")
+            else:
+                taken.append(path)
+        return taken

@@ -1,0 +1,1 @@
+"""Accepts jobs, finds them, and takes them from submission to their end."""

@@ -1,0 +1,119 @@
+"""Finds jobs and templates, whether they are in memory or only on disk."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from weakref import WeakValueDictionary
+
+from pilot.model.errors import Refused
+from pilot.model.job import Template
+from pilot.server.entities.job import Job, SharedTemplate, Task
+from pilot.server.store.reader import Archive, StoredJob
+from pilot.server.store.writer import Journal
+
+_BATCH = 2000
+
+
+class Catalog:
+    def __init__(self, journal: Journal, archive: Archive) -> None:
+        self.unended: dict[int, Job] = {}
+        self.last_job: int = archive.meta("last_job", 0)
+        self._last_template: int = archive.meta("last_template", 0)
+        self._journal = journal
+        self._archive = archive
+        self._templates: WeakValueDictionary[int, SharedTemplate] = WeakValueDictionary()
+
+    def share(self, template: Template) -> SharedTemplate:
+        body = self._journal.pack(template)
+        digest = hashlib.blake2b(body, digest_size=20).digest()
+        number = self._archive.template_with(digest)
+        if number is None:
+            number = self._last_template = self._last_template + 1
+            self._journal.put_meta("last_template", number)
+            self._journal.put_template(number, digest, body)
+        return self._templates.setdefault(number, SharedTemplate(number, template))
+
+    def load(self, stored: StoredJob) -> Job:
+        template = self._templates.get(stored.template)
+        if template is None:
+            template = SharedTemplate(stored.template, self._archive.template(stored.template))
+            self._templates[template.id] = template
+        job = Job(stored.id, template, stored.record)
+        if stored.progress:
+            job.restore(stored.progress)
+        return job
+
+    def find(self, job: int) -> Job | None:
+        return self.unended.get(job) or next(self.between(job, job), None)
+
+    def between(self, first: int, last: int) -> Iterator[Job]:
+        last = min(last, self.last_job)
+        while first <= last:
+            if job := self.unended.get(first):
+                yield job
+                first += 1
+                continue
+            rows = self._archive.jobs(first, last, _BATCH)
+            jobs = [self.unended.get(row.id) or self.load(row) for row in rows]
+            yield from jobs
+            first = rows[-1].id + 1 if len(rows) == _BATCH else last + 1
+
+    def one(self, selector: str) -> Job:
+        ((first, last),) = self.spans([selector]) or [(1, 0)]
+        found = self.between(first, last)
+        job = next(found, None)
+        if job is None:
+            raise Refused(f"There is no job in '{selector}'. See `pq jobs`.")
+        if next(found, None):
+            raise Refused(f"'{selector}' names several jobs, and this takes one.")
+        return job
+
+    def select(self, selectors: Sequence[str], start: int = 0) -> Iterator[Job]:
+        """In order of id, from `start` on. Bad selectors are refused before any is yielded."""
+        spans = self.spans(selectors)
+        return (job for first, last in spans for job in self.between(max(first, start), last))
+
+    def select_unended(self, selectors: Sequence[str], start: int = 0) -> Iterator[Job]:
+        chosen: list[int] = []
+        for first, last in self.spans(selectors):
+            ids = range(max(first, start), last + 1)
+            chosen += ids if len(ids) < len(self.unended) else [n for n in self.unended if n in ids]
+        return filter(None, map(self.unended.get, sorted(chosen)))
+
+    def spans(self, selectors: Sequence[str]) -> list[tuple[int, int]]:
+        """First and last ids: ascending, and apart."""
+        merged: list[tuple[int, int]] = []
+        for first, last in sorted(map(self._span, selectors)):
+            if merged and first <= merged[-1][1] + 1:
+                merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+            elif first <= last:
+                merged.append((first, last))
+        return merged
+
+    def entry(self, task: Task) -> str | bytes | None:
+        job = task.job
+        if job.record.entries is None:
+            return None
+        first, entries = job.chunk
+        if not 0 <= task.position - first < len(entries):
+            first, entries = job.chunk = self._archive.entries(job.id, task.position)
+        return entries[task.position - first]
+
+    def _span(self, selector: str) -> tuple[int, int]:
+        word = selector.strip().lower()
+        if word == "all":
+            return 1, self.last_job
+        if word == "last":
+            if (last := self._archive.last_job()) is None:
+                raise Refused("There are no jobs yet. Submit one with `pq submit`.")
+            return last, last
+        found = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", word, re.ASCII)
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise Refused(
+                f"'{selector}' is not a job. Give an id, a range such as 3-7, last or all."
+            )
+        first = int(found[1])
+        if found[2] is None and self.find(first) is None:
+            fate = "has been forgotten" if 0 < first <= self.last_job else "does not exist"
+            raise Refused(f"Job {first} {fate}. See `pq jobs`.")
+        return first, int(found[2] or first)

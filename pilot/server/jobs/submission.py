@@ -1,0 +1,208 @@
+"""Checks submissions and takes them in: all of one, or nothing."""
+
+import hashlib
+from collections.abc import Sequence
+
+from pilot.model import limits
+from pilot.model.errors import Refused
+from pilot.model.job import JobSpec, Template
+from pilot.model.matching import Request
+from pilot.model.ranges import check_spans
+from pilot.model.units import PARTS, format_size
+from pilot.protocol.calls import Submitted
+from pilot.server.entities.job import Job
+from pilot.server.jobs.lifecycle import Ledger
+from pilot.server.jobs.lookup import Catalog
+from pilot.server.queueing.backlog import Backlog
+from pilot.server.queueing.routing import Router
+from pilot.server.store.event_log import Events
+from pilot.server.store.reader import Archive
+from pilot.server.store.records import JobRecord
+from pilot.server.store.writer import Journal
+
+_NEXT_STEP = "\nAsk for less, or add a queue that fits and run `pq alloc load`."
+
+
+class Intake:
+    def __init__(
+        self,
+        journal: Journal,
+        archive: Archive,
+        catalog: Catalog,
+        ledger: Ledger,
+        backlog: Backlog,
+        router: Router,
+        events: Events,
+    ) -> None:
+        self._journal = journal
+        self._archive = archive
+        self._catalog = catalog
+        self._ledger = ledger
+        self._backlog = backlog
+        self._router = router
+        self._events = events
+
+    def submit(
+        self, nonce: str, templates: Sequence[Template], specs: Sequence[JobSpec], now: float
+    ) -> Submitted:
+        if (earlier := self._archive.submission(nonce)) is not None:
+            return {"jobs": earlier, "notes": ()}
+        for template in templates:
+            check_template(template)
+        ids, new, keys = self._examine(templates, specs, now)
+        shared = {n: self._catalog.share(templates[n]) for n in sorted({s[0] for _, s in new})}
+        if new:
+            self._catalog.last_job = new[-1][0]
+            self._journal.put_meta("last_job", new[-1][0])
+        tasks = 0
+        for job_id, (template_index, command, name, array, entries, after, any_, key, _) in new:
+            count = None if entries is None else len(entries)
+            record = JobRecord(command, name, array, count, after, any_, key, now)
+            job = Job(job_id, shared[template_index], record)
+            self._journal.put_job(job_id, job.template.id, record)
+            if entries:
+                self._journal.put_entries(job_id, 0, entries)
+            tasks += job.count
+            self._events.add((now, "job_submitted", job_id, name, job.count))
+            self._ledger.open(job, now)
+        self._ledger.count_tasks("all", tasks)
+        for key, (job_id, digest) in keys.items():
+            self._journal.put_key(key, job_id, digest)
+        self._journal.put_submission(nonce, ids)
+        return {"jobs": ids, "notes": self._notes(ids, bool(new))}
+
+    def extend(self, job_id: int, first: int, calls: Sequence[bytes]) -> None:
+        job = self._catalog.one(str(job_id))
+        if job.template.value.interpreter is None or not 0 <= first <= job.count:
+            raise Refused(f"Job {job_id} cannot take function calls from number {first} on.")
+        calls = calls[job.count - first :]
+        if not calls:
+            return
+        _check_entries(calls, job.template.value)
+        if job.ended is not None:
+            self._ledger.reopen(job)
+        self._backlog.remove(job)
+        self._journal.put_entries(job.id, job.count, calls)
+        if not job.fresh:
+            job.chunk = (job.count, calls)
+        job.count += len(calls)
+        self._ledger.count_tasks("all", len(calls))
+        self._ledger.changed[job.id] = job
+        if not job.blockers:
+            self._backlog.add_job(job)
+
+    def check_runnable(self, request: Request, now: float, subject: str) -> None:
+        if reason := self._router.unknown_name(request) or self._router.unrunnable(request, now):
+            step = _NEXT_STEP if "\n" in reason else ""  # the reasons of one line name their own
+            raise Refused(f"{subject}: {reason}{step}")
+
+    def _examine(
+        self, templates: Sequence[Template], specs: Sequence[JobSpec], now: float
+    ) -> tuple[list[int], list[tuple[int, JobSpec]], dict[str, tuple[int, bytes]]]:
+        """Each spec's job id, the new jobs with their dependencies as ids, and the new keys."""
+        ids: list[int] = []
+        new: list[tuple[int, JobSpec]] = []
+        keys: dict[str, tuple[int, bytes]] = {}
+        runnable: set[int] = set()
+        next_id = self._catalog.last_job + 1
+        for spec in specs:
+            if not 0 <= spec.template < len(templates):
+                raise Refused("A job names a template that the submission does not have.")
+            template = templates[spec.template]
+            _check_spec(spec, template)
+            if spec.after or spec.after_any:
+                after, after_any = self._ids(spec.after, ids), self._ids(spec.after_any, ids)
+                spec = spec._replace(after=after, after_any=after_any)
+            if spec.key is not None:
+                digest = self._digest(template, spec)
+                if known := keys.get(spec.key) or self._archive.keyed(spec.key):
+                    if known[1] != digest:
+                        raise Refused(
+                            f"The key '{spec.key}' belongs to job {known[0]}, which has another "
+                            f"command, folder or options. Use a new key, or `pq forget {known[0]}`."
+                        )
+                    ids.append(known[0])
+                    continue
+                keys[spec.key] = next_id, digest
+            if spec.check and spec.template not in runnable:
+                which = f"Job {len(ids) + 1} of the {len(specs)}" if len(specs) > 1 else "The job"
+                self.check_runnable(template.request, now, f"{which} is refused")
+                runnable.add(spec.template)
+            ids.append(next_id)
+            new.append((next_id, spec))
+            next_id += 1
+        return ids, new, keys
+
+    def _ids(self, references: Sequence[int], earlier: Sequence[int]) -> tuple[int, ...]:
+        for reference in references:
+            if reference >= 0:
+                self._catalog.spans([str(reference)])
+            elif -reference > len(earlier):
+                raise Refused("A job can come only after jobs that precede it in the submission.")
+        return tuple(sorted({n if n >= 0 else earlier[-n - 1] for n in references}))
+
+    def _digest(self, template: Template, spec: JobSpec) -> bytes:
+        """Without the captured environment, which differs from one login to the next.
+
+        Defaults are left out, so that digests in the store survive new options.
+        """
+        parts = (template.request, template._replace(environment=b""), spec._replace(check=True))
+        chosen = [
+            (name, value)
+            for part in parts
+            for name, value in part._asdict().items()
+            if name not in ("request", "template") and value != part._field_defaults.get(name)
+        ]
+        return hashlib.blake2b(self._journal.pack(chosen), digest_size=20).digest()
+
+    def _notes(self, ids: Sequence[int], is_new: bool) -> list[str]:
+        if len(ids) != 1:
+            return []
+        if not is_new:
+            return [f"The key belongs to job {ids[0]} already, so nothing new was submitted."]
+        if self._router.waits_for_workers() and not self._router.has_workers:
+            return [f"Job {ids[0]} waits for a worker. Start one with `pq worker start`."]
+        return []
+
+
+def check_template(template: Template) -> None:
+    """pq's own clients never send what this refuses."""
+    request = template.request
+    positive = (
+        *(request.nodes, request.cpus, request.time, request.min_time),
+        *(template.ranks_per_node, template.max_parallel, template.max_per_node),
+    )
+    others = (request.gpus, request.mem, request.signal_lead, template.retries)
+    if (
+        any(value is not None and value <= 0 for value in positive)
+        or any(value < 0 for value in (*others, template.max_restarts))
+        or any(amount < 0 for _, amount in request.resources)
+        or len(dict(request.resources)) < len(request.resources)
+        or (request.gpus > PARTS and request.gpus % PARTS)
+        or not template.cwd.startswith("/")
+        or len(template.environment) > limits.ENVIRONMENT_BYTES
+    ):
+        raise Refused("The job's options are out of range.")
+
+
+def _check_spec(spec: JobSpec, template: Template) -> None:
+    if not spec.command and template.interpreter is None:
+        raise Refused("The command is empty. Give a program to run.")
+    if sum(map(len, spec.command)) > limits.COMMAND_BYTES:
+        raise Refused(f"The command is over the limit of {format_size(limits.COMMAND_BYTES)}.")
+    if len(spec.name) > limits.NAME_CHARACTERS or len(spec.key or "") > limits.NAME_CHARACTERS:
+        raise Refused(f"A name or key is over the limit of {limits.NAME_CHARACTERS} characters.")
+    if spec.array is not None:
+        check_spans(spec.array)
+    if spec.entries is not None or template.interpreter:
+        if spec.array is not None or not spec.entries:
+            raise Refused("The job needs either an array or at least one entry.")
+        _check_entries(spec.entries, template)
+
+
+def _check_entries(entries: Sequence[str | bytes], template: Template) -> None:
+    kind, most = (bytes, limits.CALL_BYTES) if template.interpreter else (str, limits.ENTRY_BYTES)
+    if set(map(type, entries)) != {kind}:
+        raise Refused("The job's entries are of the wrong kind.")
+    if max(map(len, entries)) > most:
+        raise Refused(f"An entry or call is over the limit of {format_size(most)}. Use a file.")

@@ -1,0 +1,1 @@
+"""Decides which waiting task starts on which worker."""

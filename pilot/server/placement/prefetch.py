@@ -1,0 +1,91 @@
+"""Queues short tasks behind running ones, to hide the round trip, and asks for them back."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from pilot.server.entities.run import Slot
+from pilot.server.entities.worker import Worker
+from pilot.server.execution.dispatch import Runs
+from pilot.server.queueing.backlog import TaskClass
+from pilot.server.queueing.eligibility import has_time, may_start
+
+_SHORT = 1.0  # seconds
+_COVERED = 0.03  # how much work a slot holds in reserve, in seconds
+_DEEPEST = 256
+_MOST_PER_CLASS = 65536  # some seconds of the server's own work; more would only wait for it
+
+
+class Prefetcher:
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+
+    def balance(self, idle: Sequence[Worker], woken: Sequence[TaskClass], now: float) -> None:
+        """Call once all that can start has: `idle` workers have room that nothing waiting fits."""
+        runs = self._runs
+        if idle or woken:
+            for task_class in list(runs.prefetching):
+                if not task_class.chains:
+                    del runs.prefetching[task_class]
+                elif any(_outranks(other, task_class) for other in woken):
+                    for slot in task_class.chains:
+                        self._recall(slot, 1)
+                elif not task_class.waiting:
+                    self._share_out(task_class, idle, now)
+        advanced, runs.advanced = runs.advanced, {}
+        for slot in advanced:
+            if slot.runs and slot.task_class.waiting:
+                self._top_up(slot, now)
+
+    def recall_delayed(self, now: float) -> None:
+        """From behind tasks that are not short after all."""
+        for task_class in self._runs.prefetching:
+            for slot in task_class.chains:
+                age = now - (slot.runs[0].started or now)
+                if age > _SHORT or not slot.worker.is_usable:
+                    self._recall(slot, 1)
+
+    def _top_up(self, slot: Slot, now: float) -> None:
+        task_class, worker = slot.task_class, slot.worker
+        pace, lane, reservation = task_class.pace, worker.kind.own, worker.pool.reservation
+        if pace is None or pace > _SHORT or not task_class.may_prefetch or not worker.is_usable:
+            return
+        if reservation and worker in reservation.workers:
+            return
+        if slot.runs[-1].is_revoked or slot.runs[0].is_void or task_class.avoid:
+            return
+        if now - (slot.runs[0].started or now) > _SHORT:
+            return
+        if not has_time(task_class, worker, now + 2 * _SHORT):
+            return
+        slots = len(task_class.slots)
+        fair_share = task_class.waiting // slots + 1
+        depth = min(int(_COVERED / (pace + 1e-6)) + 1, _DEEPEST, _MOST_PER_CLASS // slots)
+        for _ in range(min(depth + 1 - len(slot.runs), fair_share)):
+            if not lane or lane[0][3] is not task_class:
+                return
+            self._runs.prefetch(slot, now)
+
+    def _share_out(self, task_class: TaskClass, idle: Sequence[Worker], now: float) -> None:
+        request = task_class.request
+        openings = sum(
+            worker.room.cpus // request.cpus
+            for worker in dict.fromkeys(idle)
+            if worker.room.fits(request)
+            and may_start(task_class, worker, now)
+            and not (worker.pool.reservation and worker in worker.pool.reservation.workers)
+        )
+        holders = (slot for slot in task_class.chains if not slot.runs[1].is_revoked)
+        for slot in islice(holders, openings):
+            held = sum(not run.is_revoked for run in islice(slot.runs, 1, None))
+            self._recall(slot, 1 + held // 2)
+
+    def _recall(self, slot: Slot, kept: int) -> None:
+        self._runs.revoke(islice(slot.runs, kept, None))
+
+
+def _outranks(woken: TaskClass, prefetched: TaskClass) -> bool:
+    return (
+        woken.waiting > 0
+        and woken.priority > prefetched.priority
+        and not woken.standing.keys().isdisjoint(prefetched.standing)
+    )

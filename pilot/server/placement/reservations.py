@@ -1,0 +1,159 @@
+"""Keeps workers free for a blocked task, so that a stream of smaller ones cannot starve it.
+
+Each pool holds one reservation at most. A wide task (several nodes, or whole ones) gets it even
+behind earlier small tasks of its priority, but then only on workers that run no wide task: so the
+two sorts take turns. Others slip in if their limit ends in time, or if they fit beside it.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import chain
+
+from pilot.server.entities.worker import Pool, Worker
+from pilot.server.execution.dispatch import Runs
+from pilot.server.execution.worker_registry import Fleet
+from pilot.server.queueing.backlog import TaskClass
+from pilot.server.queueing.eligibility import has_time, may_start
+from pilot.server.queueing.routing import Standing
+
+_FEWEST_CANDIDATES = 16
+_MOST_CLASSES_TRIED = 8
+
+
+@dataclass
+class Reservation:
+    task_class: TaskClass
+    workers: dict[Worker, None]  # fewer than its nodes while the allocation is starting
+    start: float  # by the limits of what runs; infinite if any has none
+    is_overtaking: bool
+
+    def yields_to(self, other: TaskClass) -> bool:
+        return other is self.task_class or _claim(other) < _claim(self.task_class)
+
+    def shuts_out(self, other: TaskClass, worker: Worker) -> bool:
+        """Whether nothing can slip in that ranks as low as this."""
+        reserved = self.task_class
+        return (
+            worker in self.workers
+            and (reserved.request.all_cpus or worker.room.cpus <= reserved.request.cpus)
+            and self.start == math.inf
+            and (-other.priority, other.first_job) > (-reserved.priority, reserved.first_job)
+        )
+
+    def admits(self, other: TaskClass, worker: Worker, now: float) -> bool:
+        """`other` must fit the worker now."""
+        if worker not in self.workers or self.yields_to(other):
+            return True
+        limit = other.request.time
+        if limit is not None and now + limit <= self.start < math.inf:
+            return True
+        reserved = self.task_class.request
+        return not reserved.all_cpus and worker.room.leaves_room(other.request, reserved)
+
+
+class Reservations:
+    def __init__(self, fleet: Fleet, runs: Runs) -> None:
+        self.startup_grace = 0.0
+        self._fleet = fleet
+        self._runs = runs
+
+    def drop(self, pool: Pool) -> None:
+        if reservation := pool.reservation:
+            pool.reservation = None
+            reservation.task_class.reserved.remove(pool)
+            self._fleet.freed.update(reservation.workers)
+
+    def renew(self, pool: Pool, now: float) -> None:
+        """Choose its workers afresh."""
+        if reservation := pool.reservation:
+            self.drop(pool)
+            self.claim(pool, reservation.task_class, now, reservation.is_overtaking)
+
+    def claim_for_wide(self, pool: Pool, now: float) -> None:
+        if pool.reservation and pool.reservation.task_class.is_wide:
+            return
+        for kind in pool.kinds:
+            for rank, _, _, task_class in kind.wide[:_MOST_CLASSES_TRIED]:
+                first = kind.own[0]
+                overtakes = not first[3].is_wide
+                if rank > first[0] or self.claim(pool, task_class, now, overtakes):
+                    break
+
+    def claim(self, pool: Pool, task_class: TaskClass, now: float, overtakes: bool = False) -> bool:
+        held = pool.reservation
+        if held and (held.task_class is task_class or not held.yields_to(task_class)):
+            return False
+        nodes = task_class.request.nodes
+        is_starting = bool(pool.allocation and pool.allocation.is_coming(now, self.startup_grace))
+        # A starting allocation may have been bought for this very task.
+        if task_class.headroom <= (0 if is_starting else len(task_class.reserved)):
+            return False
+        if len(pool.workers) < nodes and not is_starting:
+            return False
+        chosen = self._choose(pool, task_class, now, overtakes)
+        if not chosen or (len(chosen) < nodes and not is_starting):
+            return False
+        self.drop(pool)
+        start = max(chosen.values()) if len(chosen) == nodes else math.inf
+        pool.reservation = Reservation(task_class, dict.fromkeys(chosen), start, overtakes)
+        task_class.reserved.add(pool)
+        for worker in chosen:
+            for slot in worker.slots.values():
+                if len(slot.runs) > 1:
+                    self._runs.revoke(list(slot.runs)[1:])
+        return True
+
+    def swap_in(self, worker: Worker, now: float) -> None:
+        """A worker that has become ready replaces a reserved one that is not."""
+        reservation = worker.pool.reservation
+        if not reservation or reservation.is_overtaking or worker in reservation.workers:
+            return
+        task_class = reservation.task_class
+        if worker.room.fits(task_class.request) and may_start(task_class, worker, now):
+            for other in reservation.workers:
+                if not other.room.fits(task_class.request):
+                    del reservation.workers[other]
+                    reservation.workers[worker] = self._fleet.freed[other] = None
+                    return
+
+    def _choose(
+        self, pool: Pool, task_class: TaskClass, now: float, overtakes: bool
+    ) -> dict[Worker, float]:
+        """The workers that will be ready soonest, each with when at the latest."""
+        nodes = task_class.request.nodes
+        found: dict[Worker, tuple[float, float]] = {}
+        for worker in chain(pool.open.values(), pool.workers.values()):
+            if worker in found or task_class.standing.get(worker.kind) is not Standing.OWN:
+                continue
+            if overtakes and any(slot.task_class.is_wide for slot in worker.slots.values()):
+                continue
+            if may_start(task_class, worker, now):
+                ready = _ready_at(worker, task_class, now)
+                if ready == math.inf or has_time(task_class, worker, ready):
+                    # Without limits, what has run longest is the likeliest to run on.
+                    oldest = min((s.runs[0].assigned for s in worker.slots.values()), default=now)
+                    found[worker] = ready, -oldest
+            if len(found) >= max(2 * nodes, _FEWEST_CANDIDATES):
+                break
+        return {worker: found[worker][0] for worker in sorted(found, key=found.__getitem__)[:nodes]}
+
+
+def _claim(task_class: TaskClass) -> tuple[int, bool, int]:
+    return -task_class.priority, not task_class.is_wide, task_class.first_job
+
+
+def _ready_at(worker: Worker, task_class: TaskClass, now: float) -> float:
+    if worker.room.fits(task_class.request):
+        return now
+    ends = [
+        (max((slot.runs[0].started or now) + limit, now), slot)
+        for slot in worker.slots.values()
+        if (limit := slot.task_class.request.time) is not None
+    ]
+    if ends:
+        room = worker.room.copy()
+        for end, slot in sorted(ends, key=lambda each: each[0]):
+            room.adjust(slot.task_class.request, slot.share, 1)
+            if room.fits(task_class.request):
+                return end
+    return math.inf

@@ -1,0 +1,1 @@
+"""Keeps the waiting tasks, and says where each may run."""

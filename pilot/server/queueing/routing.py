@@ -1,0 +1,227 @@
+"""Where a request belongs: its own queues, the workers that may take it, or why there are none."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+from autoalloc.allocation import Route
+from autoalloc.queue import BATCH_BACKENDS, Queue
+from autoalloc.supply import Supply
+from pilot.model.config import Config
+from pilot.model.errors import did_you_mean
+from pilot.model.matching import Offer, Request, mismatches
+from pilot.model.units import counted, format_duration, to_parts
+from pilot.server.entities.worker import Kind, Pool, Traits
+
+NEARLY_ALL = 0.9  # of the time that an allocation has for tasks
+
+
+class Standing(Enum):
+    OWN = "own"
+    GUEST = "guest"  # only in room that the worker's own tasks leave idle
+
+
+class Router:
+    """Call `refresh` after any change to queues, learned sizes or test allocations."""
+
+    def __init__(self, supply: Supply, kinds: dict[Traits, Kind]) -> None:
+        self.config = Config()
+        self.offers: dict[str, Offer] = {}
+        self.has_seen_hand_worker = False
+        self.deadline: float | None = None  # of the user's own batch job, if `local` is that
+        self._supply = supply
+        self._kinds = kinds
+        self._pinned_only: set[str] = set()
+        self._tests: dict[str, Route] = {}
+        self._basis: object = None
+        self._verdicts: dict[Request, str | None] = {}
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._kinds)
+
+    def refresh(self) -> bool:
+        """Whether any route may have changed."""
+        queues = self.config.queues
+        self.forget_verdicts()
+        self.offers = {name: self.offer_of(queue) for name, queue in queues.items()}
+        beside_batch = any(queue.backend in BATCH_BACKENDS for queue in queues.values())
+        superseded = self.config.origin == "machine" and self.has_seen_hand_worker
+        reserved = beside_batch or superseded or self.config.origin == "login"
+        self._pinned_only = {n for n, q in queues.items() if reserved and q.backend == "local"}
+        self._tests = {a.order.id: a.route for a in self._supply.live.values() if a.is_test}
+        before, self._basis = self._basis, (self.config, self.offers, reserved, self._tests)
+        return before != self._basis
+
+    def offer_of(self, queue: Queue) -> Offer:
+        learned = self._supply.account(queue.name)
+        resources = tuple(sorted((name, to_parts(n)) for name, n in queue.resources.items()))
+        return Offer(
+            queue.cpus or learned.cpus,
+            queue.gpus,
+            queue.mem or learned.mem,
+            resources,
+            queue.tags,
+            queue.nodes[-1],
+            queue.task_time,
+        )
+
+    def routes(self, request: Request) -> list[Route]:
+        """The request's own queues with the size to buy, in order of preference."""
+        queues = self.config.queues
+        names = request.allocs or [name for name in queues if name not in self._pinned_only]
+        fitting = [
+            (queues[name], size)
+            for name in dict.fromkeys(names)
+            if name in queues
+            and not mismatches(request, self.offers[name])
+            and (size := queues[name].size_for(request.nodes))
+        ]
+        if not request.allocs:
+            if not request.gpus:
+                fitting = [each for each in fitting if not each[0].gpus] or fitting
+            fewest = min((size for _, size in fitting), default=0)
+            fitting = [each for each in fitting if each[1] == fewest]
+        tests = [self._tests[name] for name in request.allocs if name in self._tests]
+        return [(queue.name, size) for queue, size in fitting] + tests
+
+    def with_min_time(self, request: Request, learned: float) -> Request:
+        """As much of it as the request's own queues can give, so that it stays in them."""
+        queues = self.config.queues
+        times = [queues[name].task_time for name, _ in self.routes(request) if name in queues]
+        if None not in times:
+            learned = min(learned, NEARLY_ALL * max(filter(None, times), default=0) // 10 * 10)
+        return request._replace(min_time=learned) if learned > request.time_needed else request
+
+    def standing(
+        self, request: Request, routes: Sequence[Route], traits: Traits
+    ) -> Standing | None:
+        if mismatches(request, traits.offer):
+            return None
+        pinned_here = any(name in request.allocs for name in traits.names)
+        if traits.route is None:
+            if pinned_here or not (request.allocs or traits.names):
+                return Standing.OWN
+            return Standing.GUEST if traits.backfill and not request.allocs else None
+        name = traits.route[0]
+        is_own_queue = pinned_here or any(route[0] == name for route in routes)
+        if is_own_queue and (request.nodes > traits.next_smaller_size or traits.route in routes):
+            return Standing.OWN
+        queue = self.config.queues.get(name)
+        lends = queue is not None and queue.backfill
+        if pinned_here or not (request.allocs or name in self._pinned_only):
+            return Standing.GUEST if lends else None
+        return None
+
+    def why_not(self, request: Request, name: str) -> str | None:
+        """Why this is not one of the request's own queues; None if it is."""
+        if request.allocs and name not in request.allocs:
+            return "not named by --alloc"
+        if found := mismatches(request, self.offers[name]):
+            return "; ".join(found)
+        if not request.allocs and name in self._pinned_only:
+            return f"takes only tasks pinned with --alloc {name}"
+        routes = self.routes(request)
+        if any(route[0] == name for route in routes):
+            return None
+        if self.config.queues[name].gpus and not self.config.queues[routes[0][0]].gpus:
+            return "fits, but is kept for tasks that need GPUs"
+        return f"fits, but is kept for wider tasks; {routes[0][0]} has smaller allocations"
+
+    def waits_for_workers(self) -> bool:
+        """Whether there is no queue for unpinned work by the user's own choice."""
+        config = self.config
+        return not config.queues or (config.origin == "machine" and self.has_seen_hand_worker)
+
+    def stuck_on(self, routes: Sequence[Route], request: Request, now: float) -> str | None:
+        """`stuck`, but quicker for those who know the request's routes."""
+        return None if routes and self.deadline is None else self.stuck(request, now)
+
+    def stuck(self, request: Request, now: float) -> str | None:
+        """`unrunnable`, remembered until `forget_verdicts`: listings ask it of every job."""
+        if request not in self._verdicts:
+            self._verdicts[request] = self.unrunnable(request, now)
+        return self._verdicts[request]
+
+    def forget_verdicts(self) -> None:
+        self._verdicts.clear()
+
+    def unrunnable(self, request: Request, now: float) -> str | None:
+        """Why no queue and no live worker could ever run the request, if that is so."""
+        routes = self.routes(request)
+        if routes and self.deadline is not None and now + request.time_needed > self.deadline:
+            left = format_duration(max(self.deadline - now, 0))
+            return (
+                f"your batch job has {left} left, and the task needs "
+                f"{format_duration(request.time_needed)}."
+            )
+        if routes or not self.config.queues:
+            return None
+        hand = [kind for kind in self._kinds.values() if kind.traits.route is None]
+        able = [kind for kind in self._kinds.values() if self.standing(request, (), kind.traits)]
+        # Without a queue file workers are started one by one, so a group may yet grow.
+        nodes = request.nodes if self.config.origin == "file" else 1
+        if any(size >= nodes for size in pool_sizes(able, request, now).values()):
+            return None
+        if self.waits_for_workers() and not hand and not request.allocs:
+            return None
+        if self.config.origin == "login" and not hand and not request.allocs:
+            return (
+                "this is a login node, and there is no queue file. Write one with `pq init`, "
+                "start workers by hand, or run right here with `--alloc local`."
+            )
+        reasons = (f"  {name}: {reason}" for name, reason in self._reasons(request, hand, now))
+        return "\n".join(["no queue or live worker can run it.", *reasons])
+
+    def unknown_name(self, request: Request) -> str | None:
+        """A complaint about an `--alloc` name that is probably a slip."""
+        if not request.allocs or not self.config.queues:
+            return None
+        known = [*self.config.queues, *self._tests]
+        known += [name for traits in self._kinds for name in traits.names]
+        for name in request.allocs:
+            if name not in known:
+                return (
+                    f"there is no queue '{name}', and no worker of that name."
+                    f"{did_you_mean(name, known)} The queues are: {', '.join(self.config.queues)}."
+                )
+        return None
+
+    def _reasons(self, request: Request, hand: list[Kind], now: float) -> list[tuple[str, str]]:
+        queues = self.config.queues
+        found = [
+            (name, "no such queue (any more)") for name in request.allocs if name not in queues
+        ]
+        found += [(name, self.why_not(request, name) or "") for name in queues]
+        return found + [(first_label(k), self.why_not_kind(request, k, now)) for k in hand[:8]]
+
+    def why_not_kind(self, request: Request, kind: Kind, now: float) -> str:
+        """For workers started by hand that cannot run the request."""
+        deadlines = [worker.deadline for worker in kind.workers.values()]
+        time = None if None in deadlines else max(d or 0.0 for d in deadlines) - now
+        if found := mismatches(request, kind.traits.offer._replace(nodes=request.nodes, time=time)):
+            return "; ".join(found)
+        if self.standing(request, (), kind.traits):
+            able = max(pool_sizes([kind], request, now).values())
+            return f"in a group with {counted(able, 'such worker')} ({request.nodes} needed)"
+        if request.allocs:
+            return f"not started with --alloc {request.allocs[0]}"
+        return f"takes only tasks pinned to {', '.join(kind.traits.names)}"
+
+
+def pool_sizes(kinds: Sequence[Kind], request: Request, now: float) -> dict[Pool, int]:
+    """How many workers of these kinds, with time enough for the request, each pool has."""
+    sizes: dict[Pool, int] = {}
+    for kind in kinds:
+        for pool, count in kind.pools.items():
+            if request.time_needed:
+                end = now + request.time_needed
+                members = (w for w in pool.workers.values() if w.kind is kind)
+                count = sum(w.deadline is None or w.deadline >= end for w in members)
+            sizes[pool] = sizes.get(pool, 0) + count
+    return sizes
+
+
+def first_label(kind: Kind) -> str:
+    label = next(iter(kind.workers.values())).label
+    others = len(kind.workers) - 1
+    return f"{label} and {counted(others, 'other')} like it" if others else label

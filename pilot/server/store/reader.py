@@ -1,0 +1,148 @@
+"""Reads: what a new server needs, and what has ended and so lives on disk alone."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from autoalloc.allocation import Account, Allocation
+from pilot.model.job import Template
+from pilot.protocol.schema import read
+from pilot.protocol.wire import unpack
+from pilot.server.store import records
+from pilot.server.store.records import JobRecord, Outcome, ProgressRecord, TaskRecord, WorkerRecord
+from pilot.server.store.writer import Journal
+
+_JOBS = "SELECT id, template, jobs.body, progress.body FROM jobs LEFT JOIN progress ON job = id"
+
+
+class StoredJob(NamedTuple):
+    id: int
+    template: int
+    record: JobRecord
+    progress: ProgressRecord | None  # None until something happens to it
+
+
+class Archive:
+    def __init__(self, journal: Journal) -> None:
+        self._query = journal.query
+        self._pack = journal.pack
+
+    def meta(self, key: str, default: Any) -> Any:
+        row = self._query("SELECT body FROM meta WHERE key = ?", key).fetchone()
+        return unpack(row[0]) if row else default
+
+    def template(self, template: int) -> Template:
+        (body,) = self._query("SELECT body FROM templates WHERE id = ?", template).fetchone()
+        return read(Template, unpack(body))
+
+    def template_with(self, digest: bytes) -> int | None:
+        return self._number("SELECT id FROM templates WHERE digest = ?", digest)
+
+    def unended_jobs(self) -> Iterator[StoredJob]:
+        return self._jobs("INDEXED BY unended_jobs", "state IS NULL ORDER BY id")
+
+    def jobs(self, first: int, last: int, most: int = -1) -> list[StoredJob]:
+        return list(self._jobs("", "id BETWEEN ? AND ? ORDER BY id LIMIT ?", first, last, most))
+
+    def latest_ended_jobs(self, most: int) -> list[StoredJob]:
+        return list(self._jobs("", "state IS NOT NULL ORDER BY id DESC LIMIT ?", most))
+
+    def last_job(self) -> int | None:
+        return self._number("SELECT max(id) FROM jobs")
+
+    def entries(self, job: int, position: int) -> tuple[int, Sequence[str | bytes]]:
+        """The chunk that holds this position, and where it starts."""
+        first, body = self._query(
+            "SELECT first, body FROM entries WHERE job = ? AND first <= ?"
+            " ORDER BY first DESC LIMIT 1",
+            *(job, position),
+        ).fetchone()
+        return first, unpack(body)
+
+    def tasks(self) -> list[tuple[int, int, TaskRecord]]:
+        rows = self._query("SELECT job, task, body FROM tasks")
+        return [(job, task, TaskRecord(*unpack(body))) for job, task, body in rows]
+
+    def outcomes(self, job: int, first: int, last: int) -> dict[int, Outcome]:
+        return self._outcomes("job = ? AND task BETWEEN ? AND ?", job, first, last)
+
+    def outcomes_in(self, job: int, state: str, most: int = -1) -> dict[int, Outcome]:
+        return self._outcomes("job = ? AND state = ? ORDER BY task LIMIT ?", job, state, most)
+
+    def result(self, job: int, task: int) -> tuple[Outcome, bytes | None] | None:
+        row = self._query(
+            "SELECT body, coalesce(outcomes.value, large_values.value) FROM outcomes"
+            " LEFT JOIN large_values USING (job, task) WHERE job = ? AND task = ?",
+            *(job, task),
+        ).fetchone()
+        return row and (Outcome(*unpack(row[0])), row[1])
+
+    def keyed(self, key: str) -> tuple[int, bytes] | None:
+        """The job with this key, and the digest of what was asked for."""
+        row: tuple[int, bytes] | None = self._query(
+            "SELECT job, digest FROM keys WHERE key = ?", self._pack(key)
+        ).fetchone()
+        return row
+
+    def submission(self, nonce: str) -> Sequence[int] | None:
+        statement = "SELECT body FROM submissions WHERE nonce = ?"
+        row = self._query(statement, self._pack(nonce)).fetchone()
+        return unpack(row[0]) if row else None
+
+    def workers(self, live: bool) -> list[tuple[int, WorkerRecord]]:
+        rows = self._query(f"SELECT id, body FROM workers WHERE {'' if live else 'NOT'} live")
+        return [(worker, read(WorkerRecord, unpack(body))) for worker, body in rows]
+
+    def worker_with(self, uid: str) -> tuple[int, WorkerRecord] | None:
+        row = self._query("SELECT id, body FROM workers WHERE uid = ?", self._pack(uid)).fetchone()
+        return row and (row[0], read(WorkerRecord, unpack(row[1])))
+
+    def worker(self, worker: int) -> WorkerRecord:
+        (body,) = self._query("SELECT body FROM workers WHERE id = ?", worker).fetchone()
+        return read(WorkerRecord, unpack(body))
+
+    def last_worker(self) -> int:
+        return self._number("SELECT max(id) FROM workers") or 0
+
+    def allocations(self, live: bool, most: int = -1) -> list[Allocation]:
+        """The latest, oldest first."""
+        statement = "SELECT body FROM allocations WHERE live = ? ORDER BY submitted DESC LIMIT ?"
+        rows = self._query(statement, live, most)
+        found = [records.read_allocation(unpack(body)) for (body,) in rows]
+        return sorted(found, key=lambda each: (each.submitted, each.order.number))
+
+    def allocation_with(self, token: str) -> Allocation | None:
+        row = self._query("SELECT body FROM allocations WHERE token = ?", token).fetchone()
+        return records.read_allocation(unpack(row[0])) if row else None
+
+    def accounts(self) -> list[Account]:
+        rows = self._query("SELECT body FROM accounts")
+        return [records.read_account(unpack(body)) for (body,) in rows]
+
+    def last_event(self) -> int:
+        return self._number("SELECT max(last) FROM events") or 0
+
+    def events(self, after: int, most: int) -> tuple[list[tuple[Any, ...]], int]:
+        """About `most` events, and the number of the last of them."""
+        found: list[tuple[Any, ...]] = []
+        rows = self._query("SELECT last, body FROM events WHERE last > ? ORDER BY last", after)
+        for last, body in rows:
+            found += unpack(body)[after - last :]
+            after = last
+            if len(found) >= most:
+                break
+        rows.close()
+        return found, after
+
+    def _jobs(self, index: str, condition: str, *values: object) -> Iterator[StoredJob]:
+        statement = _JOBS.replace("FROM jobs", f"FROM jobs {index}") + f" WHERE {condition}"
+        for job, template, body, progress in self._query(statement, *values).fetchall():
+            record = JobRecord(*unpack(body))
+            yield StoredJob(job, template, record, progress and ProgressRecord(*unpack(progress)))
+
+    def _outcomes(self, condition: str, *values: object) -> dict[int, Outcome]:
+        rows = self._query(f"SELECT task, body FROM outcomes WHERE {condition}", *values)
+        return {task: Outcome(*unpack(body)) for task, body in rows}
+
+    def _number(self, statement: str, *values: object) -> int | None:
+        row = self._query(statement, *values).fetchone()
+        return row[0] if row else None

@@ -1,0 +1,1 @@
+"""Decides when to buy allocations, and accounts for their use."""

@@ -1,0 +1,136 @@
+"""Joins the allocator to the rest of the server: when to plan, and what follows from it."""
+
+from autoalloc.allocation import RUNNING, Account, Allocation
+from autoalloc.allocator import Allocator
+from autoalloc.supply import Settings
+from pilot.model.config import Config
+from pilot.server.execution.worker_registry import Fleet
+from pilot.server.queueing.backlog import Backlog
+from pilot.server.queueing.routing import Router
+from pilot.server.store.event_log import Events
+from pilot.server.store.writer import Journal
+from pilot.server.supply.demand import Demand
+from pilot.server.supply.usage import used_by_now
+
+_GATHER = 0.2  # seconds between plans, in which a burst of submissions adds up
+_CLASSES_PER_SECOND = 5000  # so that planning for very many leaves time for all else
+_SAVE_USAGE = 30.0
+_SHORTEST_STARTUP_GRACE = 60.0
+
+
+class Buyer:
+    def __init__(
+        self,
+        journal: Journal,
+        allocator: Allocator,
+        router: Router,
+        backlog: Backlog,
+        fleet: Fleet,
+        events: Events,
+    ) -> None:
+        self.is_closed = False
+        self.next_plan: float | None = None
+        self._journal = journal
+        self._allocator = allocator
+        self._supply = allocator.supply
+        self._router = router
+        self._backlog = backlog
+        self._fleet = fleet
+        self._events = events
+        self._announced: dict[Allocation | Account, str] = {}
+        self._last_plan = self._rests_until = self._usage_saved = 0.0
+
+    def note_restored(self) -> None:
+        for known in self._supply.live, self._supply.accounts:
+            self._announced.update((each, _state_of(each)) for each in known.values())
+
+    def configure(self, config: Config, now: float) -> None:
+        server = config.server
+        grace = max(5 * server.worker_timeout, _SHORTEST_STARTUP_GRACE)
+        settings = Settings(server.max_allocations, server.poll_interval, grace)
+        self._allocator.configure(config.queues, settings, now)
+        self._router.config = config
+        self.refresh_routes()
+
+    def refresh_routes(self) -> None:
+        router = self._router
+        router.has_seen_hand_worker |= any(traits.route is None for traits in self._fleet.kinds)
+        if router.config.origin != "allocation":
+            router.deadline = None
+        elif ends := [w.deadline for w in self._fleet.workers.values() if w.deadline]:
+            router.deadline = max(ends)
+        if router.refresh():
+            self._backlog.reroute()
+
+    def tick(self, now: float) -> None:
+        self.next_plan = now
+        is_due = now - self._usage_saved >= _SAVE_USAGE
+        for allocation in self._supply.live.values():
+            if allocation.state == RUNNING and allocation.joined:
+                pool = self._fleet.pools.get(allocation)
+                allocation.usage.sample(now, used_by_now(allocation, pool, now)[0])
+                if is_due:
+                    self._allocator.changed[allocation] = None
+        if is_due:
+            self._usage_saved = now
+
+    def plan_if_due(self, now: float) -> None:
+        """Call once all that can start has."""
+        if self._backlog.has_grown and self.next_plan is None and self._supply.queues:
+            self.next_plan = max(now, self._last_plan + _GATHER)
+        if self.next_plan is None or now < self.next_plan:
+            return
+        self.next_plan, self._last_plan, self._backlog.has_grown = None, now, False
+        if not self.is_closed and now >= self._rests_until:
+            self._rests_until = now + len(self._backlog.classes) // _CLASSES_PER_SECOND
+            self._allocator.buy_for(Demand(self._backlog, self._router), now, self._on_hold())
+        self._allocator.tick(now)
+
+    def settle(self, now: float) -> None:
+        """Act on what the allocator has decided in this turn."""
+        allocator = self._allocator
+        if not allocator.changed:
+            return
+        for allocation in allocator.dismissed:
+            why = f"its allocation {allocation.order.id} was given up: {allocation.reason}"
+            for worker in self._fleet.in_allocation(allocation):
+                self._fleet.stop(worker, why)
+        if allocator.dismissed:
+            allocator.dismissed.clear()
+            self.refresh_routes()
+            self.next_plan = self.next_plan or now + _GATHER
+        for each in allocator.changed:
+            if isinstance(each, Account):
+                self._journal.put_account(each)
+            else:
+                self._journal.put_allocation(each)
+            self._announce(each, now)
+        allocator.changed.clear()
+
+    def _announce(self, each: Allocation | Account, now: float) -> None:
+        state = _state_of(each)
+        if isinstance(each, Account):
+            if state != self._announced.get(each, "active"):
+                self._events.add((now, "queue_changed", each.name, state, each.paused))
+        elif state != self._announced.get(each, None if each.is_live else state):
+            event = (each.order.id, state, each.batch_id, each.reason)
+            self._events.add((now, "allocation_changed", *event))
+        if isinstance(each, Account) or each.is_live:
+            self._announced[each] = state
+        else:
+            self._announced.pop(each, None)
+
+    def _on_hold(self) -> set[str]:
+        """Queues whose workers are still on their way back to this new server."""
+        return {
+            allocation.queue.name
+            for pool in self._fleet.pools.values()
+            if (allocation := pool.allocation) and allocation.is_live
+            if any(w.route is None and not w.is_suspect for w in pool.workers.values())
+        }
+
+
+def _state_of(each: Allocation | Account) -> str:
+    if isinstance(each, Account):
+        return "paused" if each.paused else "active"
+    return each.shown_state
