@@ -31,8 +31,10 @@ def command(*example_lines: str, **settings: Any) -> Callable[[Callable[..., Any
 class LazyGroup(click.Group):
     """Imports only the command that runs, since engines call `pq` in loops."""
 
-    def __init__(self, name: str, members: Mapping[str, str], **settings: Any) -> None:
-        """`members` maps each name to `MODULE:ATTRIBUTE` in this package."""
+    def __init__(
+        self, name: str, members: Mapping[str, str | click.Command], **settings: Any
+    ) -> None:
+        """`members` maps each name to a command, or to its `MODULE:ATTRIBUTE` in `commands`."""
         super().__init__(name, **settings)
         self.members = members
 
@@ -45,10 +47,13 @@ class LazyGroup(click.Group):
         return list(self.members)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.members:
-            return None
-        module, attribute = self.members[cmd_name].split(":")
-        found: click.Command = getattr(importlib.import_module(f"pilot.cli.{module}"), attribute)
+        member = self.members.get(cmd_name)
+        if not isinstance(member, str):
+            return member
+        module, attribute = member.split(":")
+        found: click.Command = getattr(
+            importlib.import_module(f"pilot.cli.commands.{module}"), attribute
+        )
         return found
 
     def resolve_command(

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from pilot.cli.calls import absence_note
-from pilot.cli.display import note
-from pilot.cli.progress import ProgressBar
+from pilot.cli.connection import absence_note
+from pilot.cli.render.progress import ProgressBar
+from pilot.cli.render.terminal import note
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import STATES
 from pilot.protocol.calls import Progress

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from pilot.cli.base import EXIT_INTERRUPTED, EXIT_NO_SERVER, EXIT_REFUSED, LazyGroup, examples
-from pilot.cli.display import complain, drop_output, note
+from pilot.cli.render.terminal import complain, drop_output, note
 from pilot.model.errors import PilotError, ServerUnavailable
 from pilot.version import __version__
 
@@ -20,7 +20,7 @@ alloc = LazyGroup(
         "list": "alloc:list_queues",
         "pause": "alloc:pause",
         "resume": "alloc:resume",
-        "test": "alloc_trial:test",
+        "test": "alloc_test:test",
         "logs": "alloc:logs",
         "cancel": "alloc:cancel",
     },
@@ -30,7 +30,7 @@ alloc = LazyGroup(
 
 worker = LazyGroup(
     "worker",
-    {"start": "worker_start:start", "list": "workers:list_workers", "stop": "workers:stop"},
+    {"start": "worker_start:start", "list": "worker:list_workers", "stop": "worker:stop"},
     help="Workers, the processes that run tasks.",
     epilog=examples("pq worker start --cpus 4", "pq worker list"),
 )
@@ -56,16 +56,16 @@ pq = LazyGroup(
         "submit": "submit:submit",
         "run": "run:run",
         "wait": "wait:wait",
-        "jobs": "listings:jobs",
-        "tasks": "listings:tasks",
+        "jobs": "jobs:jobs",
+        "tasks": "jobs:tasks",
         "logs": "logs:logs",
         "why": "why:why",
-        **{name: f"control:{name}" for name in ("cancel", "retry", "modify", "forget")},
+        **{name: f"job_edits:{name}" for name in ("cancel", "retry", "modify", "forget")},
         **{name: f"{name}:{name}" for name in ("status", "top", "report", "events")},
         "init": "init:init",
-        "alloc": "main:alloc",
-        "worker": "main:worker",
-        "server": "main:server",
+        "alloc": alloc,
+        "worker": worker,
+        "server": server,
         "completion": "completion:completion",
     },
     help="Run many jobs in few Slurm or PBS allocations, which pq buys and releases for you.",

@@ -18,23 +18,23 @@ from pilot.protocol.access import Access, find_server, is_loopback, parse_access
 from pilot.protocol.connection import Connection, dial
 from pilot.protocol.folder import Folder, write_private
 from pilot.protocol.messages import Farewell, Profile
-from pilot.worker.agents import Agents
-from pilot.worker.cores import CorePool, thread_ids
-from pilot.worker.environment import Environments, Surroundings
-from pilot.worker.family import Supervisor
-from pilot.worker.grant import SLURM, Grant, ask_end, read_grant
-from pilot.worker.guard import interruptible, run_guarded
-from pilot.worker.log import log
-from pilot.worker.loop import Loop
+from pilot.worker.environment.setup_diff import Changes, find_changes, parse_environment
+from pilot.worker.environment.variables import Environments, Surroundings
+from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.log import log
+from pilot.worker.io.peers import Peers
 from pilot.worker.machine import WorkerMachine
-from pilot.worker.offer import Supply, detect_supply
-from pilot.worker.options import Options
-from pilot.worker.outputs import Outputs
-from pilot.worker.peers import Peers
-from pilot.worker.scratch import make_scratch, remove_scratch
-from pilot.worker.setup import Changes, find_changes, parse_environment
-from pilot.worker.shell import Shell
-from pilot.worker.site import Site
+from pilot.worker.node.batch_job import SLURM, Grant, ask_end, read_grant
+from pilot.worker.node.cores import CorePool, thread_ids
+from pilot.worker.node.detect import Supply, detect_supply
+from pilot.worker.node.options import Options
+from pilot.worker.node.scratch import make_scratch, remove_scratch
+from pilot.worker.process.supervisor import Supervisor
+from pilot.worker.process.watchdog import interruptible, run_guarded
+from pilot.worker.runtime import Shell
+from pilot.worker.task.agent_server import Agents
+from pilot.worker.task.output_files import Outputs
+from pilot.worker.task.services import Site
 
 _FIRST_PATIENCE = 20.0
 _EXIT_REFUSED, _EXIT_NO_SERVER = 2, 3

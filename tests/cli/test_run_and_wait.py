@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from pilot.cli.progress import Estimate
+from pilot.cli.render.progress import Estimate
 from tests.cli.helpers import Terminal, gated, until_counts, without_escapes
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 
 from pilot import Client
-from pilot.cli.table import width_of
+from pilot.cli.render.table import width_of
 from tests.cli.helpers import HOSTILE, Terminal, gated, without_escapes
 from tests.support import until
 

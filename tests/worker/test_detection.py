@@ -6,10 +6,10 @@ from pilot.hardware import cpus, gpus
 from pilot.hardware.cpus import Core
 from pilot.hardware.gpus import AMD, NVIDIA, Gpus
 from pilot.model.errors import Refused
-from pilot.worker.cores import CorePool, thread_ids
-from pilot.worker.grant import Grant, parse_pbs_end, read_grant
-from pilot.worker.offer import choose_cpus, choose_gpus
-from pilot.worker.options import Options
+from pilot.worker.node.batch_job import Grant, parse_pbs_end, read_grant
+from pilot.worker.node.cores import CorePool, thread_ids
+from pilot.worker.node.detect import choose_cpus, choose_gpus
+from pilot.worker.node.options import Options
 
 HIP = "HIP_VISIBLE_DEVICES"
 WHOLE = "GPU 0: NVIDIA A100 (UUID: GPU-aa)\nGPU 1: NVIDIA A100 (UUID: GPU-bb)\n"

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from pilot.worker import launchers
-from pilot.worker.environment import carried_over, encoded
-from pilot.worker.layout import Part
-from pilot.worker.setup import apply_changes, find_changes
+from pilot.worker.environment import mpi_variables
+from pilot.worker.environment.hostfiles import Part
+from pilot.worker.environment.setup_diff import apply_changes, find_changes
+from pilot.worker.environment.variables import carried_over, encoded
 
 HOST = socket.gethostname()
 
@@ -108,19 +108,19 @@ def test_batch_variables_describe_the_task_alone():
         **{"SLURM_NTASKS_PER_NODE": None, "SLURM_CPUS_PER_TASK": "4", "SLURM_JOB_GPUS": "0,1"},
         **{"SLURM_NODEID": "1", "SLURM_MEM_PER_NODE": "1024"},
     }
-    assert picked(launchers.for_slurm(parts, 1, 1 << 30, "/work"), expected) == expected
+    assert picked(mpi_variables.for_slurm(parts, 1, 1 << 30, "/work"), expected) == expected
     expected = {"PBS_NODEFILE": "/hosts", "PBS_NP": "5", "NCPUS": "4", "PBS_O_WORKDIR": "/work"}
-    assert picked(launchers.for_pbs(parts, 2, "/hosts", "/work"), expected) == expected
+    assert picked(mpi_variables.for_pbs(parts, 2, "/hosts", "/work"), expected) == expected
 
 
 def test_a_node_s_cpus_reach_srun_as_ranges():
-    line = launchers.srun_share("a", "GPUS", ("0",), (0, 64, 1, 65, 7), "/sign")
+    line = mpi_variables.srun_share("a", "GPUS", ("0",), (0, 64, 1, 65, 7), "/sign")
     assert line == "a|GPUS=0|0-1,7-7,64-65|/sign"
 
 
 def test_a_rank_gets_its_own_gpus_back_after_intel_mpi_has_overwritten_them():
     parts = [Part("a", 1, ("0",), 1), Part("b", 1, ("3",), 1)]
-    common = launchers.for_mpi(parts, "/hosts", "/agent", True) | {"NOTE": "kept"}
+    common = mpi_variables.for_mpi(parts, "/hosts", "/agent", True) | {"NOTE": "kept"}
     first = encoded(common | {"CUDA_VISIBLE_DEVICES": "0", "TMPDIR": "/a"})
     second = encoded(common | {"CUDA_VISIBLE_DEVICES": "3", "TMPDIR": "/it's b"})
     tool = common["I_MPI_GTOOL"].removesuffix(":all")

@@ -9,7 +9,7 @@ from pilot.server.store.records import JobRecord, ProgressRecord
 
 if TYPE_CHECKING:
     from pilot.server.entities.run import Run
-    from pilot.server.queueing.backlog import TaskClass
+    from pilot.server.entities.task_class import TaskClass
 
 _NONE_SKIPPED: frozenset[int] = frozenset()
 

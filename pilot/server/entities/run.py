@@ -10,7 +10,7 @@ from pilot.server.entities.job import Task
 from pilot.server.entities.worker import Worker
 
 if TYPE_CHECKING:
-    from pilot.server.queueing.backlog import TaskClass
+    from pilot.server.entities.task_class import TaskClass
 
 
 class Slot:

@@ -10,9 +10,9 @@ from pilot.server.entities.capacity import Room
 from pilot.server.store.records import WorkerRecord
 
 if TYPE_CHECKING:
+    from pilot.server.entities.reservation import Reservation
     from pilot.server.entities.run import Run, Slot
-    from pilot.server.placement.reservations import Reservation
-    from pilot.server.queueing.backlog import TaskClass
+    from pilot.server.entities.task_class import TaskClass
 
 _ANY_NUMBER = 2**62  # of nodes: workers can join a group by hand at any time
 

@@ -6,13 +6,13 @@ from autoalloc.allocator import Allocator
 from pilot.protocol import messages as m
 from pilot.server.entities.job import Task
 from pilot.server.entities.run import Run, Slot
+from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.outcomes import Outcomes, joint_report
 from pilot.server.execution.worker_registry import Fleet
 from pilot.server.jobs.lifecycle import Ledger, queue_name
 from pilot.server.jobs.lookup import Catalog
-from pilot.server.queueing.backlog import Backlog, TaskClass
-from pilot.server.queueing.routing import Standing
+from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import Events
 
 _WORTH_SAVING = 10.0  # seconds of use; less is saved with the next change to its allocation

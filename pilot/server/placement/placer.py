@@ -2,12 +2,13 @@
 
 from itertools import chain
 
+from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Kind, Lane, Pool, Worker
 from pilot.server.execution.dispatch import Runs
 from pilot.server.execution.worker_registry import Fleet
 from pilot.server.placement.prefetch import Prefetcher
 from pilot.server.placement.reservations import Reservations
-from pilot.server.queueing.backlog import Backlog, TaskClass
+from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.eligibility import may_start
 
 

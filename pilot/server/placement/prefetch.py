@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import islice
 
 from pilot.server.entities.run import Slot
+from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.dispatch import Runs
-from pilot.server.queueing.backlog import TaskClass
 from pilot.server.queueing.eligibility import has_time, may_start
 
 _SHORT = 1.0  # seconds

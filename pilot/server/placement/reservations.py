@@ -6,49 +6,17 @@ two sorts take turns. Others slip in if their limit ends in time, or if they fit
 """
 
 import math
-from dataclasses import dataclass
 from itertools import chain
 
+from pilot.server.entities.reservation import Reservation
+from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import Pool, Worker
 from pilot.server.execution.dispatch import Runs
 from pilot.server.execution.worker_registry import Fleet
-from pilot.server.queueing.backlog import TaskClass
 from pilot.server.queueing.eligibility import has_time, may_start
-from pilot.server.queueing.routing import Standing
 
 _FEWEST_CANDIDATES = 16
 _MOST_CLASSES_TRIED = 8
-
-
-@dataclass
-class Reservation:
-    task_class: TaskClass
-    workers: dict[Worker, None]  # fewer than its nodes while the allocation is starting
-    start: float  # by the limits of what runs; infinite if any has none
-    is_overtaking: bool
-
-    def yields_to(self, other: TaskClass) -> bool:
-        return other is self.task_class or _claim(other) < _claim(self.task_class)
-
-    def shuts_out(self, other: TaskClass, worker: Worker) -> bool:
-        """Whether nothing can slip in that ranks as low as this."""
-        reserved = self.task_class
-        return (
-            worker in self.workers
-            and (reserved.request.all_cpus or worker.room.cpus <= reserved.request.cpus)
-            and self.start == math.inf
-            and (-other.priority, other.first_job) > (-reserved.priority, reserved.first_job)
-        )
-
-    def admits(self, other: TaskClass, worker: Worker, now: float) -> bool:
-        """`other` must fit the worker now."""
-        if worker not in self.workers or self.yields_to(other):
-            return True
-        limit = other.request.time
-        if limit is not None and now + limit <= self.start < math.inf:
-            return True
-        reserved = self.task_class.request
-        return not reserved.all_cpus and worker.room.leaves_room(other.request, reserved)
 
 
 class Reservations:
@@ -136,10 +104,6 @@ class Reservations:
             if len(found) >= max(2 * nodes, _FEWEST_CANDIDATES):
                 break
         return {worker: found[worker][0] for worker in sorted(found, key=found.__getitem__)[:nodes]}
-
-
-def _claim(task_class: TaskClass) -> tuple[int, bool, int]:
-    return -task_class.priority, not task_class.is_wide, task_class.first_job
 
 
 def _ready_at(worker: Worker, task_class: TaskClass, now: float) -> float:

@@ -1,8 +1,7 @@
 """Whether a class may start on a worker, apart from free room and reservations."""
 
+from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import Worker
-from pilot.server.queueing.backlog import TaskClass
-from pilot.server.queueing.routing import Standing
 
 _TRAVEL = 0.1  # for the assignment to arrive
 _LONGEST_DRAIN = 60.0

@@ -1,7 +1,6 @@
 """Where a request belongs: its own queues, the workers that may take it, or why there are none."""
 
 from collections.abc import Sequence
-from enum import Enum
 
 from autoalloc.allocation import Route
 from autoalloc.queue import BATCH_BACKENDS, Queue
@@ -10,14 +9,10 @@ from pilot.model.config import Config
 from pilot.model.errors import did_you_mean
 from pilot.model.matching import Offer, Request, mismatches
 from pilot.model.units import counted, format_duration, to_parts
+from pilot.server.entities.task_class import Standing
 from pilot.server.entities.worker import Kind, Pool, Traits
 
 NEARLY_ALL = 0.9  # of the time that an allocation has for tasks
-
-
-class Standing(Enum):
-    OWN = "own"
-    GUEST = "guest"  # only in room that the worker's own tasks leave idle
 
 
 class Router:

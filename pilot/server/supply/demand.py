@@ -9,7 +9,8 @@ from autoalloc.queue import Queue
 from pilot.model.matching import Offer, Request, mismatches
 from pilot.model.units import PARTS
 from pilot.server.entities.capacity import Room
-from pilot.server.queueing.backlog import Backlog, TaskClass
+from pilot.server.entities.task_class import TaskClass
+from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.eligibility import has_time
 from pilot.server.queueing.routing import Router
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from pilot.model.job import Template
 from pilot.protocol import messages as m
-from pilot.worker.attempt import Attempt
-from pilot.worker.calls.line import Line, runner_command
-from pilot.worker.resident import Resident
-from pilot.worker.site import Site
+from pilot.worker.calls.runner_socket import Line, runner_command
+from pilot.worker.calls.warm_process import Resident
+from pilot.worker.task.first_node import Attempt
+from pilot.worker.task.services import Site
 
 
 class WarmProcess:

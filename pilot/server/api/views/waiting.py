@@ -10,10 +10,10 @@ from pilot.model.units import counted, format_duration
 from pilot.protocol.calls import Explanation
 from pilot.server.api.views.jobs import waits_for
 from pilot.server.entities.job import Job, Task
+from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import Pool, Worker
-from pilot.server.queueing.backlog import TaskClass
 from pilot.server.queueing.eligibility import has_time, may_start
-from pilot.server.queueing.routing import Standing, first_label, pool_sizes
+from pilot.server.queueing.routing import first_label, pool_sizes
 from pilot.server.state import State
 
 _MOST_NAMED = 5

@@ -1,0 +1,131 @@
+"""`pq run`."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TextIO
+
+from pilot.cli.base import EXIT_FAILED, EXIT_INTERRUPTED, command
+from pilot.cli.commands.submit import prepared, send
+from pilot.cli.commands.wait import report_failures
+from pilot.cli.connection import connect, outlasting
+from pilot.cli.follow import Follower
+from pilot.cli.interrupts import interrupts_held
+from pilot.cli.job_options import JobCommand, given
+from pilot.cli.render.rows import signal_name
+from pilot.cli.render.terminal import drop_output, is_terminal, note
+from pilot.model.errors import ServerUnavailable
+from pilot.model.job import FAILED, FINISHED
+from pilot.output.reader import Reader
+from pilot.protocol.calls import OutputView, Progress, TaskView
+
+if TYPE_CHECKING:
+    from pilot.client.channel import Channel
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
+
+
+@command(
+    "pq run -- hostname",
+    "pq run --alloc gpu --nodes 2 -- mpirun ./app",
+    "pq run --array 1-100 -- ./simulate {task}",
+    cls=JobCommand,
+)
+def run(words: tuple[str, ...], **values: Any) -> None:
+    """Submit, stream the output, and exit with the task's code.
+
+    An array exits with 0 or 1. Ctrl-C cancels the job. The options are those of submit.
+    """
+    channel, job = connect(), None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        submission = prepared(channel, words, given(values))
+        channel.connect(start=True)
+        with interrupts_held():  # or a job could be left behind whose id nobody knows
+            job = send(submission)
+        sys.exit(_see_through(channel, job))
+    except KeyboardInterrupt:
+        if job is not None:
+            _cancel(channel, job)
+        sys.exit(EXIT_INTERRUPTED)
+
+
+def _see_through(channel: "Channel", job: int) -> int:
+    call = outlasting(channel)
+    view = call("output", str(job))
+    streams = _Streams(channel.call, view)
+    with Follower(connect()) as follower:
+        follower.watch.add([job])
+        pause = _FIRST_PAUSE
+        while follower.watch.unended:
+            follower.step(pause)
+            with contextlib.suppress(ServerUnavailable):  # the follower says so
+                pause = _FIRST_PAUSE if streams.copy(follower.bar.clear) else pause
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+            if streams.at_line_start:
+                follower.draw()
+    streams.call = call
+    streams.copy(lambda: None)
+    return _exit_code(call, view, follower.jobs[job])
+
+
+class _Streams:
+    """Copies a job's output to ours."""
+
+    def __init__(self, call: Callable[..., Any], view: OutputView) -> None:
+        self.call = call
+        self.at_line_start = True  # or else a progress bar would overwrite the line
+        self._readers = {sys.stdout: Reader(self._call, view)}
+        if view["stderr"] is None or view["stderr"] != view["stdout"]:
+            self._readers[sys.stderr] = Reader(self._call, view, stderr=True)
+
+    def _call(self, *arguments: object) -> Any:
+        return self.call(*arguments)
+
+    def copy(self, make_room: Callable[[], None]) -> bool:
+        """Whether there was anything new."""
+        found = False
+        for stream, reader in list(self._readers.items()):
+            for chunk in reader.read():
+                found = True
+                if is_terminal(stream):
+                    make_room()
+                    self.at_line_start = chunk.endswith(b"\n")
+                if not self._write(stream, chunk):
+                    break
+        return found
+
+    def _write(self, stream: TextIO, chunk: bytes) -> bool:
+        try:
+            stream.buffer.write(chunk)
+            stream.buffer.flush()
+        except BrokenPipeError:  # the reader has seen enough, but the exit code still matters
+            drop_output(stream)
+            del self._readers[stream]
+        return stream in self._readers
+
+
+def _exit_code(call: Callable[..., Any], view: OutputView, job: Progress) -> int:
+    if job.state == FINISHED:
+        return 0
+    if view["array"] or job.state != FAILED:
+        report_failures([job])
+        return EXIT_FAILED
+    task: TaskView = call("tasks", str(job.job), None, (), 0)["rows"][0]
+    if task["reason"] != "exit" or task["signal"]:
+        cause = signal_name(task["signal"]) if task["reason"] == "exit" and task["signal"] else None
+        said = task["message"]
+        detail = f" {said[0].upper()}{said[1:].rstrip('.')}." if said else ""
+        note(f"Job {job.job} failed ({cause or task['reason']}).{detail} See `pq why {job.job}`.")
+    return task["exit_code"] or EXIT_FAILED
+
+
+def _cancel(channel: "Channel", job: int) -> None:
+    channel.close()  # it may have been interrupted in the middle of a call
+    try:
+        channel.call("cancel", [(str(job), None)])
+    except ServerUnavailable as error:
+        note(f"Job {job} is not canceled. {error} Then run `pq cancel {job}`.")
+    else:
+        note(f"Canceled job {job}.")

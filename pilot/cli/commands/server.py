@@ -1,0 +1,138 @@
+"""The `pq server` commands."""
+
+import os
+import time
+
+import click
+
+from pilot.cli.base import command, json_option
+from pilot.cli.connection import connect
+from pilot.cli.render.terminal import local_time, note, print_json, say, with_iso_times
+from pilot.client.channel import Channel, restarting
+from pilot.client.launch import start_server
+from pilot.model.errors import Refused, ServerUnavailable
+from pilot.protocol.access import find_server, is_loopback
+from pilot.protocol.calls import ServerInfo
+from pilot.protocol.claims import standing_claim
+from pilot.protocol.folder import Folder
+from pilot.protocol.startup import Options
+
+_LONGEST_STOP = 150.0
+_LOOK_INTERVAL = 0.02
+
+
+@command("pq server start", "pq server start --config queues.yaml --port 7700")
+@click.option("--config", metavar="FILE", type=click.Path(), help="The queue file; remembered.")
+@click.option("--foreground", is_flag=True, help="Stay in this process.")
+@click.option("--host", metavar="ADDRESS", help="The one address to listen on.  [default: all]")
+@click.option("--port", metavar="N", type=click.IntRange(1, 65535), help="[default: a free one]")
+@click.option("--takeover", is_flag=True, help="Replace a server that does not answer.")
+def start(
+    config: str | None, foreground: bool, host: str | None, port: int | None, takeover: bool
+) -> None:
+    """Start the server, which runs on past logout."""
+    if config == "" or host == "":
+        raise Refused(f"--{'host' if host == '' else 'config'} is empty. Give a value.")
+    options = Options(config and os.path.abspath(config), host, port, takeover)
+    channel = connect()
+    if foreground:
+        from pilot.server.main import serve
+
+        if serve(channel.folder, options, lambda: note("The server is listening.")):
+            return
+    elif start_server(channel.folder, options):
+        note(f"Started the server {_place(channel.connect())}.")
+        return
+    note(f"A server is already running {_place(channel.connect())}.")
+    if config:
+        note(f"Its queues are unchanged: `pq alloc load {config}` applies that file.")
+    if host or port:
+        note("To move it to another address, stop it first.")
+
+
+def _place(server: ServerInfo) -> str:
+    return f"on {server['host']} (pid {server['pid']})"
+
+
+@command("pq server status", "pq server status --json")
+@json_option
+def status(as_json: bool) -> None:
+    """Say where the server runs; exit 3 without one."""
+    server = connect().connect()
+    if as_json:
+        shown = {key: value for key, value in server.items() if key not in ("epoch", "dropped")}
+        print_json(with_iso_times(shown))
+    else:
+        since = local_time(server["started"])
+        say(f"pq {server['version']} {_place(server)}, port {server['port']}, since {since}")
+
+
+@command("pq server stop", "pq server stop --force")
+@click.option("--force", is_flag=True, help="Also if tasks are running; they will run again.")
+def stop(force: bool) -> None:
+    """End the server, its workers and its allocations.
+
+    Unfinished jobs are kept for the next start.
+    """
+    channel = connect()
+    server = channel.connect()
+    channel.call("stop", force)
+    _await_exit(channel, server)
+    note("Stopped the server.")
+
+
+@command("pq server restart")
+def restart() -> None:
+    """Replace the server, disturbing no task."""
+    channel = connect()
+    server = channel.connect()
+    options = _same_address(channel.folder, server)
+    _check_queue_file(channel.folder)
+    with restarting(channel.folder):
+        channel.call("leave")
+        _await_exit(channel, server)
+        start_server(channel.folder, options)
+    note(f"Restarted the server {_place(channel.connect())}.")
+
+
+def _check_queue_file(folder: Folder) -> None:
+    """The next server would refuse a bad one only after this one has left."""
+    from pilot.queuefile.source import load_config
+
+    try:
+        load_config(folder)
+    except Refused as error:
+        raise Refused(f"{error} The server runs on as it was.") from None
+
+
+def _same_address(folder: Folder, server: ServerInfo) -> Options:
+    """A server that was told to listen on one address must not come back on all of them."""
+    addresses = find_server(folder).addresses
+    if server["host"] != os.uname().nodename:
+        return Options()
+    return Options(host=addresses[0] if len(addresses) == 1 else None, port=server["port"])
+
+
+def _await_exit(channel: Channel, server: ServerInfo) -> None:
+    channel.close()
+    deadline = time.monotonic() + _LONGEST_STOP
+    while (claim := standing_claim(channel.folder)) and claim.epoch == server["epoch"]:
+        if time.monotonic() > deadline:
+            raise ServerUnavailable(
+                f"The server {_place(server)} has not ended yet. See {channel.folder.log}."
+            )
+        time.sleep(_LOOK_INTERVAL)
+
+
+@command("(umask 077; pq server access > access.json)")
+def access() -> None:
+    """Print the file that a worker without the shared folder needs.
+
+    Keep it secret: whoever has it can run commands as you.
+    """
+    channel = connect()
+    channel.connect()
+    found = find_server(channel.folder)
+    print(found.to_text(), end="")
+    if all(map(is_loopback, found.addresses)):
+        note("The server listens on loopback alone, so only this host can reach it.")

@@ -1,0 +1,61 @@
+"""`pq worker list` and `pq worker stop`."""
+
+import re
+
+import click
+
+from pilot.cli.base import command, json_option
+from pilot.cli.connection import connect
+from pilot.cli.render.rows import brief_duration, one_line
+from pilot.cli.render.table import print_table, state_cell
+from pilot.cli.render.terminal import note, print_json_rows
+from pilot.model.errors import Refused
+from pilot.model.units import counted, format_size
+from pilot.protocol.calls import WorkerView
+
+_HEADERS = (
+    *(">WORKER", "HOST", "STATE", "ALLOC"),
+    *(">TASKS", ">CPUS", ">GPUS", ">MEM", ">LEFT", "NOTE"),
+)
+
+
+@command("pq worker list", "pq worker list --all --json", name="list")
+@click.option("--all", "everything", is_flag=True, help="Include the lost and the stopped.")
+@json_option
+def list_workers(everything: bool, as_json: bool) -> None:
+    """List workers, with what is in use of what they offer."""
+    workers = connect().call("workers", everything)
+    if as_json:
+        print_json_rows(workers)
+    else:
+        print_table(_HEADERS, map(_row, workers))
+
+
+def _row(worker: WorkerView) -> list[object]:
+    offers = [*worker["tags"], *(f"{name}={n:g}" for name, n in worker["resources"].items())]
+    return [
+        worker["id"],
+        worker["host"],
+        state_cell(worker["state"]),
+        worker["allocation"] or ",".join(worker["allocs"]),
+        worker["tasks"],
+        f"{worker['cpus_used']}/{worker['cpus']}",
+        f"{worker['gpus_used']:g}/{worker['gpus']}" if worker["gpus"] else None,
+        format_size(worker["mem"]),
+        None if worker["time_left"] is None else brief_duration(max(worker["time_left"], 0)),
+        one_line(worker["reason"]) or " ".join(offers) or None,
+    ]
+
+
+@command("pq worker stop 3 4", "pq worker stop all")
+@click.argument("words", metavar="ID...", nargs=-1, required=True)
+def stop(words: tuple[str, ...]) -> None:
+    """Stop workers; their tasks run again elsewhere.
+
+    ID is a worker's id, or all.
+    """
+    for word in words:
+        if not re.fullmatch(r"\d{1,18}|all", word, re.ASCII):
+            raise Refused(f"'{word}' is not a worker. Give an id from `pq worker list`, or all.")
+    ids = None if "all" in words else tuple(map(int, words))
+    note(f"Stopping {counted(connect().call('stop_workers', ids), 'worker')}.")

@@ -1,0 +1,1 @@
+"""Turns the server's answers into text, tables, screens and HTML."""

@@ -1,0 +1,105 @@
+"""The one screen that `pq status` prints and `pq top` keeps fresh."""
+
+import time
+from collections.abc import Sequence
+
+from pilot.cli.render.bars import use_bar
+from pilot.cli.render.rows import (
+    allocation_note,
+    brief_duration,
+    counts_line,
+    first_line,
+    job_headers,
+    job_row,
+    one_line,
+)
+from pilot.cli.render.table import BOLD, DIM, RED, Line, Styled, cropped, state_cell, table_lines
+from pilot.cli.render.terminal import printable
+from pilot.protocol.calls import QueueView, Status
+
+_MOST_WARNINGS = 4
+_QUEUE_HEADERS = ("QUEUE", "STATE", "BACKEND", ">RUNNING", ">PENDING", ">NODES", "NOTE")
+_TABLE_FRAME = 2  # a blank line and the headers
+
+
+def overview(status: Status, height: int, width: int | None) -> list[Line]:
+    """`width` is a terminal's; without one, nothing is cut and no bar is drawn."""
+    lines = _summary(status, bars=width is not None)
+    warnings = _warnings(status["warnings"], width)
+    room = height - len(lines) - len(warnings)
+    jobs_want = _TABLE_FRAME + len(status["recent"])
+    lines += _queues(status["queues"], max(room // 2, room - jobs_want), width)
+    lines += _jobs(status, height - len(lines) - len(warnings), width)
+    lines += warnings
+    return lines if width is None else [cropped(line, width) for line in lines]
+
+
+def _summary(status: Status, bars: bool) -> list[Line]:
+    server, workers = status["server"], status["workers"]
+    up = brief_duration(max(time.time() - server["started"], 1))
+    capacity = [Styled(f"{workers['count']:,.0f}" if workers["count"] else "none")]
+    for label, kind in (("CPUs", "cpus"), ("GPUs", "gpus")):
+        if total := workers[kind]:
+            used = workers[f"{kind}_used"]
+            capacity.append(Styled(f"   {label} "))
+            capacity += [*use_bar(used, total, 12), Styled(" ")] if bars else []
+            capacity.append(Styled(f"{round(used, 2):g}/{total:g}"))
+    rows = {
+        "Server": [Styled(printable(f"pq {server['version']} on {server['host']}, up {up}"))],
+        "Jobs": counts_line(status["jobs"]),
+        "Tasks": counts_line(status["tasks"]),
+        "Workers": capacity,
+    }
+    return [[Styled(label.ljust(9), BOLD), *line] for label, line in rows.items()]
+
+
+def _queues(queues: Sequence[QueueView], room: int, width: int | None) -> list[Line]:
+    if not queues:
+        return []
+    shown = list(queues)
+    if len(shown) > room - _TABLE_FRAME:
+        shown.sort(key=lambda queue: (queue["state"] != "paused", not queue["allocations"]))
+        del shown[max(room - _TABLE_FRAME - 1, 1) :]
+    table = table_lines(_QUEUE_HEADERS, map(_queue_row, shown), width)
+    return [[], *table, *_more(len(queues) - len(shown), "pq alloc list")]
+
+
+def _queue_row(queue: QueueView) -> list[object]:
+    running = [a for a in queue["allocations"] if a["started"] is not None]
+    pending = [a for a in queue["allocations"] if a["started"] is None]
+    return [
+        queue["name"],
+        state_cell(queue["state"]),
+        queue["backend"],
+        len(running) or None,
+        len(pending) or None,
+        sum(allocation["nodes"] for allocation in running) or None,
+        first_line(queue["reason"]) or next(filter(None, map(allocation_note, pending)), None),
+    ]
+
+
+def _jobs(status: Status, room: int, width: int | None) -> list[Line]:
+    total, shown = sum(status["jobs"].values()), status["recent"]
+    if not shown:
+        return [[], [Styled("No jobs yet. Try `pq submit -- hostname`.", DIM)]]
+    if total > min(len(shown), room - _TABLE_FRAME):
+        shown = shown[: max(room - _TABLE_FRAME - 1, 1)]
+    bars = width is not None and width >= 80
+    table = table_lines(job_headers(bars), (job_row(job, bars) for job in shown), width)
+    return [[], *table, *_more(total - len(shown), "pq jobs")]
+
+
+def _more(count: int, command: str) -> list[Line]:
+    return [[Styled(f"and {count:,} more: see `{command}`", DIM)]] if count > 0 else []
+
+
+def _warnings(warnings: Sequence[str], width: int | None) -> list[Line]:
+    """Wrapped rather than cut, since each ends with the next step."""
+    import textwrap
+
+    lines: list[Line] = [[]] if warnings else []
+    for warning in warnings[:_MOST_WARNINGS]:
+        text = printable(one_line(warning) or "")
+        pieces = textwrap.wrap(text, max(width - 2, 20), max_lines=3) if width else [text]
+        lines += [[Styled("  " if n else "! ", RED), Styled(p)] for n, p in enumerate(pieces)]
+    return lines + _more(len(warnings) - _MOST_WARNINGS, "pq status --json")

@@ -1,0 +1,109 @@
+"""The server's views as the cells of tables."""
+
+import signal
+import time
+from collections.abc import Mapping
+
+from pilot.cli.render.bars import task_bar
+from pilot.cli.render.table import RED, Line, Styled, state_cell
+from pilot.model.job import ENDED_STATES, FAILED, RUNNING, STATES
+from pilot.model.units import format_duration
+from pilot.protocol.calls import AllocationView, JobView, TaskView
+
+_BAR_WIDTH = 14
+_PROGRESS = 3  # the bar's column
+
+
+def brief_duration(seconds: float) -> str:
+    """To two units, such as `2h30m`."""
+    step = 3600 if seconds >= 86400 else 60 if seconds >= 3600 else 1 if seconds >= 1 else 0.1
+    return format_duration(round(seconds / step) * step)
+
+
+def elapsed(started: float | None, ended: float | None) -> str | None:
+    return None if started is None else brief_duration(max((ended or time.time()) - started, 0))
+
+
+def first_line(text: str | None) -> str | None:
+    """Of a queue's reason, which may go on with the end of a log."""
+    return one_line(text and text.strip().partition("\n")[0])
+
+
+def one_line(text: str | None) -> str | None:
+    return " ".join(text.split()) if text else None
+
+
+def counts_line(counts: Mapping[str, int]) -> Line:
+    """Such as `3 running, 12 finished`."""
+    line: Line = []
+    for state in STATES:
+        if counts.get(state):
+            line += [Styled(f"{counts[state]:,} "), state_cell(state), Styled(", ")]
+    return line[:-1] or [Styled("none")]
+
+
+def job_headers(bars: bool) -> list[str]:
+    headers = [">JOB", "NAME", "STATE", ">ENDED", "ALLOC", ">TIME", "NOTE"]
+    if bars:
+        headers.insert(_PROGRESS, "PROGRESS")
+    return headers
+
+
+def job_row(job: JobView, bars: bool) -> list[object]:
+    tasks = job["tasks"]
+    row: list[object] = [
+        job["id"],
+        job["name"],
+        state_cell(job["state"]),
+        f"{sum(tasks[state] for state in ENDED_STATES)}/{sum(tasks.values())}",
+        ",".join(job["alloc"]),
+        elapsed(job["started"], job["ended"]),
+        _job_note(job),
+    ]
+    if bars:
+        row.insert(_PROGRESS, task_bar(tasks, _BAR_WIDTH))
+    return row
+
+
+def _job_note(job: JobView) -> object:
+    if job["stuck"]:
+        return Styled(f"cannot run: see `pq why {job['id']}`", RED)
+    if parents := job["waits_for"]:
+        more = f" and {len(parents) - 1:,} more" if len(parents) > 1 else ""
+        return f"after job {parents[0]}{more}"
+    if sum(job["tasks"].values()) == 1:
+        return job["reason"]
+    counts = [f"{job['tasks'][s]:,} {s}" for s in (RUNNING, FAILED) if job["tasks"][s]]
+    return ", ".join(counts) or job["reason"]
+
+
+TASK_HEADERS = ("TASK", "STATE", ">EXIT", ">ATTEMPT", "ALLOC", "NODES", ">TIME", "REASON")
+
+
+def task_row(task: TaskView) -> list[object]:
+    reason = ": ".join(filter(None, (task["reason"], one_line(task["message"]))))
+    return [
+        f"{task['job']}.{task['task']}",
+        state_cell(task["state"]),
+        signal_name(task["signal"]) if task["signal"] else task["exit_code"],
+        task["attempt"] or None,
+        task["alloc"],
+        ",".join(task["nodes"]),
+        elapsed(task["started"], task["ended"]),
+        reason or None,
+    ]
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def allocation_note(allocation: AllocationView) -> str | None:
+    parts = [one_line(allocation["reason"])]
+    if allocation["started"] is None and allocation["ended"] is None:
+        wait = (allocation["estimated_start"] or 0) - time.time()
+        parts.append(f"expected in {brief_duration(wait)}" if wait > 0 else None)
+    return ", ".join(filter(None, parts)) or None

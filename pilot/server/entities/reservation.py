@@ -1,0 +1,42 @@
+"""Workers that are kept free for one blocked task."""
+
+import math
+from dataclasses import dataclass
+
+from pilot.server.entities.task_class import TaskClass
+from pilot.server.entities.worker import Worker
+
+
+@dataclass
+class Reservation:
+    task_class: TaskClass
+    workers: dict[Worker, None]  # fewer than its nodes while the allocation is starting
+    start: float  # by the limits of what runs; infinite if any has none
+    is_overtaking: bool
+
+    def yields_to(self, other: TaskClass) -> bool:
+        return other is self.task_class or _claim(other) < _claim(self.task_class)
+
+    def shuts_out(self, other: TaskClass, worker: Worker) -> bool:
+        """Whether nothing can slip in that ranks as low as this."""
+        reserved = self.task_class
+        return (
+            worker in self.workers
+            and (reserved.request.all_cpus or worker.room.cpus <= reserved.request.cpus)
+            and self.start == math.inf
+            and (-other.priority, other.first_job) > (-reserved.priority, reserved.first_job)
+        )
+
+    def admits(self, other: TaskClass, worker: Worker, now: float) -> bool:
+        """`other` must fit the worker now."""
+        if worker not in self.workers or self.yields_to(other):
+            return True
+        limit = other.request.time
+        if limit is not None and now + limit <= self.start < math.inf:
+            return True
+        reserved = self.task_class.request
+        return not reserved.all_cpus and worker.room.leaves_room(other.request, reserved)
+
+
+def _claim(task_class: TaskClass) -> tuple[int, bool, int]:
+    return -task_class.priority, not task_class.is_wide, task_class.first_job

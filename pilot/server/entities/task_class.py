@@ -1,0 +1,131 @@
+"""A class: waiting tasks with equal requests, which scheduling treats as one."""
+
+from bisect import bisect_left, insort
+from enum import Enum
+from heapq import heappop, heappush
+from typing import TYPE_CHECKING, NamedTuple
+
+from pilot.model.matching import Request
+from pilot.server.entities.job import Job, Task
+from pilot.server.entities.worker import Kind, Lane, Pool
+
+if TYPE_CHECKING:
+    from pilot.server.entities.run import Slot
+
+_KEPT_EMPTY = 300.0  # seconds, for the sake of what is known of a class's pace
+
+
+class Standing(Enum):
+    OWN = "own"
+    GUEST = "guest"  # only in room that the worker's own tasks leave idle
+
+
+class ClassKey(NamedTuple):
+    request: Request
+    priority: int
+    avoid: tuple[int, str] | None
+    limited: Job | None  # the one job of a class with --max-parallel or --max-per-node
+    may_prefetch: bool
+    is_calls: bool
+
+
+class TaskClass:
+    def __init__(self, key: ClassKey, serial: int) -> None:
+        self.request, self.priority, self.avoid, self.limited, self.may_prefetch, _ = key
+        self.is_wide = self.request.nodes > 1 or self.request.all_cpus
+        self.waiting = 0
+        self.since = 0.0  # when it last began to wait, as seen by `Backlog.sweep`
+        self.pace: float | None = None  # a moving mean of durations
+        self.routes: list[tuple[str, int]] = []
+        self.standing: dict[Kind, Standing] = {}
+        self.slots: dict[Slot, None] = {}  # of first nodes
+        self.chains: dict[Slot, None] = {}  # slots with prefetched runs
+        self.reserved: set[Pool] = set()
+        self.first_job = 0
+        self._serial = serial
+        self._lanes: list[Lane] = []
+        self._listed: tuple[int, int, int, TaskClass] | None = None
+        # By job id and position. An entry whose item has left the class is dropped when it is met.
+        self._heap: list[tuple[int, float, int, Job | Task]] = []
+        self._last_used: float | None = None
+
+    @property
+    def headroom(self) -> int:
+        """How many more may start, as far as --max-parallel goes."""
+        job = self.limited
+        if job is None or job.template.value.max_parallel is None:
+            return self.waiting
+        return min(self.waiting, job.template.value.max_parallel - job.active)
+
+    def note_duration(self, seconds: float) -> None:
+        self.pace = seconds if self.pace is None else 0.8 * self.pace + 0.2 * seconds
+
+    def relist(self) -> None:
+        """Keep its place in each lane in step with its first job."""
+        heap = self._heap
+        if not self.waiting:
+            heap.clear()
+        while heap and heap[0][3].task_class is not self:
+            heappop(heap)
+        first_job = heap[0][0] if heap else 0
+        if first_job != self.first_job:
+            self.unlist()
+            self.first_job = first_job
+            if first_job:
+                self._listed = (-self.priority, first_job, self._serial, self)
+                for lane in self._lanes:
+                    insort(lane, self._listed)
+
+    def unlist(self) -> None:
+        if self._listed:
+            for lane in self._lanes:
+                del lane[bisect_left(lane, self._listed)]
+        self._listed, self.first_job = None, 0
+
+    def join(self, kind: Kind, standing: Standing) -> None:
+        self.standing[kind] = standing
+        lanes = [kind.own] if standing is Standing.OWN else [kind.guests]
+        if standing is Standing.OWN and self.is_wide:
+            lanes.append(kind.wide)
+        self._lanes += lanes
+        if self._listed:
+            for lane in lanes:
+                insort(lane, self._listed)
+
+    def leave(self, kind: Kind) -> None:
+        if self.standing.pop(kind, None):
+            gone = (id(kind.own), id(kind.wide), id(kind.guests))
+            self._lanes = [lane for lane in self._lanes if id(lane) not in gone]
+
+    def leave_all(self) -> None:
+        self.unlist()
+        self.standing, self._lanes = {}, []
+        self.relist()
+
+    def push(self, job: int, position: float, serial: int, item: Job | Task) -> None:
+        heappush(self._heap, (job, position, serial, item))
+        if not self.first_job or job < self.first_job:
+            self.relist()
+
+    def take(self) -> Task:
+        item = self._heap[0][3]
+        self.waiting -= 1
+        if isinstance(item, Job):
+            task = item.issue()
+            if item.fresh:
+                return task
+        else:
+            task = item
+        item.task_class = None
+        self.relist()
+        return task
+
+    def cut_short(self) -> list[Task]:
+        """Its tasks with a learned `min_time`, whose class depends on the queues."""
+        items = (entry[3] for entry in self._heap if entry[3].task_class is self)
+        return [item for item in items if isinstance(item, Task) and item.min_time]
+
+    def is_stale(self, now: float) -> bool:
+        if self.waiting or self.slots or self.reserved or self._last_used is None:
+            self._last_used = now
+        return now - self._last_used > _KEPT_EMPTY

@@ -1,0 +1,115 @@
+"""Gives each function call a process, and decides which stay warm.
+
+A process serves one job, and so one interpreter and environment, on one set of GPUs. Two jobs never
+share one, since a module that it has imported may have been edited between them. An idle process
+goes after a while, or sooner if what it holds is wanted.
+"""
+
+import os
+import time
+from collections.abc import Callable
+
+from pilot.model.job import Template
+from pilot.model.units import PARTS
+from pilot.protocol import messages as m
+from pilot.worker.calls.processes import OwnProcess, WarmProcess
+from pilot.worker.process.spawn import LaunchError
+from pilot.worker.task.services import Site
+
+_IDLE_SECONDS = 60.0
+_SPARE_PROCESSES = 4  # beyond one per CPU, for programs that alternate between executors
+
+_Key = tuple[int, int, tuple[str, ...], str | None]
+
+
+def _key(run: m.Run) -> _Key:
+    return run.job, run.cpus, run.gpus, run.alloc
+
+
+class Pool:
+    def __init__(self, site: Site, report: Callable[[m.Ended], None]) -> None:
+        self._site = site
+        self._report = report
+        self._busy: dict[int, WarmProcess | OwnProcess] = {}  # by run
+        self._idle: dict[_Key, list[WarmProcess]] = {}
+        self._most = len(os.sched_getaffinity(0)) + _SPARE_PROCESSES
+
+    def start(self, run: m.Run, template: Template) -> None:
+        try:
+            process = self._take_idle(run) or self._launch(run, template)
+        except (LaunchError, OSError) as error:
+            self._report(m.Ended(run.id, m.LAUNCH, message=str(error)))
+        else:
+            self._busy[run.id] = process
+            process.begin(run)
+
+    def end(self, run: int) -> None:
+        if process := self._busy.get(run):
+            process.end()
+
+    def signal(self, run: int, number: int) -> None:
+        if process := self._busy.get(run):
+            process.signal(number)
+
+    def tick(self, now: float) -> None:
+        self._dismiss(lambda process: now - process.idle_since > _IDLE_SECONDS)
+
+    def make_room(self, run: m.Run, template: Template) -> None:
+        """For a command. The server counts what idle processes hold as free."""
+        if self._idle and (run.gpus or template.request.mem):
+            self._dismiss(lambda process: _compete(process, run, template))
+
+    def close(self) -> None:
+        self._dismiss(lambda _: True)
+        for process in list(self._busy.values()):
+            process.end()
+
+    def _take_idle(self, run: m.Run) -> WarmProcess | None:
+        idle = self._idle.get(_key(run))
+        while idle:
+            if (process := idle.pop()).is_usable:
+                return process
+        return None
+
+    def _launch(self, run: m.Run, template: Template) -> WarmProcess | OwnProcess:
+        # Shares of one GPU may stay side by side, for as long as they fit.
+        holders = [p for p in self._warm() if not set(p.first_run.gpus).isdisjoint(run.gpus)]
+        shares = sum(min(p.request.gpus or PARTS, PARTS) for p in holders)
+        if template.request.mem or shares + (template.request.gpus or PARTS) > PARTS:
+            self.make_room(run, template)
+        idle = sorted(self._idle_processes(), key=lambda process: process.idle_since)
+        surplus = idle[: max(len(idle) + len(self._busy) + 1 - self._most, 0)]
+        self._dismiss(surplus.__contains__)
+        if run.nodes or template.tmpdir:
+            return OwnProcess(self._site, run, template, self._ended)
+        return WarmProcess(self._site, run, template, self._ended, self._forget)
+
+    def _ended(self, ended: m.Ended) -> None:
+        process = self._busy.pop(ended.run)
+        if type(process) is WarmProcess and process.is_usable:
+            process.idle_since = time.monotonic()
+            self._idle.setdefault(_key(process.first_run), []).append(process)
+        self._report(ended)
+
+    def _forget(self, process: WarmProcess) -> None:
+        self._dismiss(lambda other: other is process)
+
+    def _idle_processes(self) -> list[WarmProcess]:
+        return [process for idle in self._idle.values() for process in idle]
+
+    def _warm(self) -> list[WarmProcess]:
+        busy = [process for process in self._busy.values() if isinstance(process, WarmProcess)]
+        return busy + self._idle_processes()
+
+    def _dismiss(self, is_unwanted: Callable[[WarmProcess], bool]) -> None:
+        unwanted = list(filter(is_unwanted, self._idle_processes()))
+        for process in unwanted:
+            self._idle[_key(process.first_run)].remove(process)
+        self._idle = {key: idle for key, idle in self._idle.items() if idle}
+        for process in unwanted:
+            process.end()
+
+
+def _compete(process: WarmProcess, run: m.Run, template: Template) -> bool:
+    same_gpu = not set(process.first_run.gpus).isdisjoint(run.gpus)
+    return same_gpu or bool(process.request.mem and template.request.mem)

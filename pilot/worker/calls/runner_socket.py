@@ -1,0 +1,130 @@
+"""The worker's end of the socket to one runner. It never blocks."""
+
+import json
+import os
+import socket
+import sys
+from collections.abc import Callable
+
+from pilot.model import limits
+from pilot.model.job import Interpreter
+from pilot.protocol import messages as m
+from pilot.worker.calls import runner
+from pilot.worker.io.event_loop import Loop
+
+_READ_BYTES = 1 << 16
+
+
+def runner_command(interpreter: Interpreter) -> tuple[str, ...]:
+    """A node without the submitter's Python tries the worker's, which may be of that version."""
+    found = os.access(interpreter.executable, os.X_OK)
+    python = interpreter.executable if found else sys.executable
+    # Unbuffered, so that output goes to the call that wrote it, and survives a crash.
+    return python, "-u", "-X", "faulthandler", os.path.abspath(runner.__file__)
+
+
+class Line:
+    """Give `far_end` to the process, then call `handed_over`. One call is in flight at a time."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        interpreter: Interpreter,
+        on_answer: Callable[[m.Ended], None],
+        on_hangup: Callable[[], None],
+    ) -> None:
+        self._socket, self.far_end = socket.socketpair()
+        self._socket.setblocking(False)
+        self._loop = loop
+        self._on_answer = on_answer
+        self._on_hangup = on_hangup
+        greeting = [interpreter.version, interpreter.path, limits.RESULT_BYTES]
+        self._greeting = json.dumps(greeting).encode() + b"\n"
+        self._unsent: memoryview | None = None
+        self._received = bytearray()
+        self._run: int | None = None
+        self._open = True
+        loop.watch(self._socket.fileno(), self._ready)
+
+    def handed_over(self) -> None:
+        self.far_end.close()
+
+    def send(self, run: m.Run) -> None:
+        assert isinstance(run.entry, bytes)
+        self._run = run.id
+        header = runner.CALL.pack(run.job, run.task, run.attempt, len(run.entry))
+        data, self._greeting = b"".join((self._greeting, header, run.entry)), b""
+        self._write(data)
+
+    def drain(self) -> None:
+        """Reads what a process wrote before it went."""
+        while self._open and self._read():
+            pass
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._loop.unwatch(self._socket.fileno())
+            self._socket.close()
+            self.far_end.close()
+
+    def _ready(self) -> None:
+        if self._unsent:
+            self._write(self._unsent)
+        if self._open:
+            self._read()
+
+    def _write(self, data: bytes | memoryview) -> None:
+        try:
+            sent = self._socket.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            sent = len(data)  # the process is gone, which reading shows
+        was_writing = self._unsent is not None
+        self._unsent = memoryview(data)[sent:] if sent < len(data) else None
+        if self._open and was_writing != (self._unsent is not None):
+            self._loop.watch(self._socket.fileno(), self._ready, writable=not was_writing)
+
+    def _read(self) -> bool:
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        self._received += data
+        if not data or not self._take_answer():
+            self.close()
+            self._on_hangup()
+        return True
+
+    def _take_answer(self) -> bool:
+        """False for what no runner writes: a function may have used the descriptor."""
+        received, start = self._received, runner.ANSWER.size
+        if len(received) < start:
+            return True
+        outcome, cpu_time, peak_mem, *sizes = runner.ANSWER.unpack_from(received)
+        end = start + sum(sizes)
+        sound = outcome <= runner.UNFIT and 0 <= cpu_time < 1e15 and peak_mem < limits.SIZE_BYTES
+        if self._run is None or not sound or not len(received) <= end < 2 * limits.RESULT_BYTES:
+            return False
+        if len(received) < end:
+            return True
+        ended = m.Ended(
+            self._run,
+            m.LAUNCH if outcome == runner.UNFIT else m.EXIT,
+            (0, 1, None)[outcome],
+            cpu_time=cpu_time,
+            peak_mem=peak_mem,
+            value=bytes(memoryview(received)[end - sizes[2] :]) or None,
+        )
+        if outcome != runner.RETURNED:
+            texts = received[start : end - sizes[2]]
+            ended = ended._replace(
+                message=texts[: sizes[0]].decode(errors="replace"),
+                stderr_tail=texts[sizes[0] :].decode(errors="replace") or None,
+            )
+        self._run, self._received = None, bytearray()
+        self._on_answer(ended)
+        return True

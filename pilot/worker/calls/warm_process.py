@@ -1,0 +1,115 @@
+"""A process that outlives a run, to serve one after another."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from pilot.model.job import Template
+from pilot.output.paths import STREAMS
+from pilot.protocol import messages as m
+from pilot.worker.process import procfs
+from pilot.worker.process.pipes import Pipe, open_pipes
+from pilot.worker.process.spawn import LaunchError
+from pilot.worker.task.first_node import Outcome
+from pilot.worker.task.output_files import Output
+from pilot.worker.task.resources import Share
+from pilot.worker.task.services import Site
+
+
+class Resident:
+    """It holds CPUs and an output only from `begin` to `finish`."""
+
+    def __init__(
+        self,
+        site: Site,
+        run: m.Run,
+        template: Template,
+        argv: Sequence[str],
+        fd: int,
+        report: Callable[[m.Ended], object],
+        on_gone: Callable[[m.Ended], object],
+    ) -> None:
+        """Starts `argv` with `fd` as number 3, or raises `LaunchError`."""
+        self._site, self._run, self._template = site, run, template
+        self._report, self._on_gone = report, on_gone
+        self._output: Output | None = None
+        self._serving: m.Run | None = None
+        self._outcome: Outcome | None = None
+        self._status: int | None = None
+        self._pipes: Sequence[Pipe] = ()
+        share = self._share = Share(site, run, template)
+        share.take_cpus()
+        try:
+            share.prepare()
+            self._pipes = open_pipes(site.loop, STREAMS, self._write)
+            descriptors = [*(pipe.inlet for pipe in self._pipes), fd]
+            self._pid = share.spawn(argv, descriptors, self._exited)
+        except LaunchError:
+            share.release(self._close_pipes)
+            raise
+        for pipe in self._pipes:
+            pipe.hand_over()
+        share.free_cpus()
+        share.family.on_excess = lambda: self._settle(Outcome(m.MEMORY, message=share.excess()))
+
+    def begin(self, run: m.Run, ready: Callable[[str | None], object]) -> None:
+        """`ready` gets None or an error message; mostly at once. `finish` must follow anyway."""
+        self._run = self._serving = run
+        share, before = self._share, self._share.cpus
+        share.take_cpus()
+        if share.cpus and share.cpus != before:
+            procfs.pin(share.family.members(), share.cpus)
+        self._site.outputs.open(run, self._template, partial(self._opened, run, ready))
+
+    def finish(self, ended: m.Ended) -> None:
+        for pipe in self._pipes:
+            pipe.drain()
+        output, self._output, self._serving = self._output, None, None
+        self._share.free_cpus()
+        if output is None:
+            self._report(ended)
+            return
+        if ended.exit_code or ended.reason != m.EXIT:
+            ended = ended._replace(stderr_tail=ended.stderr_tail or output.stderr_tail())
+        output.close(partial(self._report, ended))
+
+    def end(self) -> None:
+        self._settle(Outcome(m.EXIT))
+
+    def signal(self, number: int) -> None:
+        if self._status is None:
+            procfs.send(-self._pid, number)
+
+    def _opened(
+        self, run: m.Run, ready: Callable[[str | None], object], output: Output | Exception
+    ) -> None:
+        if self._serving is not run:
+            if isinstance(output, Output):
+                output.close(lambda: None)
+        elif isinstance(output, Output):
+            self._output = output
+            ready(None)
+        else:
+            ready(str(output))
+
+    def _write(self, stream: int, data: bytes) -> None:
+        if self._output:
+            self._output.write(stream, data)
+
+    def _exited(self, status: int) -> None:
+        self._status = status
+        self._settle(Outcome(m.EXIT))
+
+    def _settle(self, outcome: Outcome) -> None:
+        if not self._outcome:
+            self._outcome = outcome
+            self._share.release(self._gone)
+
+    def _close_pipes(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+
+    def _gone(self) -> None:
+        assert self._outcome
+        self._close_pipes()
+        family, outcome = self._share.family, self._outcome._replace(status=self._status)
+        self._on_gone(outcome.ended(self._run.id, 0.0, family.peak))

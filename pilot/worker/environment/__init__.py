@@ -1,0 +1,1 @@
+"""The variables and host files that a task sees."""

@@ -1,0 +1,72 @@
+"""A connection within the event loop, which tells when it breaks."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from pilot.model.errors import PilotError
+from pilot.protocol.connection import Connection
+from pilot.worker.io.event_loop import Loop
+
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+
+
+class Line:
+    """Frames arrive in order and none is missing, until `on_broken`, after which it is closed."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        connection: Connection,
+        on_frame: Callable[[str, tuple[Any, ...]], object],
+        on_broken: Callable[[], object],
+    ) -> None:
+        self._loop, self._connection, self._socket = loop, connection, connection.socket
+        self._on_frame, self._on_broken = on_frame, on_broken
+        self._monitor = self._socket.get_monitor_socket(
+            zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED,
+            f"inproc://monitor-{os.urandom(8).hex()}",
+        )
+        self._open = True
+        loop.watch(self._socket.fileno(), self._drain)
+        loop.watch(self._monitor.fileno(), self._check)
+        loop.soon(self._drain)
+        loop.soon(self._check)
+
+    def send(self, kind: str, *fields: object) -> None:
+        if self._open:
+            self._connection.send(kind, *fields)
+            # ZeroMQ's descriptor signals only changes, and sending may have used one up.
+            if self._socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                self._loop.soon(self._drain)
+
+    def close(self, linger: float = 0) -> None:
+        if self._open:
+            self._open = False
+            self._loop.unwatch(self._socket.fileno())
+            self._loop.unwatch(self._monitor.fileno())
+            self._socket.disable_monitor()
+            self._monitor.close(0)
+            self._socket.close(int(linger * 1000))
+
+    def _drain(self) -> None:
+        while self._open and self._socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+            try:
+                frame = self._connection.receive()
+            except PilotError:  # unreadable; dialling anew says why
+                self._break()
+                return
+            if frame:
+                self._on_frame(*frame)
+
+    def _check(self) -> None:
+        if self._open and self._monitor.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+            self._drain()
+            self._break()
+
+    def _break(self) -> None:
+        if self._open:
+            self.close()
+            self._on_broken()

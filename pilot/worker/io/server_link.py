@@ -1,0 +1,72 @@
+"""Finds the server, again and again, without ever holding up the tasks."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from pilot.model.errors import PilotError, ServerUnavailable
+from pilot.protocol.access import Access
+from pilot.protocol.connection import Connection, dial
+from pilot.worker.io.connection import Line
+from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.log import log
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_FIRST_PATIENCE, _LONGEST_PATIENCE = 2.0, 10.0
+
+
+class Owner(Protocol):
+    def connected(self) -> None: ...
+    def disconnected(self) -> None: ...
+    def received(self, kind: str, fields: tuple[Any, ...]) -> None: ...
+
+
+class ServerLink:
+    def __init__(self, loop: Loop, locate: Callable[[], Access], owner: Owner) -> None:
+        """`locate` is asked before each try, since a new server may be anywhere."""
+        self._loop, self._locate, self._owner = loop, locate, owner
+        self._line: Line | None = None
+        self._dialling = False
+        self._pause, self._patience = _FIRST_PAUSE, _FIRST_PATIENCE
+        self._complaint = ""
+
+    def adopt(self, connection: Connection) -> None:
+        self._line = Line(self._loop, connection, self._owner.received, self.redial)
+        self._dialling = False
+        self._pause, self._patience = _FIRST_PAUSE, _FIRST_PATIENCE
+        self._complaint = ""
+        self._owner.connected()
+
+    def redial(self) -> None:
+        """Drops the connection, and with it whatever stale orders it may still hold."""
+        if self._line:
+            self.close()
+            self._owner.disconnected()
+        if not self._dialling:
+            self._dialling = True
+            self._try()
+
+    def send(self, kind: str, *fields: object) -> None:
+        if self._line:
+            self._line.send(kind, *fields)
+
+    def close(self) -> None:
+        if self._line:
+            self._line.close()
+            self._line = None
+
+    def _try(self) -> None:
+        self._loop.in_thread(lambda: dial(self._locate(), self._patience), self._tried)
+
+    def _tried(self, outcome: Connection | Exception) -> None:
+        if isinstance(outcome, Connection):
+            self.adopt(outcome)
+            return
+        if not isinstance(outcome, PilotError | OSError):
+            raise outcome
+        complaint = "No server answers." if isinstance(outcome, ServerUnavailable) else str(outcome)
+        if complaint != self._complaint:
+            self._complaint = complaint
+            log(f"{complaint} Tasks carry on while this worker keeps looking.")
+        self._loop.after(self._pause, self._try)
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+        self._patience = min(self._patience + 1, _LONGEST_PATIENCE)

@@ -1,0 +1,1 @@
+"""What this node offers: its CPUs, GPUs, memory, ports and temporary folder."""

@@ -1,0 +1,86 @@
+"""Carries what a process prints to wherever the worker puts it."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from pilot.worker.io.event_loop import Loop
+from pilot.worker.process.spawn import LaunchError
+
+_CHUNK = 1 << 16
+_MOST_LEFT = 32  # chunks in the largest pipe; any more come from a writer that escaped
+
+
+class Pipe:
+    __slots__ = ("_inlet", "_loop", "_outlet", "_sink", "_stream")
+
+    def __init__(self, loop: Loop, stream: int, sink: Callable[[int, bytes], object]) -> None:
+        self._loop, self._stream, self._sink = loop, stream, sink
+        self._outlet, self._inlet = os.pipe()
+        os.set_blocking(self._outlet, False)
+
+    @property
+    def inlet(self) -> int:
+        return self._inlet
+
+    def hand_over(self) -> None:
+        """The process has its end now."""
+        os.close(self._inlet)
+        self._inlet = -1
+        self.resume()
+
+    def pause(self) -> None:
+        self._loop.unwatch(self._outlet)
+
+    def resume(self) -> None:
+        if self._outlet >= 0:
+            self._loop.watch(self._outlet, self._read)
+
+    def drain(self) -> None:
+        for _ in range(_MOST_LEFT):
+            if not self._read():
+                return
+
+    def close(self) -> None:
+        self.drain()
+        self._shut()
+        if self._inlet >= 0:
+            os.close(self._inlet)
+            self._inlet = -1
+
+    @property
+    def is_closed(self) -> bool:
+        return self._outlet < 0
+
+    def _read(self) -> bool:
+        if self._outlet < 0:
+            return False
+        try:
+            data = os.read(self._outlet, _CHUNK)
+        except BlockingIOError:
+            return False
+        if data:
+            self._sink(self._stream, data)
+        else:
+            self._shut()
+        return bool(data)
+
+    def _shut(self) -> None:
+        if self._outlet >= 0:
+            self._loop.unwatch(self._outlet)
+            os.close(self._outlet)
+            self._outlet = -1
+
+
+def open_pipes(
+    loop: Loop, streams: Sequence[int], sink: Callable[[int, bytes], object]
+) -> list[Pipe]:
+    """All or, with a `LaunchError`, none."""
+    pipes: list[Pipe] = []
+    try:
+        for stream in streams:
+            pipes.append(Pipe(loop, stream, sink))
+    except OSError as error:
+        for pipe in pipes:
+            pipe.close()
+        raise LaunchError("capture the task's output", error) from None
+    return pipes

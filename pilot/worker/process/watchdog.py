@@ -1,0 +1,97 @@
+"""The worker's parent. Whichever of the two is killed, the other ends all tasks."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+from pilot.worker.io.log import log
+from pilot.worker.process import procfs
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_KILL_PATIENCE = 60.0
+
+
+def run_guarded(work: Callable[[int], int], marks: int) -> int:
+    """Runs `work` in a child, and returns its exit code once no descendant is left.
+
+    `work` gets a descriptor that becomes readable when this process is gone. It starts with the
+    ending signals blocked. `marks` is the upper half of the marks that it gives its tasks.
+    """
+    # As under nohup, a hang-up that is being ignored stays so.
+    forwarded = [n for n in ENDING_SIGNALS if n != signal.SIGHUP or not _is_ignored(n)]
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
+    procfs.become_subreaper()
+    lifeline, held = os.pipe()
+    worker = os.fork()
+    if not worker:
+        os.close(held)
+        os._exit(_work_apart(work, lifeline))
+    for number in forwarded:
+        signal.signal(number, lambda number, _: procfs.send(worker, number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING_SIGNALS)
+    code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    for number in forwarded:
+        signal.signal(number, signal.SIG_IGN)
+    if code < 0:
+        log(f"Killed by signal {-code}. Ending its tasks.")
+    _end_leftovers(marks if code else None)
+    return code if code >= 0 else 128 - code
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """For waits before the first task, during which an ending signal simply ends the worker."""
+    for number in ENDING_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING_SIGNALS)
+    yield
+    signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
+
+
+def _is_ignored(number: int) -> bool:
+    return signal.getsignal(number) == signal.SIG_IGN
+
+
+def _work_apart(work: Callable[[int], int], lifeline: int) -> int:
+    try:
+        os.setpgid(0, 0)  # so that killing one process group cannot take both
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # and it may still write to the terminal
+        procfs.become_subreaper()
+        return work(lifeline)
+    except BaseException:
+        import traceback
+
+        log(f"Stopped by a fault in pq. Please report it:\n{traceback.format_exc()}")
+        return 1
+
+
+def _end_leftovers(marks: int | None) -> None:
+    warned: set[int] = set()
+    began = time.monotonic()
+    while left := _leftovers(marks):
+        waited = time.monotonic() - began
+        if waited > procfs.GRACE + _KILL_PATIENCE:
+            log(f"These processes outlive SIGKILL: {' '.join(str(each.pid) for each in left)}.")
+            return
+        if waited > procfs.GRACE:
+            for process in left:
+                procfs.send(process.pid, signal.SIGKILL)
+        for group in {process.group for process in left} - warned - {os.getpgrp()}:
+            warned.add(group)
+            procfs.send(-group, signal.SIGTERM)
+            procfs.send(-group, signal.SIGCONT)
+        time.sleep(0.05)
+
+
+def _leftovers(marks: int | None) -> list[procfs.Process]:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    ours = procfs.children(os.getpid())
+    marked = procfs.all_marked() if marks else ()  # srun's ranks are Slurm's children
+    steps = [pid for pid, mark in marked if mark >> procfs.MARK_BITS == marks]
+    found = procfs.trees([*ours, *steps])
+    return [process for process in found if process.pid in ours or not process.is_zombie]

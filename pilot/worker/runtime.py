@@ -1,0 +1,189 @@
+"""Drives the `WorkerMachine`: feeds it events, and carries out its effects."""
+
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pilot.model.job import Template
+from pilot.output.relay import Request
+from pilot.output.sender import Sender
+from pilot.protocol import messages as m
+from pilot.protocol import wire
+from pilot.protocol.access import Access
+from pilot.protocol.connection import Connection
+from pilot.protocol.schema import Malformed
+from pilot.worker import machine as decisions
+from pilot.worker.io.log import log
+from pilot.worker.io.server_link import ServerLink
+from pilot.worker.machine import WorkerMachine
+from pilot.worker.process.watchdog import ENDING_SIGNALS
+from pilot.worker.task.first_node import Attempt
+from pilot.worker.task.other_node import Member
+from pilot.worker.task.services import Site
+
+if TYPE_CHECKING:
+    from pilot.worker.calls.executor import Pool
+
+_TICK = 0.1
+_REST = 2.0
+_RELAY_CALL = 1  # one is in flight at a time; 0 is `dial`'s ping
+
+
+class Shell:
+    def __init__(
+        self, site: Site, machine: WorkerMachine, locate: Callable[[], Access], relays: bool
+    ) -> None:
+        self._site, self._machine, self._loop = site, machine, site.loop
+        self._link = ServerLink(site.loop, locate, self)
+        self._sender: Sender | None = None
+        if relays:
+            self._sender = Sender(self._relay, site.environments.surroundings.scratch)
+            site.outputs.sender = self._sender
+        self._running: dict[int, Attempt | Member] = {}
+        self._calls: Pool | None = None
+        self._exit: decisions.Exit | None = None
+        self._alarm = 0.0
+        self._has_greeted = False
+
+    def run(self, connection: Connection | None, lifeline: int) -> decisions.Exit:
+        """Until the worker leaves. `lifeline` becomes readable if its parent is killed."""
+        loop = self._loop
+        for number in ENDING_SIGNALS:
+            loop.on_signal(number, self._ender(f"it got {number.name}"))
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        orphaned = self._ender("its parent process was killed")
+
+        def lose_parent() -> None:
+            loop.unwatch(lifeline)
+            orphaned()
+
+        loop.watch(lifeline, lose_parent)
+        self._tick()
+        self._rest()
+        if connection:
+            self._link.adopt(connection)
+        else:
+            self._link.redial()
+        while self._act() is None:
+            loop.turn()
+        assert self._exit
+        if self._calls:
+            self._calls.close()
+        while self._site.supervisor.is_busy:
+            loop.turn()
+        self._site.outputs.rest()
+        if self._sender and self._sender.backlog:
+            log("Some output is lost: it had not reached the server.")
+        return self._exit
+
+    def connected(self) -> None:
+        self._has_greeted = False
+        if self._sender is None:
+            self._greet()
+            return
+        # Output goes first, so that a task which has ended meanwhile is not reported without it.
+        self._sender.connected()
+        self._sender.when_delivered(self._greet)
+        self._loop.after(m.heartbeat_interval(self._site.worker_timeout), self._greet)
+
+    def disconnected(self) -> None:
+        if self._sender:
+            self._sender.disconnected()
+
+    def received(self, kind: str, fields: tuple[Any, ...]) -> None:
+        if kind == wire.LINK:
+            try:
+                frame = m.read_frame(fields)
+            except Malformed as error:
+                log(f"The server sent something unreadable: {error}.")
+                return
+            self._machine.received(frame, time.monotonic())
+            if frame.number == 0 and frame.messages and type(frame.messages[0]) is m.Welcome:
+                self._welcomed(frame.messages[0])
+        elif self._sender and kind in (wire.REPLY, wire.ERROR) and fields[0] == _RELAY_CALL:
+            self._sender.answered(fields[-1])
+
+    def _greet(self) -> None:
+        if not self._has_greeted:
+            self._has_greeted = True
+            self._machine.connected(time.monotonic())
+
+    def _welcomed(self, welcome: m.Welcome) -> None:
+        self._site.environments.set_worker_id(welcome.worker)
+        self._site.outputs.store = welcome.store
+        self._site.worker_timeout = welcome.worker_timeout
+        log(f"Connected as worker {welcome.worker}.")
+
+    def _ender(self, why: str) -> Callable[[], None]:
+        return lambda: self._machine.told_to_end(why, time.monotonic())
+
+    def _relay(self, requests: Sequence[Request]) -> None:
+        self._link.send(wire.CALL, _RELAY_CALL, "relay_output", (requests,))
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._loop.after(_TICK, self._tick)
+        self._machine.tick(now)
+        self._carry_out()  # a `Redial` must come before stale frames are read
+        self._site.supervisor.tick(now)
+        if self._calls:
+            self._calls.tick(now)
+
+    def _rest(self) -> None:
+        self._loop.after(_REST, self._rest)
+        self._site.outputs.rest()
+
+    def _act(self) -> decisions.Exit | None:
+        self._carry_out()
+        if self._sender:
+            self._sender.flush()
+        if self._has_greeted and (frame := self._machine.take_frame(time.monotonic())):
+            self._link.send(wire.LINK, *frame.fields())
+        if (send_by := self._machine.send_by) and send_by != self._alarm:
+            self._alarm = send_by
+            self._loop.after(send_by - time.monotonic(), lambda: None)  # `_act` follows every turn
+        return self._exit
+
+    def _carry_out(self) -> None:
+        while effects := self._machine.effects:
+            self._machine.effects = []
+            for effect in effects:
+                self._do(effect)
+
+    def _do(self, effect: decisions.Effect) -> None:
+        match effect:
+            case decisions.Start():
+                self._start(effect.run, effect.template)
+            case decisions.End():
+                if running := self._running.get(effect.run):
+                    running.end(effect.reason)
+                elif self._calls:
+                    self._calls.end(effect.run)
+            case decisions.Signal():
+                if running := self._running.get(effect.run):
+                    running.signal(effect.signal)
+                elif self._calls:
+                    self._calls.signal(effect.run, effect.signal)
+            case decisions.Redial():
+                self._link.redial()
+            case decisions.Exit():
+                self._exit = effect
+
+    def _start(self, run: m.Run, template: Template) -> None:
+        if template.interpreter and not run.node_rank:
+            if self._calls is None:
+                from pilot.worker.calls.executor import Pool
+
+                self._calls = Pool(self._site, self._ended)
+            self._calls.start(run, template)
+            return
+        if self._calls:
+            self._calls.make_room(run, template)
+        kind = Member if run.node_rank else Attempt
+        running = self._running[run.id] = kind(self._site, run, template, self._ended)
+        running.start()
+
+    def _ended(self, ended: m.Ended) -> None:
+        self._running.pop(ended.run, None)
+        self._machine.exited(ended, time.monotonic())

@@ -1,0 +1,1 @@
+"""One run on this node, alone or as part of a multi-node task."""

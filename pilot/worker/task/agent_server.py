@@ -1,0 +1,96 @@
+"""The worker's end of the launch agent."""
+
+import contextlib
+import os
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from pilot.worker.environment.mpi_variables import PROGRAMS
+from pilot.worker.io.event_loop import Loop
+from pilot.worker.process import procfs
+from pilot.worker.process.supervisor import Supervisor
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class AgentCall:
+    """A launcher's wish to run shell code on a node."""
+
+    def __init__(self, connection: socket.socket, request: bytes, launcher: int) -> None:
+        self._connection = connection
+        self.launcher = launcher  # its process id
+        host, code, cwd, *variables = request.split(b"\0")
+        self.host, self.code, self.cwd = os.fsdecode(host), os.fsdecode(code), os.fsdecode(cwd)
+        pairs = (variable.partition(b"=") for variable in variables)
+        self.environment = {name: value for name, _, value in pairs if name}
+
+    def answer(self, code: int, message: str = "") -> None:
+        with contextlib.suppress(OSError), self._connection:
+            self._connection.send(os.fsencode(f"{code} {message}"), socket.MSG_NOSIGNAL)
+
+    def refuse(self, hosts: Sequence[str]) -> str:
+        message = (
+            f"The launcher asked for {self.host}, but the task has {', '.join(hosts)}. "
+            "Leave out its own list of hosts, or use $PQ_HOSTFILE."
+        )
+        self.answer(255, message)
+        return message
+
+
+class Agents:
+    """Serves only this user's processes, and each only for the run that started it."""
+
+    def __init__(self, loop: Loop, supervisor: Supervisor, scratch: str) -> None:
+        self._loop, self._supervisor = loop, supervisor
+        name = f"pq-agent-{os.urandom(8).hex()}"
+        self.variables = {
+            "PQ_AGENT": name,
+            "PQ_AGENT_PYTHON": sys.executable,
+            "PQ_AGENT_LIBRARIES": os.environ.get("LD_LIBRARY_PATH", ""),
+        }
+        # Launchers split this path at spaces, which pq's own may hold.
+        self.program = f"{scratch}/pq-agent"
+        os.symlink(f"{PROGRAMS}/pq-agent", self.program)
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.bind(f"\0{name}")
+        self._socket.listen(socket.SOMAXCONN)
+        self._socket.setblocking(False)
+        loop.watch(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._socket.accept()
+        except OSError:
+            return
+        credentials = connection.getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+        )
+        pid, user, _ = _CREDENTIALS.unpack(credentials)
+        if user != os.geteuid():
+            connection.close()
+            return
+        connection.setblocking(False)
+        self._loop.watch(connection.fileno(), partial(self._read, connection, pid, bytearray()))
+
+    def _read(self, connection: socket.socket, pid: int, request: bytearray) -> None:
+        try:
+            if data := connection.recv(1 << 20):
+                request += data
+                return
+        except BlockingIOError:
+            return
+        except OSError:
+            request.clear()
+        self._loop.unwatch(connection.fileno())
+        agent, family = procfs.describe(pid), self._supervisor.family_of(pid)
+        if agent is None or request.count(0) < 3:
+            connection.close()
+            return
+        call = AgentCall(connection, bytes(request), agent.parent)
+        if family and family.on_agent:
+            family.on_agent(call)
+        else:
+            call.answer(255, f"Only a command on a task's first node can launch on {call.host}.")

@@ -1,0 +1,166 @@
+"""A multi-node run on any node but its first: starts what that node asks for."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from pilot.model.job import Template
+from pilot.output.paths import STREAMS
+from pilot.protocol import messages as m
+from pilot.worker.environment.variables import arguments_for, carried_over
+from pilot.worker.io import peers
+from pilot.worker.process import procfs
+from pilot.worker.process.pipes import Pipe, open_pipes
+from pilot.worker.process.spawn import Environment, LaunchError
+from pilot.worker.task.resources import Share
+from pilot.worker.task.services import Site
+
+_WINDOW = 1 << 20  # of output that the first node has not written yet
+_HEARTBEAT = 1.0
+
+
+class Member:
+    """The first node reports the outcome. This one keeps silent until the server ends the run,
+    unless it has no first node to tell."""
+
+    def __init__(
+        self, site: Site, run: m.Run, template: Template, report: Callable[[m.Ended], object]
+    ) -> None:
+        self._site, self._run, self._template, self._report = site, run, template, report
+        self._share = Share(site, run, template)
+        self._route: bytes | None = None
+        self._pipes: list[Pipe] = []
+        self._unwritten = 0
+        self._copy: int | None = None
+        self._ended: m.Ended | None = None
+        self._is_ending = self._is_gone = False
+
+    def start(self) -> None:
+        share = self._share
+        share.take_cpus()
+        share.family.on_excess = lambda: self._trouble(m.MEMORY, share.excess())
+        failure = None
+        try:
+            share.prepare()
+        except LaunchError as error:
+            failure = str(error)
+        self._site.peers.expect(self._run.id, peers.Guest(self._joined, self._received))
+        if failure:
+            self._trouble(m.LAUNCH, failure)
+
+    def end(self, reason: str = m.KILLED, message: str | None = None) -> None:
+        if self._ended:
+            return
+        self._ended = m.Ended(self._run.id, reason, message=message)
+        if self._is_gone:
+            self._finish()
+        elif not self._is_ending:
+            self._send(peers.TROUBLE, reason, message)
+            self._wind_up()
+
+    def signal(self, number: int) -> None:
+        if self._copy:
+            procfs.send(-self._copy, number)
+
+    def _trouble(self, reason: str, message: str) -> None:
+        if self._send(peers.TROUBLE, reason, message):
+            self._wind_up()
+        else:
+            self.end(reason, message)
+
+    def _joined(self, route: bytes) -> None:
+        self._route = route
+        if not self._is_ending:
+            self._send(peers.JOINED, self._share.srun_share())
+            self._site.loop.after(_HEARTBEAT, self._beat)
+
+    def _beat(self) -> None:
+        if self._is_ending:
+            return
+        if self._send(peers.HEARTBEAT):
+            self._site.loop.after(_HEARTBEAT, self._beat)
+        else:
+            self.end(m.WORKER_LOST, f"The worker on {self._run.nodes[0].host} stopped answering.")
+
+    def _received(self, kind: str, fields: tuple[Any, ...]) -> None:
+        if kind == peers.CREDIT:
+            was_paused = self._unwritten > _WINDOW
+            self._unwritten -= fields[0]
+            if was_paused and self._unwritten <= _WINDOW:
+                for pipe in self._pipes:
+                    pipe.resume()
+        elif self._is_ending:
+            return
+        elif kind == peers.START:
+            self._start_copy(*fields)
+        elif kind == peers.LAUNCH:
+            self._launch(*fields)
+        elif kind == peers.DISMISS:
+            self._wind_up()
+
+    def _start_copy(self, port: int, srun_shares: Sequence[str]) -> None:
+        share = self._share
+        share.set_port(port)
+        if self._site.supervisor.steps:
+            share.set_srun_shares(srun_shares)
+        self._copy = self._spawn(0, arguments_for(self._run, share.hostfile))
+
+    def _launch(
+        self, number: int, code: str, theirs: Mapping[bytes, bytes], cwd: str, agent: str
+    ) -> None:
+        environment = carried_over(theirs, self._share.variables, self._template.tmpdir)
+        # Open MPI's helper insists on finding the agent that its arguments name.
+        code = code.replace(agent, self._site.environments.surroundings.agent)
+        self._spawn(number, ["/bin/sh", "-c", code], environment, cwd if os.path.isdir(cwd) else "")
+
+    def _spawn(
+        self, number: int, argv: Sequence[str], variables: Environment | None = None, cwd: str = ""
+    ) -> int | None:
+        try:
+            pipes = open_pipes(self._site.loop, STREAMS, self._forward)
+            self._pipes = [*(pipe for pipe in self._pipes if not pipe.is_closed), *pipes]
+            inlets, on_exit = [pipe.inlet for pipe in pipes], partial(self._exited, number, pipes)
+            pid = self._share.spawn(argv, inlets, on_exit, variables, cwd)
+        except LaunchError as error:
+            self._trouble(m.LAUNCH, str(error))
+            return None
+        for pipe in pipes:
+            pipe.hand_over()
+        return pid
+
+    def _forward(self, stream: int, data: bytes) -> None:
+        self._send(peers.OUTPUT, stream, data)
+        self._unwritten += len(data)
+        if self._unwritten > _WINDOW:
+            for pipe in self._pipes:
+                pipe.pause()
+
+    def _exited(self, number: int, pipes: Sequence[Pipe], status: int) -> None:
+        if number == 0:
+            self._copy = None
+        for pipe in pipes:
+            pipe.drain()
+        self._send(peers.EXITED, number, status)
+
+    def _wind_up(self) -> None:
+        if not self._is_ending:
+            self._is_ending = True
+            self._send(peers.ENDING)
+            self._share.release(self._gone)
+
+    def _gone(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+        self._send(peers.DONE, self._share.family.cpu_time, self._share.family.peak)
+        self._is_gone = True
+        if self._ended:
+            self._finish()
+
+    def _finish(self) -> None:
+        assert self._ended
+        self._site.peers.forget(self._run.id, self._route)
+        self._report(self._ended._replace(peak_mem=self._share.family.peak))
+
+    def _send(self, kind: str, *fields: object) -> bool:
+        return self._route is not None and self._site.peers.send(self._route, kind, *fields)

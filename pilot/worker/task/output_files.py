@@ -1,0 +1,301 @@
+"""Opens the places that a run's stdout and stderr go to."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from pilot.model.job import DISCARD, Template
+from pilot.output import packed, paths, relay
+from pilot.output.paths import STDERR, STREAMS
+from pilot.output.plain import Mode, mode_for, open_plain, write_all
+from pilot.output.sender import UNANSWERED, RemoteFile, Sender
+from pilot.protocol.messages import Run
+from pilot.worker.io.event_loop import Loop
+from pilot.worker.process.spawn import LaunchError
+
+_TAIL_BYTES = 2048
+_MOST_OPEN = 64
+_REMEMBERED = 1024  # packs, and folders that were looked at
+
+
+class Unreachable(Exception):
+    """The run has not begun."""
+
+    def __init__(self) -> None:
+        super().__init__("The server went away before it had opened the task's output.")
+
+
+class _PackFile:
+    """Open only while it is being written to."""
+
+    def __init__(self, opened: list["_PackFile"], path: str) -> None:
+        self.path = path
+        self.error: str | None = None
+        self._descriptor: int | None = open_plain(path, Mode.FRESH)
+        self._unflushed = False
+        self._opened = opened
+        opened.append(self)
+
+    def append(self, data: bytes) -> None:
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND)
+            self._opened.append(self)
+        write_all(self._descriptor, data)
+        self._unflushed = True
+
+    def flush(self) -> None:
+        """On NFS, other hosts see a write only after a close."""
+        if self._unflushed and self._descriptor is not None:
+            self._unflushed = False
+            os.close(os.dup(self._descriptor))
+
+    def rest(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            try:
+                os.close(descriptor)
+            except OSError as error:
+                self.error = error.strerror
+
+
+class _Pack:
+    def __init__(self, stem: str, make: Callable[[str], _PackFile | RemoteFile]) -> None:
+        self.files = [make(stem + packed.DATA), make(stem + packed.INDEX)]
+        self._packer = packed.Packer(self.files[1].append, self.files[0].append)
+        self._local = [file for file in self.files if isinstance(file, _PackFile)]
+
+    def write(self, run: Run, stream: int, data: bytes) -> None:
+        try:
+            if self.error:
+                raise OSError(0, self.error)
+            self._packer.write(run.task, run.attempt, stream, data)
+        except OSError as error:
+            self.files[0].error = error.strerror
+            raise
+
+    @property
+    def error(self) -> str | None:
+        return self.files[0].error or self.files[1].error
+
+    def flush(self) -> None:
+        for file in self._local:
+            file.flush()
+
+
+class _Plain:
+    """A file on this host, which the command writes to directly."""
+
+    def __init__(self, path: str, mode: Mode, is_own: bool) -> None:
+        self.path = path
+        self.descriptor = open_plain(path, mode)
+        self._is_own = is_own
+        self._start = 0 if mode == Mode.FRESH else os.fstat(self.descriptor).st_size
+
+    def tail(self) -> bytes:
+        if not self._is_own or not os.path.isfile(self.path):
+            return b""
+        with contextlib.suppress(OSError), open(self.path, "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - _TAIL_BYTES, self._start))
+            return file.read(_TAIL_BYTES)
+        return b""
+
+
+_Place = _Pack | _Plain | RemoteFile | None
+
+
+class Output:
+    """A run's two streams."""
+
+    __slots__ = ("_places", "_run", "_sender", "_tail", "_wrote", "error")
+
+    def __init__(self, run: Run, places: Sequence[_Place], sender: Sender | None) -> None:
+        self._run, self._places, self._sender = run, places, sender
+        self._tail = b""
+        self._wrote = False
+        self.error: str | None = None  # why some of it was lost
+
+    @property
+    def is_merged(self) -> bool:
+        first, second = self._places
+        return first is second and type(first) is not _Pack
+
+    def descriptor(self, stream: int, null: int) -> int | None:
+        """For the command to write to; None if the stream must go through `write`."""
+        place = self._places[stream]
+        return null if place is None else place.descriptor if type(place) is _Plain else None
+
+    def write(self, stream: int, data: bytes) -> None:
+        place = self._places[stream]
+        if place is None or self.error:
+            return
+        if stream == STDERR or self.is_merged:
+            self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._wrote = True
+        try:
+            if isinstance(place, _Pack):
+                place.write(self._run, stream, data)
+            elif isinstance(place, _Plain):
+                write_all(place.descriptor, data)
+            else:
+                place.append(data)
+        except OSError as error:
+            self._failed(error)
+
+    def stderr_tail(self) -> str | None:
+        place = self._places[STDERR]
+        tail = place.tail() if isinstance(place, _Plain) else self._tail
+        return tail.decode(errors="replace") or None
+
+    def close(self, then: Callable[[], object]) -> None:
+        """Calls `then` once readers can see all of it."""
+        for place in self._places[:1] if self._places[0] is self._places[1] else self._places:
+            try:
+                if isinstance(place, _Plain):
+                    os.close(place.descriptor)
+                elif self._wrote and isinstance(place, _Pack):
+                    place.flush()
+            except OSError as error:
+                self._failed(error)
+        if self._sender and self._wrote:
+            self._sender.when_delivered(partial(self._delivered, then))
+        else:
+            then()
+
+    def _delivered(self, then: Callable[[], object]) -> None:
+        for place in self._places:
+            if isinstance(place, _Pack | RemoteFile) and place.error:
+                self._failed(place.error)
+        then()
+
+    def _failed(self, cause: OSError | str) -> None:
+        self.error = self.error or str(LaunchError("write the task's output", cause))
+
+
+Opened = Callable[[Output | Exception], object]
+
+
+class Outputs:
+    def __init__(self, loop: Loop, uid: str) -> None:
+        self.store = ""
+        self.sender: Sender | None = None  # of a worker that may lack the jobs' folders
+        self._loop, self._uid = loop, uid
+        self._packs: dict[tuple[str, int], _Pack] = {}
+        self._opened: list[_PackFile] = []
+        self._serials = itertools.count()
+        self._relayed: dict[str, bool] = {}
+
+    def open(self, run: Run, template: Template, then: Opened) -> None:
+        """`then` gets the output, a `LaunchError` or `Unreachable`; mostly at once."""
+        if template.stdout == template.stderr == DISCARD:
+            then(Output(run, (None, None), None))
+        elif self.sender is None or template.cwd in self._relayed:
+            sender = self.sender if self._relayed.get(template.cwd) else None
+            if sender or os.path.isdir(template.cwd):
+                self._open_next(run, template, sender, [], then)
+            else:  # or a mistyped folder would be made for the output
+                then(LaunchError(f"enter the folder {template.cwd}", "there is no such folder"))
+        else:
+            look = relay.Request(relay.LOOK, template.cwd)
+            self.sender.ask(look, partial(self._looked, run, template, then))
+
+    def rest(self) -> None:
+        """Call every few seconds: closes the packed files, which shows their news on NFS."""
+        while self._opened:
+            self._opened.pop().rest()
+
+    def _looked(self, run: Run, template: Template, then: Opened, theirs: Any) -> None:
+        if theirs is UNANSWERED:
+            then(Unreachable())
+            return
+        if len(self._relayed) >= _REMEMBERED:
+            self._relayed.clear()
+        self._relayed[template.cwd] = theirs not in (None, relay.fingerprint(template.cwd))
+        self.open(run, template, then)
+
+    def _open_next(
+        self,
+        run: Run,
+        template: Template,
+        sender: Sender | None,
+        places: list[_Place],
+        then: Opened,
+    ) -> None:
+        for stream in STREAMS[len(places) :]:
+            given = template.stderr if stream == STDERR else template.stdout
+            if given == DISCARD:
+                places.append(None)
+            elif given is None and run.array:
+                try:
+                    places.append(self._pack(template.cwd, run.job, sender))
+                except OSError as error:
+                    folder = paths.packed_folder(template.cwd, run.job)
+                    self._give_up(run, places, LaunchError(f"write in {folder}", error), then)
+                    return
+            else:
+                pattern = given or paths.default_pattern(stream)
+                self._open_plain(run, template, sender, places, then, pattern)
+                return
+        then(Output(run, places, sender))
+
+    def _open_plain(
+        self,
+        run: Run,
+        template: Template,
+        sender: Sender | None,
+        places: list[_Place],
+        then: Opened,
+        pattern: str,
+    ) -> None:
+        path = paths.plain_path(pattern, template.cwd, run.job, run.task, run.attempt, run.name)
+        shared = paths.is_shared(pattern, run.array is not None)
+        mode = mode_for(pattern, shared, run.attempt, run.overlap)
+
+        def opened(found: Any) -> None:
+            if found is UNANSWERED:
+                self._give_up(run, places, Unreachable(), then)
+            elif isinstance(found, OSError | str):
+                self._give_up(run, places, LaunchError(f"write {path}", found), then)
+            elif isinstance(found, Exception):
+                self._give_up(run, places, LaunchError(f"write {path}", str(found)), then)
+            else:
+                if isinstance(found, tuple) and sender:
+                    inode, size = found
+                    found = RemoteFile(sender, path, inode, relay.ANYWHERE if shared else size)
+                self._open_next(run, template, sender, [*places, found], then)
+
+        first = places[0] if places else None
+        if isinstance(first, _Plain | RemoteFile) and _is_same(first.path, path):
+            opened(first)
+        elif sender:
+            sender.ask(relay.Request(relay.OPEN, path, int(mode)), opened)
+        elif mode == Mode.FENCE:  # copies the file, which may be large
+            self._loop.in_thread(partial(_Plain, path, mode, not shared), opened)
+        else:
+            try:
+                found: _Plain | OSError = _Plain(path, mode, not shared)
+            except OSError as error:
+                found = error
+            opened(found)
+
+    def _give_up(self, run: Run, places: list[_Place], error: Exception, then: Opened) -> None:
+        Output(run, [*places, None, None][:2], None).close(partial(then, error))
+
+    def _pack(self, cwd: str, job: int, sender: Sender | None) -> _Pack:
+        pack = self._packs.get((cwd, job))
+        if pack is None or pack.error:
+            if len(self._packs) >= _REMEMBERED:
+                del self._packs[next(iter(self._packs))]
+            if len(self._opened) >= _MOST_OPEN:
+                self.rest()
+            writer = f"{self._uid}-{next(self._serials)}"
+            stem = packed.stem(paths.packed_folder(cwd, job), self.store, writer)
+            make = partial(RemoteFile, sender) if sender else partial(_PackFile, self._opened)
+            pack = self._packs[cwd, job] = _Pack(stem, make)
+        return pack
+
+
+def _is_same(path: str, other: str) -> bool:
+    return os.path.normpath(path) == os.path.normpath(other)

@@ -1,0 +1,22 @@
+"""What a worker's runs have in common."""
+
+from dataclasses import dataclass
+
+from pilot.worker.environment.variables import Environments
+from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.peers import Peers
+from pilot.worker.node.cores import CorePool
+from pilot.worker.process.supervisor import Supervisor
+from pilot.worker.task.output_files import Outputs
+
+
+@dataclass(slots=True)
+class Site:
+    loop: Loop
+    supervisor: Supervisor
+    cores: CorePool
+    environments: Environments
+    outputs: Outputs
+    peers: Peers
+    has_folders: bool  # whether the jobs' folders can be expected to exist here
+    worker_timeout: float = 120.0
