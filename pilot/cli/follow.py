@@ -8,13 +8,13 @@ from pilot.cli.render.progress import ProgressBar
 from pilot.cli.render.terminal import note
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import STATES
-from pilot.protocol.calls import Progress
+from pilot.protocol.views import Progress
 
 if TYPE_CHECKING:
     from pilot.client.channel import Channel
 
 
-class Follower:
+class ProgressDisplay:
     """`begin` or `add` jobs, then `step` while `watch.unended` holds any."""
 
     def __init__(self, channel: "Channel") -> None:
@@ -25,7 +25,7 @@ class Follower:
         self.jobs: dict[int, Progress] = {}
         self._tasks = dict.fromkeys(STATES, 0)
 
-    def __enter__(self) -> "Follower":
+    def __enter__(self) -> "ProgressDisplay":
         return self
 
     def __exit__(self, *_: object) -> None:

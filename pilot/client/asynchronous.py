@@ -24,7 +24,7 @@ from pilot.client.records import Queue, Task, Worker
 from pilot.client.session import Session
 from pilot.client.submission import Submission
 from pilot.model import values
-from pilot.protocol.calls import Progress
+from pilot.protocol.views import Progress
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

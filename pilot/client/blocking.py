@@ -28,7 +28,7 @@ from pilot.model import values
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import FINISHED, STATES
 from pilot.model.options import hints
-from pilot.protocol.calls import JobView, Progress
+from pilot.protocol.views import JobView, Progress
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

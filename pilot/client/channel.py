@@ -17,10 +17,10 @@ import zmq
 from pilot.model.errors import ServerUnavailable
 from pilot.protocol import wire
 from pilot.protocol.access import Access, NoServer, ServerStarting, find_server
-from pilot.protocol.calls import ServerInfo
 from pilot.protocol.claims import latest_claim
 from pilot.protocol.connection import dial, error_of
 from pilot.protocol.folder import Folder
+from pilot.protocol.views import ServerInfo
 
 _LOCAL_PATIENCE = 60.0  # with a server whose process we can see to be alive
 _REMOTE_PATIENCE = 10.0  # with one on another host, until it first answers
@@ -66,7 +66,7 @@ class Channel:
         return self._link.connection.info
 
     def call(self, method: str, *arguments: object, start: bool = False) -> Any:
-        """See `pilot.protocol.calls` for the methods."""
+        """See `pilot.protocol.views` for the methods."""
         for _ in range(_MOST_RESENDS):
             self.connect(start=start)
             try:

@@ -25,7 +25,7 @@ from pilot.client.session import Session
 from pilot.model import limits
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import CANCELED, FINISHED, RUNNING, JobSpec, Template
-from pilot.protocol.calls import RESULTS, CallResult
+from pilot.protocol.views import RESULTS, CallResult
 
 _BATCH_CALLS = 2000
 _BATCH_BYTES = 8 * limits.MIB

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from pilot.protocol.calls import Explanation
+from pilot.protocol.views import Explanation
 
 
 def laid_out(explanation: Explanation) -> str:

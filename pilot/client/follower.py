@@ -14,8 +14,8 @@ from pilot.client.watch import FORGOTTEN, Watch
 from pilot.model.errors import PilotError, Refused, ServerUnavailable
 from pilot.model.job import ENDED_STATES
 from pilot.model.units import counted, format_duration
-from pilot.protocol.calls import Progress
 from pilot.protocol.folder import Folder
+from pilot.protocol.views import Progress
 
 # Ended jobs, or why there is no word of any. The first news is a full answer, even if empty.
 News = list[Progress] | Exception
@@ -71,7 +71,7 @@ class _Listener:
         self.tell = tell
 
 
-class Follower:
+class ProgressDisplay:
     """`listen` and `close` are for any thread; the rest runs in the follower's own."""
 
     def __init__(self, folder: Folder) -> None:

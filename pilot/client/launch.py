@@ -6,10 +6,10 @@ import sys
 
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.protocol.folder import Folder
-from pilot.protocol.startup import Options, Outcome, pq_python
+from pilot.protocol.startup import ServerOptions, StartupAnswer, pq_python
 
 
-def start_server(folder: Folder, options: Options = Options()) -> bool:  # noqa: B008
+def start_server(folder: Folder, options: ServerOptions = ServerOptions()) -> bool:  # noqa: B008
     """Returns once the new server listens; False if another one holds the folder.
 
     That one may still be starting, or may be unreachable: `find_server` and `dial` tell.
@@ -29,13 +29,13 @@ def start_server(folder: Folder, options: Options = Options()) -> bool:  # noqa:
             start_new_session=True,
         ) as starter:
             assert starter.stdout is not None
-            outcome, _, message = starter.stdout.read().decode(errors="replace").partition(" ")
+            answer, _, message = starter.stdout.read().decode(errors="replace").partition(" ")
     except OSError as error:
         raise ServerUnavailable(f"Cannot run {sys.executable}: {error.strerror}.") from None
     finally:
         os.close(log)
-    if outcome == Outcome.REFUSED:
+    if answer == StartupAnswer.REFUSED:
         raise Refused(message)
-    if outcome not in (Outcome.LISTENING, Outcome.TAKEN):
+    if answer not in (StartupAnswer.LISTENING, StartupAnswer.TAKEN):
         raise ServerUnavailable(message or f"The server did not start. See {folder.log}.")
-    return outcome == Outcome.LISTENING
+    return answer == StartupAnswer.LISTENING

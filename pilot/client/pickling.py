@@ -20,7 +20,7 @@ from pilot.model import limits
 from pilot.model.errors import Refused
 from pilot.model.job import Interpreter
 from pilot.model.units import format_size
-from pilot.protocol.calls import CallResult
+from pilot.protocol.views import CallResult
 
 PickledFunction = tuple[bytes, bool]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pilot.client.channel import Channel
-from pilot.client.follower import Follower
+from pilot.client.follower import ProgressDisplay
 from pilot.protocol.folder import Folder
 
 _PATIENCE = 10.0  # with a missing server, which may be on its way back
@@ -27,7 +27,7 @@ class Session:
         self._idle: list[Channel] = []
         self._turns = threading.Semaphore(_MOST_CHANNELS)
         self._lock = threading.Lock()
-        self._follower: Follower | None = None
+        self._follower: ProgressDisplay | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, (self.folder.path,)
@@ -44,10 +44,10 @@ class Session:
         with self._channel() as channel:
             return iter(list(channel.pages(method, *arguments, start=start)))
 
-    def follower(self) -> Follower:
+    def follower(self) -> ProgressDisplay:
         with self._lock:
             if self._follower is None or not self._follower.is_alive:
-                self._follower = Follower(self.folder)
+                self._follower = ProgressDisplay(self.folder)
             return self._follower
 
     def close(self) -> None:

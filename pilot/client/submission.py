@@ -11,8 +11,8 @@ from pilot.model import options as model
 from pilot.model import values
 from pilot.model.errors import Refused
 from pilot.model.job import JobSpec, Template
-from pilot.protocol.calls import Submitted
 from pilot.protocol.folder import Folder
+from pilot.protocol.views import Submitted
 
 
 class Caller(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 from pilot.client.channel import Channel
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import ENDED_STATES
-from pilot.protocol.calls import PROGRESS, Progress
+from pilot.protocol.views import PROGRESS, Progress
 
 FORGOTTEN = "forgotten"  # the state of a job that was dropped before we saw how it ended
 _LOOK_INTERVAL = 0.2

@@ -10,7 +10,7 @@ from pilot.model.errors import Refused
 from pilot.model.job import DISCARD, ENDED_STATES, FAILED, FINISHED, RUNNING
 from pilot.output import paths
 from pilot.output.packed import Unpacker
-from pilot.protocol.calls import OutputView, TaskView
+from pilot.protocol.views import OutputView, TaskView
 
 Call = Callable[..., Any]  # a method's name and its arguments, to the server
 

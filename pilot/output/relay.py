@@ -14,7 +14,7 @@ LOOK, OPEN, WRITE = "look", "open", "write"
 ANYWHERE = -1  # as the offset in a file that several tasks append to
 
 
-class Request(NamedTuple):
+class FileOperation(NamedTuple):
     action: str
     path: str
     mode: int = 0  # to open
@@ -31,7 +31,7 @@ def receive(value: Any) -> list[Any]:
     - to write: None.
     """
     try:
-        return [_answer(request) for request in read(tuple[Request, ...], value)]
+        return [_answer(request) for request in read(tuple[FileOperation, ...], value)]
     except (Malformed, ValueError) as error:
         raise Refused(f"Not a worker's output: {error}.") from None
 
@@ -45,7 +45,7 @@ def fingerprint(folder: str) -> tuple[int, int] | None:
     return found.st_ino, found.st_ctime_ns
 
 
-def _answer(request: Request) -> object:
+def _answer(request: FileOperation) -> object:
     try:
         if request.action == LOOK:
             return fingerprint(request.path)
@@ -59,7 +59,7 @@ def _answer(request: Request) -> object:
     raise Malformed(f"unknown action {request.action!r}")
 
 
-def _open(request: Request) -> tuple[int, int]:
+def _open(request: FileOperation) -> tuple[int, int]:
     descriptor = open_plain(request.path, Mode(request.mode))
     try:
         found = os.fstat(descriptor)
@@ -68,7 +68,7 @@ def _open(request: Request) -> tuple[int, int]:
         os.close(descriptor)
 
 
-def _write(request: Request) -> None:
+def _write(request: FileOperation) -> None:
     descriptor = open_plain(request.path, Mode.APPEND)
     try:
         found = os.fstat(descriptor)

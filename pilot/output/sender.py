@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
 
-from pilot.output.relay import ANYWHERE, WRITE, Request
+from pilot.output.relay import ANYWHERE, WRITE, FileOperation
 
 _BATCH_BYTES = 2 << 20
 _BATCH_REQUESTS = 1000
@@ -39,13 +39,13 @@ class _Write(NamedTuple):
 class Sender:
     """Has one `relay_output` call in flight at most, and repeats it after a lost connection."""
 
-    def __init__(self, call: Callable[[Sequence[Request]], object], folder: str) -> None:
+    def __init__(self, call: Callable[[Sequence[FileOperation]], object], folder: str) -> None:
         self._call, self._folder = call, folder
         self._spool: IO[bytes] | None = None
         self._spooled = self._delivered = 0  # bytes, ever
         self._spool_start = 0
         self._writes: deque[_Write] = deque()
-        self._questions: deque[tuple[Request, Callable[[Any], object]]] = deque()
+        self._questions: deque[tuple[FileOperation, Callable[[Any], object]]] = deque()
         self._waiters: deque[tuple[int, Callable[[], object]]] = deque()
         self._in_flight: tuple[int, int] | None = None  # so many questions and writes
         self._connected = False
@@ -54,7 +54,7 @@ class Sender:
     def backlog(self) -> int:
         return self._spooled - self._delivered
 
-    def ask(self, request: Request, then: Callable[[Any], object]) -> None:
+    def ask(self, request: FileOperation, then: Callable[[Any], object]) -> None:
         """Never repeated, since the run may have moved on: `then` gets `UNANSWERED` instead."""
         if self._connected:
             self._questions.append((request, then))
@@ -97,7 +97,7 @@ class Sender:
                 break
             assert self._spool
             data = os.pread(self._spool.fileno(), length, position)
-            requests.append(Request(WRITE, file.path, 0, file.inode, offset, data))
+            requests.append(FileOperation(WRITE, file.path, 0, file.inode, offset, data))
             size += length
         self._in_flight = (len(self._questions), len(requests) - len(self._questions))
         self._call(requests)

@@ -11,8 +11,8 @@ from pilot.model import limits
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.protocol import wire
 from pilot.protocol.access import Access, is_loopback
-from pilot.protocol.calls import ServerInfo
 from pilot.protocol.schema import Malformed
+from pilot.protocol.views import ServerInfo
 
 _LOOPBACK_HEAD_START = 0.25
 _NO_WAIT = int(zmq.DONTWAIT)

@@ -53,17 +53,17 @@ class Listener:
         """A route and its frame, or None if nothing waits."""
         if not self.socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             return None
-        route = self.socket.recv(_NO_WAIT)
+        peer = self.socket.recv(_NO_WAIT)
         part = self.socket.recv(_NO_WAIT, copy=False)
         data = part.bytes
         while part.more:  # no peer of ours sends more; left over, it would pass for a route
             part, data = self.socket.recv(_NO_WAIT, copy=False), b""
-        return route, data
+        return peer, data
 
-    def send(self, route: bytes, data: bytes) -> bool:
+    def send(self, peer: bytes, data: bytes) -> bool:
         """False if the peer is gone or has stopped reading."""
         try:
-            self.socket.send(route, _MORE)
+            self.socket.send(peer, _MORE)
             self.socket.send(data, _NO_WAIT)
         except zmq.ZMQError:
             return False
@@ -103,6 +103,6 @@ def _guard(gate: "zmq.Socket[bytes]", admitted_key: str) -> None:
     admitted = [b"CURVE", z85.decode(admitted_key.encode())]
     with contextlib.suppress(zmq.ContextTerminated), gate:
         while True:
-            version, request, _domain, _address, _route, *credentials = gate.recv_multipart()
+            version, request, _domain, _address, _peer, *credentials = gate.recv_multipart()
             status = b"200" if credentials == admitted else b"400"
             gate.send_multipart([version, request, status, b"", b"", b""])

@@ -5,7 +5,7 @@ import sys
 from typing import NamedTuple
 
 
-class Options(NamedTuple):
+class ServerOptions(NamedTuple):
     config: str | None = None  # an absolute path
     host: str | None = None
     port: int | None = None
@@ -15,11 +15,11 @@ class Options(NamedTuple):
         return json.dumps(self)
 
     @classmethod
-    def from_text(cls, text: str) -> "Options":
+    def from_text(cls, text: str) -> "ServerOptions":
         return cls(*json.loads(text))
 
 
-class Outcome:
+class StartupAnswer:
     LISTENING = "listening"
     TAKEN = "taken"  # another server holds the folder
     REFUSED = "refused"  # a space and the message follow, here and below

@@ -6,7 +6,7 @@ import sys
 from pilot.model.errors import PilotError, Refused
 from pilot.protocol.claims import standing_claim
 from pilot.protocol.folder import Folder
-from pilot.protocol.startup import Options, Outcome
+from pilot.protocol.startup import ServerOptions, StartupAnswer
 from pilot.server.io.log import log
 
 
@@ -19,20 +19,21 @@ def _answer(text: str) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def _main(folder: Folder, options: Options) -> None:
+def _main(folder: Folder, options: ServerOptions) -> None:
     if not options.takeover and standing_claim(folder):  # before the slow imports
-        _answer(Outcome.TAKEN)
+        _answer(StartupAnswer.TAKEN)
         return
     from pilot.server.main import serve
 
     try:
-        if not serve(folder, options, lambda: _answer(Outcome.LISTENING)):
-            _answer(Outcome.TAKEN)
+        if not serve(folder, options, lambda: _answer(StartupAnswer.LISTENING)):
+            _answer(StartupAnswer.TAKEN)
     except PilotError as error:
         log(str(error))
-        _answer(f"{Outcome.REFUSED if isinstance(error, Refused) else Outcome.FAILED} {error}")
+        word = StartupAnswer.REFUSED if isinstance(error, Refused) else StartupAnswer.FAILED
+        _answer(f"{word} {error}")
 
 
 if not os.fork():  # so that the starter has no child to reap
-    _main(Folder(sys.argv[1]), Options.from_text(sys.argv[2]))
+    _main(Folder(sys.argv[1]), ServerOptions.from_text(sys.argv[2]))
 os._exit(0)  # a thread may still be waiting on a batch command

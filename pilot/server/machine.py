@@ -17,15 +17,15 @@ from pilot.model.config import Config
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.protocol import messages as m
 from pilot.protocol import wire
-from pilot.protocol.calls import ServerInfo
 from pilot.protocol.schema import Malformed, read
+from pilot.protocol.views import ServerInfo
 from pilot.server.api import admin
-from pilot.server.api.handlers import LATER, METHODS, Call, FetchLogs, Relay
-from pilot.server.api.subscriptions import Audience, Sent
+from pilot.server.api.handlers import LATER, METHODS, FetchLogs, Handlers, Relay
+from pilot.server.api.subscriptions import Sent, Subscriptions
 from pilot.server.recovery import restore
 from pilot.server.shutdown import Shutdown
 from pilot.server.state import State
-from pilot.server.store.writer import Journal
+from pilot.server.store.writer import StoreWriter
 
 TICK = 1.0
 _STALL = 2.0  # a tick this late means that the server was not listening
@@ -37,7 +37,7 @@ Effect = effects.Effect | FetchLogs | Relay
 _Request = tuple[bytes, int, str, tuple[Any, ...]]  # route, call id, method, arguments
 
 
-class Surroundings(Protocol):
+class ServerIo(Protocol):
     def adopt_queue_file(self, text: str, path: str | None) -> Config:
         """Parses it, and remembers it for later starts."""
 
@@ -55,17 +55,17 @@ class Turn(NamedTuple):
 
 class ServerMachine:
     def __init__(
-        self, journal: Journal, info: ServerInfo, config: Config, outside: Surroundings, now: float
+        self, writer: StoreWriter, info: ServerInfo, config: Config, io: ServerIo, now: float
     ) -> None:
         self.info = info
-        self.audience = Audience()
+        self.subscriptions = Subscriptions()
         self.trouble: str | None = None  # why nothing can be stored
-        self.errands: list[FetchLogs | Relay] = []
+        self.client_effects: list[FetchLogs | Relay] = []
         self.is_done = False
         self.misses_workers = False  # who may have left farewells
-        self._journal = journal
+        self._writer = writer
         self._config = config
-        self._outside = outside
+        self._io = io
         self._shutdown: Shutdown | None = None
         self._requests: list[_Request] = []
         self._replies: list[Sent] = []
@@ -83,30 +83,30 @@ class ServerMachine:
         """When to end a turn, even if nothing has happened."""
         if self.trouble:
             return self._next_write
-        times = (self.state.buyer.next_plan, self.audience.next_push)
+        times = (self.state.buyer.next_plan, self.subscriptions.next_push)
         return min([self._next_tick, *filter(None, times)])
 
-    def received(self, route: bytes, data: bytes, now: float) -> None:
+    def received(self, peer: bytes, data: bytes, now: float) -> None:
         try:
             kind, fields = wire.decode(data)
             if kind == wire.LINK:
-                self._link(route, m.read_frame(fields), now)
+                self._link(peer, m.read_frame(fields), now)
             elif kind == wire.CALL:
                 call, method, arguments = read(tuple[int, str, Any], fields)
                 if type(arguments) is not tuple:
                     raise Malformed("a call's arguments are not a list")
-                self._call((route, call, method, arguments), now)
+                self._call((peer, call, method, arguments), now)
             else:
                 raise Malformed("a frame of an unknown kind")
         except wire.Incompatible as error:
-            self._outside.log(f"Turned a peer away: {error}.")
-            self._replies.append((route, wire.encode(wire.INCOMPATIBLE, self.info["version"])))
+            self._io.log(f"Turned a peer away: {error}.")
+            self._replies.append((peer, wire.encode(wire.INCOMPATIBLE, self.info["version"])))
         except Malformed as error:
-            self._outside.log(f"Dropped a malformed message: {error}.")
+            self._io.log(f"Dropped a malformed message: {error}.")
 
     def farewell(self, farewell: m.Farewell, age: float, now: float) -> None:
         """Keep its file until a turn has ended without `trouble`. May raise `Malformed`."""
-        self._attempt(lambda: self.state.links.farewell(farewell, age, now), now)
+        self._attempt(lambda: self.state.sessions.farewell(farewell, age, now), now)
 
     def answered(self, effect: effects.Effect, result: Any, now: float) -> None:
         """Dropping an answer is safe: a rebuilt state asks again, or looks."""
@@ -118,18 +118,20 @@ class ServerMachine:
         for_workers: list[Sent] = []  # first, since clients mostly wait for what workers do next
         news: list[Sent] = []
         work: list[Effect] = []
-        commits = self._journal.commits
+        commits = self._writer.commits
         self._attempt(lambda: self._conclude(for_workers, news, work, now), now)
         if self.trouble and self._shutdown:
             work += self._abandon_allocations()
         turn = Turn(
-            for_workers + self._replies + news, work + self.errands, self._journal.commits > commits
+            for_workers + self._replies + news,
+            work + self.client_effects,
+            self._writer.commits > commits,
         )
-        self._requests, self._replies, self.errands = [], [], []
+        self._requests, self._replies, self.client_effects = [], [], []
         return turn
 
     def load_queues(self, text: str, path: str | None, now: float) -> None:
-        self._config = self._outside.adopt_queue_file(text, path)
+        self._config = self._io.adopt_queue_file(text, path)
         admin.configure(self.state, self._config, now)
 
     def stop(self, now: float) -> None:
@@ -139,20 +141,20 @@ class ServerMachine:
         self.is_done = True
 
     def _build(self, last_run: int, now: float) -> None:
-        self.state = State(self._journal, self.info["epoch"], last_run)
+        self.state = State(self._writer, self.info["epoch"], last_run)
         restore(self.state, now)
         admin.configure(self.state, self._config, now)
 
-    def _link(self, route: bytes, frame: m.Frame, now: float) -> None:
-        self._attempt(lambda: self.state.links.received(route, frame, now), now)
+    def _link(self, peer: bytes, frame: m.Frame, now: float) -> None:
+        self._attempt(lambda: self.state.sessions.received(peer, frame, now), now)
         if self.trouble:
-            self._ignored[route] = frame.session
+            self._ignored[peer] = frame.session
 
     def _call(self, request: _Request, now: float) -> None:
-        route, call, method, arguments = request
+        peer, call, method, arguments = request
         self._requests.append(request)
         try:
-            value = Call(self, route, call, now).answer(method, arguments)
+            value = Handlers(self, peer, call, now).answer(method, arguments)
             if value is LATER:
                 self._requests.pop()
                 return
@@ -165,9 +167,9 @@ class ServerMachine:
             if not self.trouble and (METHODS[method].writes or isinstance(error, sqlite3.Error)):
                 self._fail(error, now)
                 return
-            message = self._outside.describe_failure(error)
+            message = self._io.describe_failure(error)
             reply = wire.encode(wire.ERROR, call, "unavailable", message)
-        self._replies.append((route, reply))
+        self._replies.append((peer, reply))
 
     def _tell_allocator(self, effect: effects.Effect, result: Any, now: float) -> None:
         allocator = self.state.allocator
@@ -198,45 +200,45 @@ class ServerMachine:
         if now >= self._next_tick:
             self._tick(now)
         is_over = self._shutdown is not None and self._shutdown.advance(state, now)
-        if state.links.has_joined:
-            state.links.has_joined = False
+        if state.sessions.has_joined:
+            state.sessions.has_joined = False
             state.buyer.refresh_routes()
         state.buyer.settle(now)
         state.placer.place(now)
         state.buyer.plan_if_due(now)
         state.buyer.settle(now)
-        changed = list(state.ledger.changed.values())
-        state.ledger.save()
+        changed = list(state.lifecycle.changed.values())
+        state.lifecycle.save()
         state.events.save()
-        self._journal.commit()
+        self._writer.commit()
         self._requests.clear()  # their replies stand, whatever happens now
         self.is_done |= is_over
-        for route, frame in state.links.frames():
-            for_workers.append((route, wire.encode(wire.LINK, *frame.fields())))
-        news += self.audience.news(state, changed, now)
+        for peer, frame in state.sessions.frames():
+            for_workers.append((peer, wire.encode(wire.LINK, *frame.fields())))
+        news += self.subscriptions.news(state, changed, now)
         work += state.allocator.effects
         state.allocator.effects.clear()
 
     def _tick(self, now: float) -> None:
         state, missed = self.state, now - self._next_tick
         self._next_tick = now + TICK
-        if missed > min(_STALL, m.heartbeat_interval(state.links.worker_timeout)):
-            for worker in state.fleet.workers.values():
+        if missed > min(_STALL, m.heartbeat_interval(state.sessions.worker_timeout)):
+            for worker in state.registry.workers.values():
                 worker.heard = min(worker.heard + missed, now)
-        self.misses_workers = state.links.check_silence(now)
+        self.misses_workers = state.sessions.check_silence(now)
         state.router.forget_verdicts()
         state.backlog.sweep(now)
         state.placer.reconsider(now)
         state.buyer.tick(now)
-        self.audience.tick(state, now)
+        self.subscriptions.tick(state, now)
         if now >= self._next_trim:
             self._next_trim = now + _TRIM_INTERVAL
-            self._journal.trim(state.events.last)
+            self._writer.trim(state.events.last)
 
     def _fail(self, error: Exception, now: float) -> None:
-        self.trouble = self._outside.describe_failure(error)
+        self.trouble = self._io.describe_failure(error)
         self._next_write = now + _RETRY_WRITE
-        self._ignored = {w.route: w.session for w in self.state.fleet.workers.values() if w.route}
+        self._ignored = {w.peer: w.session for w in self.state.registry.workers.values() if w.peer}
         self._rebuild(now)
         requests, self._requests = self._requests, []
         if requests:
@@ -246,22 +248,22 @@ class ServerMachine:
 
     def _rebuild(self, now: float) -> None:
         with contextlib.suppress(sqlite3.Error):  # SQLite may have done it already
-            self._journal.roll_back()
-        self._build(self.state.runs.last_run, now)
+            self._writer.roll_back()
+        self._build(self.state.dispatcher.last_run, now)
 
     def _try_writing(self, now: float) -> None:
         self._next_write = now + _RETRY_WRITE
         try:
-            self._journal.probe()
+            self._writer.probe()
         except sqlite3.Error:
             with contextlib.suppress(sqlite3.Error):
-                self._journal.roll_back()
+                self._writer.roll_back()
         else:
-            self._outside.log("The store can be written again.")
+            self._io.log("The store can be written again.")
             self.trouble = None
             self._rebuild(now)
-            for route, session in self._ignored.items():
-                self.state.links.ask_for_hello(route, session)
+            for peer, session in self._ignored.items():
+                self.state.sessions.ask_for_hello(peer, session)
 
     def _abandon_allocations(self) -> list[Effect]:
         """A full disk must not keep a user from saving node-hours."""

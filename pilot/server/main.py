@@ -15,28 +15,28 @@ from autoalloc.backends.base import Home
 from pilot.model.config import Config
 from pilot.model.errors import PilotError, Refused, ServerUnavailable
 from pilot.protocol.access import Access
-from pilot.protocol.calls import ServerInfo
 from pilot.protocol.claims import standing_claim
 from pilot.protocol.folder import Folder
 from pilot.protocol.listener import Listener
-from pilot.protocol.startup import Options, pq_python
+from pilot.protocol.startup import ServerOptions, pq_python
+from pilot.protocol.views import ServerInfo
 from pilot.queuefile.parse import parse_config
 from pilot.queuefile.source import load_config, read_queue_file, remember
 from pilot.server.io.clock import Clock
-from pilot.server.io.effect_runner import Errands
+from pilot.server.io.effect_runner import EffectRunner
 from pilot.server.io.log import log, log_exception
-from pilot.server.io.loop import Shell
+from pilot.server.io.loop import ServerLoop
 from pilot.server.io.ownership import Ownership, last_address
 from pilot.server.machine import ServerMachine
 from pilot.server.store import files
 from pilot.server.store import format as store_format
-from pilot.server.store.writer import Journal
+from pilot.server.store.writer import StoreWriter
 from pilot.version import __version__
 
 _MOST_DESCRIPTORS = 65536  # one per worker
 
 
-def serve(folder: Folder, options: Options, on_listening: Callable[[], None]) -> bool:
+def serve(folder: Folder, options: ServerOptions, on_listening: Callable[[], None]) -> bool:
     """False at once if another server holds the folder."""
     folder.create()
     try:
@@ -62,13 +62,13 @@ def serve(folder: Folder, options: Options, on_listening: Callable[[], None]) ->
 
 
 class _Server:
-    """Owns the process's resources, and is the machine's `Surroundings`."""
+    """Owns the process's resources, and is the machine's `ServerIo`."""
 
     def __init__(self, ownership: Ownership, stack: contextlib.ExitStack) -> None:
         self._ownership, self._folder, self._stack = ownership, ownership.folder, stack
         self._clock = Clock()
 
-    def open(self, config: Config, options: Options) -> bool:
+    def open(self, config: Config, options: ServerOptions) -> bool:
         _tune_process()
         keys, claim = self._ownership.keys(), self._ownership.claim
         self._listener = self._listen(keys, config, options)
@@ -95,9 +95,9 @@ class _Server:
             path = self._ownership.store_path()
             if path is None:
                 return False
-            journal = Journal(store_format.connect(path))
-            self._stack.callback(_close_quietly, journal)
-            self._machine = ServerMachine(journal, info, config, self, self._clock.now())
+            writer = StoreWriter(store_format.connect(path))
+            self._stack.callback(_close_quietly, writer)
+            self._machine = ServerMachine(writer, info, config, self, self._clock.now())
             store_format.reserve_log(path)
         except (PilotError, OSError):
             raise
@@ -113,11 +113,11 @@ class _Server:
         access, listener = self._access, self._listener
         address = (listener.addresses[0], listener.port)
         home = Home(Path(self._folder.path), pq_python("pilot"), address, self._access_text)
-        errands = Errands(home, self._clock)
+        effect_runner = EffectRunner(home, self._clock)
 
         def leave(*_: object) -> None:
             self._machine.leave()
-            errands.ring()
+            effect_runner.ring()
 
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, leave)
@@ -127,8 +127,8 @@ class _Server:
         log(f"pq {__version__} listens on {access.host}, port {access.port}, as pid {os.getpid()}.")
         gc.freeze()
         on_listening()
-        if Shell(self._machine, listener, self._ownership, errands, self._clock).run():
-            errands.close()
+        if ServerLoop(self._machine, listener, self._ownership, effect_runner, self._clock).run():
+            effect_runner.close()
             log("Stopped." if self._machine.is_stopping else "Left; workers and tasks carry on.")
         else:
             log("Another server has taken over, or the folder is gone.")
@@ -174,7 +174,7 @@ class _Server:
             "it knew are named pq-* in the batch system, and end by themselves once idle."
         )
 
-    def _listen(self, keys: dict[str, str], config: Config, options: Options) -> Listener:
+    def _listen(self, keys: dict[str, str], config: Config, options: ServerOptions) -> Listener:
         host = options.host or os.environ.get("PQ_HOST") or config.server.host
         port, last = options.port or config.server.port, last_address(self._folder)
         # The last port again, if it is free: access files that were handed out name it.
@@ -198,9 +198,9 @@ def _is_passing(error: sqlite3.OperationalError) -> bool:
     )
 
 
-def _close_quietly(journal: Journal) -> None:
+def _close_quietly(writer: StoreWriter) -> None:
     with contextlib.suppress(sqlite3.Error):  # what was committed is in the log either way
-        journal.close()
+        writer.close()
 
 
 def _tune_process() -> None:

@@ -7,7 +7,7 @@ from autoalloc.allocator import KEPT_FILES
 from pilot.protocol.messages import Ended
 from pilot.server.entities.job import Task
 from pilot.server.entities.run import Run, Slot
-from pilot.server.entities.worker import Kind, Pool, Worker, traits_of
+from pilot.server.entities.worker import Group, Kind, Worker, traits_of
 from pilot.server.jobs.lifecycle import RECENT_JOBS
 from pilot.server.state import State
 from pilot.server.store.records import RunRecord, SlotRecord, WorkerRecord
@@ -26,31 +26,31 @@ class _Recovery:
         self._slots: dict[tuple[int, int], Slot] = {}
 
     def run(self) -> None:
-        state, archive = self._state, self._state.archive
+        state, reader = self._state, self._state.reader
         self._restore_supply()
-        for worker_id, record in archive.workers(live=True):
-            worker = state.fleet.add(worker_id, record, self._allocation_of(record))
+        for worker_id, record in reader.workers(live=True):
+            worker = state.registry.add(worker_id, record, self._allocation_of(record))
             worker.heard, worker.has_succeeded = self._now, True
-        jobs = [state.catalog.load(stored) for stored in archive.unended_jobs()]
-        state.catalog.unended.update((job.id, job) for job in jobs)
+        jobs = [state.lookup.load(stored) for stored in reader.unended_jobs()]
+        state.lookup.unended.update((job.id, job) for job in jobs)
         for record_of_run, task in sorted(self._restore_tasks(), key=lambda each: each[0].id):
             self._restore_run(record_of_run, task)
         for job in jobs:
             if job.ended is None:
-                state.ledger.open(job, self._now)
-        latest = archive.latest_ended_jobs(RECENT_JOBS)
-        state.ledger.recent.extend(map(state.catalog.load, reversed(latest)))
+                state.lifecycle.open(job, self._now)
+        latest = reader.latest_ended_jobs(RECENT_JOBS)
+        state.lifecycle.recent.extend(map(state.lookup.load, reversed(latest)))
 
     def _restore_supply(self) -> None:
         state = self._state
-        state.supply.accounts.update((each.name, each) for each in state.archive.accounts())
+        state.supply.accounts.update((each.name, each) for each in state.reader.accounts())
         seen: Counter[tuple[str, str]] = Counter()
         with_files = []
-        for ended in reversed(state.archive.allocations(False, _MOST_PAST_ALLOCATIONS)):
+        for ended in reversed(state.reader.allocations(False, _MOST_PAST_ALLOCATIONS)):
             seen[ended.queue.name, ended.state] += 1
             if seen[ended.queue.name, ended.state] <= KEPT_FILES[ended.state]:
                 with_files.append(ended)
-        for allocation in (*reversed(with_files), *state.archive.allocations(True)):
+        for allocation in (*reversed(with_files), *state.reader.allocations(True)):
             state.allocator.adopt(allocation, self._now)
             self._allocations[allocation.order.token] = allocation
         state.buyer.note_restored()
@@ -58,13 +58,13 @@ class _Recovery:
     def _allocation_of(self, record: WorkerRecord) -> Allocation | None:
         token = record.profile.allocation
         if token and token not in self._allocations:
-            self._allocations[token] = self._state.archive.allocation_with(token)
+            self._allocations[token] = self._state.reader.allocation_with(token)
         return self._allocations[token] if token else None
 
     def _restore_tasks(self) -> list[tuple[RunRecord, Task]]:
         running = []
-        for job_id, task_id, record in self._state.archive.tasks():
-            job = self._state.catalog.unended[job_id]
+        for job_id, task_id, record in self._state.reader.tasks():
+            job = self._state.lookup.unended[job_id]
             position = job.position_of(task_id)
             assert position is not None
             task = job.tasks[task_id] = Task(job, task_id, position)
@@ -82,25 +82,25 @@ class _Recovery:
         if is_first:
             task_class = state.backlog.class_of(task.job, task)
             for slot_id, worker_id, cpus, gpus, is_guest in shares:
-                worker = state.fleet.workers.get(worker_id) or self._gone_worker(worker_id)
-                worker.room.adjust(task_class.request, (cpus, gpus), -1)
+                worker = state.registry.workers.get(worker_id) or self._gone_worker(worker_id)
+                worker.free.adjust(task_class.request, (cpus, gpus), -1)
                 slot = Slot(slot_id, worker, task_class, (cpus, gpus), is_guest)
                 self._slots[worker_id, slot_id] = slot
         slots = tuple(self._slots[share.worker, share.id] for share in shares)
         run = Run(record.id, task, slots, record.assigned)
         run.reports = {worker: Ended(*fields) for worker, fields in record.reports}
-        state.runs.last_run = max(state.runs.last_run, run.id)
-        state.runs.attach(run)
+        state.dispatcher.last_run = max(state.dispatcher.last_run, run.id)
+        state.dispatcher.attach(run)
         if is_first:
-            state.runs.open_slots(slots)
-            state.ledger.start(run, record.assigned)
+            state.dispatcher.open_slots(slots)
+            state.lifecycle.start(run, record.assigned)
 
     def _gone_worker(self, worker_id: int) -> Worker:
         """A node of a multi-node run whose other nodes have yet to report."""
-        record = self._state.archive.worker(worker_id)
+        record = self._state.reader.worker(worker_id)
         allocation = self._allocation_of(record)
-        pool = self._state.fleet.pools.get(allocation) if allocation else None
+        group = self._state.registry.groups.get(allocation) if allocation else None
         kind = Kind(traits_of(record.profile, allocation))
-        worker = Worker(worker_id, record, kind, pool or Pool("", allocation))
+        worker = Worker(worker_id, record, kind, group or Group("", allocation))
         worker.is_gone = True
         return worker

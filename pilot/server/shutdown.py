@@ -21,24 +21,24 @@ class Shutdown:
         if state is not self._state:
             self._begin(state, now)
         age, live = now - self._began, list(state.supply.live.values())
-        for worker in list(state.fleet.workers.values()) if age >= _WORKERS_PATIENCE else ():
-            state.links.lose(worker, _WHY, now)
+        for worker in list(state.registry.workers.values()) if age >= _WORKERS_PATIENCE else ():
+            state.sessions.lose(worker, _WHY, now)
         for allocation in live:
             if not allocation.workers and not (allocation.joined and allocation.queue.teardown):
                 state.allocator.hasten(allocation, now)
         state.allocator.tick(now)
         tears_down = any(allocation.queue.teardown for allocation in live)
         out_of_time = age >= (_TEARDOWN_PATIENCE if tears_down else _PATIENCE)
-        return out_of_time or not (live or state.fleet.workers)
+        return out_of_time or not (live or state.registry.workers)
 
     def _begin(self, state: State, now: float) -> None:
         self._state = state
         state.outcomes.is_stopping = state.buyer.is_closed = True
-        state.links.closed = _WHY
+        state.sessions.closed = _WHY
         settings = state.supply.settings
         settings = replace(settings, poll_interval=min(settings.poll_interval, _POLL))
         state.allocator.configure(state.supply.queues, settings, now)
-        for worker in state.fleet.workers.values():
-            state.fleet.stop(worker, _WHY)
+        for worker in state.registry.workers.values():
+            state.registry.stop(worker, _WHY)
         for allocation in state.supply.live.values():
             state.allocator.release(allocation, _WHY, now)

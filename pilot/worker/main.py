@@ -19,22 +19,22 @@ from pilot.protocol.connection import Connection, dial
 from pilot.protocol.folder import Folder, write_private
 from pilot.protocol.messages import Farewell, Profile
 from pilot.worker.environment.setup_diff import Changes, find_changes, parse_environment
-from pilot.worker.environment.variables import Environments, Surroundings
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.environment.variables import Environments, NodeEnvironment
+from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.log import log
 from pilot.worker.io.peers import Peers
 from pilot.worker.machine import WorkerMachine
-from pilot.worker.node.batch_job import SLURM, Grant, ask_end, read_grant
-from pilot.worker.node.cores import CorePool, thread_ids
-from pilot.worker.node.detect import Supply, detect_supply
-from pilot.worker.node.options import Options
+from pilot.worker.node.batch_job import SLURM, BatchJob, ask_end, read_batch_job
+from pilot.worker.node.cores import FreeCores, thread_ids
+from pilot.worker.node.detect import NodeResources, detect_resources
+from pilot.worker.node.options import WorkerOptions
 from pilot.worker.node.scratch import make_scratch, remove_scratch
 from pilot.worker.process.supervisor import Supervisor
-from pilot.worker.process.watchdog import interruptible, run_guarded
-from pilot.worker.runtime import Shell
-from pilot.worker.task.agent_server import Agents
+from pilot.worker.process.watchdog import interruptible, run_with_watchdog
+from pilot.worker.runtime import Runtime
+from pilot.worker.task.agent_server import AgentServer
 from pilot.worker.task.output_files import Outputs
-from pilot.worker.task.services import Site
+from pilot.worker.task.services import Services
 
 _FIRST_PATIENCE = 20.0
 _EXIT_REFUSED, _EXIT_NO_SERVER = 2, 3
@@ -44,41 +44,41 @@ _MOST_SOCKETS = 30_000  # a multi-node run takes three for each of its nodes
 class _Plan(NamedTuple):
     """What is settled before the worker's own process starts."""
 
-    options: Options
+    options: WorkerOptions
     folder: Folder
     locate: Callable[[], Access]
     environment: Mapping[str, str]
     changes: Changes
-    grant: Grant
-    supply: Supply
+    batch_job: BatchJob
+    supply: NodeResources
     deadline: float | None
     scratch: str
     marks: int
 
 
-def run_worker(options: Options) -> int:
+def run_worker(options: WorkerOptions) -> int:
     """Returns the exit code. It forks, so call it before any thread or socket exists."""
     began = time.monotonic()
     with open("/proc/self/environ", "rb") as file:  # Python has changed `os.environ`'s locale
         environment = parse_environment(file.read())
     folder = Folder()
     locate = _locator(options, folder)
-    grant = Grant() if options.declared else read_grant(environment)
-    supply = detect_supply(options, grant, environment)
+    batch_job = BatchJob() if options.declared else read_batch_job(environment)
+    supply = detect_resources(options, batch_job, environment)
     changes = _changes(options, environment)
-    deadline = _deadline(options, grant, environment, began)
+    deadline = _deadline(options, batch_job, environment, began)
     marks = int.from_bytes(os.urandom(4), "big") >> 2 | 1
     scratch = make_scratch()
     plan = _Plan(
-        options, folder, locate, environment, changes, grant, supply, deadline, scratch, marks
+        options, folder, locate, environment, changes, batch_job, supply, deadline, scratch, marks
     )
     try:
-        return run_guarded(partial(_work, plan), marks)
+        return run_with_watchdog(partial(_work, plan), marks)
     finally:
         remove_scratch(scratch)
 
 
-def _locator(options: Options, folder: Folder) -> Callable[[], Access]:
+def _locator(options: WorkerOptions, folder: Folder) -> Callable[[], Access]:
     if options.access == "-":
         access = parse_access(sys.stdin.buffer.read(), "Standard input")
         return lambda: access
@@ -104,7 +104,7 @@ def _locator(options: Options, folder: Folder) -> Callable[[], Access]:
     return partial(find_server, folder)
 
 
-def _changes(options: Options, environment: Mapping[str, str]) -> Changes:
+def _changes(options: WorkerOptions, environment: Mapping[str, str]) -> Changes:
     if options.baseline_env is None:
         return {}
     with open(options.baseline_env, "rb") as file:
@@ -112,11 +112,11 @@ def _changes(options: Options, environment: Mapping[str, str]) -> Changes:
 
 
 def _deadline(
-    options: Options, grant: Grant, environment: Mapping[str, str], began: float
+    options: WorkerOptions, batch_job: BatchJob, environment: Mapping[str, str], began: float
 ) -> float | None:
     end = options.ends_at
     if end is None and not (options.allocation and options.walltime):
-        end = ask_end(grant, environment)
+        end = ask_end(batch_job, environment)
     deadlines = [] if end is None else [time.monotonic() + end - time.time()]
     deadlines += [] if options.walltime is None else [began + options.walltime]
     return min(deadlines, default=None)
@@ -130,19 +130,19 @@ def _work(plan: _Plan, lifeline: int) -> int:
     try:
         # An allocation outwaits a server's absence; someone at a terminal wants to know.
         connection = None if options.allocation else _first_connection(plan.locate)
-        site = _site(plan, uid)
+        services = _services(plan, uid)
     except PilotError as error:
         log(str(error))
         return _EXIT_NO_SERVER if isinstance(error, ServerUnavailable) else _EXIT_REFUSED
-    profile = _profile(plan, uid, site.peers.contact)
+    profile = _profile(plan, uid, services.peers.contact)
     offered = [counted(profile.cpus, "CPU"), counted(len(profile.gpus), "GPU")]
     log(f"Offering {', '.join(offered)} and {format_size(profile.mem)} of memory.")
     machine = WorkerMachine(profile, time.monotonic(), plan.deadline)
-    left = Shell(site, machine, plan.locate, bool(options.access)).run(connection, lifeline)
+    left = Runtime(services, machine, plan.locate, bool(options.access)).run(connection, lifeline)
     if left.farewell:
         _save(left.farewell, plan)
     log(f"Leaving: {left.reason}.")
-    site.peers.close()
+    services.peers.close()
     remove_scratch(plan.scratch)
     return 0
 
@@ -152,26 +152,26 @@ def _first_connection(locate: Callable[[], Access]) -> Connection:
         return dial(locate(), _FIRST_PATIENCE)
 
 
-def _site(plan: _Plan, uid: str) -> Site:
-    options, loop = plan.options, Loop()
-    steps = f"{plan.scratch}/steps" if plan.grant.system == SLURM else None
+def _services(plan: _Plan, uid: str) -> Services:
+    options, loop = plan.options, EventLoop()
+    steps = f"{plan.scratch}/steps" if plan.batch_job.system == SLURM else None
     if steps:
         os.mkdir(steps)
     supervisor = Supervisor(loop, plan.marks, steps)
-    agents = Agents(loop, supervisor, plan.scratch)
-    fixed = agents.variables | {"PQ_BATCH_ID": options.batch_id or plan.grant.batch_id or ""}
+    agents = AgentServer(loop, supervisor, plan.scratch)
+    fixed = agents.variables | {"PQ_BATCH_ID": options.batch_id or plan.batch_job.batch_id or ""}
     if not options.access:
         fixed["PQ_DIR"] = plan.folder.path
-    surroundings = Surroundings(
+    node = NodeEnvironment(
         os.uname().nodename, plan.scratch, agents.program, plan.supply.gpu_variable,
-        plan.grant.system, plan.environment, plan.changes, fixed,
+        plan.batch_job.system, plan.environment, plan.changes, fixed,
     )  # fmt: skip
-    cores, outputs = CorePool(plan.supply.cores), Outputs(loop, uid)
-    environments, peers = Environments(surroundings), _peers(plan, loop)
-    return Site(loop, supervisor, cores, environments, outputs, peers, not options.access)
+    cores, outputs = FreeCores(plan.supply.cores), Outputs(loop, uid)
+    environments, peers = Environments(node), _peers(plan, loop)
+    return Services(loop, supervisor, cores, environments, outputs, peers, not options.access)
 
 
-def _peers(plan: _Plan, loop: Loop) -> Peers:
+def _peers(plan: _Plan, loop: EventLoop) -> Peers:
     """Listens no more widely than need be."""
     if address := plan.environment.get("PQ_HOST"):
         with contextlib.suppress(OSError):  # it may be meant for the server's host
@@ -201,9 +201,9 @@ def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
         tags=options.tags,
         allocs=options.allocs,
         backfill=options.backfill,
-        group=options.group or (None if options.allocation else plan.grant.batch_id),
+        group=options.group or (None if options.allocation else plan.batch_job.batch_id),
         allocation=options.allocation,
-        batch_id=options.batch_id or plan.grant.batch_id,
+        batch_id=options.batch_id or plan.batch_job.batch_id,
         idle_timeout=options.idle_timeout,
         cpu_ids=tuple(sorted(thread_ids(supply.cores))),
         contact=contact,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pilot.model.job import Template
-from pilot.output.relay import Request
+from pilot.output.relay import FileOperation
 from pilot.output.sender import Sender
 from pilot.protocol import messages as m
 from pilot.protocol import wire
@@ -18,30 +18,30 @@ from pilot.worker.io.log import log
 from pilot.worker.io.server_link import ServerLink
 from pilot.worker.machine import WorkerMachine
 from pilot.worker.process.watchdog import ENDING_SIGNALS
-from pilot.worker.task.first_node import Attempt
-from pilot.worker.task.other_node import Member
-from pilot.worker.task.services import Site
+from pilot.worker.task.first_node import FirstNode
+from pilot.worker.task.other_node import OtherNode
+from pilot.worker.task.services import Services
 
 if TYPE_CHECKING:
-    from pilot.worker.calls.executor import Pool
+    from pilot.worker.calls.call_processes import CallProcesses
 
 _TICK = 0.1
 _REST = 2.0
 _RELAY_CALL = 1  # one is in flight at a time; 0 is `dial`'s ping
 
 
-class Shell:
+class Runtime:
     def __init__(
-        self, site: Site, machine: WorkerMachine, locate: Callable[[], Access], relays: bool
+        self, services: Services, machine: WorkerMachine, locate: Callable[[], Access], relays: bool
     ) -> None:
-        self._site, self._machine, self._loop = site, machine, site.loop
-        self._link = ServerLink(site.loop, locate, self)
+        self._services, self._machine, self._loop = services, machine, services.loop
+        self._link = ServerLink(services.loop, locate, self)
         self._sender: Sender | None = None
         if relays:
-            self._sender = Sender(self._relay, site.environments.surroundings.scratch)
-            site.outputs.sender = self._sender
-        self._running: dict[int, Attempt | Member] = {}
-        self._calls: Pool | None = None
+            self._sender = Sender(self._relay, services.environments.node.scratch)
+            services.outputs.sender = self._sender
+        self._running: dict[int, FirstNode | OtherNode] = {}
+        self._calls: CallProcesses | None = None
         self._exit: decisions.Exit | None = None
         self._alarm = 0.0
         self._has_greeted = False
@@ -70,9 +70,9 @@ class Shell:
         assert self._exit
         if self._calls:
             self._calls.close()
-        while self._site.supervisor.is_busy:
+        while self._services.supervisor.is_busy:
             loop.turn()
-        self._site.outputs.rest()
+        self._services.outputs.rest()
         if self._sender and self._sender.backlog:
             log("Some output is lost: it had not reached the server.")
         return self._exit
@@ -85,7 +85,7 @@ class Shell:
         # Output goes first, so that a task which has ended meanwhile is not reported without it.
         self._sender.connected()
         self._sender.when_delivered(self._greet)
-        self._loop.after(m.heartbeat_interval(self._site.worker_timeout), self._greet)
+        self._loop.after(m.heartbeat_interval(self._services.worker_timeout), self._greet)
 
     def disconnected(self) -> None:
         if self._sender:
@@ -110,15 +110,15 @@ class Shell:
             self._machine.connected(time.monotonic())
 
     def _welcomed(self, welcome: m.Welcome) -> None:
-        self._site.environments.set_worker_id(welcome.worker)
-        self._site.outputs.store = welcome.store
-        self._site.worker_timeout = welcome.worker_timeout
+        self._services.environments.set_worker_id(welcome.worker)
+        self._services.outputs.store = welcome.store
+        self._services.worker_timeout = welcome.worker_timeout
         log(f"Connected as worker {welcome.worker}.")
 
     def _ender(self, why: str) -> Callable[[], None]:
         return lambda: self._machine.told_to_end(why, time.monotonic())
 
-    def _relay(self, requests: Sequence[Request]) -> None:
+    def _relay(self, requests: Sequence[FileOperation]) -> None:
         self._link.send(wire.CALL, _RELAY_CALL, "relay_output", (requests,))
 
     def _tick(self) -> None:
@@ -126,13 +126,13 @@ class Shell:
         self._loop.after(_TICK, self._tick)
         self._machine.tick(now)
         self._carry_out()  # a `Redial` must come before stale frames are read
-        self._site.supervisor.tick(now)
+        self._services.supervisor.tick(now)
         if self._calls:
             self._calls.tick(now)
 
     def _rest(self) -> None:
         self._loop.after(_REST, self._rest)
-        self._site.outputs.rest()
+        self._services.outputs.rest()
 
     def _act(self) -> decisions.Exit | None:
         self._carry_out()
@@ -173,15 +173,15 @@ class Shell:
     def _start(self, run: m.Run, template: Template) -> None:
         if template.interpreter and not run.node_rank:
             if self._calls is None:
-                from pilot.worker.calls.executor import Pool
+                from pilot.worker.calls.call_processes import CallProcesses
 
-                self._calls = Pool(self._site, self._ended)
+                self._calls = CallProcesses(self._services, self._ended)
             self._calls.start(run, template)
             return
         if self._calls:
             self._calls.make_room(run, template)
-        kind = Member if run.node_rank else Attempt
-        running = self._running[run.id] = kind(self._site, run, template, self._ended)
+        kind = OtherNode if run.node_rank else FirstNode
+        running = self._running[run.id] = kind(self._services, run, template, self._ended)
         running.start()
 
     def _ended(self, ended: m.Ended) -> None:

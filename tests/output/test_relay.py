@@ -25,7 +25,7 @@ def test_every_byte_arrives_once_whatever_is_lost(tmp_path_factory, steps):
     folder, calls = tmp_path_factory.mktemp("relay"), []
     sender = Sender(calls.append, str(folder))
     sender.connected()
-    ((inode, size),) = serve(relay.Request(relay.OPEN, str(folder / "out"), Mode.FRESH.value))
+    ((inode, size),) = serve(relay.FileOperation(relay.OPEN, str(folder / "out"), Mode.FRESH.value))
     file = RemoteFile(sender, str(folder / "out"), inode, size)
     for step in [*steps, "answer", "answer"]:
         if isinstance(step, bytes):
@@ -45,11 +45,11 @@ def test_every_byte_arrives_once_whatever_is_lost(tmp_path_factory, steps):
 
 def test_a_superseded_attempt_is_fenced_off(tmp_path):
     path = str(tmp_path / "out")
-    ((old, _),) = serve(relay.Request(relay.OPEN, path, Mode.FRESH.value))
-    serve(relay.Request(relay.WRITE, path, 0, old, 0, b"old "))
-    ((new, size),) = serve(relay.Request(relay.OPEN, path, Mode.FENCE.value))
-    serve(relay.Request(relay.WRITE, path, 0, old, 4, b"late"))
-    serve(relay.Request(relay.WRITE, path, 0, new, size, b"new"))
+    ((old, _),) = serve(relay.FileOperation(relay.OPEN, path, Mode.FRESH.value))
+    serve(relay.FileOperation(relay.WRITE, path, 0, old, 0, b"old "))
+    ((new, size),) = serve(relay.FileOperation(relay.OPEN, path, Mode.FENCE.value))
+    serve(relay.FileOperation(relay.WRITE, path, 0, old, 4, b"late"))
+    serve(relay.FileOperation(relay.WRITE, path, 0, new, size, b"new"))
     assert (tmp_path / "out").read_text() == "old new"
 
 

@@ -8,7 +8,7 @@ from pilot.protocol import wire
 from pilot.worker import machine as w
 
 _TICK = 1.0
-_ROUTES = itertools.count()
+_PEERS = itertools.count()
 
 
 @dataclass(eq=False)
@@ -32,13 +32,13 @@ class Node:
         self.running = {}
         self.is_alive = True
         self.cut_until = 0.0
-        self._route = self._alarm = None
+        self._peer = self._alarm = None
         self._on_exit = on_exit
         self.dial()
         world.after(world.random.uniform(0, _TICK), self._tick)
 
     def dial(self):
-        self._route = None
+        self._peer = None
         self._try_to_connect()
 
     def die(self):
@@ -54,17 +54,17 @@ class Node:
             self.machine.told_to_end("it got SIGTERM", self.world.now)
             self._carry_out()
 
-    def deliver(self, route, data):
-        if self.is_alive and route == self._route and self.world.now >= self.cut_until:
+    def deliver(self, peer, data):
+        if self.is_alive and peer == self._peer and self.world.now >= self.cut_until:
             self.machine.received(m.read_frame(wire.decode(data)[1]), self.world.now)
             self._carry_out()
 
     def _try_to_connect(self):
-        if self._route is not None or not self.is_alive:
+        if self._peer is not None or not self.is_alive:
             return
         if self.world.server.answers and self.world.now >= self.cut_until:
-            self._route = b"%d" % next(_ROUTES)
-            self.world.server.peers[self._route] = self
+            self._peer = b"%d" % next(_PEERS)
+            self.world.server.peers[self._peer] = self
             self.machine.connected(self.world.now)
             self._carry_out()
         else:
@@ -83,9 +83,9 @@ class Node:
     def _carry_out(self):
         world, machine = self.world, self.machine
         frame = machine.take_frame(world.now)
-        if frame and self._route and world.now >= self.cut_until:
+        if frame and self._peer and world.now >= self.cut_until:
             data = wire.encode(wire.LINK, *frame.fields())
-            world.transmit((self._route, "up"), world.server.deliver, self._route, data)
+            world.transmit((self._peer, "up"), world.server.deliver, self._peer, data)
         if machine.send_by and machine.send_by != self._alarm:
             self._alarm = machine.send_by
             world.after(machine.send_by - world.now + 1e-6, self._wake)
@@ -100,7 +100,7 @@ class Node:
                 case w.Signal(run):
                     world.after(0.5, self._exit, run, 75)
                 case w.Redial():
-                    if self._route:
+                    if self._peer:
                         self.dial()
                 case w.Exit(_, farewell):
                     if farewell:

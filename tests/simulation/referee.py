@@ -34,7 +34,7 @@ class Referee:
         )
         requests = [
             job.template.value.request
-            for job in world.server.state.catalog.unended.values()
+            for job in world.server.state.lookup.unended.values()
             if job.waiting and not job.blockers
         ]
         assert any(
@@ -58,12 +58,12 @@ class Referee:
             totals.update(view["tasks"])
             for task in tasks:
                 self._check_outcome(task)
-            self._check_dependencies(server.state.catalog.find(job), jobs)
+            self._check_dependencies(server.state.lookup.find(job), jobs)
         status = server.call("status")
         assert +Counter(status["tasks"]) == +totals
         assert +Counter(status["jobs"]) == Counter(view["state"] for view in jobs.values())
         assert status["workers"]["cpus_used"] == status["workers"]["gpus_used"] == 0
-        assert not server.state.archive.tasks()
+        assert not server.state.reader.tasks()
         for name, queue in self.world.config.queues.items():
             spent = self.world.batch.node_seconds_paid(name) / 3600
             assert queue.budget is None or spent <= queue.budget + 1e-6, f"{name} overspent"

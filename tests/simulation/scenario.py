@@ -172,10 +172,12 @@ def _preempt(world, dice):
 def _heal(world, user):
     """What a user would do, again and again: replace hardware, resume, and move stuck work."""
     server = world.server
-    if server.answers and not server.machine.trouble and server.state.catalog.unended:
+    if server.answers and not server.machine.trouble and server.state.lookup.unended:
         state = server.state
         by_hand = [node for node in world.nodes if not node.profile.allocation]
-        usable = [w for w in state.fleet.workers.values() if w.room.gpus and not w.pool.allocation]
+        usable = [
+            w for w in state.registry.workers.values() if w.free.gpus and not w.group.allocation
+        ]
         if by_hand and sum(not worker.set_aside for worker in usable) < 3:
             _add_capable_worker(world)
         for name in world.config.queues:
@@ -186,7 +188,7 @@ def _heal(world, user):
                     or (server.stalled_until)
                 ), f"{name} paused in fair weather: {state.supply.account(name).paused}"
                 user.insist("resume_queue", name)
-        for job in list(state.catalog.unended.values()):
+        for job in list(state.lookup.unended.values()):
             if _is_stranded(world, job):
                 world.referee.amended.add(job.id)
                 user.insist("cancel", [(str(job.id), None)])

@@ -9,7 +9,7 @@ from pilot.protocol import wire
 from pilot.queuefile.parse import parse_config
 from pilot.server.machine import ServerMachine
 from pilot.server.store import format as store_format
-from pilot.server.store.writer import Journal
+from pilot.server.store.writer import StoreWriter
 
 _CLIENT = b"client"
 
@@ -22,7 +22,7 @@ class DiskFull(sqlite3.OperationalError):
     pass
 
 
-class _FragileJournal(Journal):
+class _FragileWriter(StoreWriter):
     def __init__(self, database, host):
         super().__init__(database)
         self._host = host
@@ -69,8 +69,8 @@ class ServerHost:
         if self.machine is None:
             self._epoch += 1
             info = {"host": "login", "version": "0", "epoch": self._epoch, "started": 0.0}
-            journal = _FragileJournal(self.database, self)
-            self.machine = ServerMachine(journal, info, self.world.config, self, self.world.now)
+            writer = _FragileWriter(self.database, self)
+            self.machine = ServerMachine(writer, info, self.world.config, self, self.world.now)
             self._alarm, self.stalled_until = None, 0.0
             self._turn(self.machine)
 
@@ -91,10 +91,10 @@ class ServerHost:
             return "full"
         return self.planned_mishaps.get(self.writes)
 
-    def deliver(self, route, data):
+    def deliver(self, peer, data):
         machine = self.machine
-        if machine and (route == _CLIENT or route in self.peers):
-            self._turn(machine, lambda: machine.received(route, data, self.world.now))
+        if machine and (peer == _CLIENT or peer in self.peers):
+            self._turn(machine, lambda: machine.received(peer, data, self.world.now))
 
     def send_call(self, method, arguments, on_answer):
         """`on_answer` gets a value or an exception, or nothing at all if it is lost."""
@@ -113,7 +113,7 @@ class ServerHost:
     def describe(self):
         if not self.answers or self.machine.trouble:
             return "no server"
-        whys = [self.call("why", str(job), None) for job in self.state.catalog.unended]
+        whys = [self.call("why", str(job), None) for job in self.state.lookup.unended]
         return "\n".join(map(str, [*whys, self.call("queues", False), self.call("workers", False)]))
 
     def adopt_queue_file(self, text, path):
@@ -154,11 +154,11 @@ class ServerHost:
             world.after(max(self._alarm - world.now, 0) + 1e-6, self._wake, machine, self._alarm)
         if machine.is_done:
             self.machine = None
-        for route, data in turn.frames:
-            if route == _CLIENT:
+        for peer, data in turn.frames:
+            if peer == _CLIENT:
                 self._answer(*wire.decode(data))
-            elif node := self.peers.get(route):
-                world.transmit((route, "down"), node.deliver, route, data)
+            elif node := self.peers.get(peer):
+                world.transmit((peer, "down"), node.deliver, peer, data)
 
     def _wake(self, machine, alarm):
         if machine is self.machine and alarm == self._alarm:

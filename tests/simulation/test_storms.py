@@ -2,8 +2,8 @@
 
 import pytest
 
-from pilot.server.execution.dispatch import Runs
-from pilot.server.execution.sessions import Links
+from pilot.server.execution.dispatch import RunDispatcher
+from pilot.server.execution.sessions import Sessions
 from tests.simulation import scenario
 
 
@@ -26,7 +26,7 @@ def test_a_crash_or_a_full_disk_at_every_write(mishap):
 
 
 def test_it_catches_a_stale_attempt_s_result_being_accepted(monkeypatch):
-    tasks, send, report = {}, Runs.send, Runs.report
+    tasks, send, report = {}, RunDispatcher.send, RunDispatcher.report
 
     def note_task(self, run, rank):
         tasks[run.id] = run.task.job.id, run.task.id
@@ -34,27 +34,27 @@ def test_it_catches_a_stale_attempt_s_result_being_accepted(monkeypatch):
 
     def report_without_fencing(self, worker, ended, now):
         job, task = tasks[ended.run]
-        job = self._catalog.unended.get(job)
+        job = self._lookup.unended.get(job)
         current = job and task in job.tasks and job.tasks[task].run
         if current and current.id != ended.run and ended.exit_code == 0:
             report(self, current.slots[0].worker, ended._replace(run=current.id), now)
         report(self, worker, ended, now)
 
-    monkeypatch.setattr(Runs, "send", note_task)
-    monkeypatch.setattr(Runs, "report", report_without_fencing)
+    monkeypatch.setattr(RunDispatcher, "send", note_task)
+    monkeypatch.setattr(RunDispatcher, "report", report_without_fencing)
     with pytest.raises(AssertionError, match=r"seed \d+: .*a stale result"):
         for seed in range(2000):
             scenario.run(seed)
 
 
 def test_it_catches_a_superseded_attempt_being_left_to_run(monkeypatch):
-    reconcile = Links._reconcile
+    reconcile = Sessions._reconcile
 
     def overlook_strays(self, worker, hello, now):
         known = tuple(run for run in hello.held if run in worker.runs)
         reconcile(self, worker, hello._replace(held=known), now)
 
-    monkeypatch.setattr(Links, "_reconcile", overlook_strays)
+    monkeypatch.setattr(Sessions, "_reconcile", overlook_strays)
     with pytest.raises(AssertionError, match=r"seed \d+: .*oversubscribed"):
         for seed in range(2000):
             scenario.run(seed)

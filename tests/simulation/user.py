@@ -84,9 +84,9 @@ class User:
             return False
         state = server.state
         return not (
-            state.catalog.unended
+            state.lookup.unended
             or state.supply.live
             or world.batch.live()
-            or any(worker.slots for worker in state.fleet.workers.values())
+            or any(worker.slots for worker in state.registry.workers.values())
             or any(node.running for node in world.nodes)
         )

@@ -6,10 +6,10 @@ from pilot.hardware import cpus, gpus
 from pilot.hardware.cpus import Core
 from pilot.hardware.gpus import AMD, NVIDIA, Gpus
 from pilot.model.errors import Refused
-from pilot.worker.node.batch_job import Grant, parse_pbs_end, read_grant
-from pilot.worker.node.cores import CorePool, thread_ids
+from pilot.worker.node.batch_job import BatchJob, parse_pbs_end, read_batch_job
+from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import choose_cpus, choose_gpus
-from pilot.worker.node.options import Options
+from pilot.worker.node.options import WorkerOptions
 
 HIP = "HIP_VISIBLE_DEVICES"
 WHOLE = "GPU 0: NVIDIA A100 (UUID: GPU-aa)\nGPU 1: NVIDIA A100 (UUID: GPU-bb)\n"
@@ -65,16 +65,16 @@ def test_gpus(tmp_path, machine, expected):
 
 def test_a_count_of_gpus_stays_within_a_visible_list():
     listed = Gpus(NVIDIA, ("2", "3"), True)
-    assert choose_gpus(Options(gpus=1), Grant(), listed) == ("2",)
-    assert choose_gpus(Options(gpus=4, allocation="a"), Grant(), listed) == ("2", "3")
+    assert choose_gpus(WorkerOptions(gpus=1), BatchJob(), listed) == ("2",)
+    assert choose_gpus(WorkerOptions(gpus=4, allocation="a"), BatchJob(), listed) == ("2", "3")
     with pytest.raises(Refused, match="CUDA_VISIBLE_DEVICES allows 2 GPUs"):
-        choose_gpus(Options(gpus=3), Grant(), listed)
+        choose_gpus(WorkerOptions(gpus=3), BatchJob(), listed)
 
 
 def test_a_slurm_job_without_gpus_offers_none_of_the_node_s():
     present = Gpus(NVIDIA, ("0", "1"), False)
-    assert choose_gpus(Options(), Grant("slurm", "7", 8), present) == ()
-    assert choose_gpus(Options(), Grant(), present) == ("0", "1")
+    assert choose_gpus(WorkerOptions(), BatchJob("slurm", "7", 8), present) == ()
+    assert choose_gpus(WorkerOptions(), BatchJob(), present) == ("0", "1")
 
 
 @pytest.fixture
@@ -94,25 +94,28 @@ def test_a_cpu_is_a_physical_core_unless_asked_otherwise(system):
 
 
 @pytest.mark.parametrize(
-    ("options", "grant", "count", "pins"),
+    ("options", "batch_job", "count", "pins"),
     [
-        (Options(), Grant(), 8, True),
-        (Options(cpus=8), Grant(), 8, True),
-        (Options(cpus=4), Grant(), 4, False),
-        (Options(cpus=64), Grant(), 64, False),
-        (Options(cpus=8, declared=True), Grant(), 8, False),
-        (Options(), Grant("slurm", "7", 16), 8, True),
-        (Options(), Grant("slurm", "7", 4), 2, False),
-        (Options(), Grant("pbs", "7", 4), 4, False),
-        (Options(allocation="a"), Grant("pbs", "7", 1), 8, True),
+        (WorkerOptions(), BatchJob(), 8, True),
+        (WorkerOptions(cpus=8), BatchJob(), 8, True),
+        (WorkerOptions(cpus=4), BatchJob(), 4, False),
+        (WorkerOptions(cpus=64), BatchJob(), 64, False),
+        (WorkerOptions(cpus=8, declared=True), BatchJob(), 8, False),
+        (WorkerOptions(), BatchJob("slurm", "7", 16), 8, True),
+        (WorkerOptions(), BatchJob("slurm", "7", 4), 2, False),
+        (WorkerOptions(), BatchJob("pbs", "7", 4), 4, False),
+        (WorkerOptions(allocation="a"), BatchJob("pbs", "7", 1), 8, True),
     ],
 )
-def test_it_pins_only_to_cores_that_are_all_its_own(system, options, grant, count, pins):
-    assert choose_cpus(options, grant, cpus.cores(False, range(16), system), {}) == (count, pins)
+def test_it_pins_only_to_cores_that_are_all_its_own(system, options, batch_job, count, pins):
+    assert choose_cpus(options, batch_job, cpus.cores(False, range(16), system), {}) == (
+        count,
+        pins,
+    )
 
 
 def test_core_sets_are_disjoint_and_within_a_socket_where_possible(system):
-    pool = CorePool(cpus.cores(False, range(16), system))
+    pool = FreeCores(cpus.cores(False, range(16), system))
     three, two, one = pool.take(3), pool.take(2), pool.take(1)
     assert [thread_ids(each) for each in (three, two, one)] == [
         [0, 8, 1, 9, 2, 10],
@@ -126,10 +129,10 @@ def test_core_sets_are_disjoint_and_within_a_socket_where_possible(system):
 
 def test_what_a_batch_job_grants():
     job = {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "4"}
-    assert read_grant(job | {"SLURM_MEM_PER_CPU": "512"}) == ("slurm", "7", 4, 2 << 30)
-    assert read_grant(job | {"SLURM_MEM_PER_NODE": "0"}) == ("slurm", "7", 4, None)
-    assert read_grant({"SLURM_JOB_ID": "7"}) == Grant()
-    assert read_grant({"PBS_JOBID": "7.head", "NCPUS": "2"}) == ("pbs", "7.head", 2, None)
+    assert read_batch_job(job | {"SLURM_MEM_PER_CPU": "512"}) == ("slurm", "7", 4, 2 << 30)
+    assert read_batch_job(job | {"SLURM_MEM_PER_NODE": "0"}) == ("slurm", "7", 4, None)
+    assert read_batch_job({"SLURM_JOB_ID": "7"}) == BatchJob()
+    assert read_batch_job({"PBS_JOBID": "7.head", "NCPUS": "2"}) == ("pbs", "7.head", 2, None)
     listing = "Job Id: 7\n    stime = Fri Jan  9 10:00:00 2026\n    Resource_List.walltime = {}\n"
     ends = [parse_pbs_end(listing.format(limit)) for limit in ("00:00:00", "30:01:02")]
     assert ends[1] - ends[0] == 30 * 3600 + 62

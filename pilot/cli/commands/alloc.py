@@ -11,7 +11,7 @@ from pilot.cli.render.rows import allocation_note, elapsed, first_line
 from pilot.cli.render.table import BOLD, Styled, print_table, state_cell
 from pilot.cli.render.terminal import note, print_json, print_json_rows, say
 from pilot.model.units import counted
-from pilot.protocol.calls import QueueView
+from pilot.protocol.views import QueueView
 
 _HEADERS = ("QUEUE", "STATE", "BATCH_ID", ">NODES", ">WORKERS", ">TIME", "NOTE")
 

@@ -21,7 +21,7 @@ from pilot.model.errors import PilotError
 from pilot.model.job import ENDED_STATES, FINISHED
 from pilot.model.units import counted, format_size
 from pilot.output.reader import read_output
-from pilot.protocol.calls import AllocationView, QueueView
+from pilot.protocol.views import AllocationView, QueueView
 
 if TYPE_CHECKING:
     from pilot.client.channel import Channel

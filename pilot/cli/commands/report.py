@@ -7,7 +7,7 @@ from pilot.cli.connection import connect
 from pilot.cli.render.hours import HEADERS, hours_rows
 from pilot.cli.render.table import print_table
 from pilot.cli.render.terminal import iso_time, note, print_json, with_iso_times
-from pilot.protocol.calls import Report
+from pilot.protocol.views import Report
 
 
 @command("pq report", "pq report --html report.html")

@@ -10,7 +10,7 @@ from pilot.cli.base import EXIT_FAILED, EXIT_INTERRUPTED, command
 from pilot.cli.commands.submit import prepared, send
 from pilot.cli.commands.wait import report_failures
 from pilot.cli.connection import connect, outlasting
-from pilot.cli.follow import Follower
+from pilot.cli.follow import ProgressDisplay
 from pilot.cli.interrupts import interrupts_held
 from pilot.cli.job_options import JobCommand, given
 from pilot.cli.render.rows import signal_name
@@ -18,7 +18,7 @@ from pilot.cli.render.terminal import drop_output, is_terminal, note
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import FAILED, FINISHED
 from pilot.output.reader import Reader
-from pilot.protocol.calls import OutputView, Progress, TaskView
+from pilot.protocol.views import OutputView, Progress, TaskView
 
 if TYPE_CHECKING:
     from pilot.client.channel import Channel
@@ -55,7 +55,7 @@ def _see_through(channel: "Channel", job: int) -> int:
     call = outlasting(channel)
     view = call("output", str(job))
     streams = _Streams(channel.call, view)
-    with Follower(connect()) as follower:
+    with ProgressDisplay(connect()) as follower:
         follower.watch.add([job])
         pause = _FIRST_PAUSE
         while follower.watch.unended:

@@ -12,10 +12,10 @@ from pilot.client.channel import Channel, restarting
 from pilot.client.launch import start_server
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.protocol.access import find_server, is_loopback
-from pilot.protocol.calls import ServerInfo
 from pilot.protocol.claims import standing_claim
 from pilot.protocol.folder import Folder
-from pilot.protocol.startup import Options
+from pilot.protocol.startup import ServerOptions
+from pilot.protocol.views import ServerInfo
 
 _LONGEST_STOP = 150.0
 _LOOK_INTERVAL = 0.02
@@ -33,7 +33,7 @@ def start(
     """Start the server, which runs on past logout."""
     if config == "" or host == "":
         raise Refused(f"--{'host' if host == '' else 'config'} is empty. Give a value.")
-    options = Options(config and os.path.abspath(config), host, port, takeover)
+    options = ServerOptions(config and os.path.abspath(config), host, port, takeover)
     channel = connect()
     if foreground:
         from pilot.server.main import serve
@@ -105,12 +105,12 @@ def _check_queue_file(folder: Folder) -> None:
         raise Refused(f"{error} The server runs on as it was.") from None
 
 
-def _same_address(folder: Folder, server: ServerInfo) -> Options:
+def _same_address(folder: Folder, server: ServerInfo) -> ServerOptions:
     """A server that was told to listen on one address must not come back on all of them."""
     addresses = find_server(folder).addresses
     if server["host"] != os.uname().nodename:
-        return Options()
-    return Options(host=addresses[0] if len(addresses) == 1 else None, port=server["port"])
+        return ServerOptions()
+    return ServerOptions(host=addresses[0] if len(addresses) == 1 else None, port=server["port"])
 
 
 def _await_exit(channel: Channel, server: ServerInfo) -> None:

@@ -7,7 +7,7 @@ from pilot.cli.connection import connect
 from pilot.cli.render.overview import overview
 from pilot.cli.render.table import print_lines
 from pilot.cli.render.terminal import is_terminal, print_json, terminal_size, with_iso_times
-from pilot.protocol.calls import Status
+from pilot.protocol.views import Status
 
 _PIPED_HEIGHT = 24
 _PROMPT_LINES = 2

@@ -17,7 +17,7 @@ from pilot.cli.render.overview import overview
 from pilot.cli.render.table import DIM, RED, Line, Styled, cropped, painted
 from pilot.cli.render.terminal import has_colour, is_terminal, printable, terminal_size
 from pilot.model.errors import ServerUnavailable
-from pilot.protocol.calls import Status
+from pilot.protocol.views import Status
 
 if TYPE_CHECKING:
     from pilot.client.channel import Channel

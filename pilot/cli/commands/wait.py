@@ -10,11 +10,11 @@ import click
 from pilot.cli.arguments import DURATION, JOB
 from pilot.cli.base import EXIT_FAILED, EXIT_TIMEOUT, command
 from pilot.cli.connection import connect
-from pilot.cli.follow import Follower
+from pilot.cli.follow import ProgressDisplay
 from pilot.cli.render.terminal import note
 from pilot.model.job import CANCELED, ENDED_STATES, FAILED, FINISHED
 from pilot.model.units import counted
-from pilot.protocol.calls import Progress
+from pilot.protocol.views import Progress
 
 _TICK = 0.5  # the bar's clock runs on while nothing happens
 _MOST_NAMED = 5
@@ -29,7 +29,7 @@ def wait(selectors: tuple[str, ...], timeout: float | None) -> None:
     Once begun, it outlasts the server's absence. Ctrl-C leaves the jobs alone.
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    with Follower(connect()) as follower:
+    with ProgressDisplay(connect()) as follower:
         follower.begin(selectors)
         while follower.watch.unended and (left := deadline - time.monotonic()) > 0:
             follower.draw()

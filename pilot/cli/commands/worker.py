@@ -11,7 +11,7 @@ from pilot.cli.render.table import print_table, state_cell
 from pilot.cli.render.terminal import note, print_json_rows
 from pilot.model.errors import Refused
 from pilot.model.units import counted, format_size
-from pilot.protocol.calls import WorkerView
+from pilot.protocol.views import WorkerView
 
 _HEADERS = (
     *(">WORKER", "HOST", "STATE", "ALLOC"),

@@ -10,7 +10,7 @@ from pilot.cli.arguments import DURATION, Parsed
 from pilot.cli.base import command
 from pilot.model import values
 from pilot.model.errors import Refused
-from pilot.worker.node.options import Options
+from pilot.worker.node.options import WorkerOptions
 
 _MOST_IDS = 65_536
 
@@ -114,4 +114,4 @@ def start(**given: Any) -> None:
             raise Refused(f"--{kind}s and --{kind}-ids both say what to offer. Give only one.")
     from pilot.worker.main import run_worker
 
-    sys.exit(run_worker(Options(**given)))
+    sys.exit(run_worker(WorkerOptions(**given)))

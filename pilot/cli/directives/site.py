@@ -9,7 +9,7 @@ from pilot.cli.directives.needs import Needs, Wish
 from pilot.model.errors import Refused
 from pilot.model.matching import Offer, mismatches
 from pilot.model.options import make_template
-from pilot.protocol.calls import Recipe, WorkerView
+from pilot.protocol.views import Recipe, WorkerView
 
 _AMOUNTS = ("nodes", "cpus", "gpus", "mem", "ranks_per_node", "resources", "tags", "not_tags")
 _TIMES = ("time", "min_time", "signal")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pilot.protocol.calls import Hours, QueueUse, total_hours
+from pilot.protocol.views import Hours, QueueUse, total_hours
 
 HEADERS = ("QUEUE", "UNIT", ">PAID", ">USED", ">IDLE", ">USE", "BUDGET")
 

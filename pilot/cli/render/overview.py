@@ -15,7 +15,7 @@ from pilot.cli.render.rows import (
 )
 from pilot.cli.render.table import BOLD, DIM, RED, Line, Styled, cropped, state_cell, table_lines
 from pilot.cli.render.terminal import printable
-from pilot.protocol.calls import QueueView, Status
+from pilot.protocol.views import QueueView, Status
 
 _MOST_WARNINGS = 4
 _QUEUE_HEADERS = ("QUEUE", "STATE", "BACKEND", ">RUNNING", ">PENDING", ">NODES", "NOTE")

@@ -10,7 +10,7 @@ from pilot.cli.render.rows import brief_duration
 from pilot.cli.render.terminal import printable
 from pilot.model.job import STATES
 from pilot.model.units import counted
-from pilot.protocol.calls import AllocationUse, Hours, QueueUse, Report, total_hours
+from pilot.protocol.views import AllocationUse, Hours, QueueUse, Report, total_hours
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1d2430; --faint: #667085; --line: #e2e6ec;

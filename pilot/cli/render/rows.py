@@ -8,7 +8,7 @@ from pilot.cli.render.bars import task_bar
 from pilot.cli.render.table import RED, Line, Styled, state_cell
 from pilot.model.job import ENDED_STATES, FAILED, RUNNING, STATES
 from pilot.model.units import format_duration
-from pilot.protocol.calls import AllocationView, JobView, TaskView
+from pilot.protocol.views import AllocationView, JobView, TaskView
 
 _BAR_WIDTH = 14
 _PROGRESS = 3  # the bar's column

@@ -13,7 +13,7 @@ from pilot.server.state import State
 
 def configure(state: State, config: Config, now: float) -> None:
     state.buyer.configure(config, now)
-    state.links.set_timeout(config.server.worker_timeout, now)
+    state.sessions.set_timeout(config.server.worker_timeout, now)
     state.placer.reservations.startup_grace = state.supply.settings.startup_grace
 
 
@@ -30,11 +30,11 @@ def resume_queue(state: State, name: str) -> None:
     state.allocator.resume(queue_named(state, name).name)
     state.backlog.has_grown = True
     for allocation in state.supply.live_in(name):
-        for worker in state.fleet.in_allocation(allocation):
+        for worker in state.registry.in_allocation(allocation):
             if worker.set_aside:
                 worker.set_aside = None
-                state.fleet.review(worker)
-                state.fleet.save(worker)
+                state.registry.review(worker)
+                state.registry.save(worker)
 
 
 def test_queue(state: State, name: str, now: float) -> Allocation:
@@ -73,11 +73,11 @@ def allocations_named(state: State, target: str) -> list[Allocation]:
 
 
 def stop_workers(state: State, ids: Sequence[int] | None) -> int:
-    workers = state.fleet.workers
+    workers = state.registry.workers
     chosen = list(workers if ids is None else dict.fromkeys(ids))
     for worker_id in chosen:
         if worker_id not in workers:
             raise Refused(f"There is no live worker {worker_id}. See `pq worker list`.")
     for worker_id in chosen:
-        state.fleet.stop(workers[worker_id], "told to by `pq worker stop`")
+        state.registry.stop(workers[worker_id], "told to by `pq worker stop`")
     return len(chosen)

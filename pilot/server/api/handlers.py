@@ -1,4 +1,4 @@
-"""Answers the calls that `pilot.protocol.calls` describes. Annotations check their arguments."""
+"""Answers the calls that `pilot.protocol.views` describes. Annotations check their arguments."""
 
 import typing
 from collections.abc import Callable
@@ -8,10 +8,10 @@ from autoalloc.backends.base import Order
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import JobSpec, Template
 from pilot.model.units import counted
-from pilot.protocol.calls import ServerInfo
 from pilot.protocol.schema import Malformed, Reader, reader
+from pilot.protocol.views import ServerInfo
 from pilot.server.api import admin
-from pilot.server.api.subscriptions import Audience
+from pilot.server.api.subscriptions import Subscriptions
 from pilot.server.api.views import jobs, status, supply, why
 from pilot.server.state import State
 
@@ -24,7 +24,7 @@ LATER = object()  # as a call's value: it is answered some other way
 class FetchLogs(NamedTuple):
     """An effect: reply with the allocation's id and its logs."""
 
-    route: bytes
+    peer: bytes
     call: int
     order: Order
 
@@ -32,7 +32,7 @@ class FetchLogs(NamedTuple):
 class Relay(NamedTuple):
     """An effect: reply with what `pilot.output.relay.receive` makes of this, in order."""
 
-    route: bytes
+    peer: bytes
     call: int
     value: Any
 
@@ -41,10 +41,10 @@ class Server(Protocol):
     """What calls need of the machine."""
 
     state: State
-    audience: Audience
+    subscriptions: Subscriptions
     info: ServerInfo
     trouble: str | None
-    errands: list[FetchLogs | Relay]
+    client_effects: list[FetchLogs | Relay]
 
     @property
     def is_stopping(self) -> bool: ...
@@ -74,12 +74,12 @@ def _writes(function: F) -> F:
     return _reads(function, writes=True)
 
 
-class Call:
+class Handlers:
     """One call. A `Refused` comes before any change."""
 
-    def __init__(self, server: Server, route: bytes, call: int, now: float) -> None:
+    def __init__(self, server: Server, peer: bytes, call: int, now: float) -> None:
         self._server, self._state = server, server.state
-        self._route, self._id, self._now = route, call, now
+        self._peer, self._id, self._now = peer, call, now
 
     def answer(self, name: str, arguments: tuple[Any, ...]) -> object:
         method = METHODS.get(name)
@@ -97,34 +97,34 @@ class Call:
 
     @_reads
     def ping(self) -> ServerInfo:
-        return {**self._server.info, "dropped": self._route in self._server.audience.dropped}
+        return {**self._server.info, "dropped": self._peer in self._server.subscriptions.dropped}
 
     @_writes
     def submit(
         self, nonce: str, templates: tuple[Template, ...], specs: tuple[JobSpec, ...]
     ) -> object:
         self._refuse_if_stopping()
-        return self._state.intake.submit(nonce, templates, specs, self._now)
+        return self._state.submissions.submit(nonce, templates, specs, self._now)
 
     @_writes
     def extend(self, job: int, first: int, calls: tuple[bytes, ...]) -> None:
-        self._state.intake.extend(job, first, calls)
+        self._state.submissions.extend(job, first, calls)
 
     @_reads
     def watch(self, selectors: Texts) -> object:
-        found = list(self._state.catalog.select(selectors))
-        self._server.audience.watch(self._route, found)
+        found = list(self._state.lookup.select(selectors))
+        self._server.subscriptions.watch(self._peer, found)
         return [jobs.progress(self._state, job, self._now) for job in found]
 
     @_reads
     def watch_calls(self, job: int, tasks: Ids) -> object:
-        found = self._state.catalog.one(str(job))
-        self._server.audience.watch_calls(self._route, job)
+        found = self._state.lookup.one(str(job))
+        self._server.subscriptions.watch_calls(self._peer, job)
         return jobs.call_results(self._state, found, tasks)
 
     @_reads
     def unwatch_calls(self, job: int) -> None:
-        self._server.audience.unwatch_calls(self._route, job)
+        self._server.subscriptions.unwatch_calls(self._peer, job)
 
     @_reads
     def jobs(self, selectors: Texts, states: Texts, cursor: int) -> object:
@@ -132,37 +132,37 @@ class Call:
 
     @_reads
     def tasks(self, selector: str, task: int | None, states: Texts, cursor: int) -> object:
-        return jobs.tasks_page(self._state, self._state.catalog.one(selector), task, states, cursor)
+        return jobs.tasks_page(self._state, self._state.lookup.one(selector), task, states, cursor)
 
     @_reads
     def output(self, selector: str) -> object:
-        return jobs.output_view(self._state, self._state.catalog.one(selector))
+        return jobs.output_view(self._state, self._state.lookup.one(selector))
 
     @_reads
     def why(self, selector: str, task: int | None) -> object:
-        return why.why(self._state, self._state.catalog.one(selector), task, self._now)
+        return why.why(self._state, self._state.lookup.one(selector), task, self._now)
 
     @_writes
     def cancel(self, targets: tuple[tuple[str, int | None], ...]) -> int:
-        return self._state.amendments.cancel(targets, self._now)
+        return self._state.job_edits.cancel(targets, self._now)
 
     @_writes
     def withdraw(self, job: int, tasks: Ids) -> object:
-        return self._state.amendments.withdraw(job, tasks, self._now)
+        return self._state.job_edits.withdraw(job, tasks, self._now)
 
     @_writes
     def retry(self, selector: str) -> int:
-        return self._state.amendments.retry(selector, self._now)
+        return self._state.job_edits.retry(selector, self._now)
 
     @_writes
     def modify(
         self, selector: str, allocs: Texts | None, priority: int | None, time: float | None
     ) -> int:
-        return self._state.amendments.modify(selector, allocs, priority, time, self._now)
+        return self._state.job_edits.modify(selector, allocs, priority, time, self._now)
 
     @_writes
     def forget(self, selectors: Texts) -> int:
-        return self._state.amendments.forget(selectors, self._now)
+        return self._state.job_edits.forget(selectors, self._now)
 
     @_reads
     def status(self) -> object:
@@ -179,7 +179,7 @@ class Call:
         events = self._state.events
         cursor = events.last if cursor < 0 else min(cursor, events.last)
         if wait and cursor == events.last:
-            self._server.audience.poll_events(self._route, self._id, cursor, self._now)
+            self._server.subscriptions.poll_events(self._peer, self._id, cursor, self._now)
             return LATER
         rows, cursor = events.after(cursor)
         return {"rows": rows, "cursor": cursor}
@@ -229,17 +229,19 @@ class Call:
         if not found:
             raise Refused(f"Queue {target} has bought no allocation yet. See `pq alloc list`.")
         started = [each for each in found if each.started is not None or not each.is_live]
-        self._server.errands.append(FetchLogs(self._route, self._id, (started or found)[-1].order))
+        self._server.client_effects.append(
+            FetchLogs(self._peer, self._id, (started or found)[-1].order)
+        )
         return LATER
 
     @_reads
     def relay_output(self, value: Any) -> object:
-        self._server.errands.append(Relay(self._route, self._id, value))
+        self._server.client_effects.append(Relay(self._peer, self._id, value))
         return LATER
 
     @_reads
     def stop(self, force: bool) -> None:
-        running = self._state.ledger.running_tasks
+        running = self._state.lifecycle.running_tasks
         if running and not force and not self._server.is_stopping:
             raise Refused(
                 f"{counted(running, 'task')} would be cut short, to run again at the next start. "

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pilot.model import limits
 from pilot.model.matching import Request
 from pilot.protocol import wire
-from pilot.protocol.calls import PROGRESS, RESULTS, CallResult, Progress
+from pilot.protocol.views import PROGRESS, RESULTS, CallResult, Progress
 from pilot.server.api.views.jobs import progress
 from pilot.server.entities.job import Job
 from pilot.server.state import State
@@ -24,13 +24,13 @@ Sent = tuple[bytes, bytes]  # a route and a frame
 
 
 class _Poll(NamedTuple):
-    route: bytes
+    peer: bytes
     call: int
     cursor: int
     deadline: float
 
 
-class Audience:
+class Subscriptions:
     def __init__(self) -> None:
         self.next_push: float | None = None
         self.dropped: dict[bytes, None] = {}  # routes that have missed a frame, oldest first
@@ -40,26 +40,26 @@ class Audience:
         self._moved: set[int] = set()
         self._stuck: set[Request] = set()
 
-    def watch(self, route: bytes, jobs: Iterable[Job]) -> None:
-        alone = (route,)
+    def watch(self, peer: bytes, jobs: Iterable[Job]) -> None:
+        alone = (peer,)
         for job in jobs:
             if job.ended is None:
                 others = self._watchers.get(job.id)
-                self._watchers[job.id] = self._with(others, route) if others else alone
+                self._watchers[job.id] = self._with(others, peer) if others else alone
 
-    def watch_calls(self, route: bytes, job: int) -> None:
-        self._callers[job] = self._with(self._callers.get(job, ()), route)
+    def watch_calls(self, peer: bytes, job: int) -> None:
+        self._callers[job] = self._with(self._callers.get(job, ()), peer)
 
-    def unwatch_calls(self, route: bytes, job: int) -> None:
-        if others := tuple(each for each in self._callers.pop(job, ()) if each != route):
+    def unwatch_calls(self, peer: bytes, job: int) -> None:
+        if others := tuple(each for each in self._callers.pop(job, ()) if each != peer):
             self._callers[job] = others
 
-    def poll_events(self, route: bytes, call: int, cursor: int, now: float) -> None:
-        self._polls.append(_Poll(route, call, cursor, now + _LONGEST_POLL))
+    def poll_events(self, peer: bytes, call: int, cursor: int, now: float) -> None:
+        self._polls.append(_Poll(peer, call, cursor, now + _LONGEST_POLL))
 
-    def drop(self, route: bytes) -> None:
+    def drop(self, peer: bytes) -> None:
         """It gets no more pushes. If it lives, the answer to its next ping tells it so."""
-        self.dropped[route] = None
+        self.dropped[peer] = None
         if len(self.dropped) > _REMEMBERED_DROPS:
             del self.dropped[next(iter(self.dropped))]
 
@@ -71,7 +71,7 @@ class Audience:
         stuck = {c.request for c in waiting if state.router.stuck_on(c.routes, c.request, now)}
         if changed := stuck ^ self._stuck:
             self._stuck = stuck
-            jobs = filter(None, map(state.catalog.unended.get, self._watchers))
+            jobs = filter(None, map(state.lookup.unended.get, self._watchers))
             self._moved.update(job.id for job in jobs if job.template.value.request in changed)
 
     def news(self, state: State, changed: Iterable[Job], now: float) -> Iterator[Sent]:
@@ -80,14 +80,14 @@ class Audience:
             yield from self._progress(state, changed, now)
         else:
             self.next_push = None
-        if state.ledger.results:
-            yield from self._results(state.ledger.results)
-            state.ledger.results.clear()
+        if state.lifecycle.results:
+            yield from self._results(state.lifecycle.results)
+            state.lifecycle.results.clear()
         if self._polls:
             yield from self._events(state, now)
 
-    def _with(self, routes: tuple[bytes, ...], route: bytes) -> tuple[bytes, ...]:
-        return *(each for each in routes if each != route and each not in self.dropped), route
+    def _with(self, peers: tuple[bytes, ...], peer: bytes) -> tuple[bytes, ...]:
+        return *(each for each in peers if each != peer and each not in self.dropped), peer
 
     def _progress(self, state: State, changed: Iterable[Job], now: float) -> Iterator[Sent]:
         due = []
@@ -98,31 +98,31 @@ class Audience:
                 else:
                     due.append(job)
         if self.next_push is not None and now >= self.next_push:
-            due += filter(None, map(state.catalog.unended.get, self._moved))
+            due += filter(None, map(state.lookup.unended.get, self._moved))
             self._moved.clear()
             self.next_push = None
         elif self._moved and self.next_push is None:
             self.next_push = now + _PROGRESS_INTERVAL
         rows: dict[bytes, list[Progress]] = defaultdict(list)
         for job in due:
-            row, routes = progress(state, job, now), self._watchers.get(job.id, ())
-            for route in routes:
-                rows[route].append(row)
+            row, peers = progress(state, job, now), self._watchers.get(job.id, ())
+            for peer in peers:
+                rows[peer].append(row)
             if job.ended is not None:
                 self._watchers.pop(job.id, None)
-        for route, some in rows.items():
-            if route not in self.dropped:
-                yield route, wire.encode(wire.PUSH, PROGRESS, some)
+        for peer, some in rows.items():
+            if peer not in self.dropped:
+                yield peer, wire.encode(wire.PUSH, PROGRESS, some)
 
     def _results(self, results: Iterable[tuple[int, CallResult]]) -> Iterator[Sent]:
         by_job: dict[int, list[CallResult]] = defaultdict(list)
         for job, result in results:
             by_job[job].append(result)
         for job, rows in by_job.items():
-            routes = [route for route in self._callers.get(job, ()) if route not in self.dropped]
-            for part in _bounded(rows) if routes else ():
+            peers = [peer for peer in self._callers.get(job, ()) if peer not in self.dropped]
+            for part in _bounded(rows) if peers else ():
                 frame = wire.encode(wire.PUSH, RESULTS, (job, part))
-                yield from ((route, frame) for route in routes)
+                yield from ((peer, frame) for peer in peers)
 
     def _events(self, state: State, now: float) -> Iterator[Sent]:
         polls, self._polls = self._polls, []
@@ -130,7 +130,7 @@ class Audience:
             if poll.cursor < state.events.last or now >= poll.deadline:
                 rows, cursor = state.events.after(poll.cursor)
                 yield (
-                    poll.route,
+                    poll.peer,
                     wire.encode(wire.REPLY, poll.call, {"rows": rows, "cursor": cursor}),
                 )
             else:

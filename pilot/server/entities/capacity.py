@@ -6,7 +6,7 @@ from pilot.model.units import PARTS
 Share = tuple[int, tuple[int, ...]]  # CPUs, and the places of GPUs in the worker's list
 
 
-class Room:
+class Capacity:
     __slots__ = ("cpus", "gpus", "mem", "resources", "total_cpus")
 
     def __init__(self, offer: Offer) -> None:
@@ -16,11 +16,11 @@ class Room:
         self.mem = float("inf") if offer.mem is None else offer.mem
         self.resources = dict(offer.resources)
 
-    def copy(self) -> "Room":
-        room = Room(Offer(self.total_cpus))
-        room.cpus, room.gpus, room.mem = self.cpus, list(self.gpus), self.mem
-        room.resources = dict(self.resources)
-        return room
+    def copy(self) -> "Capacity":
+        free = Capacity(Offer(self.total_cpus))
+        free.cpus, free.gpus, free.mem = self.cpus, list(self.gpus), self.mem
+        free.resources = dict(self.resources)
+        return free
 
     def fits(self, request: Request) -> bool:
         if self.cpus < (self.total_cpus if request.all_cpus else request.cpus):

@@ -22,7 +22,7 @@ class Reservation:
         reserved = self.task_class
         return (
             worker in self.workers
-            and (reserved.request.all_cpus or worker.room.cpus <= reserved.request.cpus)
+            and (reserved.request.all_cpus or worker.free.cpus <= reserved.request.cpus)
             and self.start == math.inf
             and (-other.priority, other.first_job) > (-reserved.priority, reserved.first_job)
         )
@@ -35,7 +35,7 @@ class Reservation:
         if limit is not None and now + limit <= self.start < math.inf:
             return True
         reserved = self.task_class.request
-        return not reserved.all_cpus and worker.room.leaves_room(other.request, reserved)
+        return not reserved.all_cpus and worker.free.leaves_room(other.request, reserved)
 
 
 def _claim(task_class: TaskClass) -> tuple[int, bool, int]:

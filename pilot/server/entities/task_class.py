@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pilot.model.matching import Request
 from pilot.server.entities.job import Job, Task
-from pilot.server.entities.worker import Kind, Lane, Pool
+from pilot.server.entities.worker import Group, Kind, Lane
 
 if TYPE_CHECKING:
     from pilot.server.entities.run import Slot
@@ -40,7 +40,7 @@ class TaskClass:
         self.standing: dict[Kind, Standing] = {}
         self.slots: dict[Slot, None] = {}  # of first nodes
         self.chains: dict[Slot, None] = {}  # slots with prefetched runs
-        self.reserved: set[Pool] = set()
+        self.reserved: set[Group] = set()
         self.first_job = 0
         self._serial = serial
         self._lanes: list[Lane] = []

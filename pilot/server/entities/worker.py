@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from autoalloc.allocation import Allocation, Route
 from pilot.model.matching import Offer
 from pilot.protocol.messages import Profile, ToWorker
-from pilot.server.entities.capacity import Room
+from pilot.server.entities.capacity import Capacity
 from pilot.server.store.records import WorkerRecord
 
 if TYPE_CHECKING:
@@ -36,14 +36,14 @@ class Kind:
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
         self.workers: dict[int, Worker] = {}
-        self.pools: dict[Pool, int] = {}  # with how many workers of this kind each has
+        self.groups: dict[Group, int] = {}  # with how many workers of this kind each has
         self.open: list[int] = []  # usable workers with a free CPU, oldest first
         self.own: Lane = []
         self.wide: Lane = []  # those of `own` that take whole nodes or several
         self.guests: Lane = []
 
 
-class Pool:
+class Group:
     """Workers over which one task may span: an allocation, or a group started by hand."""
 
     def __init__(self, name: str, allocation: Allocation | None) -> None:
@@ -57,7 +57,7 @@ class Pool:
 
 
 class Worker:
-    def __init__(self, worker: int, record: WorkerRecord, kind: Kind, pool: Pool) -> None:
+    def __init__(self, worker: int, record: WorkerRecord, kind: Kind, group: Group) -> None:
         self.id = worker
         self.profile = record.profile
         self.joined = record.joined
@@ -65,8 +65,8 @@ class Worker:
         self.stop_reason = record.stop_reason
         self.set_aside = record.set_aside
         self.kind = kind
-        self.pool = pool
-        self.room = Room(kind.traits.offer)
+        self.group = group
+        self.free = Capacity(kind.traits.offer)
         self.slots: dict[int, Slot] = {}
         self.runs: dict[int, Run] = {}  # that it has not reported yet
         self.strays: set[int] = set()  # superseded runs, which hold room until they are dead
@@ -76,7 +76,7 @@ class Worker:
         self.heard = record.joined
 
         # The link.
-        self.route: bytes | None = None
+        self.peer: bytes | None = None
         self.session = record.session
         self.sent = self.received = 0
         self.outbox: list[ToWorker] = []
@@ -87,7 +87,7 @@ class Worker:
     def state(self) -> str:
         if self.leaving or self.stop_reason:
             return "stopping"
-        if self.is_suspect or self.route is None:
+        if self.is_suspect or self.peer is None:
             return "suspect"
         return "set_aside" if self.set_aside else "running"
 
@@ -96,7 +96,7 @@ class Worker:
         return f"worker {self.id} on {self.profile.host}"
 
     def record(self, state: str | None = None, reason: str | None = None) -> WorkerRecord:
-        allocation = self.pool.allocation
+        allocation = self.group.allocation
         return WorkerRecord(
             *(self.profile, self.session, self.joined, self.deadline),
             allocation.order.id if allocation else None,
@@ -106,19 +106,19 @@ class Worker:
     def review(self) -> None:
         """Call after any change to what makes it usable."""
         self.is_usable = self.state == "running" and not self.is_gone and not self.strays
-        self.review_room()
+        self.review_open()
 
-    def review_room(self) -> None:
-        is_open = self.is_usable and self.room.cpus > 0
+    def review_open(self) -> None:
+        is_open = self.is_usable and self.free.cpus > 0
         if is_open == self.is_open:
             return
         self.is_open = is_open
         if is_open:
             insort(self.kind.open, self.id)
-            self.pool.open[self.id] = self
+            self.group.open[self.id] = self
         else:
             del self.kind.open[bisect_left(self.kind.open, self.id)]
-            del self.pool.open[self.id]
+            del self.group.open[self.id]
 
 
 def traits_of(profile: Profile, allocation: Allocation | None) -> Traits:

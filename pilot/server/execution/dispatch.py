@@ -9,45 +9,45 @@ from pilot.server.entities.run import Run, Slot
 from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.outcomes import Outcomes, joint_report
-from pilot.server.execution.worker_registry import Fleet
-from pilot.server.jobs.lifecycle import Ledger, queue_name
-from pilot.server.jobs.lookup import Catalog
+from pilot.server.execution.worker_registry import WorkerRegistry
+from pilot.server.jobs.lifecycle import Lifecycle, queue_name
+from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
-from pilot.server.store.event_log import Events
+from pilot.server.store.event_log import EventLog
 
 _WORTH_SAVING = 10.0  # seconds of use; less is saved with the next change to its allocation
 _MOST_DEFINED = 256  # templates that a worker keeps
 
 
-class Runs:
+class RunDispatcher:
     def __init__(
         self,
-        catalog: Catalog,
-        ledger: Ledger,
+        lookup: JobLookup,
+        lifecycle: Lifecycle,
         backlog: Backlog,
-        fleet: Fleet,
+        registry: WorkerRegistry,
         allocator: Allocator,
         outcomes: Outcomes,
-        events: Events,
+        events: EventLog,
         last_run: int,
     ) -> None:
         self.last_run = last_run
         self.advanced: dict[Slot, None] = {}  # since the last placement: may take prefetched runs
         self.prefetching: dict[TaskClass, None] = {}
-        self._catalog = catalog
-        self._ledger = ledger
+        self._lookup = lookup
+        self._lifecycle = lifecycle
         self._backlog = backlog
-        self._fleet = fleet
+        self._registry = registry
         self._allocator = allocator
         self._outcomes = outcomes
         self._events = events
-        ledger.kill = self.kill
+        lifecycle.kill = self.kill
 
     def start(self, task_class: TaskClass, workers: Sequence[Worker], now: float) -> None:
         """Give the class's next task a new slot on each of these workers."""
         slots = []
         for worker in workers:
-            share = worker.room.take(task_class.request)
+            share = worker.free.take(task_class.request)
             is_guest = task_class.standing[worker.kind] is Standing.GUEST
             slots.append(Slot(self.last_run + 1, worker, task_class, share, is_guest))
         self.open_slots(slots)
@@ -62,13 +62,13 @@ class Runs:
         """Their room has been taken."""
         slots[0].task_class.slots[slots[0]] = None
         for slot in slots:
-            worker, pool = slot.worker, slot.worker.pool
+            worker, group = slot.worker, slot.worker.group
             worker.slots[slot.id] = slot
-            worker.review_room()
-            pool.slots += 1
-            pool.own_slots += not slot.is_guest
-            if pool.slots == 1 and pool.allocation:
-                self._allocator.became_busy(pool.allocation)
+            worker.review_open()
+            group.slots += 1
+            group.own_slots += not slot.is_guest
+            if group.slots == 1 and group.allocation:
+                self._allocator.became_busy(group.allocation)
 
     def attach(self, run: Run) -> None:
         run.task.run = run
@@ -88,7 +88,7 @@ class Runs:
             if forget:
                 worker.defined.clear()
             worker.defined.add(template.id)
-            self._fleet.send(worker, m.Define(template.id, template.value, forget))
+            self._registry.send(worker, m.Define(template.id, template.value, forget))
         nodes: tuple[m.Node, ...] = ()
         if len(run.slots) > 1:
             nodes = tuple(map(_node, run.slots))
@@ -102,7 +102,7 @@ class Runs:
             run.attempt,
             job.record.name,
             job.record.command,
-            self._catalog.entry(task),
+            self._lookup.entry(task),
             array,
             queue_name(run),
             slot.share[0],
@@ -111,7 +111,7 @@ class Runs:
             rank,
             task.may_linger,
         )
-        self._fleet.send(worker, message)
+        self._registry.send(worker, message)
 
     def kill(self, run: Run) -> None:
         """Its task has ended without it."""
@@ -124,14 +124,14 @@ class Runs:
         for run in asked:
             run.is_revoked = True
         if asked:
-            self._fleet.send(asked[0].slots[0].worker, m.Revoke(tuple(run.id for run in asked)))
+            self._registry.send(asked[0].slots[0].worker, m.Revoke(tuple(run.id for run in asked)))
 
     def report(self, worker: Worker, ended: m.Ended, now: float) -> None:
         run = worker.runs.pop(ended.run, None)
         if run is None:
             if ended.run in worker.strays:
                 worker.strays.remove(ended.run)
-                self._fleet.review(worker)
+                self._registry.review(worker)
         elif len(run.slots) == 1:
             self._close(run, ended, now)
         else:
@@ -143,20 +143,20 @@ class Runs:
             if not was_being_killed and run.ends_all((worker.id, ended)):
                 self._send_kills(run)
             if not run.is_void:
-                self._ledger.touch(run.task)
+                self._lifecycle.touch(run.task)
 
     def _assign(self, task: Task, slots: tuple[Slot, ...], now: float) -> Run:
         self.last_run += 1
         task.attempt += 1
         run = Run(self.last_run, task, slots, now)
         self.attach(run)
-        self._ledger.touch(task)
+        self._lifecycle.touch(task)
         for rank in range(len(slots) - 1, -1, -1):  # the first node last: it calls on the others
             self.send(run, rank)
         return run
 
     def _begin(self, run: Run, now: float) -> None:
-        self._ledger.start(run, now)
+        self._lifecycle.start(run, now)
         if not run.is_void:
             task, worker = run.task, run.slots[0].worker
             self._events.add((now, "task_started", task.job.id, task.id, run.attempt, worker.id))
@@ -164,7 +164,7 @@ class Runs:
     def _send_kills(self, run: Run) -> None:
         for slot in run.slots:
             if run.id in slot.worker.runs:
-                self._fleet.send(slot.worker, m.Kill(run.id))
+                self._registry.send(slot.worker, m.Kill(run.id))
 
     def _close(self, run: Run, ended: m.Ended, now: float) -> None:
         first = run.slots[0]
@@ -176,7 +176,7 @@ class Runs:
             self._begin(run, now)  # its report has overtaken that of the run before it
         for slot in run.slots:
             slot.runs.remove(run)
-            if allocation := slot.worker.pool.allocation:
+            if allocation := slot.worker.group.allocation:
                 allocation.usage.node_seconds += ended.duration * slot.node_share
                 allocation.usage.gpu_seconds += ended.duration * slot.gpus
                 if ended.duration > _WORTH_SAVING:
@@ -195,15 +195,15 @@ class Runs:
             self._outcomes.settle(run, ended, now)
 
     def _close_slot(self, slot: Slot, now: float) -> None:
-        worker, pool = slot.worker, slot.worker.pool
-        worker.room.adjust(slot.task_class.request, slot.share, 1)
+        worker, group = slot.worker, slot.worker.group
+        worker.free.adjust(slot.task_class.request, slot.share, 1)
         del worker.slots[slot.id]
-        worker.review_room()
-        self._fleet.freed[worker] = None
-        pool.slots -= 1
-        pool.own_slots -= not slot.is_guest
-        if not pool.slots and pool.allocation:
-            pool.allocation.idle_since = now
+        worker.review_open()
+        self._registry.freed[worker] = None
+        group.slots -= 1
+        group.own_slots -= not slot.is_guest
+        if not group.slots and group.allocation:
+            group.allocation.idle_since = now
 
     def _wake_limited(self, task_class: TaskClass) -> None:
         """Under --max-parallel, the job's next task may belong on any worker."""

@@ -5,63 +5,63 @@ from collections.abc import Sequence
 from pilot.model.errors import Refused
 from pilot.model.job import CANCELED, FAILED, FINISHED
 from pilot.server.entities.job import Job, Task
-from pilot.server.execution.dispatch import Runs
-from pilot.server.jobs.lifecycle import Ledger
-from pilot.server.jobs.lookup import Catalog
-from pilot.server.jobs.submission import Intake, check_template
-from pilot.server.store.event_log import Events
-from pilot.server.store.reader import Archive
-from pilot.server.store.writer import Journal
+from pilot.server.execution.dispatch import RunDispatcher
+from pilot.server.jobs.lifecycle import Lifecycle
+from pilot.server.jobs.lookup import JobLookup
+from pilot.server.jobs.submission import Submissions, check_template
+from pilot.server.store.event_log import EventLog
+from pilot.server.store.reader import StoreReader
+from pilot.server.store.writer import StoreWriter
 
 
-class Amendments:
+class JobEdits:
     def __init__(
         self,
-        journal: Journal,
-        archive: Archive,
-        catalog: Catalog,
-        ledger: Ledger,
-        intake: Intake,
-        runs: Runs,
-        events: Events,
+        writer: StoreWriter,
+        reader: StoreReader,
+        lookup: JobLookup,
+        lifecycle: Lifecycle,
+        submissions: Submissions,
+        dispatcher: RunDispatcher,
+        events: EventLog,
     ) -> None:
-        self._journal = journal
-        self._archive = archive
-        self._catalog = catalog
-        self._ledger = ledger
-        self._intake = intake
-        self._runs = runs
+        self._writer = writer
+        self._reader = reader
+        self._lookup = lookup
+        self._lifecycle = lifecycle
+        self._submissions = submissions
+        self._dispatcher = dispatcher
         self._events = events
 
     def cancel(self, targets: Sequence[tuple[str, int | None]], now: float) -> int:
-        whole = list(self._catalog.select_unended([job for job, task in targets if task is None]))
+        whole = list(self._lookup.select_unended([job for job, task in targets if task is None]))
         singles: dict[int, list[int]] = {}
         for selector, task in targets:
             if task is not None:
-                job = self._catalog.one(selector)
+                job = self._lookup.one(selector)
                 position_or_refuse(job, task)
                 singles.setdefault(job.id, []).append(task)
-        unended = self._catalog.unended
+        unended = self._lookup.unended
         canceled = 0
         for job_id, tasks in singles.items():
             if job_id in unended:
-                canceled += self._ledger.cancel_tasks(unended[job_id], tasks, now)
+                canceled += self._lifecycle.cancel_tasks(unended[job_id], tasks, now)
         # The latest first, so that each is canceled by the user and not for its dependency.
         for job in reversed(whole):
             if job.ended is None:
-                canceled += self._ledger.cancel_job(job, "user", now)
+                canceled += self._lifecycle.cancel_job(job, "user", now)
         return canceled
 
     def withdraw(self, job_id: int, tasks: Sequence[int], now: float) -> list[int]:
-        job = self._catalog.one(str(job_id))
+        job = self._lookup.one(str(job_id))
         if job.ended is None:
             free = [n for n in tasks if n not in job.tasks or job.tasks[n].run is None]
-            self._ledger.cancel_tasks(job, free, now)
-        results = ((task, self._archive.result(job_id, task)) for task in tasks)
+            self._lifecycle.cancel_tasks(job, free, now)
+        results = ((task, self._reader.result(job_id, task)) for task in tasks)
         return [task for task, result in results if result and result[0].state == CANCELED]
 
     def retry(self, selector: str, now: float) -> int:
-        jobs = [job for job in self._catalog.select([selector]) if job.failed or job.canceled]
+        jobs = [job for job in self._lookup.select([selector]) if job.failed or job.canceled]
         # Nobody would read a function call's second result, so a range passes over those.
         jobs = [job for job in jobs if not job.template.value.interpreter] or jobs
         ids = {job.id for job in jobs}
@@ -78,7 +78,7 @@ class Amendments:
         now: float,
     ) -> int:
         changes = []
-        for job in self._catalog.select([selector]):
+        for job in self._lookup.select([selector]):
             if not job.waiting:
                 continue
             old = job.template.value
@@ -91,20 +91,20 @@ class Amendments:
             )
             check_template(new)
             if request != old.request:
-                self._intake.check_runnable(request, now, f"Job {job.id} was not changed")
+                self._submissions.check_runnable(request, now, f"Job {job.id} was not changed")
             changes.append((job, new))
         for job, new in changes:
-            self._ledger.dequeue(job)
-            job.template = self._catalog.share(new)
-            self._journal.put_job_head(job.id, job.template.id, None)
+            self._lifecycle.dequeue(job)
+            job.template = self._lookup.share(new)
+            self._writer.put_job_head(job.id, job.template.id, None)
             for task in job.tasks.values():
                 task.min_time = None
-                self._ledger.touch(task)
+                self._lifecycle.touch(task)
                 if task.run and task.run.started is None:
-                    self._runs.revoke([task.run])
+                    self._dispatcher.revoke([task.run])
             if not job.blockers:
-                self._ledger.enqueue(job)
-            self._ledger.changed[job.id] = job
+                self._lifecycle.enqueue(job)
+            self._lifecycle.changed[job.id] = job
             self._events.add((now, "job_modified", job.id))
         return sum(job.waiting for job, _ in changes)
 
@@ -112,23 +112,23 @@ class Amendments:
         """A range passes over unended jobs; one that is named alone is refused."""
         for selector in selectors:
             if "-" not in selector and selector.strip().lower() != "all":
-                job = self._catalog.one(selector)
+                job = self._lookup.one(selector)
                 if job.ended is None:
                     raise Refused(f"Job {job.id} has not ended. First `pq cancel {job.id}`.")
         ids, keys = [], []
-        for job in self._catalog.select(selectors):
+        for job in self._lookup.select(selectors):
             if job.ended is None:
                 continue
             ids.append(job.id)
             if job.record.key is not None:
                 keys.append(job.record.key)
-            self._ledger.count_job(job.state, -1)
+            self._lifecycle.count_job(job.state, -1)
             counts = {FINISHED: job.finished, FAILED: job.failed, CANCELED: job.canceled}
             for state, count in (counts | {"all": job.count}).items():
-                self._ledger.count_tasks(state, -count)
+                self._lifecycle.count_tasks(state, -count)
             self._events.add((now, "job_forgotten", job.id))
-        self._journal.drop_jobs(ids, keys)
-        self._ledger.drop_recent(set(ids))
+        self._writer.drop_jobs(ids, keys)
+        self._lifecycle.drop_recent(set(ids))
         return len(ids)
 
     def _check_retry(self, job: Job, also_retried: set[int]) -> None:
@@ -136,7 +136,7 @@ class Amendments:
             raise Refused(f"Job {job.id} holds function calls. Submit those again from Python.")
         if job.started is not None:
             return
-        for parent in filter(None, map(self._catalog.find, job.record.after)):
+        for parent in filter(None, map(self._lookup.find, job.record.after)):
             if parent.state in (FAILED, CANCELED) and parent.id not in also_retried:
                 raise Refused(
                     f"Job {job.id} comes after job {parent.id}, which did not finish. "
@@ -144,29 +144,33 @@ class Amendments:
                 )
 
     def _retry(self, job: Job, now: float) -> int:
-        ledger, again, has_ended = self._ledger, job.failed + job.canceled, job.ended is not None
+        lifecycle, again, has_ended = (
+            self._lifecycle,
+            job.failed + job.canceled,
+            job.ended is not None,
+        )
         if has_ended:
-            ledger.reopen(job)
-        ledger.dequeue(job)
-        ledger.count_tasks(FAILED, -job.failed)
-        ledger.count_tasks(CANCELED, -job.canceled)
+            lifecycle.reopen(job)
+        lifecycle.dequeue(job)
+        lifecycle.count_tasks(FAILED, -job.failed)
+        lifecycle.count_tasks(CANCELED, -job.canceled)
         for state in (FAILED, CANCELED):
-            for task_id, outcome in self._archive.outcomes_in(job.id, state).items():
+            for task_id, outcome in self._reader.outcomes_in(job.id, state).items():
                 position = position_or_refuse(job, task_id)
                 if position < job.cursor:
                     task = job.tasks[task_id] = Task(job, task_id, position)
                     task.attempt, task.may_linger = outcome.attempt, True
-                    ledger.touch(task)
-        self._journal.drop_unfinished_outcomes(job.id)
+                    lifecycle.touch(task)
+        self._writer.drop_unfinished_outcomes(job.id)
         job.failed = job.canceled = 0
         job.fail_reason = job.cancel_reason = job.rest_canceled = None
         job.skipped = frozenset()
-        ledger.changed[job.id] = job
+        lifecycle.changed[job.id] = job
         self._events.add((now, "job_retried", job.id))
         if has_ended:
-            ledger.open(job, now)
+            lifecycle.open(job, now)
         elif not job.blockers:
-            ledger.enqueue(job)
+            lifecycle.enqueue(job)
         return again
 
 

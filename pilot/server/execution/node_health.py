@@ -10,8 +10,8 @@ from autoalloc.allocator import Allocator
 from pilot.server.entities.job import Job
 from pilot.server.entities.run import Run
 from pilot.server.entities.worker import Worker
-from pilot.server.execution.worker_registry import Fleet
-from pilot.server.store.event_log import Events
+from pilot.server.execution.worker_registry import WorkerRegistry
+from pilot.server.store.event_log import EventLog
 
 _SHORTEST_STREAK = 5
 _BY_CHANCE = 0.005
@@ -24,9 +24,9 @@ class _Streak:
     succeed_elsewhere: set[Job] = field(default_factory=set)
 
 
-class Health:
-    def __init__(self, fleet: Fleet, allocator: Allocator, events: Events) -> None:
-        self._fleet = fleet
+class NodeHealth:
+    def __init__(self, registry: WorkerRegistry, allocator: Allocator, events: EventLog) -> None:
+        self._registry = registry
         self._allocator = allocator
         self._events = events
         self._streaks: dict[Worker, _Streak] = {}
@@ -61,7 +61,7 @@ class Health:
 
     def _has_sound_worker(self) -> bool:
         """Without one, the job may have begun to fail everywhere, as on a full disk."""
-        workers = self._fleet.workers.values()
+        workers = self._registry.workers.values()
         return any(each.has_succeeded and each not in self._streaks for each in workers)
 
     def _judge(self, worker: Worker, streak: _Streak, just_finished: Job | None = None) -> None:
@@ -77,9 +77,9 @@ class Health:
         if worker.set_aside:
             return
         worker.set_aside = f"it failed {length} tasks in a row of jobs that succeed elsewhere"
-        self._fleet.review(worker)
-        self._fleet.save(worker)
+        self._registry.review(worker)
+        self._registry.save(worker)
         host = worker.profile.host
         self._events.add((self._now, "worker_set_aside", worker.id, host, worker.set_aside))
-        if worker.pool.allocation:
-            self._allocator.exclude(worker.pool.allocation, host)
+        if worker.group.allocation:
+            self._allocator.exclude(worker.group.allocation, host)

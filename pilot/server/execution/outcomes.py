@@ -4,10 +4,10 @@ from pilot.model.job import CONTINUE_EXIT_CODE, FAILED, FINISHED
 from pilot.model.units import format_duration
 from pilot.protocol import messages as m
 from pilot.server.entities.run import Run, succeeded
-from pilot.server.execution.node_health import Health
-from pilot.server.jobs.lifecycle import Ledger, batch_id, queue_name
+from pilot.server.execution.node_health import NodeHealth
+from pilot.server.jobs.lifecycle import Lifecycle, batch_id, queue_name
 from pilot.server.queueing.routing import NEARLY_ALL
-from pilot.server.store.event_log import Events
+from pilot.server.store.event_log import EventLog
 from pilot.server.store.records import Outcome
 
 _FAILURES = (m.EXIT, m.LAUNCH, m.TIMEOUT, m.MEMORY)
@@ -16,15 +16,15 @@ _ROOT_CAUSES = (m.RETURNED, m.WALLTIME, m.WORKER_LOST, m.MEMORY, m.TIMEOUT)
 
 
 class Outcomes:
-    def __init__(self, ledger: Ledger, health: Health, events: Events) -> None:
+    def __init__(self, lifecycle: Lifecycle, health: NodeHealth, events: EventLog) -> None:
         self.is_stopping = False  # the server is, and that is no task's fault
-        self._ledger = ledger
+        self._lifecycle = lifecycle
         self._health = health
         self._events = events
 
     def settle(self, run: Run, ended: m.Ended, now: float) -> None:
         task, reason = run.task, ended.reason
-        self._ledger.detach(task)
+        self._lifecycle.detach(task)
         if reason == m.RETURNED:
             first_node = run.reports.get(run.slots[0].worker.id, ended)
             everywhere = run.reports and task.job.template.value.each_node
@@ -33,11 +33,13 @@ class Outcomes:
                 task.attempt -= 1
             else:
                 task.may_linger = True
-            self._ledger.requeue(task)
+            self._lifecycle.requeue(task)
         elif succeeded(ended):
             run.slots[0].task_class.note_duration(ended.duration)
             self._health.note_success(run)
-            self._ledger.finish(task, _outcome(run, ended, FINISHED, None, now), now, ended.value)
+            self._lifecycle.finish(
+                task, _outcome(run, ended, FINISHED, None, now), now, ended.value
+            )
         elif ended.warned and reason == m.EXIT and ended.exit_code == CONTINUE_EXIT_CODE:
             self._requeue(run, "asked to be continued", "continue", now)
         elif ended.warned and reason != m.WORKER_LOST:
@@ -62,11 +64,11 @@ class Outcomes:
             self._requeue(run, f"failed on {worker.profile.host} ({how})", ended.reason, now)
         else:
             outcome = _outcome(run, ended, FAILED, ended.reason, now)
-            self._ledger.finish(task, outcome, now, ended.value)
+            self._lifecycle.finish(task, outcome, now, ended.value)
 
     def _restart(self, run: Run, ended: m.Ended, now: float) -> None:
         task, template = run.task, run.task.job.template.value
-        allocation = run.slots[0].worker.pool.allocation
+        allocation = run.slots[0].worker.group.allocation
         whole = allocation.queue.task_time if allocation else None
         out_of_time = ended.reason == m.WALLTIME
         usual = "its walltime ran out" if out_of_time else "its worker ended"
@@ -87,14 +89,14 @@ class Outcomes:
             self._requeue(run, f"was cut short: {cause}", ended.reason, now)
             return
         outcome = _outcome(run, ended._replace(message=message), FAILED, ended.reason, now)
-        self._ledger.finish(task, outcome, now)
+        self._lifecycle.finish(task, outcome, now)
 
     def _requeue(self, run: Run, what: str, reason: str, now: float) -> None:
         task = run.task
         task.note = f"attempt {run.attempt} {what}"
         task.may_linger |= any(slot.worker.is_gone for slot in run.slots)
         self._events.add((now, "task_requeued", task.job.id, task.id, run.attempt, reason))
-        self._ledger.requeue(task)
+        self._lifecycle.requeue(task)
 
 
 def joint_report(run: Run) -> m.Ended:

@@ -8,10 +8,10 @@ from pilot.model.units import format_duration
 from pilot.protocol import messages as m
 from pilot.protocol.schema import Malformed
 from pilot.server.entities.worker import Worker
-from pilot.server.execution.dispatch import Runs
-from pilot.server.execution.worker_registry import Fleet
-from pilot.server.store.event_log import Events
-from pilot.server.store.reader import Archive
+from pilot.server.execution.dispatch import RunDispatcher
+from pilot.server.execution.worker_registry import WorkerRegistry
+from pilot.server.store.event_log import EventLog
+from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import WorkerRecord
 
 _NEAR_WALLTIME = 60.0
@@ -20,14 +20,14 @@ _FRAME_BYTES = 32 * limits.MIB  # beyond this, what is left goes in the next fra
 _RUN_BYTES = 256  # apart from its command and entry
 
 
-class Links:
+class Sessions:
     def __init__(
         self,
-        archive: Archive,
-        fleet: Fleet,
-        runs: Runs,
+        reader: StoreReader,
+        registry: WorkerRegistry,
+        dispatcher: RunDispatcher,
         allocator: Allocator,
-        events: Events,
+        events: EventLog,
         identity: tuple[int, str],
     ) -> None:
         """`identity` is the server's epoch and the store's id."""
@@ -35,73 +35,73 @@ class Links:
         self.closed: str | None = None  # why no worker may stay
         self.has_joined = False  # since the machine last looked
         self._epoch, self._store = identity
-        self._archive = archive
-        self._fleet = fleet
-        self._runs = runs
+        self._reader = reader
+        self._registry = registry
+        self._dispatcher = dispatcher
         self._allocator = allocator
         self._events = events
-        self._last_worker = archive.last_worker()
-        self._by_route: dict[bytes, Worker] = {}
+        self._last_worker = reader.last_worker()
+        self._by_peer: dict[bytes, Worker] = {}
         self._replies: list[tuple[bytes, m.Frame]] = []  # outside any session
 
     def set_timeout(self, seconds: float, now: float) -> None:
         if seconds != self.worker_timeout:
             self.worker_timeout = seconds
-            for worker in self._fleet.workers.values():
+            for worker in self._registry.workers.values():
                 worker.heard = now  # it has been keeping to the old rhythm
                 self._welcome(worker)
 
-    def received(self, route: bytes, frame: m.Frame, now: float) -> None:
+    def received(self, peer: bytes, frame: m.Frame, now: float) -> None:
         """Raises `Malformed`, before anything has changed, for what no worker would send."""
         messages = frame.messages
         for index, message in enumerate(messages):
             _check(message, is_first=index == 0 and frame.number == 0)
-        worker = self._by_route.get(route)
+        worker = self._by_peer.get(peer)
         if messages and type(messages[0]) is m.Hello:
-            if self._turn_away(route, frame.session, messages[0]):
+            if self._turn_away(peer, frame.session, messages[0]):
                 return
-            worker = self._greet(route, frame.session, messages[0], now) or worker
+            worker = self._greet(peer, frame.session, messages[0], now) or worker
         if worker is None or frame.session != worker.session or frame.number > worker.received:
-            self.ask_for_hello(route, frame.session)
+            self.ask_for_hello(peer, frame.session)
             return
         if frame.number < worker.received:
             return
         worker.received += 1
         worker.heard = now
-        self._fleet.addressed[worker] = None
+        self._registry.addressed[worker] = None
         if worker.is_suspect:
             worker.is_suspect = False
-            self._fleet.review(worker)
+            self._registry.review(worker)
         for message in messages:
             if type(message) is m.Ended:
                 worker.acknowledged.append(message.run)
-                self._runs.report(worker, message, now)
+                self._dispatcher.report(worker, message, now)
             elif type(message) is m.Leaving:
                 worker.leaving = message.reason
-                self._fleet.review(worker)
+                self._registry.review(worker)
             elif type(message) is m.Goodbye and not worker.is_gone:
                 self._remove(worker, message.reason, now, is_lost=False)
 
-    def ask_for_hello(self, route: bytes, session: int) -> None:
-        self._replies.append((route, m.Frame(session, 0, [m.Resync()])))
+    def ask_for_hello(self, peer: bytes, session: int) -> None:
+        self._replies.append((peer, m.Frame(session, 0, [m.Resync()])))
 
     def farewell(self, farewell: m.Farewell, age: float, now: float) -> None:
         for ended in farewell.ended:
             _check(ended, is_first=False)
-        if worker := self._fleet.by_uid.get(farewell.uid):
+        if worker := self._registry.by_uid.get(farewell.uid):
             worker.leaving = farewell.reason
-            self._fleet.review(worker)
+            self._registry.review(worker)
             for ended in farewell.ended:
-                self._runs.report(worker, ended._replace(age=ended.age + age), now)
+                self._dispatcher.report(worker, ended._replace(age=ended.age + age), now)
             self._remove(worker, farewell.reason, now, is_lost=False)
 
     def check_silence(self, now: float) -> bool:
         """Whether any worker is overdue."""
         patience, overdue = m.suspect_after(self.worker_timeout), False
-        for worker in list(self._fleet.workers.values()):
-            silence, allocation = now - worker.heard, worker.pool.allocation
+        for worker in list(self._registry.workers.values()):
+            silence, allocation = now - worker.heard, worker.group.allocation
             overdue |= (
-                worker.route is None or silence > m.heartbeat_interval(self.worker_timeout) * 2
+                worker.peer is None or silence > m.heartbeat_interval(self.worker_timeout) * 2
             )
             if silence <= patience:
                 continue
@@ -111,7 +111,7 @@ class Links:
                 self.lose(worker, f"it was silent for {format_duration(self.worker_timeout)}", now)
             elif not worker.is_suspect:
                 worker.is_suspect = True
-                self._fleet.review(worker)
+                self._registry.review(worker)
         return overdue
 
     def lose(self, worker: Worker, reason: str, now: float) -> None:
@@ -121,43 +121,43 @@ class Links:
         """To be sent once the turn's changes are on disk."""
         yield from self._replies
         self._replies.clear()
-        for worker in self._fleet.addressed:
+        for worker in self._registry.addressed:
             messages, worker.outbox = worker.outbox, []
             if worker.acknowledged:
                 messages.append(m.Acknowledge(tuple(worker.acknowledged)))
                 worker.acknowledged.clear()
-            if worker.route is not None:
+            if worker.peer is not None:
                 for part in _bounded(messages):
-                    yield worker.route, m.Frame(worker.session, worker.sent, part)
+                    yield worker.peer, m.Frame(worker.session, worker.sent, part)
                     worker.sent += 1
-        self._fleet.addressed.clear()
+        self._registry.addressed.clear()
 
-    def _greet(self, route: bytes, session: int, hello: m.Hello, now: float) -> Worker | None:
-        worker = self._fleet.by_uid.get(hello.profile.uid)
+    def _greet(self, peer: bytes, session: int, hello: m.Hello, now: float) -> Worker | None:
+        worker = self._registry.by_uid.get(hello.profile.uid)
         if worker is None:
             worker = self._admit(session, hello, now)
         if worker is None or session <= worker.session:
             return None
-        if worker.route is not None:
-            self._by_route.pop(worker.route, None)
-        self._by_route[route] = worker
-        worker.route, worker.session, worker.sent, worker.received = route, session, 0, 0
+        if worker.peer is not None:
+            self._by_peer.pop(worker.peer, None)
+        self._by_peer[peer] = worker
+        worker.peer, worker.session, worker.sent, worker.received = peer, session, 0, 0
         worker.deadline = None if hello.time_left is None else now + hello.time_left
         worker.outbox, worker.acknowledged, worker.defined = [], [], set()
         self._welcome(worker)
         self._reconcile(worker, hello, now)
         if worker.stop_reason:
-            self._fleet.send(worker, m.Stop(worker.stop_reason))
+            self._registry.send(worker, m.Stop(worker.stop_reason))
         elif self.closed:
-            self._fleet.stop(worker, self.closed)
-        self._fleet.review(worker)
-        self._fleet.freed[worker] = None
-        self._fleet.save(worker)
+            self._registry.stop(worker, self.closed)
+        self._registry.review(worker)
+        self._registry.freed[worker] = None
+        self._registry.save(worker)
         return worker
 
-    def _turn_away(self, route: bytes, session: int, hello: m.Hello) -> bool:
+    def _turn_away(self, peer: bytes, session: int, hello: m.Hello) -> bool:
         profile = hello.profile
-        if not profile.allocation or profile.uid in self._fleet.by_uid:
+        if not profile.allocation or profile.uid in self._registry.by_uid:
             return False
         allocation = self._allocator.supply.live.get(profile.allocation)
         if allocation and allocation.released is None:
@@ -167,12 +167,12 @@ class Links:
             m.Stop("its allocation has been given up"),
             m.Acknowledge(tuple(ended.run for ended in hello.ended)),
         ]
-        self._replies.append((route, m.Frame(session, 0, answer)))
+        self._replies.append((peer, m.Frame(session, 0, answer)))
         return True
 
     def _admit(self, session: int, hello: m.Hello, now: float) -> Worker | None:
         profile = hello.profile
-        known = self._archive.worker_with(profile.uid)
+        known = self._reader.worker_with(profile.uid)
         if known and session <= known[1].session:
             return None
         allocation = self._allocator.supply.live.get(profile.allocation or "")
@@ -183,7 +183,7 @@ class Links:
             record = WorkerRecord(profile, 0, now, None, None, None, None)
             if allocation and profile.host in allocation.order.excluded:  # PBS cannot avoid one
                 record = record._replace(set_aside="tasks kept failing on this node")
-        worker = self._fleet.add(worker_id, record, allocation)
+        worker = self._registry.add(worker_id, record, allocation)
         if allocation and not known:
             self._allocator.worker_joined(allocation, profile.cpus, profile.mem, now)
         self.has_joined = True
@@ -193,33 +193,33 @@ class Links:
 
     def _welcome(self, worker: Worker) -> None:
         welcome = m.Welcome(worker.id, self._epoch, self.worker_timeout, self._store)
-        self._fleet.send(worker, welcome)
+        self._registry.send(worker, welcome)
 
     def _reconcile(self, worker: Worker, hello: m.Hello, now: float) -> None:
         """The one way to recover: the worker has listed all it holds, and hears keep or kill."""
         worker.strays = set(hello.held) - worker.runs.keys()
         for run_id in sorted(worker.strays):
-            self._fleet.send(worker, m.Kill(run_id))
+            self._registry.send(worker, m.Kill(run_id))
         for ended in hello.ended:
             worker.acknowledged.append(ended.run)
-            self._runs.report(worker, ended, now)
+            self._dispatcher.report(worker, ended, now)
         held = set(hello.held)
         for run in sorted(worker.runs.values(), key=lambda run: -run.id):
             if run.id in held:
                 if run.is_being_killed:
-                    self._fleet.send(worker, m.Kill(run.id))
+                    self._registry.send(worker, m.Kill(run.id))
                 elif run.is_revoked:
-                    self._fleet.send(worker, m.Revoke((run.id,)))
+                    self._registry.send(worker, m.Revoke((run.id,)))
             elif len(run.slots) > 1 and not run.is_being_killed:  # the other nodes have begun
-                self._runs.send(run, [slot.worker for slot in run.slots].index(worker))
+                self._dispatcher.send(run, [slot.worker for slot in run.slots].index(worker))
             else:
-                self._runs.report(worker, m.Ended(run.id, m.RETURNED), now)
+                self._dispatcher.report(worker, m.Ended(run.id, m.RETURNED), now)
 
     def _remove(self, worker: Worker, reason: str, now: float, is_lost: bool) -> None:
         state = "lost" if is_lost else "stopped"
-        self._fleet.remove(worker, state, reason)
-        if worker.route is not None:
-            self._by_route.pop(worker.route, None)
+        self._registry.remove(worker, state, reason)
+        if worker.peer is not None:
+            self._by_peer.pop(worker.peer, None)
         self._events.add((now, "worker_gone", worker.id, worker.profile.host, state, reason))
         at_walltime = worker.deadline is not None and worker.heard > worker.deadline - min(
             _NEAR_WALLTIME, (worker.deadline - worker.joined) / 10
@@ -234,9 +234,9 @@ class Links:
                 why = m.WALLTIME if at_walltime else m.WORKER_LOST
                 duration = max(worker.heard - run.started, 0.0)
                 ended = m.Ended(run.id, why, duration=duration, message=message)
-            self._runs.report(worker, ended, now)
-        if worker.pool.allocation:
-            self._allocator.worker_left(worker.pool.allocation, is_lost, now)
+            self._dispatcher.report(worker, ended, now)
+        if worker.group.allocation:
+            self._allocator.worker_left(worker.group.allocation, is_lost, now)
 
 
 def _check(message: object, is_first: bool) -> None:

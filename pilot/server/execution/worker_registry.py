@@ -4,22 +4,22 @@ from collections.abc import Iterator
 
 from autoalloc.allocation import Allocation
 from pilot.protocol import messages as m
-from pilot.server.entities.worker import Kind, Pool, Traits, Worker, count_in, traits_of
+from pilot.server.entities.worker import Group, Kind, Traits, Worker, count_in, traits_of
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.records import WorkerRecord
-from pilot.server.store.writer import Journal
+from pilot.server.store.writer import StoreWriter
 
 
-class Fleet:
-    def __init__(self, journal: Journal, backlog: Backlog, kinds: dict[Traits, Kind]) -> None:
+class WorkerRegistry:
+    def __init__(self, writer: StoreWriter, backlog: Backlog, kinds: dict[Traits, Kind]) -> None:
         self.workers: dict[int, Worker] = {}
         self.by_uid: dict[str, Worker] = {}
-        self.pools: dict[Allocation | str, Pool] = {}  # by allocation, or by group
+        self.groups: dict[Allocation | str, Group] = {}  # by allocation, or by group
         self.kinds = kinds
         self.freed: dict[Worker, None] = {}  # since the last placement: may take more work
-        self.regrouped: dict[Pool, None] = {}  # and these gained or lost a usable worker
+        self.regrouped: dict[Group, None] = {}  # and these gained or lost a usable worker
         self.addressed: dict[Worker, None] = {}  # those that get a frame this turn
-        self._journal = journal
+        self._writer = writer
         self._backlog = backlog
 
     def add(self, worker_id: int, record: WorkerRecord, allocation: Allocation | None) -> Worker:
@@ -28,42 +28,42 @@ class Fleet:
         if traits not in self.kinds:
             self.kinds[traits] = Kind(traits)
             self._backlog.add_kind(self.kinds[traits])
-        group = allocation or profile.group or profile.batch_id or ""
-        if group not in self.pools:
-            name = allocation.order.id if allocation else str(group)
-            self.pools[group] = Pool(name, allocation)
-        worker = Worker(worker_id, record, self.kinds[traits], self.pools[group])
+        key = allocation or profile.group or profile.batch_id or ""
+        if key not in self.groups:
+            name = allocation.order.id if allocation else str(key)
+            self.groups[key] = Group(name, allocation)
+        worker = Worker(worker_id, record, self.kinds[traits], self.groups[key])
         self.workers[worker_id] = self.by_uid[profile.uid] = worker
-        worker.kind.workers[worker_id] = worker.pool.workers[worker_id] = worker
+        worker.kind.workers[worker_id] = worker.group.workers[worker_id] = worker
         self._count(worker, 1)
         return worker
 
     def remove(self, worker: Worker, state: str, reason: str) -> None:
         worker.is_gone = True
         self.review(worker)
-        kind, pool = worker.kind, worker.pool
+        kind, group = worker.kind, worker.group
         del self.workers[worker.id], self.by_uid[worker.profile.uid]
-        del kind.workers[worker.id], pool.workers[worker.id]
+        del kind.workers[worker.id], group.workers[worker.id]
         self._count(worker, -1)
-        if not pool.workers:
-            del self.pools[pool.allocation or pool.name]
+        if not group.workers:
+            del self.groups[group.allocation or group.name]
         if not kind.workers:
             del self.kinds[kind.traits]
             self._backlog.remove_kind(kind)
-        self._journal.put_worker(worker.id, worker.record(state, reason))
+        self._writer.put_worker(worker.id, worker.record(state, reason))
 
     def save(self, worker: Worker) -> None:
-        self._journal.put_worker(worker.id, worker.record())
+        self._writer.put_worker(worker.id, worker.record())
 
     def review(self, worker: Worker) -> None:
         was_usable = worker.is_usable
         worker.review()
         if worker.is_usable != was_usable:
-            self.regrouped[worker.pool] = self.freed[worker] = None
+            self.regrouped[worker.group] = self.freed[worker] = None
 
     def send(self, worker: Worker, message: m.ToWorker) -> None:
         """To a worker without a session it is lost, and made up for at the next `Hello`."""
-        if worker.route is not None:
+        if worker.peer is not None:
             worker.outbox.append(message)
             self.addressed[worker] = None
 
@@ -75,14 +75,14 @@ class Fleet:
             self.save(worker)
 
     def in_allocation(self, allocation: Allocation) -> list[Worker]:
-        pool = self.pools.get(allocation)
-        return list(pool.workers.values()) if pool else []
+        group = self.groups.get(allocation)
+        return list(group.workers.values()) if group else []
 
     def overlaps(self) -> Iterator[str]:
         """Warnings about workers that offer the same core or GPU."""
         holders: dict[tuple[str, str, object], Worker] = {}
         for worker in self.workers.values():
-            profile, allocation = worker.profile, worker.pool.allocation
+            profile, allocation = worker.profile, worker.group.allocation
             if allocation or worker.state != "running":  # under cgroups, every job's GPU is "0"
                 continue
             offered = [("core", n) for n in profile.cpu_ids] + [("GPU", n) for n in profile.gpus]
@@ -99,7 +99,7 @@ class Fleet:
                 )
 
     def _count(self, worker: Worker, change: int) -> None:
-        count_in(worker.kind.pools, worker.pool, change)
-        count_in(worker.pool.kinds, worker.kind, change)
-        if worker.pool.allocation:
-            worker.pool.allocation.workers += change
+        count_in(worker.kind.groups, worker.group, change)
+        count_in(worker.group.kinds, worker.kind, change)
+        if worker.group.allocation:
+            worker.group.allocation.workers += change

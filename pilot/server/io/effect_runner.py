@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _CLOSING_PATIENCE = 5.0
 
 
-class Errands:
+class EffectRunner:
     """`done` yields each effect with its result; for a client's call, that is the reply."""
 
     def __init__(self, home: Home, clock: Clock) -> None:

@@ -14,7 +14,7 @@ from pilot.protocol.messages import Farewell
 from pilot.protocol.schema import Malformed, read
 from pilot.server.api.handlers import FetchLogs, Relay
 from pilot.server.io.clock import Clock
-from pilot.server.io.effect_runner import Errands
+from pilot.server.io.effect_runner import EffectRunner
 from pilot.server.io.inbox import Inbox
 from pilot.server.io.log import log
 from pilot.server.io.ownership import Ownership
@@ -24,25 +24,25 @@ _HEARTBEAT_DELAY = 1 / 240  # of worker_timeout
 _FAREWELL_INTERVAL = 30.0
 
 
-class Shell:
+class ServerLoop:
     def __init__(
         self,
         machine: ServerMachine,
         listener: Listener,
         ownership: Ownership,
-        errands: Errands,
+        effect_runner: EffectRunner,
         clock: Clock,
     ) -> None:
         self._machine = machine
         self._listener = listener
         self._ownership = ownership
-        self._errands = errands
+        self._effect_runner = effect_runner
         self._clock = clock
         self._last_check = self._last_farewells = -math.inf
 
     def run(self) -> bool:
         """Until the machine is done. False if another server has taken the folder."""
-        machine, clock, bell = self._machine, self._clock, self._errands.bell
+        machine, clock, bell = self._machine, self._clock, self._effect_runner.bell
         socket, inbox = self._listener.socket, Inbox(self._listener, clock)
         sources: list[tuple[Any, int]] = [(socket, zmq.POLLIN), (bell, zmq.POLLIN)]
         while not machine.is_done:
@@ -51,14 +51,14 @@ class Shell:
             now = clock.now()
             if socket in ready:
                 inbox.fill(
-                    heartbeats_due=now + machine.state.links.worker_timeout * _HEARTBEAT_DELAY
+                    heartbeats_due=now + machine.state.sessions.worker_timeout * _HEARTBEAT_DELAY
                 )
             if bell in ready:
                 self._take_answers(now)
             elif now < min(machine.next_turn, inbox.due):
                 continue
-            for route, data, now in inbox.take():
-                machine.received(route, data, now)
+            for peer, data, now in inbox.take():
+                machine.received(peer, data, now)
             farewells = self._read_farewells(now)
             if not self._end_turn():
                 return False
@@ -68,9 +68,9 @@ class Shell:
         return True
 
     def _take_answers(self, now: float) -> None:
-        for effect, result in self._errands.done():
+        for effect, result in self._effect_runner.done():
             if isinstance(effect, FetchLogs | Relay):
-                self._listener.send(effect.route, result)
+                self._listener.send(effect.peer, result)
             else:
                 self._machine.answered(effect, result, now)
 
@@ -81,11 +81,11 @@ class Shell:
             self._last_check = now
             if self._ownership.is_superseded():
                 return False
-        for route, frame in turn.frames:
-            if not self._listener.send(route, frame):
-                self._machine.audience.drop(route)
+        for peer, frame in turn.frames:
+            if not self._listener.send(peer, frame):
+                self._machine.subscriptions.drop(peer)
         for effect in turn.effects:
-            self._errands.begin(effect)
+            self._effect_runner.begin(effect)
         return True
 
     def _read_farewells(self, now: float) -> list[str]:

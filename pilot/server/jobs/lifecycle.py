@@ -4,22 +4,27 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
-from pilot.protocol.calls import CallResult
+from pilot.protocol.views import CallResult
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
-from pilot.server.jobs.lookup import Catalog
+from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
-from pilot.server.store.event_log import Events
-from pilot.server.store.reader import Archive
+from pilot.server.store.event_log import EventLog
+from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import Outcome
-from pilot.server.store.writer import Journal
+from pilot.server.store.writer import StoreWriter
 
 RECENT_JOBS = 40
 
 
-class Ledger:
+class Lifecycle:
     def __init__(
-        self, journal: Journal, archive: Archive, catalog: Catalog, backlog: Backlog, events: Events
+        self,
+        writer: StoreWriter,
+        reader: StoreReader,
+        lookup: JobLookup,
+        backlog: Backlog,
+        events: EventLog,
     ) -> None:
         self.changed: dict[int, Job] = {}  # since the last `save`
         self.results: list[tuple[int, CallResult]] = []  # of function calls, by job
@@ -27,11 +32,11 @@ class Ledger:
         self.running_jobs = self.running_tasks = 0
         self.kill: Callable[[Run], None] = _no_runs_yet
         # Over the whole store: ended jobs and ended tasks by state, and all tasks as "all".
-        self._jobs: Counter[str] = Counter(archive.meta("job_totals", {}))
-        self._tasks: Counter[str] = Counter(archive.meta("task_totals", {}))
+        self._jobs: Counter[str] = Counter(reader.meta("job_totals", {}))
+        self._tasks: Counter[str] = Counter(reader.meta("task_totals", {}))
         self._totals_changed = False
-        self._journal = journal
-        self._catalog = catalog
+        self._writer = writer
+        self._lookup = lookup
         self._backlog = backlog
         self._events = events
         self._changed_tasks: dict[Task, None] = {}
@@ -39,7 +44,7 @@ class Ledger:
         self._just_ended: deque[Job] = deque()
 
     def job_totals(self) -> dict[str, int]:
-        waiting = len(self._catalog.unended) - self.running_jobs
+        waiting = len(self._lookup.unended) - self.running_jobs
         ended = {state: self._jobs[state] for state in (FINISHED, FAILED, CANCELED)}
         return {WAITING: waiting, RUNNING: self.running_jobs, **ended}
 
@@ -58,7 +63,7 @@ class Ledger:
 
     def open(self, job: Job, now: float) -> None:
         """Take in an unended job, and let its tasks wait if nothing holds them."""
-        self._catalog.unended[job.id] = job
+        self._lookup.unended[job.id] = job
         record = job.record
         if (record.after or record.after_any) and job.started is None:
             self._block(job, now)
@@ -69,8 +74,8 @@ class Ledger:
         """An ended job is about to get waiting tasks."""
         self.count_job(job.state, -1)
         job.ended = None
-        self._catalog.unended[job.id] = self.changed[job.id] = job
-        self._journal.put_job_head(job.id, job.template.id, None)
+        self._lookup.unended[job.id] = self.changed[job.id] = job
+        self._writer.put_job_head(job.id, job.template.id, None)
         self.drop_recent({job.id})
 
     def drop_recent(self, jobs: set[int]) -> None:
@@ -162,27 +167,27 @@ class Ledger:
         return job.canceled - before
 
     def save(self) -> None:
-        journal = self._journal
+        writer = self._writer
         for task in self._changed_tasks:
             record = (
                 *(task.attempt, task.failures, task.restarts, task.avoid, task.min_time),
                 *(task.note, task.run and task.run.record()),
             )
-            journal.put_task(task.job.id, task.id, record)
+            writer.put_task(task.job.id, task.id, record)
         self._changed_tasks.clear()
         for job in self.changed.values():
             if job.ended is None:
-                journal.put_progress(job.id, job.progress())
+                writer.put_progress(job.id, job.progress())
         self.changed.clear()
         if self._totals_changed:
             self._totals_changed = False
-            journal.put_meta("job_totals", dict(self._jobs))
-            journal.put_meta("task_totals", dict(self._tasks))
+            writer.put_meta("job_totals", dict(self._jobs))
+            writer.put_meta("task_totals", dict(self._tasks))
 
     def _block(self, job: Job, now: float) -> None:
         job.blockers = 0
         for ids, must_finish in ((job.record.after, True), (job.record.after_any, False)):
-            for parent in filter(None, map(self._catalog.find, ids)):
+            for parent in filter(None, map(self._lookup.find, ids)):
                 if parent.ended is None:
                     job.blockers += 1
                     self._dependents.setdefault(parent.id, []).append((job, must_finish))
@@ -216,7 +221,7 @@ class Ledger:
             job.cancel_reason = job.cancel_reason or reason
         self.count_tasks(state, 1)
         self.changed[job.id] = job
-        self._journal.put_outcome(job.id, task, outcome, value)
+        self._writer.put_outcome(job.id, task, outcome, value)
         self._events.add((now, "task_ended", job.id, task, state, reason, outcome[2]))
         if job.template.value.interpreter:
             self.results.append((job.id, CallResult(task, state, reason, outcome.message, value)))
@@ -226,12 +231,12 @@ class Ledger:
             return
         job.ended = now
         job.chunk = (0, ())
-        del self._catalog.unended[job.id]
+        del self._lookup.unended[job.id]
         self.count_job(job.state, 1)
         self.recent.append(job)
         # At once, since from now on it is read from the store.
-        self._journal.put_progress(job.id, job.progress())
-        self._journal.put_job_head(job.id, job.template.id, job.state)
+        self._writer.put_progress(job.id, job.progress())
+        self._writer.put_job_head(job.id, job.template.id, job.state)
         self._events.add((now, "job_ended", job.id, job.state))
         if job.id in self._dependents:
             self._just_ended.append(job)
@@ -262,7 +267,7 @@ def placed(outcome: Outcome, run: Run) -> Outcome:
 
 def queue_name(run: Run) -> str | None:
     worker = run.slots[0].worker
-    if allocation := worker.pool.allocation:
+    if allocation := worker.group.allocation:
         return allocation.order.queue.name
     names = worker.profile.allocs
     if not names:
@@ -274,7 +279,7 @@ def queue_name(run: Run) -> str | None:
 
 def batch_id(run: Run) -> str | None:
     worker = run.slots[0].worker
-    allocation = worker.pool.allocation
+    allocation = worker.group.allocation
     return worker.profile.batch_id or (allocation.batch_id if allocation else None)
 
 

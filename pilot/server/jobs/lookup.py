@@ -8,35 +8,35 @@ from weakref import WeakValueDictionary
 from pilot.model.errors import Refused
 from pilot.model.job import Template
 from pilot.server.entities.job import Job, SharedTemplate, Task
-from pilot.server.store.reader import Archive, StoredJob
-from pilot.server.store.writer import Journal
+from pilot.server.store.reader import StoredJob, StoreReader
+from pilot.server.store.writer import StoreWriter
 
 _BATCH = 2000
 
 
-class Catalog:
-    def __init__(self, journal: Journal, archive: Archive) -> None:
+class JobLookup:
+    def __init__(self, writer: StoreWriter, reader: StoreReader) -> None:
         self.unended: dict[int, Job] = {}
-        self.last_job: int = archive.meta("last_job", 0)
-        self._last_template: int = archive.meta("last_template", 0)
-        self._journal = journal
-        self._archive = archive
+        self.last_job: int = reader.meta("last_job", 0)
+        self._last_template: int = reader.meta("last_template", 0)
+        self._writer = writer
+        self._reader = reader
         self._templates: WeakValueDictionary[int, SharedTemplate] = WeakValueDictionary()
 
     def share(self, template: Template) -> SharedTemplate:
-        body = self._journal.pack(template)
+        body = self._writer.pack(template)
         digest = hashlib.blake2b(body, digest_size=20).digest()
-        number = self._archive.template_with(digest)
+        number = self._reader.template_with(digest)
         if number is None:
             number = self._last_template = self._last_template + 1
-            self._journal.put_meta("last_template", number)
-            self._journal.put_template(number, digest, body)
+            self._writer.put_meta("last_template", number)
+            self._writer.put_template(number, digest, body)
         return self._templates.setdefault(number, SharedTemplate(number, template))
 
     def load(self, stored: StoredJob) -> Job:
         template = self._templates.get(stored.template)
         if template is None:
-            template = SharedTemplate(stored.template, self._archive.template(stored.template))
+            template = SharedTemplate(stored.template, self._reader.template(stored.template))
             self._templates[template.id] = template
         job = Job(stored.id, template, stored.record)
         if stored.progress:
@@ -53,7 +53,7 @@ class Catalog:
                 yield job
                 first += 1
                 continue
-            rows = self._archive.jobs(first, last, _BATCH)
+            rows = self._reader.jobs(first, last, _BATCH)
             jobs = [self.unended.get(row.id) or self.load(row) for row in rows]
             yield from jobs
             first = rows[-1].id + 1 if len(rows) == _BATCH else last + 1
@@ -96,7 +96,7 @@ class Catalog:
             return None
         first, entries = job.chunk
         if not 0 <= task.position - first < len(entries):
-            first, entries = job.chunk = self._archive.entries(job.id, task.position)
+            first, entries = job.chunk = self._reader.entries(job.id, task.position)
         return entries[task.position - first]
 
     def _span(self, selector: str) -> tuple[int, int]:
@@ -104,7 +104,7 @@ class Catalog:
         if word == "all":
             return 1, self.last_job
         if word == "last":
-            if (last := self._archive.last_job()) is None:
+            if (last := self._reader.last_job()) is None:
                 raise Refused("There are no jobs yet. Submit one with `pq submit`.")
             return last, last
         found = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", word, re.ASCII)

@@ -9,35 +9,35 @@ from pilot.model.job import JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.ranges import check_spans
 from pilot.model.units import PARTS, format_size
-from pilot.protocol.calls import Submitted
+from pilot.protocol.views import Submitted
 from pilot.server.entities.job import Job
-from pilot.server.jobs.lifecycle import Ledger
-from pilot.server.jobs.lookup import Catalog
+from pilot.server.jobs.lifecycle import Lifecycle
+from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
-from pilot.server.store.event_log import Events
-from pilot.server.store.reader import Archive
+from pilot.server.store.event_log import EventLog
+from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import JobRecord
-from pilot.server.store.writer import Journal
+from pilot.server.store.writer import StoreWriter
 
 _NEXT_STEP = "\nAsk for less, or add a queue that fits and run `pq alloc load`."
 
 
-class Intake:
+class Submissions:
     def __init__(
         self,
-        journal: Journal,
-        archive: Archive,
-        catalog: Catalog,
-        ledger: Ledger,
+        writer: StoreWriter,
+        reader: StoreReader,
+        lookup: JobLookup,
+        lifecycle: Lifecycle,
         backlog: Backlog,
         router: Router,
-        events: Events,
+        events: EventLog,
     ) -> None:
-        self._journal = journal
-        self._archive = archive
-        self._catalog = catalog
-        self._ledger = ledger
+        self._writer = writer
+        self._reader = reader
+        self._lookup = lookup
+        self._lifecycle = lifecycle
         self._backlog = backlog
         self._router = router
         self._events = events
@@ -45,34 +45,34 @@ class Intake:
     def submit(
         self, nonce: str, templates: Sequence[Template], specs: Sequence[JobSpec], now: float
     ) -> Submitted:
-        if (earlier := self._archive.submission(nonce)) is not None:
+        if (earlier := self._reader.submission(nonce)) is not None:
             return {"jobs": earlier, "notes": ()}
         for template in templates:
             check_template(template)
         ids, new, keys = self._examine(templates, specs, now)
-        shared = {n: self._catalog.share(templates[n]) for n in sorted({s[0] for _, s in new})}
+        shared = {n: self._lookup.share(templates[n]) for n in sorted({s[0] for _, s in new})}
         if new:
-            self._catalog.last_job = new[-1][0]
-            self._journal.put_meta("last_job", new[-1][0])
+            self._lookup.last_job = new[-1][0]
+            self._writer.put_meta("last_job", new[-1][0])
         tasks = 0
         for job_id, (template_index, command, name, array, entries, after, any_, key, _) in new:
             count = None if entries is None else len(entries)
             record = JobRecord(command, name, array, count, after, any_, key, now)
             job = Job(job_id, shared[template_index], record)
-            self._journal.put_job(job_id, job.template.id, record)
+            self._writer.put_job(job_id, job.template.id, record)
             if entries:
-                self._journal.put_entries(job_id, 0, entries)
+                self._writer.put_entries(job_id, 0, entries)
             tasks += job.count
             self._events.add((now, "job_submitted", job_id, name, job.count))
-            self._ledger.open(job, now)
-        self._ledger.count_tasks("all", tasks)
+            self._lifecycle.open(job, now)
+        self._lifecycle.count_tasks("all", tasks)
         for key, (job_id, digest) in keys.items():
-            self._journal.put_key(key, job_id, digest)
-        self._journal.put_submission(nonce, ids)
+            self._writer.put_key(key, job_id, digest)
+        self._writer.put_submission(nonce, ids)
         return {"jobs": ids, "notes": self._notes(ids, bool(new))}
 
     def extend(self, job_id: int, first: int, calls: Sequence[bytes]) -> None:
-        job = self._catalog.one(str(job_id))
+        job = self._lookup.one(str(job_id))
         if job.template.value.interpreter is None or not 0 <= first <= job.count:
             raise Refused(f"Job {job_id} cannot take function calls from number {first} on.")
         calls = calls[job.count - first :]
@@ -80,14 +80,14 @@ class Intake:
             return
         _check_entries(calls, job.template.value)
         if job.ended is not None:
-            self._ledger.reopen(job)
+            self._lifecycle.reopen(job)
         self._backlog.remove(job)
-        self._journal.put_entries(job.id, job.count, calls)
+        self._writer.put_entries(job.id, job.count, calls)
         if not job.fresh:
             job.chunk = (job.count, calls)
         job.count += len(calls)
-        self._ledger.count_tasks("all", len(calls))
-        self._ledger.changed[job.id] = job
+        self._lifecycle.count_tasks("all", len(calls))
+        self._lifecycle.changed[job.id] = job
         if not job.blockers:
             self._backlog.add_job(job)
 
@@ -104,7 +104,7 @@ class Intake:
         new: list[tuple[int, JobSpec]] = []
         keys: dict[str, tuple[int, bytes]] = {}
         runnable: set[int] = set()
-        next_id = self._catalog.last_job + 1
+        next_id = self._lookup.last_job + 1
         for spec in specs:
             if not 0 <= spec.template < len(templates):
                 raise Refused("A job names a template that the submission does not have.")
@@ -115,7 +115,7 @@ class Intake:
                 spec = spec._replace(after=after, after_any=after_any)
             if spec.key is not None:
                 digest = self._digest(template, spec)
-                if known := keys.get(spec.key) or self._archive.keyed(spec.key):
+                if known := keys.get(spec.key) or self._reader.keyed(spec.key):
                     if known[1] != digest:
                         raise Refused(
                             f"The key '{spec.key}' belongs to job {known[0]}, which has another "
@@ -136,7 +136,7 @@ class Intake:
     def _ids(self, references: Sequence[int], earlier: Sequence[int]) -> tuple[int, ...]:
         for reference in references:
             if reference >= 0:
-                self._catalog.spans([str(reference)])
+                self._lookup.spans([str(reference)])
             elif -reference > len(earlier):
                 raise Refused("A job can come only after jobs that precede it in the submission.")
         return tuple(sorted({n if n >= 0 else earlier[-n - 1] for n in references}))
@@ -153,7 +153,7 @@ class Intake:
             for name, value in part._asdict().items()
             if name not in ("request", "template") and value != part._field_defaults.get(name)
         ]
-        return hashlib.blake2b(self._journal.pack(chosen), digest_size=20).digest()
+        return hashlib.blake2b(self._writer.pack(chosen), digest_size=20).digest()
 
     def _notes(self, ids: Sequence[int], is_new: bool) -> list[str]:
         if len(ids) != 1:

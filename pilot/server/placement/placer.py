@@ -3,9 +3,9 @@
 from itertools import chain
 
 from pilot.server.entities.task_class import TaskClass
-from pilot.server.entities.worker import Kind, Lane, Pool, Worker
-from pilot.server.execution.dispatch import Runs
-from pilot.server.execution.worker_registry import Fleet
+from pilot.server.entities.worker import Group, Kind, Lane, Worker
+from pilot.server.execution.dispatch import RunDispatcher
+from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.placement.prefetch import Prefetcher
 from pilot.server.placement.reservations import Reservations
 from pilot.server.queueing.backlog import Backlog
@@ -13,25 +13,27 @@ from pilot.server.queueing.eligibility import may_start
 
 
 class Placer:
-    def __init__(self, backlog: Backlog, fleet: Fleet, runs: Runs) -> None:
-        self.reservations = Reservations(fleet, runs)
-        self._prefetcher = Prefetcher(runs)
+    def __init__(
+        self, backlog: Backlog, registry: WorkerRegistry, dispatcher: RunDispatcher
+    ) -> None:
+        self.reservations = Reservations(registry, dispatcher)
+        self._prefetcher = Prefetcher(dispatcher)
         self._backlog = backlog
-        self._fleet = fleet
-        self._runs = runs
+        self._registry = registry
+        self._dispatcher = dispatcher
 
     def place(self, now: float) -> None:
-        fleet, backlog = self._fleet, self._backlog
+        registry, backlog = self._registry, self._backlog
         idle: list[Worker] = []
         woken = list(backlog.woken)
-        while fleet.freed or fleet.regrouped or backlog.woken or backlog.emptied:
+        while registry.freed or registry.regrouped or backlog.woken or backlog.emptied:
             idle += self._pass(now)
         self._prefetcher.balance(idle, woken, now)
 
     def reconsider(self, now: float) -> None:
         """For what changes with time alone. Call about once a second, before `place`."""
-        for pool in self._fleet.pools.values():
-            self.reservations.renew(pool, now)
+        for group in self._registry.groups.values():
+            self.reservations.renew(group, now)
         for task_class in self._backlog.classes.values():
             if task_class.waiting:
                 self._backlog.woken[task_class] = None
@@ -39,16 +41,16 @@ class Placer:
 
     def _pass(self, now: float) -> list[Worker]:
         """Returns the freed workers that still have room."""
-        fleet, backlog, reservations = self._fleet, self._backlog, self.reservations
+        registry, backlog, reservations = self._registry, self._backlog, self.reservations
         for task_class in backlog.emptied:
-            for pool in sorted(task_class.reserved, key=lambda pool: pool.name):
-                reservations.renew(pool, now)
+            for group in sorted(task_class.reserved, key=lambda group: group.name):
+                reservations.renew(group, now)
         backlog.emptied.clear()
-        for pool in fleet.regrouped:
-            reservations.renew(pool, now)
-            reservations.claim_for_wide(pool, now)
-        fleet.regrouped.clear()
-        freed, fleet.freed = list(fleet.freed), {}
+        for group in registry.regrouped:
+            reservations.renew(group, now)
+            reservations.claim_for_wide(group, now)
+        registry.regrouped.clear()
+        freed, registry.freed = list(registry.freed), {}
         woken, backlog.woken = backlog.woken, {}
         kinds = {kind: None for each in woken if each.waiting for kind in each.standing}
         # Plain workers first, to keep those with GPUs free.
@@ -58,15 +60,15 @@ class Placer:
                 self._fill(worker, worker.kind.own, now)
         for kind in by_size:
             self._fill_kind(kind, kind.own, now)
-        pools = {worker.pool: None for worker in freed if worker.kind.wide or worker.kind.guests}
+        groups = {worker.group: None for worker in freed if worker.kind.wide or worker.kind.guests}
         for kind in by_size:
             if kind.wide or kind.guests:
-                pools.update(dict.fromkeys(kind.pools))
-        for pool in pools:
-            reservations.claim_for_wide(pool, now)
-            self._start_reserved(pool, now)
-        for pool in pools:
-            self._lend(pool, now)
+                groups.update(dict.fromkeys(kind.groups))
+        for group in groups:
+            reservations.claim_for_wide(group, now)
+            self._start_reserved(group, now)
+        for group in groups:
+            self._lend(group, now)
         return [worker for worker in freed if worker.is_open]
 
     def _fill_kind(self, kind: Kind, lane: Lane, now: float) -> None:
@@ -77,9 +79,9 @@ class Placer:
             self._fill(worker, lane, now)
             index += index < len(kind.open) and kind.open[index] == worker.id
 
-    def _lend(self, pool: Pool, now: float) -> None:
-        if (pool.own_slots or not pool.allocation) and any(kind.guests for kind in pool.kinds):
-            for worker in list(pool.open.values()):
+    def _lend(self, group: Group, now: float) -> None:
+        if (group.own_slots or not group.allocation) and any(kind.guests for kind in group.kinds):
+            for worker in list(group.open.values()):
                 blocked = (each[3] for each in worker.kind.own if may_start(each[3], worker, now))
                 self._fill(worker, worker.kind.guests, now, next(blocked, None))
 
@@ -87,17 +89,17 @@ class Placer:
         self, worker: Worker, lane: Lane, now: float, blocked: TaskClass | None = None
     ) -> None:
         """`blocked` is the best class that could not start; whatever passes it must respect it."""
-        pool, room, index = worker.pool, worker.room, 0
+        group, free, index = worker.group, worker.free, 0
         is_own, has_claimed = lane is worker.kind.own, False
-        if pool.reservation:
+        if group.reservation:
             self.reservations.swap_in(worker, now)
-        while index < len(lane) and room.cpus:
+        while index < len(lane) and free.cpus:
             task_class = lane[index][3]
             index += 1
-            reservation = pool.reservation
+            reservation = group.reservation
             if reservation and reservation.shuts_out(task_class, worker):
                 return
-            if not room.fits(task_class.request):
+            if not free.fits(task_class.request):
                 if blocked is None and is_own and may_start(task_class, worker, now):
                     blocked = task_class
                 continue
@@ -105,8 +107,8 @@ class Placer:
                 continue
             if blocked and not has_claimed:
                 has_claimed = True
-                self.reservations.claim(pool, blocked, now)
-                reservation = pool.reservation
+                self.reservations.claim(group, blocked, now)
+                reservation = group.reservation
             if reservation and not reservation.admits(task_class, worker, now):
                 continue
             if self._start(task_class, worker, now):
@@ -114,45 +116,45 @@ class Placer:
             elif blocked is None and is_own:
                 blocked = task_class
 
-    def _start_reserved(self, pool: Pool, now: float) -> None:
-        if reservation := pool.reservation:
+    def _start_reserved(self, group: Group, now: float) -> None:
+        if reservation := group.reservation:
             task_class, workers = reservation.task_class, reservation.workers
-            if task_class.waiting and all(w.room.fits(task_class.request) for w in workers):
+            if task_class.waiting and all(w.free.fits(task_class.request) for w in workers):
                 first = next(iter(workers))
                 if may_start(task_class, first, now):
                     self._start(task_class, first, now)
 
     def _start(self, task_class: TaskClass, worker: Worker, now: float) -> bool:
-        pool, request = worker.pool, task_class.request
-        reservation = pool.reservation
-        crew = {worker: None}
+        group, request = worker.group, task_class.request
+        reservation = group.reservation
+        chosen = {worker: None}
         if request.nodes > 1:
-            if len(pool.open) < request.nodes:
+            if len(group.open) < request.nodes:
                 return False
             is_reserved = reservation and reservation.task_class is task_class
             reserved = reservation.workers if reservation and is_reserved else ()
-            for other in chain(reserved, pool.open.values()):
+            for other in chain(reserved, group.open.values()):
                 if (
-                    other.room.fits(request)
+                    other.free.fits(request)
                     and may_start(task_class, other, now)
                     and (not reservation or reservation.admits(task_class, other, now))
                 ):
-                    crew[other] = None
-                    if len(crew) == request.nodes:
+                    chosen[other] = None
+                    if len(chosen) == request.nodes:
                         break
             else:
                 return False
-        self._runs.start(task_class, sorted(crew, key=_node_order), now)
+        self._dispatcher.start(task_class, sorted(chosen, key=_node_order), now)
         if task_class.reserved:
-            if pool in task_class.reserved and not crew.keys().isdisjoint(_reserved(pool)):
-                self.reservations.drop(pool)
+            if group in task_class.reserved and not chosen.keys().isdisjoint(_reserved(group)):
+                self.reservations.drop(group)
             if len(task_class.reserved) > task_class.headroom:
                 self._backlog.emptied.append(task_class)
         return True
 
 
-def _reserved(pool: Pool) -> dict[Worker, None]:
-    return pool.reservation.workers if pool.reservation else {}
+def _reserved(group: Group) -> dict[Worker, None]:
+    return group.reservation.workers if group.reservation else {}
 
 
 def _node_order(worker: Worker) -> tuple[int, str, int]:

@@ -6,7 +6,7 @@ from itertools import islice
 from pilot.server.entities.run import Slot
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Worker
-from pilot.server.execution.dispatch import Runs
+from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.queueing.eligibility import has_time, may_start
 
 _SHORT = 1.0  # seconds
@@ -16,29 +16,29 @@ _MOST_PER_CLASS = 65536  # some seconds of the server's own work; more would onl
 
 
 class Prefetcher:
-    def __init__(self, runs: Runs) -> None:
-        self._runs = runs
+    def __init__(self, dispatcher: RunDispatcher) -> None:
+        self._dispatcher = dispatcher
 
     def balance(self, idle: Sequence[Worker], woken: Sequence[TaskClass], now: float) -> None:
         """Call once all that can start has: `idle` workers have room that nothing waiting fits."""
-        runs = self._runs
+        dispatcher = self._dispatcher
         if idle or woken:
-            for task_class in list(runs.prefetching):
+            for task_class in list(dispatcher.prefetching):
                 if not task_class.chains:
-                    del runs.prefetching[task_class]
+                    del dispatcher.prefetching[task_class]
                 elif any(_outranks(other, task_class) for other in woken):
                     for slot in task_class.chains:
                         self._recall(slot, 1)
                 elif not task_class.waiting:
                     self._share_out(task_class, idle, now)
-        advanced, runs.advanced = runs.advanced, {}
+        advanced, dispatcher.advanced = dispatcher.advanced, {}
         for slot in advanced:
             if slot.runs and slot.task_class.waiting:
                 self._top_up(slot, now)
 
     def recall_delayed(self, now: float) -> None:
         """From behind tasks that are not short after all."""
-        for task_class in self._runs.prefetching:
+        for task_class in self._dispatcher.prefetching:
             for slot in task_class.chains:
                 age = now - (slot.runs[0].started or now)
                 if age > _SHORT or not slot.worker.is_usable:
@@ -46,7 +46,7 @@ class Prefetcher:
 
     def _top_up(self, slot: Slot, now: float) -> None:
         task_class, worker = slot.task_class, slot.worker
-        pace, lane, reservation = task_class.pace, worker.kind.own, worker.pool.reservation
+        pace, lane, reservation = task_class.pace, worker.kind.own, worker.group.reservation
         if pace is None or pace > _SHORT or not task_class.may_prefetch or not worker.is_usable:
             return
         if reservation and worker in reservation.workers:
@@ -63,16 +63,16 @@ class Prefetcher:
         for _ in range(min(depth + 1 - len(slot.runs), fair_share)):
             if not lane or lane[0][3] is not task_class:
                 return
-            self._runs.prefetch(slot, now)
+            self._dispatcher.prefetch(slot, now)
 
     def _share_out(self, task_class: TaskClass, idle: Sequence[Worker], now: float) -> None:
         request = task_class.request
         openings = sum(
-            worker.room.cpus // request.cpus
+            worker.free.cpus // request.cpus
             for worker in dict.fromkeys(idle)
-            if worker.room.fits(request)
+            if worker.free.fits(request)
             and may_start(task_class, worker, now)
-            and not (worker.pool.reservation and worker in worker.pool.reservation.workers)
+            and not (worker.group.reservation and worker in worker.group.reservation.workers)
         )
         holders = (slot for slot in task_class.chains if not slot.runs[1].is_revoked)
         for slot in islice(holders, openings):
@@ -80,7 +80,7 @@ class Prefetcher:
             self._recall(slot, 1 + held // 2)
 
     def _recall(self, slot: Slot, kept: int) -> None:
-        self._runs.revoke(islice(slot.runs, kept, None))
+        self._dispatcher.revoke(islice(slot.runs, kept, None))
 
 
 def _outranks(woken: TaskClass, prefetched: TaskClass) -> bool:

@@ -10,9 +10,9 @@ from itertools import chain
 
 from pilot.server.entities.reservation import Reservation
 from pilot.server.entities.task_class import Standing, TaskClass
-from pilot.server.entities.worker import Pool, Worker
-from pilot.server.execution.dispatch import Runs
-from pilot.server.execution.worker_registry import Fleet
+from pilot.server.entities.worker import Group, Worker
+from pilot.server.execution.dispatch import RunDispatcher
+from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.queueing.eligibility import has_time, may_start
 
 _FEWEST_CANDIDATES = 16
@@ -20,77 +20,79 @@ _MOST_CLASSES_TRIED = 8
 
 
 class Reservations:
-    def __init__(self, fleet: Fleet, runs: Runs) -> None:
+    def __init__(self, registry: WorkerRegistry, dispatcher: RunDispatcher) -> None:
         self.startup_grace = 0.0
-        self._fleet = fleet
-        self._runs = runs
+        self._registry = registry
+        self._dispatcher = dispatcher
 
-    def drop(self, pool: Pool) -> None:
-        if reservation := pool.reservation:
-            pool.reservation = None
-            reservation.task_class.reserved.remove(pool)
-            self._fleet.freed.update(reservation.workers)
+    def drop(self, group: Group) -> None:
+        if reservation := group.reservation:
+            group.reservation = None
+            reservation.task_class.reserved.remove(group)
+            self._registry.freed.update(reservation.workers)
 
-    def renew(self, pool: Pool, now: float) -> None:
+    def renew(self, group: Group, now: float) -> None:
         """Choose its workers afresh."""
-        if reservation := pool.reservation:
-            self.drop(pool)
-            self.claim(pool, reservation.task_class, now, reservation.is_overtaking)
+        if reservation := group.reservation:
+            self.drop(group)
+            self.claim(group, reservation.task_class, now, reservation.is_overtaking)
 
-    def claim_for_wide(self, pool: Pool, now: float) -> None:
-        if pool.reservation and pool.reservation.task_class.is_wide:
+    def claim_for_wide(self, group: Group, now: float) -> None:
+        if group.reservation and group.reservation.task_class.is_wide:
             return
-        for kind in pool.kinds:
+        for kind in group.kinds:
             for rank, _, _, task_class in kind.wide[:_MOST_CLASSES_TRIED]:
                 first = kind.own[0]
                 overtakes = not first[3].is_wide
-                if rank > first[0] or self.claim(pool, task_class, now, overtakes):
+                if rank > first[0] or self.claim(group, task_class, now, overtakes):
                     break
 
-    def claim(self, pool: Pool, task_class: TaskClass, now: float, overtakes: bool = False) -> bool:
-        held = pool.reservation
+    def claim(
+        self, group: Group, task_class: TaskClass, now: float, overtakes: bool = False
+    ) -> bool:
+        held = group.reservation
         if held and (held.task_class is task_class or not held.yields_to(task_class)):
             return False
         nodes = task_class.request.nodes
-        is_starting = bool(pool.allocation and pool.allocation.is_coming(now, self.startup_grace))
+        is_starting = bool(group.allocation and group.allocation.is_coming(now, self.startup_grace))
         # A starting allocation may have been bought for this very task.
         if task_class.headroom <= (0 if is_starting else len(task_class.reserved)):
             return False
-        if len(pool.workers) < nodes and not is_starting:
+        if len(group.workers) < nodes and not is_starting:
             return False
-        chosen = self._choose(pool, task_class, now, overtakes)
+        chosen = self._choose(group, task_class, now, overtakes)
         if not chosen or (len(chosen) < nodes and not is_starting):
             return False
-        self.drop(pool)
+        self.drop(group)
         start = max(chosen.values()) if len(chosen) == nodes else math.inf
-        pool.reservation = Reservation(task_class, dict.fromkeys(chosen), start, overtakes)
-        task_class.reserved.add(pool)
+        group.reservation = Reservation(task_class, dict.fromkeys(chosen), start, overtakes)
+        task_class.reserved.add(group)
         for worker in chosen:
             for slot in worker.slots.values():
                 if len(slot.runs) > 1:
-                    self._runs.revoke(list(slot.runs)[1:])
+                    self._dispatcher.revoke(list(slot.runs)[1:])
         return True
 
     def swap_in(self, worker: Worker, now: float) -> None:
         """A worker that has become ready replaces a reserved one that is not."""
-        reservation = worker.pool.reservation
+        reservation = worker.group.reservation
         if not reservation or reservation.is_overtaking or worker in reservation.workers:
             return
         task_class = reservation.task_class
-        if worker.room.fits(task_class.request) and may_start(task_class, worker, now):
+        if worker.free.fits(task_class.request) and may_start(task_class, worker, now):
             for other in reservation.workers:
-                if not other.room.fits(task_class.request):
+                if not other.free.fits(task_class.request):
                     del reservation.workers[other]
-                    reservation.workers[worker] = self._fleet.freed[other] = None
+                    reservation.workers[worker] = self._registry.freed[other] = None
                     return
 
     def _choose(
-        self, pool: Pool, task_class: TaskClass, now: float, overtakes: bool
+        self, group: Group, task_class: TaskClass, now: float, overtakes: bool
     ) -> dict[Worker, float]:
         """The workers that will be ready soonest, each with when at the latest."""
         nodes = task_class.request.nodes
         found: dict[Worker, tuple[float, float]] = {}
-        for worker in chain(pool.open.values(), pool.workers.values()):
+        for worker in chain(group.open.values(), group.workers.values()):
             if worker in found or task_class.standing.get(worker.kind) is not Standing.OWN:
                 continue
             if overtakes and any(slot.task_class.is_wide for slot in worker.slots.values()):
@@ -107,7 +109,7 @@ class Reservations:
 
 
 def _ready_at(worker: Worker, task_class: TaskClass, now: float) -> float:
-    if worker.room.fits(task_class.request):
+    if worker.free.fits(task_class.request):
         return now
     ends = [
         (max((slot.runs[0].started or now) + limit, now), slot)
@@ -115,9 +117,9 @@ def _ready_at(worker: Worker, task_class: TaskClass, now: float) -> float:
         if (limit := slot.task_class.request.time) is not None
     ]
     if ends:
-        room = worker.room.copy()
+        free = worker.free.copy()
         for end, slot in sorted(ends, key=lambda each: each[0]):
-            room.adjust(slot.task_class.request, slot.share, 1)
-            if room.fits(task_class.request):
+            free.adjust(slot.task_class.request, slot.share, 1)
+            if free.fits(task_class.request):
                 return end
     return math.inf

@@ -11,7 +11,7 @@ def may_start(task_class: TaskClass, worker: Worker, now: float) -> bool:
     standing = task_class.standing.get(worker.kind)
     if standing is None or not worker.is_usable:
         return False
-    if standing is Standing.GUEST and worker.pool.allocation and not worker.pool.own_slots:
+    if standing is Standing.GUEST and worker.group.allocation and not worker.group.own_slots:
         return False
     if worker.deadline is not None and not has_time(task_class, worker, now):
         return False
@@ -28,7 +28,7 @@ def has_time(task_class: TaskClass, worker: Worker, start: float) -> bool:
     if request.time is None and request.min_time is None:
         # Nothing says how long it takes, so leave a margin, and go by its like if pq can buy more.
         needed += min(lifetime / 20, _LONGEST_DRAIN)
-        if worker.pool.allocation and task_class.pace and not request.signal_lead:
+        if worker.group.allocation and task_class.pace and not request.signal_lead:
             needed = max(needed, min(task_class.pace * 1.1, lifetime / 2))
     return start + needed <= worker.deadline
 
@@ -48,7 +48,7 @@ def _has_better_node(task_class: TaskClass, worker: Worker) -> bool:
     failed_worker, failed_host = task_class.avoid
     if worker.profile.host != failed_host or task_class.request.nodes > 1:
         return False
-    if worker.pool.allocation and not worker.pool.allocation.worked:
+    if worker.group.allocation and not worker.group.allocation.worked:
         return False  # it may have been bought for this retry, and so would the next one
     for kind, standing in task_class.standing.items():
         for other in kind.workers.values() if standing is Standing.OWN else ():

@@ -10,7 +10,7 @@ from pilot.model.errors import did_you_mean
 from pilot.model.matching import Offer, Request, mismatches
 from pilot.model.units import counted, format_duration, to_parts
 from pilot.server.entities.task_class import Standing
-from pilot.server.entities.worker import Kind, Pool, Traits
+from pilot.server.entities.worker import Group, Kind, Traits
 
 NEARLY_ALL = 0.9  # of the time that an allocation has for tasks
 
@@ -155,7 +155,7 @@ class Router:
         able = [kind for kind in self._kinds.values() if self.standing(request, (), kind.traits)]
         # Without a queue file workers are started one by one, so a group may yet grow.
         nodes = request.nodes if self.config.origin == "file" else 1
-        if any(size >= nodes for size in pool_sizes(able, request, now).values()):
+        if any(size >= nodes for size in group_sizes(able, request, now).values()):
             return None
         if self.waits_for_workers() and not hand and not request.allocs:
             return None
@@ -196,23 +196,23 @@ class Router:
         if found := mismatches(request, kind.traits.offer._replace(nodes=request.nodes, time=time)):
             return "; ".join(found)
         if self.standing(request, (), kind.traits):
-            able = max(pool_sizes([kind], request, now).values())
+            able = max(group_sizes([kind], request, now).values())
             return f"in a group with {counted(able, 'such worker')} ({request.nodes} needed)"
         if request.allocs:
             return f"not started with --alloc {request.allocs[0]}"
         return f"takes only tasks pinned to {', '.join(kind.traits.names)}"
 
 
-def pool_sizes(kinds: Sequence[Kind], request: Request, now: float) -> dict[Pool, int]:
+def group_sizes(kinds: Sequence[Kind], request: Request, now: float) -> dict[Group, int]:
     """How many workers of these kinds, with time enough for the request, each pool has."""
-    sizes: dict[Pool, int] = {}
+    sizes: dict[Group, int] = {}
     for kind in kinds:
-        for pool, count in kind.pools.items():
+        for group, count in kind.groups.items():
             if request.time_needed:
                 end = now + request.time_needed
-                members = (w for w in pool.workers.values() if w.kind is kind)
+                members = (w for w in group.workers.values() if w.kind is kind)
                 count = sum(w.deadline is None or w.deadline >= end for w in members)
-            sizes[pool] = sizes.get(pool, 0) + count
+            sizes[group] = sizes.get(group, 0) + count
     return sizes
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pilot.server.store.reader import Archive
-from pilot.server.store.writer import Journal
+from pilot.server.store.reader import StoreReader
+from pilot.server.store.writer import StoreWriter
 
 _PAGE = 5000
 
@@ -26,11 +26,11 @@ _FIELDS = {
 }
 
 
-class Events:
-    def __init__(self, journal: Journal, archive: Archive) -> None:
-        self.last = archive.last_event()
-        self._journal = journal
-        self._archive = archive
+class EventLog:
+    def __init__(self, writer: StoreWriter, reader: StoreReader) -> None:
+        self.last = reader.last_event()
+        self._writer = writer
+        self._reader = reader
         self._unsaved: list[tuple[Any, ...]] = []
         self.add = self._unsaved.append  # the time, the kind, and the kind's fields
 
@@ -38,11 +38,11 @@ class Events:
         for start in range(0, len(self._unsaved), _PAGE):
             batch = self._unsaved[start : start + _PAGE]
             self.last += len(batch)
-            self._journal.put_events(self.last, batch)
+            self._writer.put_events(self.last, batch)
         self._unsaved.clear()
 
     def after(self, cursor: int) -> tuple[list[dict[str, Any]], int]:
-        events, cursor = self._archive.events(cursor, _PAGE)
+        events, cursor = self._reader.events(cursor, _PAGE)
         rows = [
             {"time": time, "event": kind, **dict(zip(_FIELDS[kind], fields, strict=False))}
             for time, kind, *fields in events

@@ -9,7 +9,7 @@ from pilot.protocol.schema import read
 from pilot.protocol.wire import unpack
 from pilot.server.store import records
 from pilot.server.store.records import JobRecord, Outcome, ProgressRecord, TaskRecord, WorkerRecord
-from pilot.server.store.writer import Journal
+from pilot.server.store.writer import StoreWriter
 
 _JOBS = "SELECT id, template, jobs.body, progress.body FROM jobs LEFT JOIN progress ON job = id"
 
@@ -21,10 +21,10 @@ class StoredJob(NamedTuple):
     progress: ProgressRecord | None  # None until something happens to it
 
 
-class Archive:
-    def __init__(self, journal: Journal) -> None:
-        self._query = journal.query
-        self._pack = journal.pack
+class StoreReader:
+    def __init__(self, writer: StoreWriter) -> None:
+        self._query = writer.query
+        self._pack = writer.pack
 
     def meta(self, key: str, default: Any) -> Any:
         row = self._query("SELECT body FROM meta WHERE key = ?", key).fetchone()

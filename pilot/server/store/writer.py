@@ -39,7 +39,7 @@ _STATEMENTS = {
 }
 
 
-class Journal:
+class StoreWriter:
     """Nothing is on disk until `commit` returns. Any call may raise `sqlite3.Error`."""
 
     def __init__(self, database: sqlite3.Connection) -> None:

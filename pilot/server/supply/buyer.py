@@ -4,12 +4,12 @@ from autoalloc.allocation import RUNNING, Account, Allocation
 from autoalloc.allocator import Allocator
 from autoalloc.supply import Settings
 from pilot.model.config import Config
-from pilot.server.execution.worker_registry import Fleet
+from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
-from pilot.server.store.event_log import Events
-from pilot.server.store.writer import Journal
-from pilot.server.supply.demand import Demand
+from pilot.server.store.event_log import EventLog
+from pilot.server.store.writer import StoreWriter
+from pilot.server.supply.demand import BacklogDemand
 from pilot.server.supply.usage import used_by_now
 
 _GATHER = 0.2  # seconds between plans, in which a burst of submissions adds up
@@ -21,21 +21,21 @@ _SHORTEST_STARTUP_GRACE = 60.0
 class Buyer:
     def __init__(
         self,
-        journal: Journal,
+        writer: StoreWriter,
         allocator: Allocator,
         router: Router,
         backlog: Backlog,
-        fleet: Fleet,
-        events: Events,
+        registry: WorkerRegistry,
+        events: EventLog,
     ) -> None:
         self.is_closed = False
         self.next_plan: float | None = None
-        self._journal = journal
+        self._writer = writer
         self._allocator = allocator
         self._supply = allocator.supply
         self._router = router
         self._backlog = backlog
-        self._fleet = fleet
+        self._registry = registry
         self._events = events
         self._announced: dict[Allocation | Account, str] = {}
         self._last_plan = self._rests_until = self._usage_saved = 0.0
@@ -54,10 +54,10 @@ class Buyer:
 
     def refresh_routes(self) -> None:
         router = self._router
-        router.has_seen_hand_worker |= any(traits.route is None for traits in self._fleet.kinds)
+        router.has_seen_hand_worker |= any(traits.route is None for traits in self._registry.kinds)
         if router.config.origin != "allocation":
             router.deadline = None
-        elif ends := [w.deadline for w in self._fleet.workers.values() if w.deadline]:
+        elif ends := [w.deadline for w in self._registry.workers.values() if w.deadline]:
             router.deadline = max(ends)
         if router.refresh():
             self._backlog.reroute()
@@ -67,8 +67,8 @@ class Buyer:
         is_due = now - self._usage_saved >= _SAVE_USAGE
         for allocation in self._supply.live.values():
             if allocation.state == RUNNING and allocation.joined:
-                pool = self._fleet.pools.get(allocation)
-                allocation.usage.sample(now, used_by_now(allocation, pool, now)[0])
+                group = self._registry.groups.get(allocation)
+                allocation.usage.sample(now, used_by_now(allocation, group, now)[0])
                 if is_due:
                     self._allocator.changed[allocation] = None
         if is_due:
@@ -83,7 +83,9 @@ class Buyer:
         self.next_plan, self._last_plan, self._backlog.has_grown = None, now, False
         if not self.is_closed and now >= self._rests_until:
             self._rests_until = now + len(self._backlog.classes) // _CLASSES_PER_SECOND
-            self._allocator.buy_for(Demand(self._backlog, self._router), now, self._on_hold())
+            self._allocator.buy_for(
+                BacklogDemand(self._backlog, self._router), now, self._on_hold()
+            )
         self._allocator.tick(now)
 
     def settle(self, now: float) -> None:
@@ -93,17 +95,17 @@ class Buyer:
             return
         for allocation in allocator.dismissed:
             why = f"its allocation {allocation.order.id} was given up: {allocation.reason}"
-            for worker in self._fleet.in_allocation(allocation):
-                self._fleet.stop(worker, why)
+            for worker in self._registry.in_allocation(allocation):
+                self._registry.stop(worker, why)
         if allocator.dismissed:
             allocator.dismissed.clear()
             self.refresh_routes()
             self.next_plan = self.next_plan or now + _GATHER
         for each in allocator.changed:
             if isinstance(each, Account):
-                self._journal.put_account(each)
+                self._writer.put_account(each)
             else:
-                self._journal.put_allocation(each)
+                self._writer.put_allocation(each)
             self._announce(each, now)
         allocator.changed.clear()
 
@@ -124,9 +126,9 @@ class Buyer:
         """Queues whose workers are still on their way back to this new server."""
         return {
             allocation.queue.name
-            for pool in self._fleet.pools.values()
-            if (allocation := pool.allocation) and allocation.is_live
-            if any(w.route is None and not w.is_suspect for w in pool.workers.values())
+            for group in self._registry.groups.values()
+            if (allocation := group.allocation) and allocation.is_live
+            if any(w.peer is None and not w.is_suspect for w in group.workers.values())
         }
 
 

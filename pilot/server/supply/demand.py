@@ -8,7 +8,7 @@ from autoalloc.planner import Absorbed, Want
 from autoalloc.queue import Queue
 from pilot.model.matching import Offer, Request, mismatches
 from pilot.model.units import PARTS
-from pilot.server.entities.capacity import Room
+from pilot.server.entities.capacity import Capacity
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.eligibility import has_time
@@ -18,10 +18,10 @@ _SHORTEST = 0.001
 _SAMPLED_SLOTS = 64
 _FIRST_LOOK = 2.0  # seconds in which tasks of unknown length may yet prove short
 
-_Nodes = list[tuple[Room, int]]  # each with how many nodes are like it
+_Nodes = list[tuple[Capacity, int]]  # each with how many nodes are like it
 
 
-class Demand:
+class BacklogDemand:
     """For one plan."""
 
     def __init__(self, backlog: Backlog, router: Router) -> None:
@@ -40,7 +40,7 @@ class Demand:
     def absorb(self, queue: Queue, nodes: int, work: Sequence[tuple[Want, int]]) -> Absorbed:
         offer = self._router.offer_of(queue)._replace(nodes=nodes)
         # Of a size yet to be learned, one allocation is bought, and may take everything.
-        empty = None if offer.cpus is None else [(Room(offer), nodes)]
+        empty = None if offer.cpus is None else [(Capacity(offer), nodes)]
         counts = []
         for want, count in work:
             task_class = self._classes[want]
@@ -54,13 +54,13 @@ class Demand:
             counts.append(count)
         if not empty:
             return Absorbed(counts, 1.0)
-        return Absorbed(counts, sum(_fullness(room, offer) * n for room, n in empty) / nodes)
+        return Absorbed(counts, sum(_fullness(free, offer) * n for free, n in empty) / nodes)
 
     def _taken_soon(self, task_class: TaskClass, now: float) -> int:
         """Within the time for which its first queue would let a new allocation stand idle."""
         queue = self._router.config.queues.get(task_class.routes[0][0])
         horizon = queue.idle_timeout if queue else 0.0
-        reservations = (pool.reservation for pool in task_class.reserved)
+        reservations = (group.reservation for group in task_class.reserved)
         taken = float(sum(bool(each and each.start <= now + horizon) for each in reservations))
         sample = list(islice(task_class.slots, _SAMPLED_SLOTS))
         if not sample:
@@ -101,27 +101,27 @@ def _pack(nodes: _Nodes, request: Request, count: int, per_node: int) -> int:
     """Takes room for up to `count` tasks, a layer of one share per node at a time."""
     placed = 0
     for _ in range(per_node):
-        fitting = [index for index, (room, _) in enumerate(nodes) if room.fits(request)]
+        fitting = [index for index, (free, _) in enumerate(nodes) if free.fits(request)]
         tasks = min(sum(nodes[index][1] for index in fitting) // request.nodes, count - placed)
         if not tasks:
             break
         placed += tasks
         shares = tasks * request.nodes
         for index in fitting:
-            room, alike = nodes[index]
+            free, alike = nodes[index]
             if shares < alike:
-                nodes.append((room.copy(), alike - shares))
-                nodes[index] = room, shares
-            room.take(request)
+                nodes.append((free.copy(), alike - shares))
+                nodes[index] = free, shares
+            free.take(request)
             shares -= alike
             if shares <= 0:
                 break
     return placed
 
 
-def _fullness(room: Room, offer: Offer) -> float:
+def _fullness(free: Capacity, offer: Offer) -> float:
     return 1 - min(
-        room.cpus / room.total_cpus,
-        sum(room.gpus) / (offer.gpus * PARTS) if offer.gpus else 1,
-        room.mem / offer.mem if offer.mem else 1,
+        free.cpus / free.total_cpus,
+        sum(free.gpus) / (offer.gpus * PARTS) if offer.gpus else 1,
+        free.mem / offer.mem if offer.mem else 1,
     )

@@ -3,16 +3,16 @@
 from itertools import pairwise
 
 from autoalloc.allocation import Allocation
-from pilot.protocol.calls import Hours
-from pilot.server.entities.worker import Pool
+from pilot.protocol.views import Hours
+from pilot.server.entities.worker import Group
 
 _SAME_SHARE = 0.02
 
 
-def used_by_now(allocation: Allocation, pool: Pool | None, now: float) -> tuple[float, float]:
+def used_by_now(allocation: Allocation, group: Group | None, now: float) -> tuple[float, float]:
     """Node-seconds and GPU-seconds, those of running tasks included."""
     nodes, gpus = allocation.usage.node_seconds, allocation.usage.gpu_seconds
-    for worker in pool.workers.values() if pool and pool.slots else ():
+    for worker in group.workers.values() if group and group.slots else ():
         for slot in worker.slots.values():
             age = max(now - (slot.runs[0].started or now), 0.0)
             nodes += age * slot.node_share

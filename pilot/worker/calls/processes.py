@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from pilot.model.job import Template
 from pilot.protocol import messages as m
-from pilot.worker.calls.runner_socket import Line, runner_command
-from pilot.worker.calls.warm_process import Resident
-from pilot.worker.task.first_node import Attempt
-from pilot.worker.task.services import Site
+from pilot.worker.calls.runner_socket import RunnerSocket, runner_command
+from pilot.worker.calls.warm_process import LongLivedProcess
+from pilot.worker.task.first_node import FirstNode
+from pilot.worker.task.services import Services
 
 
 class WarmProcess:
@@ -16,7 +16,7 @@ class WarmProcess:
 
     def __init__(
         self,
-        site: Site,
+        services: Services,
         run: m.Run,
         template: Template,
         report: Callable[[m.Ended], None],
@@ -30,10 +30,12 @@ class WarmProcess:
         self._on_gone = on_gone
         self._run: m.Run | None = None  # until its outcome is known
         self._was_told_to_end = False
-        self._line = Line(site.loop, template.interpreter, self._answered, self._retire)
+        self._line = RunnerSocket(services.loop, template.interpreter, self._answered, self._retire)
         command, descriptor = runner_command(template.interpreter), self._line.far_end.fileno()
         try:
-            self._resident = Resident(site, run, template, command, descriptor, report, self._gone)
+            self._resident = LongLivedProcess(
+                services, run, template, command, descriptor, report, self._gone
+            )
         except BaseException:
             self._line.close()
             raise
@@ -82,16 +84,16 @@ class OwnProcess:
     """For a call that needs what only a whole attempt has: other nodes, or a fresh TMPDIR."""
 
     def __init__(
-        self, site: Site, run: m.Run, template: Template, report: Callable[[m.Ended], None]
+        self, services: Services, run: m.Run, template: Template, report: Callable[[m.Ended], None]
     ) -> None:
         assert template.interpreter
         self._report = report
         self._answer: m.Ended | None = None
         self._was_told_to_end = False
-        self._line = Line(site.loop, template.interpreter, self._answered, lambda: None)
+        self._line = RunnerSocket(services.loop, template.interpreter, self._answered, lambda: None)
         as_command = run._replace(command=runner_command(template.interpreter), entry=None)
         descriptor = self._line.far_end.fileno()
-        self._attempt = Attempt(site, as_command, template, self._ended, fd=descriptor)
+        self._attempt = FirstNode(services, as_command, template, self._ended, fd=descriptor)
 
     def begin(self, run: m.Run) -> None:
         self._line.send(run)

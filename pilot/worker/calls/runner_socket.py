@@ -10,7 +10,7 @@ from pilot.model import limits
 from pilot.model.job import Interpreter
 from pilot.protocol import messages as m
 from pilot.worker.calls import runner
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.event_loop import EventLoop
 
 _READ_BYTES = 1 << 16
 
@@ -23,12 +23,12 @@ def runner_command(interpreter: Interpreter) -> tuple[str, ...]:
     return python, "-u", "-X", "faulthandler", os.path.abspath(runner.__file__)
 
 
-class Line:
+class RunnerSocket:
     """Give `far_end` to the process, then call `handed_over`. One call is in flight at a time."""
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         interpreter: Interpreter,
         on_answer: Callable[[m.Ended], None],
         on_hangup: Callable[[], None],

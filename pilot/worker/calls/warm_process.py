@@ -9,18 +9,18 @@ from pilot.protocol import messages as m
 from pilot.worker.process import procfs
 from pilot.worker.process.pipes import Pipe, open_pipes
 from pilot.worker.process.spawn import LaunchError
-from pilot.worker.task.first_node import Outcome
+from pilot.worker.task.first_node import Ending
 from pilot.worker.task.output_files import Output
-from pilot.worker.task.resources import Share
-from pilot.worker.task.services import Site
+from pilot.worker.task.resources import RunResources
+from pilot.worker.task.services import Services
 
 
-class Resident:
+class LongLivedProcess:
     """It holds CPUs and an output only from `begin` to `finish`."""
 
     def __init__(
         self,
-        site: Site,
+        services: Services,
         run: m.Run,
         template: Template,
         argv: Sequence[str],
@@ -29,18 +29,18 @@ class Resident:
         on_gone: Callable[[m.Ended], object],
     ) -> None:
         """Starts `argv` with `fd` as number 3, or raises `LaunchError`."""
-        self._site, self._run, self._template = site, run, template
+        self._services, self._run, self._template = services, run, template
         self._report, self._on_gone = report, on_gone
         self._output: Output | None = None
         self._serving: m.Run | None = None
-        self._outcome: Outcome | None = None
+        self._outcome: Ending | None = None
         self._status: int | None = None
         self._pipes: Sequence[Pipe] = ()
-        share = self._share = Share(site, run, template)
+        share = self._share = RunResources(services, run, template)
         share.take_cpus()
         try:
             share.prepare()
-            self._pipes = open_pipes(site.loop, STREAMS, self._write)
+            self._pipes = open_pipes(services.loop, STREAMS, self._write)
             descriptors = [*(pipe.inlet for pipe in self._pipes), fd]
             self._pid = share.spawn(argv, descriptors, self._exited)
         except LaunchError:
@@ -49,7 +49,7 @@ class Resident:
         for pipe in self._pipes:
             pipe.hand_over()
         share.free_cpus()
-        share.family.on_excess = lambda: self._settle(Outcome(m.MEMORY, message=share.excess()))
+        share.family.on_excess = lambda: self._settle(Ending(m.MEMORY, message=share.excess()))
 
     def begin(self, run: m.Run, ready: Callable[[str | None], object]) -> None:
         """`ready` gets None or an error message; mostly at once. `finish` must follow anyway."""
@@ -58,7 +58,7 @@ class Resident:
         share.take_cpus()
         if share.cpus and share.cpus != before:
             procfs.pin(share.family.members(), share.cpus)
-        self._site.outputs.open(run, self._template, partial(self._opened, run, ready))
+        self._services.outputs.open(run, self._template, partial(self._opened, run, ready))
 
     def finish(self, ended: m.Ended) -> None:
         for pipe in self._pipes:
@@ -73,7 +73,7 @@ class Resident:
         output.close(partial(self._report, ended))
 
     def end(self) -> None:
-        self._settle(Outcome(m.EXIT))
+        self._settle(Ending(m.EXIT))
 
     def signal(self, number: int) -> None:
         if self._status is None:
@@ -97,9 +97,9 @@ class Resident:
 
     def _exited(self, status: int) -> None:
         self._status = status
-        self._settle(Outcome(m.EXIT))
+        self._settle(Ending(m.EXIT))
 
-    def _settle(self, outcome: Outcome) -> None:
+    def _settle(self, outcome: Ending) -> None:
         if not self._outcome:
             self._outcome = outcome
             self._share.release(self._gone)

@@ -30,7 +30,7 @@ _OF_ONE_NODE = frozenset(map(str.encode, (
 )))  # fmt: skip
 
 
-class Surroundings(NamedTuple):
+class NodeEnvironment(NamedTuple):
     """What is the same for all of a worker's tasks."""
 
     host: str
@@ -53,8 +53,8 @@ class Setting(NamedTuple):
 
 
 class Environments:
-    def __init__(self, surroundings: Surroundings) -> None:
-        self.surroundings = surroundings
+    def __init__(self, node: NodeEnvironment) -> None:
+        self.node = node
         self._worker = 0
         self._settings: dict[tuple[object, ...], Setting] = {}
         self._files: dict[int, HostFiles] = {}  # of a single node, by ranks
@@ -68,8 +68,8 @@ class Environments:
         key = (template, run.cpus, run.gpus, run.alloc)
         if not run.nodes and (known := self._settings.get(key)):
             return known
-        parts = parts_of(run, template, self.surroundings.host)
-        scratch, ranks = self.surroundings.scratch, parts[0].ranks
+        parts = parts_of(run, template, self.node.host)
+        scratch, ranks = self.node.scratch, parts[0].ranks
         if run.nodes:
             return self._build(run, template, parts, write_host_files(f"{scratch}/{run.id}", parts))
         if ranks not in self._files or not os.path.exists(self._files[ranks].hostfile):
@@ -85,7 +85,7 @@ class Environments:
                 os.unlink(path)
 
     def _build(self, run: Run, template: Template, parts: list[Part], files: HostFiles) -> Setting:
-        here, own = self.surroundings, parts[run.node_rank]
+        here, own = self.node, parts[run.node_rank]
         given = dict(template.env)
         found = parse_environment(template.environment)
         if not os.path.isdir(found.get("HOME", "/")):

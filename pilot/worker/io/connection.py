@@ -8,17 +8,17 @@ import zmq
 
 from pilot.model.errors import PilotError
 from pilot.protocol.connection import Connection
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.event_loop import EventLoop
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
-class Line:
+class LoopConnection:
     """Frames arrive in order and none is missing, until `on_broken`, after which it is closed."""
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         connection: Connection,
         on_frame: Callable[[str, tuple[Any, ...]], object],
         on_broken: Callable[[], object],

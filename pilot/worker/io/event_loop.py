@@ -16,7 +16,7 @@ T = TypeVar("T")
 Callback = Callable[[], object]
 
 
-class Loop:
+class EventLoop:
     """Everything runs in the main thread, but for `in_thread`'s work."""
 
     def __init__(self) -> None:

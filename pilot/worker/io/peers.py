@@ -21,7 +21,7 @@ from pilot.protocol import wire
 from pilot.protocol.access import Access
 from pilot.protocol.listener import Listener
 from pilot.protocol.schema import Malformed, read
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.event_loop import EventLoop
 
 JOIN, START, LAUNCH, CREDIT, DISMISS = "join", "start", "launch", "credit", "dismiss"
 JOINED, EXITED, OUTPUT, TROUBLE = "joined", "exited", "output", "trouble"
@@ -30,7 +30,7 @@ ENDING, DONE, HEARTBEAT = "ending", "done", "heartbeat"
 _FORGET_AFTER = 3600.0  # a join whose run never came
 
 
-class Guest(NamedTuple):
+class JoinedRun(NamedTuple):
     """The callbacks of a run that this worker does not lead."""
 
     on_join: Callable[[bytes], object]  # with the route to its first node
@@ -44,7 +44,7 @@ def access_to(contact: bytes) -> Access:
 class Peers:
     """Its keys are its own, and only the server passes them on."""
 
-    def __init__(self, loop: Loop, address: str | None) -> None:
+    def __init__(self, loop: EventLoop, address: str | None) -> None:
         public, secret = (key.decode() for key in zmq.curve_keypair())
         guest_public, guest_secret = (key.decode() for key in zmq.curve_keypair())
         self._loop = loop
@@ -53,26 +53,26 @@ class Peers:
         self.contact = wire.pack(
             Access(public, guest_public, guest_secret, host, addresses, listener.port, 0)
         )
-        self._guests: dict[int, Guest] = {}
+        self._guests: dict[int, JoinedRun] = {}
         self._runs: dict[bytes, int] = {}  # by route
         self._early: dict[int, tuple[bytes, float]] = {}  # joins that came before their run
         loop.watch(listener.socket.fileno(), self._drain)
         loop.soon(self._drain)
 
-    def expect(self, run: int, guest: Guest) -> None:
+    def expect(self, run: int, guest: JoinedRun) -> None:
         self._guests[run] = guest
         if early := self._early.pop(run, None):
             self._runs[early[0]] = run
             guest.on_join(early[0])
 
-    def forget(self, run: int, route: bytes | None) -> None:
+    def forget(self, run: int, peer: bytes | None) -> None:
         del self._guests[run]
-        self._runs.pop(route or b"", None)
+        self._runs.pop(peer or b"", None)
 
-    def send(self, route: bytes, kind: str, *fields: object) -> bool:
+    def send(self, peer: bytes, kind: str, *fields: object) -> bool:
         """False if the connection is gone."""
         self._loop.soon(self._drain)  # sending may use up the descriptor's signal
-        return self._listener.send(route, wire.encode(kind, *fields))
+        return self._listener.send(peer, wire.encode(kind, *fields))
 
     def close(self) -> None:
         self._listener.close()
@@ -82,24 +82,24 @@ class Peers:
             with contextlib.suppress(Malformed, wire.Incompatible):
                 self._received(received[0], *wire.decode(received[1]))
 
-    def _received(self, route: bytes, kind: str, fields: tuple[Any, ...]) -> None:
+    def _received(self, peer: bytes, kind: str, fields: tuple[Any, ...]) -> None:
         if kind == wire.CALL:  # `dial`'s ping
-            self.send(route, wire.REPLY, 0, {})
+            self.send(peer, wire.REPLY, 0, {})
         elif kind == JOIN:
-            self._join(route, *read(tuple[int], fields))
-        elif route in self._runs:
-            self._guests[self._runs[route]].on_frame(kind, fields)
+            self._join(peer, *read(tuple[int], fields))
+        elif peer in self._runs:
+            self._guests[self._runs[peer]].on_frame(kind, fields)
         elif kind == DISMISS:
-            self._early = {run: early for run, early in self._early.items() if early[0] != route}
-            self.send(route, DONE, 0.0, 0)
+            self._early = {run: early for run, early in self._early.items() if early[0] != peer}
+            self.send(peer, DONE, 0.0, 0)
 
-    def _join(self, route: bytes, run: int) -> None:
+    def _join(self, peer: bytes, run: int) -> None:
         if guest := self._guests.get(run):
-            self._runs[route] = run
-            guest.on_join(route)
+            self._runs[peer] = run
+            guest.on_join(peer)
             return
         now = time.monotonic()
         self._early = {
             r: early for r, early in self._early.items() if now - early[1] < _FORGET_AFTER
         }
-        self._early[run] = (route, now)
+        self._early[run] = (peer, now)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from pilot.model.errors import PilotError, ServerUnavailable
 from pilot.protocol.access import Access
 from pilot.protocol.connection import Connection, dial
-from pilot.worker.io.connection import Line
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.connection import LoopConnection
+from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.log import log
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
@@ -21,16 +21,16 @@ class Owner(Protocol):
 
 
 class ServerLink:
-    def __init__(self, loop: Loop, locate: Callable[[], Access], owner: Owner) -> None:
+    def __init__(self, loop: EventLoop, locate: Callable[[], Access], owner: Owner) -> None:
         """`locate` is asked before each try, since a new server may be anywhere."""
         self._loop, self._locate, self._owner = loop, locate, owner
-        self._line: Line | None = None
+        self._line: LoopConnection | None = None
         self._dialling = False
         self._pause, self._patience = _FIRST_PAUSE, _FIRST_PATIENCE
         self._complaint = ""
 
     def adopt(self, connection: Connection) -> None:
-        self._line = Line(self._loop, connection, self._owner.received, self.redial)
+        self._line = LoopConnection(self._loop, connection, self._owner.received, self.redial)
         self._dialling = False
         self._pause, self._patience = _FIRST_PAUSE, _FIRST_PATIENCE
         self._complaint = ""

@@ -10,14 +10,14 @@ SLURM, PBS = "slurm", "pbs"
 _PATIENCE = 20
 
 
-class Grant(NamedTuple):
+class BatchJob(NamedTuple):
     system: str | None = None
     batch_id: str | None = None
     cpus: int | None = None  # the batch system's, which may be threads
     mem: int | None = None
 
 
-def read_grant(environment: Mapping[str, str]) -> Grant:
+def read_batch_job(environment: Mapping[str, str]) -> BatchJob:
     def number(name: str) -> int | None:
         value = environment.get(name, "")
         return int(value) or None if value.isdecimal() else None
@@ -25,27 +25,27 @@ def read_grant(environment: Mapping[str, str]) -> Grant:
     if job := environment.get("SLURM_JOB_ID"):
         cpus = number("SLURM_CPUS_ON_NODE")
         if cpus is None:
-            return Grant()  # salloc's shell, which is on none of the job's nodes
+            return BatchJob()  # salloc's shell, which is on none of the job's nodes
         megabytes = (
             number("SLURM_MEM_PER_NODE")
             or (number("SLURM_MEM_PER_CPU") or 0) * cpus
             or (number("SLURM_MEM_PER_GPU") or 0) * (number("SLURM_GPUS_ON_NODE") or 0)
         )
-        return Grant(SLURM, job, cpus, megabytes << 20 or None)
+        return BatchJob(SLURM, job, cpus, megabytes << 20 or None)
     if job := environment.get("PBS_JOBID"):
-        return Grant(PBS, job, number("NCPUS") or number("PBS_NUM_PPN"))
-    return Grant()
+        return BatchJob(PBS, job, number("NCPUS") or number("PBS_NUM_PPN"))
+    return BatchJob()
 
 
-def ask_end(grant: Grant, environment: Mapping[str, str]) -> float | None:
+def ask_end(batch_job: BatchJob, environment: Mapping[str, str]) -> float | None:
     """When the job's walltime is over, in seconds since the epoch, if that can be learned."""
-    if grant.batch_id is None:
+    if batch_job.batch_id is None:
         return None
-    if grant.system == PBS:
-        return parse_pbs_end(_ask(["qstat", "-f", grant.batch_id], environment))
+    if batch_job.system == PBS:
+        return parse_pbs_end(_ask(["qstat", "-f", batch_job.batch_id], environment))
     plain = {name: value for name, value in environment.items() if not name.startswith("SQUEUE_")}
     end = environment.get("SLURM_JOB_END_TIME") or _ask(
-        ["squeue", "-h", "-j", grant.batch_id, "-o", "%e"], plain | {"SLURM_TIME_FORMAT": "%s"}
+        ["squeue", "-h", "-j", batch_job.batch_id, "-o", "%e"], plain | {"SLURM_TIME_FORMAT": "%s"}
     )
     return float(end) if end.isdecimal() else None
 

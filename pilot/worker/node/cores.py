@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pilot.hardware.cpus import Core
 
 
-class CorePool:
+class FreeCores:
     def __init__(self, cores: Sequence[Core]) -> None:
         self._free: dict[int, list[Core]] = {}
         for core in cores:

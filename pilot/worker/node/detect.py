@@ -8,11 +8,11 @@ from pilot.hardware import cpus, gpus, memory
 from pilot.hardware.cpus import Core
 from pilot.model.errors import Refused
 from pilot.model.units import counted
-from pilot.worker.node.batch_job import PBS, SLURM, Grant
-from pilot.worker.node.options import Options
+from pilot.worker.node.batch_job import PBS, SLURM, BatchJob
+from pilot.worker.node.options import WorkerOptions
 
 
-class Supply(NamedTuple):
+class NodeResources(NamedTuple):
     cpus: int
     cores: Sequence[Core]  # to pin tasks to; none if that would be wrong
     gpus: tuple[str, ...]
@@ -20,7 +20,9 @@ class Supply(NamedTuple):
     mem: int
 
 
-def detect_supply(options: Options, grant: Grant, environment: Mapping[str, str]) -> Supply:
+def detect_resources(
+    options: WorkerOptions, batch_job: BatchJob, environment: Mapping[str, str]
+) -> NodeResources:
     if options.cpu_ids:
         if foreign := set(options.cpu_ids) - os.sched_getaffinity(0):
             usable = ",".join(map(str, sorted(os.sched_getaffinity(0))))
@@ -29,22 +31,25 @@ def detect_supply(options: Options, grant: Grant, environment: Mapping[str, str]
         count, pinned = len(cores), True
     else:
         cores = cpus.cores(options.hyperthreads)
-        count, pinned = choose_cpus(options, grant, cores, environment)
+        count, pinned = choose_cpus(options, batch_job, cores, environment)
     found = gpus.detect(environment)
-    mem = options.mem if options.mem is not None else grant.mem or memory.total()
-    ids = choose_gpus(options, grant, found)
-    return Supply(count, cores if pinned else (), ids, found.variable, mem)
+    mem = options.mem if options.mem is not None else batch_job.mem or memory.total()
+    ids = choose_gpus(options, batch_job, found)
+    return NodeResources(count, cores if pinned else (), ids, found.variable, mem)
 
 
 def choose_cpus(
-    options: Options, grant: Grant, cores: Sequence[Core], environment: Mapping[str, str]
+    options: WorkerOptions,
+    batch_job: BatchJob,
+    cores: Sequence[Core],
+    environment: Mapping[str, str],
 ) -> tuple[int, bool]:
     """How many, and whether they are exactly these cores.
 
     With fewer, others may be using the rest, and nothing says which are whose.
     """
-    granted = grant.cpus
-    if options.declared or (grant.system == PBS and options.allocation):
+    granted = batch_job.cpus
+    if options.declared or (batch_job.system == PBS and options.allocation):
         granted = None  # an exclusive PBS node says NCPUS=1
     if options.cpus is not None:
         count = min(options.cpus, granted) if granted and options.allocation else options.cpus
@@ -52,17 +57,17 @@ def choose_cpus(
     threads = sum(len(core.threads) for core in cores)
     if granted is None or granted == threads:
         return len(cores), True
-    counts_threads = grant.system == SLURM and environment.get("SLURM_THREADS_PER_CORE") != "1"
+    counts_threads = batch_job.system == SLURM and environment.get("SLURM_THREADS_PER_CORE") != "1"
     if granted < threads and counts_threads:
         return max(granted * len(cores) // threads, 1), False
     return granted, granted == len(cores)
 
 
-def choose_gpus(options: Options, grant: Grant, found: gpus.Gpus) -> tuple[str, ...]:
+def choose_gpus(options: WorkerOptions, batch_job: BatchJob, found: gpus.Gpus) -> tuple[str, ...]:
     if options.gpu_ids is not None:
         return options.gpu_ids
     if options.gpus is None:
-        return () if grant.system == SLURM and not found.restricted else found.ids
+        return () if batch_job.system == SLURM and not found.restricted else found.ids
     if options.gpus <= len(found.ids):
         return found.ids[: options.gpus]
     if found.restricted and not options.declared:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Options(NamedTuple):
+class WorkerOptions(NamedTuple):
     cpus: int | None = None
     cpu_ids: tuple[int, ...] | None = None
     gpus: int | None = None

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.process.spawn import LaunchError
 
 _CHUNK = 1 << 16
@@ -13,7 +13,7 @@ _MOST_LEFT = 32  # chunks in the largest pipe; any more come from a writer that 
 class Pipe:
     __slots__ = ("_inlet", "_loop", "_outlet", "_sink", "_stream")
 
-    def __init__(self, loop: Loop, stream: int, sink: Callable[[int, bytes], object]) -> None:
+    def __init__(self, loop: EventLoop, stream: int, sink: Callable[[int, bytes], object]) -> None:
         self._loop, self._stream, self._sink = loop, stream, sink
         self._outlet, self._inlet = os.pipe()
         os.set_blocking(self._outlet, False)
@@ -72,7 +72,7 @@ class Pipe:
 
 
 def open_pipes(
-    loop: Loop, streams: Sequence[int], sink: Callable[[int, bytes], object]
+    loop: EventLoop, streams: Sequence[int], sink: Callable[[int, bytes], object]
 ) -> list[Pipe]:
     """All or, with a `LaunchError`, none."""
     pipes: list[Pipe] = []

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.log import log
 from pilot.worker.process import procfs
 from pilot.worker.process.procfs import GRACE, Process
@@ -22,7 +22,7 @@ _SAMPLING_SHARE = 0.02  # of one CPU, at most
 _ONE_PAGE = 4000  # /proc answers a read with about a page at most
 
 
-class Family:
+class ProcessSet:
     """The processes that bear one mark."""
 
     __slots__ = (
@@ -131,13 +131,13 @@ class Family:
 class Supervisor:
     """Owns every child of the worker, be it started or adopted."""
 
-    def __init__(self, loop: Loop, marks: int, steps: str | None) -> None:
+    def __init__(self, loop: EventLoop, marks: int, steps: str | None) -> None:
         """srun's task prolog leaves a file named after the mark in the folder `steps`."""
         self.spawner = Spawner()
         self.steps = steps
         self._marks = itertools.count((marks << procfs.MARK_BITS) + 1)
-        self._families: dict[int, Family] = {}
-        self._children: dict[int, tuple[Family | None, Callable[[int], object] | None]] = {}
+        self._families: dict[int, ProcessSet] = {}
+        self._children: dict[int, tuple[ProcessSet | None, Callable[[int], object] | None]] = {}
         self._leaders: dict[int, int] = {}  # each mark's first process group
         self._next_sample = 0.0
         self._own_peak = 0
@@ -150,12 +150,12 @@ class Supervisor:
     def is_busy(self) -> bool:
         return bool(self._families)
 
-    def new_family(self) -> Family:
-        family = Family(self, next(self._marks))
+    def new_family(self) -> ProcessSet:
+        family = ProcessSet(self, next(self._marks))
         self._families[family.mark] = family
         return family
 
-    def forget(self, family: Family) -> None:
+    def forget(self, family: ProcessSet) -> None:
         del self._families[family.mark]
         self._leaders.pop(family.mark, None)
         if self.steps and os.access(sign := f"{self.steps}/{family.mark}", os.F_OK):
@@ -164,7 +164,7 @@ class Supervisor:
 
     def spawn(
         self,
-        family: Family,
+        family: ProcessSet,
         launch: Launch,
         job: int,
         cpus: Sequence[int],
@@ -177,7 +177,7 @@ class Supervisor:
         family.roots.add(pid)
         return pid
 
-    def family_of(self, pid: int) -> Family | None:
+    def family_of(self, pid: int) -> ProcessSet | None:
         """By its mark, or by its process group where the site's limits rule marks out."""
         if family := self._families.get(procfs.mark_of(pid)):
             return family
@@ -221,7 +221,7 @@ class Supervisor:
             if not family.roots:
                 family.advance(now)
 
-    def _account(self, family: Family, usage: resource.struct_rusage) -> None:
+    def _account(self, family: ProcessSet, usage: resource.struct_rusage) -> None:
         family.cpu_time += usage.ru_utime + usage.ru_stime
         # A child's figure starts at the worker's own, whose memory it used until its exec.
         if usage.ru_maxrss > self._own_peak:

@@ -13,7 +13,7 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _KILL_PATIENCE = 60.0
 
 
-def run_guarded(work: Callable[[int], int], marks: int) -> int:
+def run_with_watchdog(work: Callable[[int], int], marks: int) -> int:
     """Runs `work` in a child, and returns its exit code once no descendant is left.
 
     `work` gets a descriptor that becomes readable when this process is gone. It starts with the

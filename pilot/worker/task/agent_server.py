@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from pilot.worker.environment.mpi_variables import PROGRAMS
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.process import procfs
 from pilot.worker.process.supervisor import Supervisor
 
 _CREDENTIALS = struct.Struct("iII")
 
 
-class AgentCall:
+class AgentRequest:
     """A launcher's wish to run shell code on a node."""
 
     def __init__(self, connection: socket.socket, request: bytes, launcher: int) -> None:
@@ -40,10 +40,10 @@ class AgentCall:
         return message
 
 
-class Agents:
+class AgentServer:
     """Serves only this user's processes, and each only for the run that started it."""
 
-    def __init__(self, loop: Loop, supervisor: Supervisor, scratch: str) -> None:
+    def __init__(self, loop: EventLoop, supervisor: Supervisor, scratch: str) -> None:
         self._loop, self._supervisor = loop, supervisor
         name = f"pq-agent-{os.urandom(8).hex()}"
         self.variables = {
@@ -89,7 +89,7 @@ class Agents:
         if agent is None or request.count(0) < 3:
             connection.close()
             return
-        call = AgentCall(connection, bytes(request), agent.parent)
+        call = AgentRequest(connection, bytes(request), agent.parent)
         if family and family.on_agent:
             family.on_agent(call)
         else:

@@ -10,14 +10,14 @@ from pilot.worker.environment.variables import arguments_for
 from pilot.worker.process import procfs
 from pilot.worker.process.pipes import Pipe, open_pipes
 from pilot.worker.process.spawn import LaunchError
-from pilot.worker.task.agent_server import AgentCall
+from pilot.worker.task.agent_server import AgentRequest
 from pilot.worker.task.output_files import Output, Unreachable
-from pilot.worker.task.remote_nodes import Crew
-from pilot.worker.task.resources import Share
-from pilot.worker.task.services import Site
+from pilot.worker.task.remote_nodes import RemoteNodes
+from pilot.worker.task.resources import RunResources
+from pilot.worker.task.services import Services
 
 
-class Outcome(NamedTuple):
+class Ending(NamedTuple):
     reason: str
     status: int | None = None  # an exit code, or the negative number of a signal
     message: str | None = None
@@ -29,30 +29,30 @@ class Outcome(NamedTuple):
         return m.Ended(run, self.reason, code, signal, 0.0, 0.0, cpu_time, peak, self.message, tail)
 
 
-class Attempt:
+class FirstNode:
     """The first cause of its end is the one that counts."""
 
     __slots__ = (
         *("_copies", "_crew", "_extra", "_leader", "_outcome", "_output", "_pending", "_pipes"),
-        *("_report", "_run", "_share", "_site", "_status", "_template"),
+        *("_report", "_run", "_share", "_services", "_status", "_template"),
     )
 
     def __init__(
         self,
-        site: Site,
+        services: Services,
         run: m.Run,
         template: Template,
         report: Callable[[m.Ended], object],
         fd: int | None = None,
     ) -> None:
         """The command gets `fd` as number 3; keep it open until the report."""
-        self._site, self._run, self._template, self._report = site, run, template, report
+        self._services, self._run, self._template, self._report = services, run, template, report
         self._extra = () if fd is None else (fd,)
-        self._share = Share(site, run, template)
-        self._crew: Crew | None = None
+        self._share = RunResources(services, run, template)
+        self._crew: RemoteNodes | None = None
         self._output: Output | None = None
         self._pipes: Sequence[Pipe] = ()
-        self._outcome: Outcome | None = None
+        self._outcome: Ending | None = None
         self._leader: int | None = None
         self._status: int | None = None
         self._copies = len(run.nodes) if template.each_node and run.nodes else 1
@@ -63,23 +63,23 @@ class Attempt:
         share.take_cpus()
         share.family.on_excess = self._exceeded
         share.family.on_agent = self._agent_called
-        self._site.outputs.open(self._run, self._template, self._opened)
+        self._services.outputs.open(self._run, self._template, self._opened)
 
     def end(self, reason: str = m.KILLED) -> None:
-        self._settle(Outcome(reason))
+        self._settle(Ending(reason))
 
     def signal(self, number: int) -> None:
         if self._leader:
             procfs.send(-self._leader, number)
 
     def fail(self, reason: str, message: str | None) -> None:
-        self._settle(Outcome(reason, message=message))
+        self._settle(Ending(reason, message=message))
 
     def write(self, stream: int, data: bytes) -> None:
         assert self._output
         self._output.write(stream, data)
         if self._output.error and not self._outcome:
-            self._site.loop.soon(lambda: self.fail(m.LAUNCH, None))
+            self._services.loop.soon(lambda: self.fail(m.LAUNCH, None))
 
     def launch(self) -> None:
         """Starts the command; on several nodes, once the crew is ready."""
@@ -87,7 +87,7 @@ class Attempt:
             return
         share = self._share
         try:
-            self._pipes, descriptors = connect(self._site, self._output, self.write)
+            self._pipes, descriptors = connect(self._services, self._output, self.write)
             argv = arguments_for(self._run, share.hostfile)
             self._leader = share.spawn(argv, (*descriptors, *self._extra), self._exited)
         except LaunchError as error:
@@ -102,7 +102,7 @@ class Attempt:
         self._copies -= 1
         if status or not self._copies:
             message = f"It failed first on {host}." if status and host else None
-            self._settle(Outcome(m.EXIT, status, message))
+            self._settle(Ending(m.EXIT, status, message))
 
     def _opened(self, output: Output | Exception) -> None:
         if isinstance(output, Output):
@@ -122,7 +122,7 @@ class Attempt:
             self.fail(m.LAUNCH, str(error))
             return
         if len(self._run.nodes) > 1:
-            self._crew = Crew(self._site, self._run, self._template, self._share, self)
+            self._crew = RemoteNodes(self._services, self._run, self._template, self._share, self)
         else:
             self.launch()
 
@@ -134,13 +134,13 @@ class Attempt:
     def _exceeded(self) -> None:
         self.fail(m.MEMORY, self._share.excess())
 
-    def _agent_called(self, call: AgentCall) -> None:
+    def _agent_called(self, call: AgentRequest) -> None:
         if self._crew:
             self._crew.forward(call)
         else:
-            self.fail(m.LAUNCH, call.refuse([self._site.environments.surroundings.host]))
+            self.fail(m.LAUNCH, call.refuse([self._services.environments.node.host]))
 
-    def _settle(self, outcome: Outcome) -> None:
+    def _settle(self, outcome: Ending) -> None:
         if self._outcome:
             return
         self._outcome = outcome
@@ -186,15 +186,15 @@ class Attempt:
 
 
 def connect(
-    site: Site, output: Output | None, sink: Callable[[int, bytes], object]
+    services: Services, output: Output | None, sink: Callable[[int, bytes], object]
 ) -> tuple[list[Pipe], list[int]]:
     """A command's stdout and stderr: the output's own files where it has them, else pipes."""
     assert output
-    null = site.supervisor.spawner.null
+    null = services.supervisor.spawner.null
     out, err = output.descriptor(STDOUT, null), output.descriptor(STDERR, null)
     if out is not None and err is not None:
         return [], [out, err]
     streams = [STDOUT] if out is None else []
     streams += [STDERR] if err is None and not output.is_merged else []
-    pipes = open_pipes(site.loop, streams, sink)
+    pipes = open_pipes(services.loop, streams, sink)
     return pipes, [pipes[0].inlet if out is None else out, pipes[-1].inlet if err is None else err]

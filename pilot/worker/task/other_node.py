@@ -13,23 +13,27 @@ from pilot.worker.io import peers
 from pilot.worker.process import procfs
 from pilot.worker.process.pipes import Pipe, open_pipes
 from pilot.worker.process.spawn import Environment, LaunchError
-from pilot.worker.task.resources import Share
-from pilot.worker.task.services import Site
+from pilot.worker.task.resources import RunResources
+from pilot.worker.task.services import Services
 
 _WINDOW = 1 << 20  # of output that the first node has not written yet
 _HEARTBEAT = 1.0
 
 
-class Member:
+class OtherNode:
     """The first node reports the outcome. This one keeps silent until the server ends the run,
     unless it has no first node to tell."""
 
     def __init__(
-        self, site: Site, run: m.Run, template: Template, report: Callable[[m.Ended], object]
+        self,
+        services: Services,
+        run: m.Run,
+        template: Template,
+        report: Callable[[m.Ended], object],
     ) -> None:
-        self._site, self._run, self._template, self._report = site, run, template, report
-        self._share = Share(site, run, template)
-        self._route: bytes | None = None
+        self._services, self._run, self._template, self._report = services, run, template, report
+        self._share = RunResources(services, run, template)
+        self._peer: bytes | None = None
         self._pipes: list[Pipe] = []
         self._unwritten = 0
         self._copy: int | None = None
@@ -45,7 +49,7 @@ class Member:
             share.prepare()
         except LaunchError as error:
             failure = str(error)
-        self._site.peers.expect(self._run.id, peers.Guest(self._joined, self._received))
+        self._services.peers.expect(self._run.id, peers.JoinedRun(self._joined, self._received))
         if failure:
             self._trouble(m.LAUNCH, failure)
 
@@ -69,17 +73,17 @@ class Member:
         else:
             self.end(reason, message)
 
-    def _joined(self, route: bytes) -> None:
-        self._route = route
+    def _joined(self, peer: bytes) -> None:
+        self._peer = peer
         if not self._is_ending:
             self._send(peers.JOINED, self._share.srun_share())
-            self._site.loop.after(_HEARTBEAT, self._beat)
+            self._services.loop.after(_HEARTBEAT, self._beat)
 
     def _beat(self) -> None:
         if self._is_ending:
             return
         if self._send(peers.HEARTBEAT):
-            self._site.loop.after(_HEARTBEAT, self._beat)
+            self._services.loop.after(_HEARTBEAT, self._beat)
         else:
             self.end(m.WORKER_LOST, f"The worker on {self._run.nodes[0].host} stopped answering.")
 
@@ -102,7 +106,7 @@ class Member:
     def _start_copy(self, port: int, srun_shares: Sequence[str]) -> None:
         share = self._share
         share.set_port(port)
-        if self._site.supervisor.steps:
+        if self._services.supervisor.steps:
             share.set_srun_shares(srun_shares)
         self._copy = self._spawn(0, arguments_for(self._run, share.hostfile))
 
@@ -111,14 +115,14 @@ class Member:
     ) -> None:
         environment = carried_over(theirs, self._share.variables, self._template.tmpdir)
         # Open MPI's helper insists on finding the agent that its arguments name.
-        code = code.replace(agent, self._site.environments.surroundings.agent)
+        code = code.replace(agent, self._services.environments.node.agent)
         self._spawn(number, ["/bin/sh", "-c", code], environment, cwd if os.path.isdir(cwd) else "")
 
     def _spawn(
         self, number: int, argv: Sequence[str], variables: Environment | None = None, cwd: str = ""
     ) -> int | None:
         try:
-            pipes = open_pipes(self._site.loop, STREAMS, self._forward)
+            pipes = open_pipes(self._services.loop, STREAMS, self._forward)
             self._pipes = [*(pipe for pipe in self._pipes if not pipe.is_closed), *pipes]
             inlets, on_exit = [pipe.inlet for pipe in pipes], partial(self._exited, number, pipes)
             pid = self._share.spawn(argv, inlets, on_exit, variables, cwd)
@@ -159,8 +163,8 @@ class Member:
 
     def _finish(self) -> None:
         assert self._ended
-        self._site.peers.forget(self._run.id, self._route)
+        self._services.peers.forget(self._run.id, self._peer)
         self._report(self._ended._replace(peak_mem=self._share.family.peak))
 
     def _send(self, kind: str, *fields: object) -> bool:
-        return self._route is not None and self._site.peers.send(self._route, kind, *fields)
+        return self._peer is not None and self._services.peers.send(self._peer, kind, *fields)

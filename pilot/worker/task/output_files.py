@@ -13,7 +13,7 @@ from pilot.output.paths import STDERR, STREAMS
 from pilot.output.plain import Mode, mode_for, open_plain, write_all
 from pilot.output.sender import UNANSWERED, RemoteFile, Sender
 from pilot.protocol.messages import Run
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.process.spawn import LaunchError
 
 _TAIL_BYTES = 2048
@@ -178,7 +178,7 @@ Opened = Callable[[Output | Exception], object]
 
 
 class Outputs:
-    def __init__(self, loop: Loop, uid: str) -> None:
+    def __init__(self, loop: EventLoop, uid: str) -> None:
         self.store = ""
         self.sender: Sender | None = None  # of a worker that may lack the jobs' folders
         self._loop, self._uid = loop, uid
@@ -198,7 +198,7 @@ class Outputs:
             else:  # or a mistyped folder would be made for the output
                 then(LaunchError(f"enter the folder {template.cwd}", "there is no such folder"))
         else:
-            look = relay.Request(relay.LOOK, template.cwd)
+            look = relay.FileOperation(relay.LOOK, template.cwd)
             self.sender.ask(look, partial(self._looked, run, template, then))
 
     def rest(self) -> None:
@@ -270,7 +270,7 @@ class Outputs:
         if isinstance(first, _Plain | RemoteFile) and _is_same(first.path, path):
             opened(first)
         elif sender:
-            sender.ask(relay.Request(relay.OPEN, path, int(mode)), opened)
+            sender.ask(relay.FileOperation(relay.OPEN, path, int(mode)), opened)
         elif mode == Mode.FENCE:  # copies the file, which may be large
             self._loop.in_thread(partial(_Plain, path, mode, not shared), opened)
         else:

@@ -12,11 +12,11 @@ from pilot.protocol import messages as m
 from pilot.protocol.connection import Connection, dial
 from pilot.worker.environment import mpi_variables
 from pilot.worker.io import peers
-from pilot.worker.io.connection import Line
+from pilot.worker.io.connection import LoopConnection
 from pilot.worker.process import procfs
-from pilot.worker.task.agent_server import AgentCall
-from pilot.worker.task.resources import Share
-from pilot.worker.task.services import Site
+from pilot.worker.task.agent_server import AgentRequest
+from pilot.worker.task.resources import RunResources
+from pilot.worker.task.services import Services
 
 _DIAL_PATIENCE, _DIAL_PAUSE = 5.0, 0.5
 _START_ANYWAY = 10.0  # a command that needs no launcher runs even if the nodes cannot meet
@@ -34,9 +34,9 @@ class Leader(Protocol):
 
 
 @dataclass
-class _Mate:
+class _RemoteNode:
     node: m.Node
-    line: Line | None = None
+    line: LoopConnection | None = None
     srun_share: str | None = None  # once it has joined
     waiting: list[int] = field(default_factory=list)  # agents' calls, until then
     is_ending: bool = False
@@ -47,32 +47,37 @@ class _Mate:
         return name in names or name.partition(".")[0] == self.node.host.partition(".")[0]
 
 
-class Crew:
+class RemoteNodes:
     def __init__(
-        self, site: Site, run: m.Run, template: Template, share: Share, leader: Leader
+        self,
+        services: Services,
+        run: m.Run,
+        template: Template,
+        share: RunResources,
+        leader: Leader,
     ) -> None:
-        self._site, self._run, self._share, self._leader = site, run, share, leader
+        self._services, self._run, self._share, self._leader = services, run, share, leader
         self._each_node = template.each_node
-        self._mates = [_Mate(node) for node in run.nodes[1:]]
-        self._calls: dict[int, AgentCall] = {}
+        self._mates = [_RemoteNode(node) for node in run.nodes[1:]]
+        self._calls: dict[int, AgentRequest] = {}
         self._numbers = itertools.count(1)  # 0 is a node's copy of the command
         self._has_launched = self._is_dismissed = False
         self._on_done: Callable[[], object] | None = None
-        self._give_up_at = time.monotonic() + site.worker_timeout + _BEYOND_TIMEOUT
+        self._give_up_at = time.monotonic() + services.worker_timeout + _BEYOND_TIMEOUT
         self.cpu_time, self.peak = 0.0, 0
         self.trouble: tuple[str, str | None] | None = None  # a reason and a message
         for mate in self._mates:
             self._dial(mate)
-        site.loop.after(site.worker_timeout + _BEYOND_TIMEOUT, self._check_reach)
+        services.loop.after(services.worker_timeout + _BEYOND_TIMEOUT, self._check_reach)
         if not template.each_node:
-            site.loop.after(_START_ANYWAY, self._launch)
+            services.loop.after(_START_ANYWAY, self._launch)
 
     def start_copies(self) -> None:
         for mate in self._mates:
             assert mate.line
             mate.line.send(peers.START, self._share.port, self._srun_shares())
 
-    def forward(self, call: AgentCall) -> None:
+    def forward(self, call: AgentRequest) -> None:
         """Runs a launcher's command on the node that it names."""
         exact = [mate for mate in self._mates if mate.node.host == call.host]
         mate = next(iter(exact or [mate for mate in self._mates if mate.goes_by(call.host)]), None)
@@ -93,29 +98,29 @@ class Crew:
                 mate.line.send(peers.DISMISS)
             else:
                 mate.is_done = True
-        loop = self._site.loop
+        loop = self._services.loop
         loop.after(_ANSWER_PATIENCE if patient else _HURRIED_PATIENCE, self._drop_silent)
         loop.after(procfs.GRACE + _ANSWER_PATIENCE, partial(self._drop_silent, True))
         self._finish_if_done()
 
-    def _dial(self, mate: _Mate) -> None:
+    def _dial(self, mate: _RemoteNode) -> None:
         if not self._is_dismissed:
-            self._site.loop.in_thread(
+            self._services.loop.in_thread(
                 lambda: dial(peers.access_to(mate.node.contact), _DIAL_PATIENCE),
                 partial(self._dialled, mate),
             )
 
-    def _dialled(self, mate: _Mate, outcome: Connection | Exception) -> None:
+    def _dialled(self, mate: _RemoteNode, outcome: Connection | Exception) -> None:
         if isinstance(outcome, Exception):
-            self._site.loop.after(_DIAL_PAUSE, partial(self._dial, mate))
+            self._services.loop.after(_DIAL_PAUSE, partial(self._dial, mate))
         elif self._is_dismissed:
             outcome.close()
         else:
             on_frame, on_broken = partial(self._received, mate), partial(self._lost, mate)
-            mate.line = Line(self._site.loop, outcome, on_frame, on_broken)
+            mate.line = LoopConnection(self._services.loop, outcome, on_frame, on_broken)
             mate.line.send(peers.JOIN, self._run.id)
 
-    def _received(self, mate: _Mate, kind: str, fields: tuple[Any, ...]) -> None:
+    def _received(self, mate: _RemoteNode, kind: str, fields: tuple[Any, ...]) -> None:
         assert mate.line
         if kind == peers.OUTPUT:
             self._leader.write(*fields)
@@ -139,12 +144,12 @@ class Crew:
         if self._has_launched or self._is_dismissed:
             return
         self._has_launched = True
-        if self._site.supervisor.steps:
+        if self._services.supervisor.steps:
             self._share.set_srun_shares(self._srun_shares())
         self._leader.launch()
 
     def _srun_shares(self) -> list[str]:
-        variable = self._site.environments.surroundings.gpu_variable
+        variable = self._services.environments.node.gpu_variable
         others = (
             mate.srun_share
             or mpi_variables.srun_share(mate.node.host, variable, mate.node.gpus, (), "")
@@ -152,13 +157,13 @@ class Crew:
         )
         return [self._share.srun_share(), *others]
 
-    def _send_calls(self, mate: _Mate) -> None:
+    def _send_calls(self, mate: _RemoteNode) -> None:
         while mate.waiting and mate.line and mate.srun_share is not None:
             number = mate.waiting.pop(0)
-            call, agent = self._calls[number], self._site.environments.surroundings.agent
+            call, agent = self._calls[number], self._services.environments.node.agent
             mate.line.send(peers.LAUNCH, number, call.code, call.environment, call.cwd, agent)
 
-    def _exited(self, mate: _Mate, number: int, status: int) -> None:
+    def _exited(self, mate: _RemoteNode, number: int, status: int) -> None:
         if number == 0:
             self._leader.copy_exited(status, mate.node.host)
             return
@@ -166,14 +171,14 @@ class Crew:
         call.answer(status if status >= 0 else 128 - status)
         if status:
             check = partial(self._check_launcher, call.launcher, mate.node.host, status)
-            self._site.loop.after(_LAUNCHER_PATIENCE, check)
+            self._services.loop.after(_LAUNCHER_PATIENCE, check)
 
     def _check_launcher(self, pid: int, host: str, status: int) -> None:
         """Hydra waits forever for a helper that has died."""
         found = procfs.describe(pid)
         if not found or found.is_zombie or not found.name.startswith(_HANGING_LAUNCHERS):
             return
-        if self._site.supervisor.family_of(pid) is self._share.family:
+        if self._services.supervisor.family_of(pid) is self._share.family:
             message = f"The launcher's helper on {host} ended with status {status}. See stderr."
             self._leader.fail(m.LAUNCH, message)
 
@@ -192,7 +197,7 @@ class Crew:
         self.trouble = self.trouble or (reason, message)
         self._leader.fail(reason, message)
 
-    def _lost(self, mate: _Mate) -> None:
+    def _lost(self, mate: _RemoteNode) -> None:
         if not mate.is_done:
             self._troubled(m.WORKER_LOST, f"The worker on {mate.node.host} stopped answering.")
             self._drop(mate)
@@ -202,7 +207,7 @@ class Crew:
             if even_if_ending or not mate.is_ending:
                 self._lost(mate)
 
-    def _drop(self, mate: _Mate) -> None:
+    def _drop(self, mate: _RemoteNode) -> None:
         mate.is_done = True
         if mate.line:
             mate.line.close()

@@ -14,20 +14,20 @@ from pilot.worker.node.cores import thread_ids
 from pilot.worker.node.ports import Port
 from pilot.worker.node.scratch import remove_tree
 from pilot.worker.process.spawn import Environment, Launch, LaunchError
-from pilot.worker.task.services import Site
+from pilot.worker.task.services import Services
 
 
-class Share:
+class RunResources:
     """Once it is made, `release` must follow."""
 
     __slots__ = (
-        *("_cores", "_port", "_run", "_setting", "_site", "_template", "_tmpdir", "cpus"),
+        *("_cores", "_port", "_run", "_setting", "_services", "_template", "_tmpdir", "cpus"),
         *("_holds_cores", "family", "hostfile", "variables"),
     )
 
-    def __init__(self, site: Site, run: Run, template: Template) -> None:
-        self._site, self._run, self._template = site, run, template
-        self.family = site.supervisor.new_family()
+    def __init__(self, services: Services, run: Run, template: Template) -> None:
+        self._services, self._run, self._template = services, run, template
+        self.family = services.supervisor.new_family()
         self.family.limit = template.request.mem
         self._cores: Sequence[Core] = ()
         self._holds_cores = False
@@ -40,7 +40,7 @@ class Share:
 
     def take_cpus(self) -> None:
         """The same as the last time, if those are free."""
-        pool = self._site.cores
+        pool = self._services.cores
         if not (self._cores and pool.take_these(self._cores)):
             self._cores = pool.take(self._run.cpus)
             self.cpus = thread_ids(self._cores) if self._cores else ()
@@ -49,25 +49,25 @@ class Share:
     def free_cpus(self) -> None:
         if self._holds_cores:
             self._holds_cores = False
-            self._site.cores.give_back(self._cores)
+            self._services.cores.give_back(self._cores)
 
     def prepare(self) -> None:
         """Sets `variables` and `hostfile`, or raises `LaunchError`."""
-        site, run, template = self._site, self._run, self._template
+        services, run, template = self._services, self._run, self._template
         try:
-            setting = self._setting = site.environments.setting(run, template)
+            setting = self._setting = services.environments.setting(run, template)
             self.hostfile = setting.files.hostfile
             self.variables = variables_for(run, template, setting)
             if setting.needs_port and not run.node_rank:
                 self._port = Port()
                 self.set_port(self._port.number)
             if template.tmpdir:
-                self._tmpdir = f"{site.environments.surroundings.scratch}/t{run.id}"
+                self._tmpdir = f"{services.environments.node.scratch}/t{run.id}"
                 os.makedirs(self._tmpdir, 0o700)
                 self.variables[b"TMPDIR"] = os.fsencode(self._tmpdir)
         except OSError as error:
             raise LaunchError(f"prepare {error.filename or 'the task'}", error) from None
-        if site.supervisor.steps:
+        if services.supervisor.steps:
             self.set_srun_shares([self.srun_share()])
 
     @property
@@ -82,10 +82,10 @@ class Share:
         )
 
     def srun_share(self) -> str:
-        site = self._site
-        here, sign = site.environments.surroundings, f"{site.supervisor.steps}/{self.family.mark}"
+        services = self._services
+        here, sign = services.environments.node, f"{services.supervisor.steps}/{self.family.mark}"
         name = here.own.get("SLURMD_NODENAME", here.host)
-        cpus = tuple(self.cpus) or site.supervisor.spawner.affinity
+        cpus = tuple(self.cpus) or services.supervisor.spawner.affinity
         line = mpi_variables.srun_share(name, here.gpu_variable, self._run.gpus, cpus, sign)
         return f"{line}|{self._tmpdir or ''}"
 
@@ -107,17 +107,19 @@ class Share:
         """With the run's own environment and folder, unless others are given."""
         environment = self.variables if environment is None else environment
         cwd = cwd or self._template.cwd
-        if not self._site.has_folders and not os.path.isdir(cwd):
+        if not self._services.has_folders and not os.path.isdir(cwd):
             home = os.path.expanduser("~")
             cwd = home if os.path.isdir(home) else "/"
             environment[b"PWD"] = os.fsencode(cwd)
         launch = Launch(argv, environment, cwd, descriptors)
-        return self._site.supervisor.spawn(self.family, launch, self._run.job, self.cpus, on_exit)
+        return self._services.supervisor.spawn(
+            self.family, launch, self._run.job, self.cpus, on_exit
+        )
 
     def excess(self) -> str:
         return (
             f"It used {format_size(self.family.peak)} of memory on "
-            f"{self._site.environments.surroundings.host}; "
+            f"{self._services.environments.node.host}; "
             f"--mem allows {format_size(self.family.limit)}."
         )
 
@@ -130,8 +132,8 @@ class Share:
         if self._port:
             self._port.release()
         if self._run.nodes and self._setting:
-            self._site.environments.discard(self._setting)
+            self._services.environments.discard(self._setting)
         if self._tmpdir:
-            self._site.loop.in_thread(partial(remove_tree, self._tmpdir), lambda _: then())
+            self._services.loop.in_thread(partial(remove_tree, self._tmpdir), lambda _: then())
         else:
             then()

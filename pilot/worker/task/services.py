@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from pilot.worker.environment.variables import Environments
-from pilot.worker.io.event_loop import Loop
+from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.peers import Peers
-from pilot.worker.node.cores import CorePool
+from pilot.worker.node.cores import FreeCores
 from pilot.worker.process.supervisor import Supervisor
 from pilot.worker.task.output_files import Outputs
 
 
 @dataclass(slots=True)
-class Site:
-    loop: Loop
+class Services:
+    loop: EventLoop
     supervisor: Supervisor
-    cores: CorePool
+    cores: FreeCores
     environments: Environments
     outputs: Outputs
     peers: Peers

@@ -6,7 +6,7 @@ from itertools import islice
 from pilot.model import limits
 from pilot.model.errors import Refused
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
-from pilot.protocol.calls import CallResult, JobView, OutputView, Page, Progress, TaskView
+from pilot.protocol.views import CallResult, JobView, OutputView, Page, Progress, TaskView
 from pilot.server.entities.job import Job, Task
 from pilot.server.execution.job_edits import position_or_refuse
 from pilot.server.jobs.lifecycle import placed
@@ -27,7 +27,7 @@ def stuck(state: State, job: Job, now: float) -> str | None:
 def waits_for(state: State, job: Job) -> list[int]:
     if not job.blockers or job.ended is not None:
         return []
-    return sorted(state.catalog.unended.keys() & {*job.record.after, *job.record.after_any})
+    return sorted(state.lookup.unended.keys() & {*job.record.after, *job.record.after_any})
 
 
 def progress(state: State, job: Job, now: float) -> Progress:
@@ -66,9 +66,9 @@ def jobs_page(
     state: State, selectors: Sequence[str], states: Sequence[str], cursor: int, now: float
 ) -> Page:
     if states and set(states) <= {WAITING, RUNNING}:  # engines ask this often; spare the history
-        jobs = state.catalog.select_unended(selectors, cursor)
+        jobs = state.lookup.select_unended(selectors, cursor)
     else:
-        jobs = state.catalog.select(selectors, cursor)
+        jobs = state.lookup.select(selectors, cursor)
     rows: list[JobView] = []
     size = 0
     for job in islice(jobs, _PAGE):
@@ -92,7 +92,7 @@ def tasks_page(
         first = position_or_refuse(job, task)
         stop = first + 1
     ids = [job.id_at(position) for position in range(first, min(first + _PAGE, stop))]
-    outcomes = state.archive.outcomes(job.id, ids[0], ids[-1]) if ids else {}
+    outcomes = state.reader.outcomes(job.id, ids[0], ids[-1]) if ids else {}
     rest, rows = untouched(job), []
     for task_id in ids:
         live = job.tasks.get(task_id)
@@ -154,7 +154,7 @@ def call_results(state: State, job: Job, tasks: Sequence[int]) -> list[CallResul
     rows, size = [], 0
     for task in tasks:
         if task < job.cursor or task in job.skipped:
-            outcome, value = state.archive.result(job.id, task) or (None, None)
+            outcome, value = state.reader.result(job.id, task) or (None, None)
             if outcome:
                 rows.append(CallResult(task, outcome.state, outcome.reason, outcome.message, value))
                 size += len(value or b"")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from pilot.model.units import PARTS, from_parts
-from pilot.protocol.calls import ServerInfo, Status
+from pilot.protocol.views import ServerInfo, Status
 from pilot.server.api.views.jobs import job_view
 from pilot.server.api.views.supply import queue_views
 from pilot.server.jobs.lifecycle import RECENT_JOBS
@@ -14,12 +14,12 @@ _MOST_WARNINGS = 50
 
 
 def status(state: State, server: ServerInfo, trouble: str | None, now: float) -> Status:
-    jobs = chain(state.catalog.unended.values(), reversed(state.ledger.recent))
-    warnings = chain(filter(None, [trouble]), _warnings(state, now), state.fleet.overlaps())
+    jobs = chain(state.lookup.unended.values(), reversed(state.lifecycle.recent))
+    warnings = chain(filter(None, [trouble]), _warnings(state, now), state.registry.overlaps())
     return {
         "server": server,
-        "jobs": state.ledger.job_totals(),
-        "tasks": state.ledger.task_totals(),
+        "jobs": state.lifecycle.job_totals(),
+        "tasks": state.lifecycle.task_totals(),
         "workers": _capacity(state),
         "queues": queue_views(state, state.supply.live.values(), now),
         "recent": [job_view(state, job, now) for job in islice(jobs, RECENT_JOBS)],
@@ -28,19 +28,19 @@ def status(state: State, server: ServerInfo, trouble: str | None, now: float) ->
 
 
 def _capacity(state: State) -> dict[str, float]:
-    rooms = [worker.room for worker in state.fleet.workers.values()]
-    cpus, gpus = sum(room.total_cpus for room in rooms), sum(len(room.gpus) for room in rooms)
+    rooms = [worker.free for worker in state.registry.workers.values()]
+    cpus, gpus = sum(free.total_cpus for free in rooms), sum(len(free.gpus) for free in rooms)
     return {
         "count": len(rooms),
         "cpus": cpus,
-        "cpus_used": cpus - sum(room.cpus for room in rooms),
+        "cpus_used": cpus - sum(free.cpus for free in rooms),
         "gpus": gpus,
-        "gpus_used": from_parts(gpus * PARTS - sum(sum(room.gpus) for room in rooms)),
+        "gpus_used": from_parts(gpus * PARTS - sum(sum(free.gpus) for free in rooms)),
     }
 
 
 def _warnings(state: State, now: float) -> Iterator[str]:
-    if state.catalog.unended and not state.fleet.workers and state.router.waits_for_workers():
+    if state.lookup.unended and not state.registry.workers and state.router.waits_for_workers():
         yield "Jobs wait, and there is no worker. Start one with `pq worker start`."
     for task_class in state.backlog.classes.values():
         if task_class.waiting and state.router.stuck_on(task_class.routes, task_class.request, now):
@@ -60,6 +60,6 @@ def _warnings(state: State, now: float) -> Iterator[str]:
             )
     for (backend, _), trouble in state.allocator.site_trouble.items():
         yield f"The last {backend} listing failed, so allocations may be out of date: {trouble}"
-    for worker in state.fleet.workers.values():
+    for worker in state.registry.workers.values():
         if worker.set_aside:
             yield f"Worker {worker.id} on {worker.profile.host} is set aside: {worker.set_aside}."

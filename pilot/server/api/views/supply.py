@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from autoalloc.allocation import Allocation
 from pilot.model.units import PARTS, from_parts
-from pilot.protocol.calls import (
+from pilot.protocol.views import (
     AllocationUse,
     AllocationView,
     QueueUse,
@@ -25,9 +25,9 @@ _SHOWN_ENDED = 5  # allocations per queue
 
 
 def worker_views(state: State, everything: bool, now: float) -> list[WorkerView]:
-    views = [_live_worker(worker, now) for worker in state.fleet.workers.values()]
+    views = [_live_worker(worker, now) for worker in state.registry.workers.values()]
     if everything:
-        views += [_worker(*gone) for gone in state.archive.workers(live=False)]
+        views += [_worker(*gone) for gone in state.reader.workers(live=False)]
     return sorted(views, key=lambda view: view["id"])
 
 
@@ -59,11 +59,11 @@ def _worker(worker_id: int, record: WorkerRecord) -> WorkerView:
 def _live_worker(worker: Worker, now: float) -> WorkerView:
     reason = worker.stop_reason or worker.leaving or worker.set_aside
     view = _worker(worker.id, worker.record(worker.state, reason))
-    if allocation := worker.pool.allocation:
+    if allocation := worker.group.allocation:
         view["batch_id"] = view["batch_id"] or allocation.batch_id
     view["tasks"] = len(worker.slots)
-    view["cpus_used"] = worker.profile.cpus - worker.room.cpus
-    view["gpus_used"] = from_parts(len(worker.room.gpus) * PARTS - sum(worker.room.gpus))
+    view["cpus_used"] = worker.profile.cpus - worker.free.cpus
+    view["gpus_used"] = from_parts(len(worker.free.gpus) * PARTS - sum(worker.free.gpus))
     view["time_left"] = None if worker.deadline is None else max(worker.deadline - now, 0.0)
     return view
 
@@ -86,7 +86,7 @@ def allocation_view(allocation: Allocation) -> AllocationView:
 
 def every_allocation(state: State) -> list[Allocation]:
     """Those in memory stand in for their rows, which may be a turn behind."""
-    found = {each.order.token: each for each in state.archive.allocations(live=False)}
+    found = {each.order.token: each for each in state.reader.allocations(live=False)}
     found |= {each.order.token: each for each in state.supply.past}
     return list((found | state.supply.live).values())
 
@@ -150,14 +150,14 @@ def report(state: State, now: float) -> Report:
                 "allocations": allocations,
             }
         )
-    jobs, tasks = state.ledger.job_totals(), state.ledger.task_totals()
+    jobs, tasks = state.lifecycle.job_totals(), state.lifecycle.task_totals()
     return {"time": now, "queues": uses, "jobs": jobs, "tasks": tasks}
 
 
 def _use(state: State, allocation: Allocation, now: float) -> AllocationUse:
     paid = allocation.seconds_paid(now) * allocation.order.nodes
-    pool = state.fleet.pools.get(allocation)
-    nodes, gpus = usage.used_by_now(allocation, pool, allocation.ended or now)
+    group = state.registry.groups.get(allocation)
+    nodes, gpus = usage.used_by_now(allocation, group, allocation.ended or now)
     return {
         **allocation_view(allocation),
         "node_hours": usage.hours(paid, nodes),

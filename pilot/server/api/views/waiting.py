@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from autoalloc.allocation import FAILED, SUBMITTING, UNKNOWN, Allocation, Route
 from pilot.model.matching import Request, mismatches
 from pilot.model.units import counted, format_duration
-from pilot.protocol.calls import Explanation
+from pilot.protocol.views import Explanation
 from pilot.server.api.views.jobs import waits_for
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.task_class import Standing, TaskClass
-from pilot.server.entities.worker import Pool, Worker
+from pilot.server.entities.worker import Group, Worker
 from pilot.server.queueing.eligibility import has_time, may_start
-from pilot.server.queueing.routing import first_label, pool_sizes
+from pilot.server.queueing.routing import first_label, group_sizes
 from pilot.server.state import State
 
 _MOST_NAMED = 5
@@ -31,7 +31,7 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
         return f"is held by --max-parallel {template.max_parallel}: that many tasks are running."
     request = task_class.request
     _explain_queues(state, job, request, task_class.routes, answer, now)
-    able = pool_sizes(list(task_class.standing), request, now)
+    able = group_sizes(list(task_class.standing), request, now)
     hindrances = _hindrances(state, task_class, able, now)
     answer["details"] += hindrances
     if stuck := state.router.stuck(request, now):
@@ -42,7 +42,7 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
         return _without_allocation(state, task_class.routes, now)
     answer["hints"].append("Start a worker that fits with `pq worker start`.")
     wanted = "a worker" if request.nodes == 1 else f"{request.nodes} workers in one group"
-    if not state.fleet.workers:
+    if not state.registry.workers:
         return f"needs {wanted}, and there is none."
     return f"needs {wanted}, and the live workers cannot take it."
 
@@ -64,7 +64,7 @@ def _coming(state: State, route: Route, now: float) -> list[Allocation]:
 
 
 def _dependency(state: State, job: Job, answer: Explanation, now: float) -> str:
-    parents = [state.catalog.unended[parent] for parent in waits_for(state, job)]
+    parents = [state.lookup.unended[parent] for parent in waits_for(state, job)]
     named = ", ".join(f"job {each.id} ({each.state})" for each in parents[:_MOST_NAMED])
     more = f" and {len(parents) - _MOST_NAMED:,} more" if len(parents) > _MOST_NAMED else ""
     if stuck := state.router.stuck(job.template.value.request, now):
@@ -87,7 +87,7 @@ def _explain_queues(
             reason = "\n".join(_purchase(state, (name, sizes[name]), routes, now))
         elif name in queues:
             reason = router.why_not(request, name) or ""
-        elif queues and not any(name in traits.names for traits in state.fleet.kinds):
+        elif queues and not any(name in traits.names for traits in state.registry.kinds):
             reason = "no such queue: it was removed, or has not been loaded"
         else:
             continue
@@ -136,7 +136,7 @@ def _purchase(state: State, route: Route, routes: Sequence[Route], now: float) -
         )
     elif coming:
         return
-    elif route not in state.allocator.plan.wanted and state.fleet.workers:
+    elif route not in state.allocator.plan.wanted and state.registry.workers:
         yield "buys nothing for now, as the live workers should soon take the task"
     elif route != routes[0]:
         yield "buys if the queues before it cannot, or have pended past their hedge_after"
@@ -168,20 +168,20 @@ def _arrival(allocation: Allocation, now: float) -> str:
 
 
 def _hindrances(
-    state: State, task_class: TaskClass, able: Mapping[Pool, int], now: float
+    state: State, task_class: TaskClass, able: Mapping[Group, int], now: float
 ) -> list[str]:
     """`able` counts the workers of each pool that could run the task."""
     groups: dict[str, list[Worker]] = defaultdict(list)
     for kind in task_class.standing:
         for worker in kind.workers.values():
-            groups[_hindrance(task_class, worker, able.get(worker.pool, 0), now)].append(worker)
+            groups[_hindrance(task_class, worker, able.get(worker.group, 0), now)].append(worker)
     lines = [
         (f"{len(workers):,} workers" if len(workers) > 1 else workers[0].label) + f": {hindrance}"
         for hindrance, workers in groups.items()
     ]
     unfit = [
         kind
-        for kind in state.fleet.kinds.values()
+        for kind in state.registry.kinds.values()
         if kind.traits.route is None and kind not in task_class.standing
     ]
     lines += [
@@ -200,7 +200,7 @@ def _jobs_on(worker: Worker) -> str:
 
 
 def _hindrance(task_class: TaskClass, worker: Worker, able: int, now: float) -> str:
-    request, pool = task_class.request, worker.pool
+    request, group = task_class.request, worker.group
     if not worker.is_usable:
         return {
             "suspect": "not heard from lately",
@@ -211,8 +211,8 @@ def _hindrance(task_class: TaskClass, worker: Worker, able: int, now: float) -> 
         return "too little walltime left"
     if able < request.nodes:
         return f"in a group with {counted(able, 'fitting worker')} ({request.nodes} needed)"
-    if not worker.room.fits(request):
-        is_ours = pool.reservation and pool.reservation.task_class is task_class
+    if not worker.free.fits(request):
+        is_ours = group.reservation and group.reservation.task_class is task_class
         return f"busy with {_jobs_on(worker)}" + (", and reserved for this task" if is_ours else "")
     if not may_start(task_class, worker, now):
         if task_class.standing[worker.kind] is Standing.GUEST:
@@ -220,7 +220,7 @@ def _hindrance(task_class: TaskClass, worker: Worker, able: int, now: float) -> 
         if task_class.limited and task_class.limited.template.value.max_per_node:
             return f"at the job's --max-per-node {task_class.limited.template.value.max_per_node}"
         return "the last attempt failed there, and another node can take the retry"
-    if (reservation := pool.reservation) and not reservation.admits(task_class, worker, now):
+    if (reservation := group.reservation) and not reservation.admits(task_class, worker, now):
         return (
             f"reserved for job {reservation.task_class.first_job}; "
             "only tasks whose --time ends before its start slip in"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 from pilot.model.units import counted, format_duration, format_size
 from pilot.protocol import messages as m
-from pilot.protocol.calls import Explanation
+from pilot.protocol.views import Explanation
 from pilot.server.api.views.jobs import so_far, untouched
 from pilot.server.api.views.waiting import explain_wait
 from pilot.server.entities.job import Job
@@ -52,7 +52,7 @@ def _explain_array(state: State, job: Job, answer: Explanation, now: float) -> N
         were = "was" if job.canceled == 1 else "were"
         cause = _cancel_cause(state, job, job.cancel_reason, answer)
         lines.append(f"{counted(job.canceled, 'task')} {were} canceled {cause}.")
-    for task, outcome in state.archive.outcomes_in(job.id, FAILED, 1).items() if job.failed else ():
+    for task, outcome in state.reader.outcomes_in(job.id, FAILED, 1).items() if job.failed else ():
         lines.append(f"Task {job.id}.{task} {_failure(job, task, outcome, answer)}")
         if job.failed > 1:
             answer["hints"].append(f"`pq tasks {job.id} --state failed` lists the other failures.")
@@ -64,7 +64,7 @@ def _explain_task(
 ) -> None:
     position_or_refuse(job, task_id)
     task = job.tasks.get(task_id)
-    outcomes = {task_id: so_far(task)} if task else state.archive.outcomes(job.id, task_id, task_id)
+    outcomes = {task_id: so_far(task)} if task else state.reader.outcomes(job.id, task_id, task_id)
     outcome = outcomes.get(task_id) or untouched(job)
     answer["state"] = outcome.state
     if task and task.note:
@@ -138,7 +138,7 @@ def _cancel_cause(state: State, job: Job, reason: str | None, answer: Explanatio
         return f"because the job reached its --max-fails of {job.template.value.max_fails}"
     if reason != "dependency":
         return "by `pq cancel`"
-    for parent in filter(None, map(state.catalog.find, job.record.after)):
+    for parent in filter(None, map(state.lookup.find, job.record.after)):
         if parent.state in (FAILED, CANCELED):
             answer["hints"].append(
                 f"See `pq why {parent.id}`. To run both again: "

@@ -14,7 +14,7 @@ from pilot.model.units import PARTS
 from pilot.protocol import messages as m
 from pilot.worker.calls.processes import OwnProcess, WarmProcess
 from pilot.worker.process.spawn import LaunchError
-from pilot.worker.task.services import Site
+from pilot.worker.task.services import Services
 
 _IDLE_SECONDS = 60.0
 _SPARE_PROCESSES = 4  # beyond one per CPU, for programs that alternate between executors
@@ -26,9 +26,9 @@ def _key(run: m.Run) -> _Key:
     return run.job, run.cpus, run.gpus, run.alloc
 
 
-class Pool:
-    def __init__(self, site: Site, report: Callable[[m.Ended], None]) -> None:
-        self._site = site
+class CallProcesses:
+    def __init__(self, services: Services, report: Callable[[m.Ended], None]) -> None:
+        self._services = services
         self._report = report
         self._busy: dict[int, WarmProcess | OwnProcess] = {}  # by run
         self._idle: dict[_Key, list[WarmProcess]] = {}
@@ -81,8 +81,8 @@ class Pool:
         surplus = idle[: max(len(idle) + len(self._busy) + 1 - self._most, 0)]
         self._dismiss(surplus.__contains__)
         if run.nodes or template.tmpdir:
-            return OwnProcess(self._site, run, template, self._ended)
-        return WarmProcess(self._site, run, template, self._ended, self._forget)
+            return OwnProcess(self._services, run, template, self._ended)
+        return WarmProcess(self._services, run, template, self._ended, self._forget)
 
     def _ended(self, ended: m.Ended) -> None:
         process = self._busy.pop(ended.run)
