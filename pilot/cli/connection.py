@@ -1,13 +1,14 @@
 """The way to the server of this command's folder."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from pilot.cli.render.terminal import note
 from pilot.model.errors import ServerUnavailable
+from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 
 if TYPE_CHECKING:
@@ -24,10 +25,10 @@ def connect() -> "Channel":
 
 
 def each_job(channel: "Channel", selector: str, task: int | None) -> Iterable[str]:
-    """A selector per job, for the calls that take one job. JOB.TASK is always of one."""
+    """A selector per job, for the RPCs that take one job. JOB.TASK is always of one."""
     if task is not None or not names_several(selector):
         return [selector]
-    return [str(row["id"]) for row in channel.pages("jobs", (selector,), ())]
+    return [str(row["id"]) for row in rpc.list_jobs(channel.api, (selector,))]
 
 
 def names_several(selector: str) -> bool:
@@ -38,8 +39,8 @@ def absence_note(error: ServerUnavailable | None) -> str:
     return f"The server is away; waiting for it. {error}" if error else "The server is back."
 
 
-def outlasting(channel: "Channel") -> Callable[..., Any]:
-    """`channel.call`, but it waits for a server that is away, and says so."""
+def outlasting(channel: "Channel") -> rpc.Api:
+    """`channel.api`, but it waits for a server that is away, and says so."""
 
     def call(method: str, *arguments: object) -> Any:
         away = False
@@ -56,4 +57,4 @@ def outlasting(channel: "Channel") -> Callable[..., Any]:
                     note(absence_note(None))
                 return value
 
-    return call
+    return rpc.api(call)

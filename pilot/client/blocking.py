@@ -28,6 +28,7 @@ from pilot.model import values
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import FINISHED, STATES
 from pilot.model.options import hints
+from pilot.protocol.rpc import list_jobs, list_tasks
 from pilot.protocol.views import JobView, Progress
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Job:
         """As it is now: `waiting`, `running`, `finished`, `failed` or `canceled`."""
         if self._finished:
             return FINISHED
-        view: JobView = next(self._session.pages("jobs", (str(self._id),), ()))
+        view = next(list_jobs(self._session.api, (str(self._id),)))
         self._finished = _is_final(view)
         return view["state"]
 
@@ -71,30 +72,28 @@ class Job:
 
     def tasks(self, state: Names | None = None) -> list[Task]:
         """Its tasks, or those in the given states."""
-        views = self._session.pages("tasks", str(self._id), None, _states(state))
+        views = list_tasks(self._session.api, str(self._id), None, _states(state))
         return [record(Task, view) for view in views]
 
     def logs(self, task: int | None = None, *, stderr: bool = False) -> str:
         """What the job or one task has written so far."""
         from pilot.output.reader import read_output
 
-        view = self._session.call("output", str(self._id))
-        chunks = read_output(self._session.call, view, _task_id(task), stderr=stderr)
+        view = self._session.api.output(str(self._id))
+        chunks = read_output(self._session.api, view, _task_id(task), stderr=stderr)
         return b"".join(chunks).decode(errors="replace")
 
     def why(self, task: int | None = None) -> str:
         """Why the job or one task waits or failed, and what would change that."""
-        return laid_out(self._session.call("why", str(self._id), _task_id(task)))
+        return laid_out(self._session.api.why(str(self._id), _task_id(task)))
 
     def cancel(self, task: int | None = None) -> int:
         """Cancels the job or one task. Returns how many tasks were waiting or running."""
-        count: int = self._session.call("cancel", [(str(self._id), _task_id(task))])
-        return count
+        return self._session.api.cancel([(str(self._id), _task_id(task))])
 
     def retry(self) -> int:
         """Runs its failed and canceled tasks again. Returns how many they are."""
-        count: int = self._session.call("retry", str(self._id))
-        return count
+        return self._session.api.retry(str(self._id))
 
     def __repr__(self) -> str:
         return f"<Job {self._id} {self._name!r}>"
@@ -161,7 +160,7 @@ class Client:
     def job(self, id: int | str) -> Job:
         """Picks up a job by its id, or `"last"`."""
         selector = "last" if id == "last" else str(values.job_id(id))
-        for view in self._session.pages("jobs", (selector,), ()):
+        for view in list_jobs(self._session.api, (selector,)):
             return self._job_of(view)
         raise Refused("There are no jobs yet.")
 
@@ -172,7 +171,7 @@ class Client:
         selectors = ["all"]
         if among is not None:
             selectors = selectors_of(set(map(values.job_id, values.several(among))))
-        views = self._session.pages("jobs", selectors, _states(state)) if selectors else ()
+        views = list_jobs(self._session.api, selectors, _states(state)) if selectors else ()
         return list(map(self._job_of, views))
 
     def as_completed(self, jobs: Iterable[JobOrId], timeout: Timeout = None) -> Iterator[Job]:
@@ -188,17 +187,17 @@ class Client:
 
     def workers(self, all: bool = False) -> list[Worker]:
         """The live workers; with `all`, the lost and stopped ones too."""
-        return [record(Worker, view) for view in self._session.call("workers", bool(all))]
+        return [record(Worker, view) for view in self._session.api.workers(bool(all))]
 
     def queues(self) -> list[Queue]:
         """The queues, with their live and latest allocations."""
-        return [record(Queue, view) for view in self._session.call("queues", False)]
+        return [record(Queue, view) for view in self._session.api.queues(False)]
 
     def load_queues(self, source: Path | Mapping[str, Any]) -> None:
         """Like `pq alloc load`, from a file or from a mapping with a file's structure."""
         from pilot.client.queue_source import text_and_path
 
-        self._session.call("load_queues", *text_and_path(source), start=True)
+        self._session.starting_api.load_queues(*text_and_path(source))
 
     def _send(self, submission: Submission) -> list[Job]:
         if not submission.specs:

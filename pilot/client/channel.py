@@ -1,6 +1,6 @@
-"""Calls to a folder's server, for one thread at a time. Every command imports this: keep it light.
+"""RPCs to a folder's server, for one thread at a time. Every command imports this: keep it light.
 
-A lost connection shows at once, through ZeroMQ's monitor. The call is then sent again to whichever
+A lost connection shows at once, through ZeroMQ's monitor. The RPC is then sent again to whichever
 server holds the folder, since all but a few are safe to repeat.
 """
 
@@ -10,12 +10,13 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import zmq
 
 from pilot.model.errors import ServerUnavailable
-from pilot.protocol import wire
+from pilot.protocol import rpc, wire
 from pilot.protocol.access import Access, NoServer, ServerStarting, find_server
 from pilot.protocol.claims import latest_claim
 from pilot.protocol.connection import dial, error_of
@@ -29,7 +30,7 @@ _CHECK_INTERVAL = 2.0
 _LOOK_INTERVAL = 0.05
 _MOST_STARTS = 3
 _MOST_RESENDS = 20
-_PING = 0  # the call id of pings whose answer only shows that the server lives
+_PING = 0  # the RPC id of pings whose answer only shows that the server lives
 
 
 class Lost(ServerUnavailable):
@@ -37,13 +38,13 @@ class Lost(ServerUnavailable):
 
 
 class Channel:
-    """Connects at the first call. A missing server is waited for `patience` seconds."""
+    """Connects at the first RPC. A missing server is waited for `patience` seconds."""
 
     def __init__(self, folder: Folder, patience: float = 0.0) -> None:
         self.folder = folder
         self._patience = patience
         self._link: _Link | None = None
-        self._calls = _PING
+        self._last_rpc = _PING
 
     def __enter__(self) -> "Channel":
         return self
@@ -51,8 +52,21 @@ class Channel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def api(self) -> rpc.Api:
+        return rpc.api(self.call)
+
+    @property
+    def starting_api(self) -> rpc.Api:
+        """Like `api`, but starts a server if there is none."""
+        return rpc.api(partial(self.call, start=True))
+
+    def single_try_api(self, deadline: float = math.inf) -> rpc.Api:
+        """Uses the present connection or raises `Lost`: for callers that depend on its pushes."""
+        return rpc.api(partial(self.call_once, deadline=deadline))
+
     def close(self) -> None:
-        """The next call connects again."""
+        """The next RPC connects again."""
         link, self._link = self._link, None
         if link:
             link.close()
@@ -66,7 +80,7 @@ class Channel:
         return self._link.connection.info
 
     def call(self, method: str, *arguments: object, start: bool = False) -> Any:
-        """See `pilot.protocol.views` for the methods."""
+        """Makes an RPC, and repeats it if the connection breaks. `api` is its typed form."""
         for _ in range(_MOST_RESENDS):
             self.connect(start=start)
             try:
@@ -80,26 +94,18 @@ class Channel:
                     ) from None
             else:
                 return value
-        raise ServerUnavailable(f"The server keeps dropping this call. See {self.folder.log}.")
-
-    def pages(self, method: str, *arguments: object, start: bool = False) -> Iterator[Any]:
-        """The rows of a call whose last argument, the cursor, is left out here."""
-        cursor = 0
-        while cursor is not None:
-            page = self.call(method, *arguments, cursor, start=start)
-            yield from page["rows"]
-            cursor = page["cursor"]
+        raise ServerUnavailable(f"The server keeps dropping this request. See {self.folder.log}.")
 
     def call_once(self, method: str, *arguments: object, deadline: float = math.inf) -> Any:
-        """On the present connection, or `Lost`: for callers that depend on its pushes."""
+        """The untyped form of `single_try_api`."""
         link = self._connected()
-        self._calls += 1
-        link.connection.send(wire.CALL, self._calls, method, arguments)
+        self._last_rpc += 1
+        link.connection.send(wire.RPC, self._last_rpc, method, arguments)
         while frame := self._receive(link, deadline, None):
             kind, fields = frame
             if kind == wire.PUSH:
                 link.pushes.append(fields)
-            elif fields[0] == self._calls:
+            elif fields[0] == self._last_rpc:
                 if kind == wire.ERROR:
                     raise error_of(fields)
                 return fields[1]
@@ -216,7 +222,7 @@ class _Link:
         silent = self._unanswered * _CHECK_INTERVAL > _REMOTE_SILENCE
         if replaced or (silent and not _is_local(self.access)):
             raise Lost(f"The server on {self.access.host} no longer answers.")
-        self.connection.send(wire.CALL, _PING, "ping", ())
+        self.connection.send(wire.RPC, _PING, "ping", ())
 
     def close(self) -> None:
         # After a fork the sockets are the parent's. A monitor without a reader blocks ZeroMQ.
@@ -230,7 +236,7 @@ class _Link:
 
 @contextlib.contextmanager
 def restarting(folder: Folder) -> Iterator[None]:
-    """Hold this from `leave` until the next server listens: calls then wait instead of failing."""
+    """Hold this from `leave` until the next server listens: RPCs then wait instead of failing."""
     with contextlib.suppress(OSError), open(_restart_mark(folder), "w"):
         pass
     try:

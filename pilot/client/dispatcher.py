@@ -25,7 +25,9 @@ from pilot.client.session import Session
 from pilot.model import limits
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import CANCELED, FINISHED, RUNNING, JobSpec, Template
-from pilot.protocol.views import RESULTS, CallResult
+from pilot.protocol.rpc import RESULTS, list_jobs, list_tasks
+from pilot.protocol.schema import trusted_rows
+from pilot.protocol.views import CallResult
 
 _BATCH_CALLS = 2000
 _BATCH_BYTES = 8 * limits.MIB
@@ -97,13 +99,13 @@ class Dispatcher:
         with self._lock:
             calls = [*self._sent.values(), *self._unsent] if calls is None else list(calls)
             taken = [call for call in calls if self._unsent.pop(call, None) is not None]
-            sent = {call._task: call for call in calls if self._is_sent(call)}
+            sent = {c._task: c for c in calls if c._task is not None and self._is_sent(c)}
         if sent:
             with self._sending:
                 tasks = [task for task, call in sent.items() if self._is_sent(call)]
                 job = self._job
             try:
-                withdrawn = self._session.call("withdraw", job, tasks)
+                withdrawn = self._session.api.withdraw(job, tasks)
             except (ServerUnavailable, Refused):
                 withdrawn = ()
             for task in withdrawn:
@@ -120,7 +122,7 @@ class Dispatcher:
             if not self._is_sent(call):
                 return False
         try:
-            return any(self._session.pages("tasks", str(self._job), call._task, (RUNNING,)))
+            return any(list_tasks(self._session.api, str(self._job), call._task, (RUNNING,)))
         except (ServerUnavailable, Refused):
             return False
 
@@ -152,7 +154,7 @@ class Dispatcher:
     def _make_job(self, payloads: list[bytes]) -> None:
         spec = self._spec._replace(entries=tuple(payloads))
         nonce = os.urandom(16).hex()
-        done = self._session.call("submit", nonce, [self._template], [spec], start=True)
+        done = self._session.starting_api.submit(nonce, [self._template], [spec])
         (self._job,) = done["jobs"]
         for note in done["notes"]:
             log.warning("pq: %s", note)
@@ -201,15 +203,15 @@ class Dispatcher:
             self._recover(error)
             return
         deadline = 0 if self._unsent or not self._sent else math.inf
-        for topic, value in self._channel.pushes(deadline, self._bell.fileno()):
+        for topic, value, *_ in self._channel.pushes(deadline, self._bell.fileno()):
             if topic == RESULTS and value[0] == self._job:
-                self._settle(value[1])
+                self._settle(trusted_rows(CallResult, value[1]))
 
     def _send_batch(self) -> None:
         with self._sending:
             self._batch = self._batch or self._take_batch()
             if self._batch:
-                self._channel.call_once("extend", self._job, *self._batch)
+                self._channel.single_try_api().extend(self._job, *self._batch)
                 self._batch = None
 
     def _take_batch(self) -> tuple[int, list[bytes]] | None:
@@ -227,7 +229,7 @@ class Dispatcher:
 
     def _ask_for_results(self, tasks: list[int]) -> None:
         try:
-            rows = self._channel.call_once("watch_calls", self._job, tasks)
+            rows = self._channel.single_try_api().watch_calls(self._job, tasks)
         except Refused:
             if len(tasks) <= 1:
                 raise
@@ -239,7 +241,7 @@ class Dispatcher:
 
     def _recover(self, error: Refused) -> None:
         """If the job was forgotten, the last batch begins another."""
-        if any(self._session.pages("jobs", (f"{self._job}-{self._job}",), ())):
+        if any(list_jobs(self._session.api, (f"{self._job}-{self._job}",))):
             raise error
         first, payloads = self._batch or (self._next_task, [])
         with self._sending:
@@ -260,18 +262,17 @@ class Dispatcher:
             if batch:
                 self._make_job(batch[1])
 
-    def _settle(self, rows: Iterable[tuple[Any, ...]]) -> None:
+    def _settle(self, rows: Iterable[CallResult]) -> None:
         for row in rows:
-            task, state, _, _, value = row
-            if (call := self._sent.pop(task, None)) is None:
+            if (call := self._sent.pop(row.task, None)) is None:
                 continue
-            if state == CANCELED:
+            if row.state == CANCELED:
                 call._settle_as_canceled()
-            elif state != FINISHED:
-                call.set_exception(pickling.failure_of(self._job, CallResult(*row)))
+            elif row.state != FINISHED:
+                call.set_exception(pickling.failure_of(self._job, row))
             else:
                 try:
-                    result = pickling.unpickle_value(self._job, task, value)
+                    result = pickling.unpickle_value(self._job, row.task, row.value or b"")
                 except CallFailed as error:
                     call.set_exception(error)
                 else:
@@ -279,7 +280,7 @@ class Dispatcher:
 
     def _cancel_everything(self) -> None:
         if self._sent:
-            self._session.call("cancel", [(str(self._job), None)])
+            self._session.api.cancel([(str(self._job), None)])
         for call in self._take_all():
             call._settle_as_canceled()
 

@@ -26,7 +26,7 @@ class EventFeed:
     def read(self) -> list[dict[str, Any]] | None:
         """The next events, which may be none for now; None after the last."""
         try:
-            page = self._channel.call("events", self._cursor, self._follow)
+            page = self._channel.api.events(self._cursor, self._follow)
         except ServerUnavailable as error:
             if not (self._follow and self._begun):
                 raise

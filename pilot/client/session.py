@@ -4,11 +4,12 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from pilot.client.channel import Channel
 from pilot.client.follower import ProgressDisplay
+from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 
 _PATIENCE = 10.0  # with a missing server, which may be on its way back
@@ -34,15 +35,15 @@ class Session:
 
     def open(self) -> None:
         """Starts a server if there is none."""
-        self.call("ping", start=True)
+        self.starting_api.ping()
 
-    def call(self, method: str, *arguments: object, start: bool = False) -> Any:
-        with self._channel() as channel:
-            return channel.call(method, *arguments, start=start)
+    @property
+    def api(self) -> rpc.Api:
+        return rpc.api(self._call)
 
-    def pages(self, method: str, *arguments: object, start: bool = False) -> Iterator[Any]:
-        with self._channel() as channel:
-            return iter(list(channel.pages(method, *arguments, start=start)))
+    @property
+    def starting_api(self) -> rpc.Api:
+        return rpc.api(partial(self._call, start=True))
 
     def follower(self) -> ProgressDisplay:
         with self._lock:
@@ -62,15 +63,14 @@ class Session:
         if follower := getattr(self, "_follower", None):
             follower.close()
 
-    @contextlib.contextmanager
-    def _channel(self) -> Iterator[Channel]:
+    def _call(self, method: str, *arguments: object, start: bool = False) -> Any:
         with self._turns:
             try:
                 channel = self._idle.pop()
             except IndexError:
                 channel = Channel(self.folder, _PATIENCE)
             try:
-                yield channel
+                return channel.call(method, *arguments, start=start)
             finally:
                 self._idle.append(channel)
 

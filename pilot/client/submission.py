@@ -1,4 +1,4 @@
-"""Gathers jobs into one `submit` call, adding what they need from this process and its files."""
+"""Gathers jobs into one `submit` RPC, adding what they need from this process and its files."""
 
 import os
 import sys
@@ -11,6 +11,7 @@ from pilot.model import options as model
 from pilot.model import values
 from pilot.model.errors import Refused
 from pilot.model.job import JobSpec, Template
+from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 from pilot.protocol.views import Submitted
 
@@ -20,9 +21,8 @@ class Caller(Protocol):
 
     folder: Folder
 
-    def call(self, method: str, *arguments: object, start: bool = False) -> Any: ...
-
-    def pages(self, method: str, *arguments: object, start: bool = False) -> Iterator[Any]: ...
+    @property
+    def starting_api(self) -> rpc.Api: ...
 
 
 class Earlier(NamedTuple):
@@ -85,10 +85,9 @@ class Submission:
         return model.make_template(given, here, self._environments[clean])
 
     def send(self) -> Submitted:
-        """Starts a server if there is none. The nonce makes a resent call harmless."""
+        """Starts a server if there is none. The nonce makes a resent RPC harmless."""
         nonce = os.urandom(16).hex()
-        done: Submitted = self._caller.call("submit", nonce, self.templates, self.specs, start=True)
-        return done
+        return self._caller.starting_api.submit(nonce, self.templates, self.specs)
 
     def _read_own(self, options: model.Options) -> dict[str, Any]:
         own = {}
@@ -110,7 +109,7 @@ class Submission:
             if type(job) is Earlier:
                 ids.append(-1 - job.position)
             elif isinstance(job, str):
-                ids += [row["id"] for row in self._caller.pages("jobs", (job,), (), start=True)]
+                ids += [row["id"] for row in rpc.list_jobs(self._caller.starting_api, (job,))]
             else:
                 try:
                     ids.append(values.job_id(job))

@@ -9,7 +9,9 @@ from typing import Any
 from pilot.client.channel import Channel
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import ENDED_STATES
-from pilot.protocol.views import PROGRESS, Progress
+from pilot.protocol.rpc import PROGRESS
+from pilot.protocol.schema import trusted_rows
+from pilot.protocol.views import Progress
 
 FORGOTTEN = "forgotten"  # the state of a job that was dropped before we saw how it ended
 _LOOK_INTERVAL = 0.2
@@ -34,7 +36,7 @@ class Watch:
 
     def begin(self, selectors: Iterable[str]) -> list[Progress]:
         """The jobs as they are now. Unlike `step`, this fails without a server."""
-        return self._note(self._channel.call("watch", tuple(selectors)))
+        return self._note(self._channel.api.watch(tuple(selectors)))
 
     def add(self, jobs: Iterable[int]) -> None:
         """A later `step` reports each of these, even if nothing changed."""
@@ -66,29 +68,28 @@ class Watch:
             return []
         return self._note(self._pushed(pushes))
 
-    def _pushed(self, pushes: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-        rows = (row for topic, value in pushes if topic == PROGRESS for row in value)
-        return (row for row in rows if row[0] in self.unended)
+    def _pushed(self, pushes: Iterable[tuple[Any, ...]]) -> Iterator[Progress]:
+        rows = (row for topic, value, *_ in pushes if topic == PROGRESS for row in value)
+        return (row for row in trusted_rows(Progress, rows) if row.job in self.unended)
 
     def _ask(self, deadline: float) -> list[Progress]:
         if self._absent or self._unasked == self.unended:
             self._channel.connect(deadline=time.monotonic() + min(deadline - time.monotonic(), 5))
-        rows = self._channel.call_once(
-            "watch", selectors_of(self._unasked), deadline=max(deadline, time.monotonic() + 5)
-        )
-        missing = self._unasked.difference(row[0] for row in rows)
+        server = self._channel.single_try_api(max(deadline, time.monotonic() + 5))
+        rows = server.watch(selectors_of(self._unasked))
+        missing = self._unasked.difference(row.job for row in rows)
         # The answer is newer than these, and a job that they show as ended may have been retried.
         pushed = self._pushed(self._channel.earlier_pushes())
-        rows = [*(row for row in pushed if row[0] not in self._unasked), *rows]
+        rows = [*(row for row in pushed if row.job not in self._unasked), *rows]
         self._unasked = set()
         if self._absent:
             self._absent = False
             self._on_absence(None)
-        return self._note([*rows, *((job, FORGOTTEN, 0, 0, 0, 0, 0, None) for job in missing)])
+        return self._note([*rows, *(Progress(job, FORGOTTEN) for job in missing)])
 
-    def _note(self, rows: Iterable[Iterable[object]]) -> list[Progress]:
+    def _note(self, rows: Iterable[Progress]) -> list[Progress]:
         found = []
-        for row in map(Progress._make, rows):
+        for row in rows:
             found.append(row)
             if row.state in ENDED_STATES or row.state == FORGOTTEN:
                 self.unended.discard(row.job)

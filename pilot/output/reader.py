@@ -3,16 +3,14 @@
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD, ENDED_STATES, FAILED, FINISHED, RUNNING
 from pilot.output import paths
 from pilot.output.packed import Unpacker
+from pilot.protocol.rpc import Api, list_jobs, list_tasks
 from pilot.protocol.views import OutputView, TaskView
-
-Call = Callable[..., Any]  # a method's name and its arguments, to the server
 
 _BLOCK = 1 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
@@ -21,7 +19,7 @@ _CLOCK_TICK = 0.05
 
 
 def read_output(
-    call: Call,
+    server: Api,
     view: OutputView,
     task: int | None = None,
     *,
@@ -29,7 +27,7 @@ def read_output(
     follow: bool = False,
 ) -> Iterator[bytes]:
     """With `follow`, until the task has ended, or the whole job if `task` is None."""
-    reader = Reader(call, view, task, stderr=stderr)
+    reader = Reader(server, view, task, stderr=stderr)
     pause = _FIRST_PAUSE
     while follow and not reader.has_ended():
         for data in reader.read():
@@ -44,9 +42,9 @@ class Reader:
     """One stream of one task, or of a whole job."""
 
     def __init__(
-        self, call: Call, view: OutputView, task: int | None = None, *, stderr: bool = False
+        self, server: Api, view: OutputView, task: int | None = None, *, stderr: bool = False
     ) -> None:
-        self._call, self._view = call, view
+        self.server, self._view = server, view
         self._task = task if view["array"] else task or 0
         stream = paths.STDERR if stderr else paths.STDOUT
         given = view["stderr"] if stderr else view["stdout"]
@@ -77,15 +75,11 @@ class Reader:
     def has_ended(self) -> bool:
         if self._task is not None:
             return all(task["state"] in ENDED_STATES for task in self._tasks())
-        jobs = self._call("jobs", (str(self._view["job"]),), (), 0)["rows"]
+        jobs = list_jobs(self.server, (str(self._view["job"]),))
         return all(job["state"] in ENDED_STATES for job in jobs)
 
     def _tasks(self) -> Iterator[TaskView]:
-        cursor = 0
-        while cursor is not None:
-            page = self._call("tasks", str(self._view["job"]), self._task, (), cursor)
-            yield from page["rows"]
-            cursor = page["cursor"]
+        return list_tasks(self.server, str(self._view["job"]), self._task)
 
     def _read_plain(self) -> Iterator[bytes]:
         view = self._view

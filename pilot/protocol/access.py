@@ -59,8 +59,9 @@ def parse_access(data: bytes, source: str) -> Access:
 
 
 def _is_whole(access: Access) -> bool:
+    keys = (access.server_public, access.client_public, access.client_secret)
     return (
-        all(isinstance(key, str) and len(key) == _KEY_LENGTH for key in access[:3])
+        all(isinstance(key, str) and len(key) == _KEY_LENGTH for key in keys)
         and isinstance(access.host, str)
         and isinstance(access.addresses, list | tuple)
         and bool(access.addresses)

@@ -44,7 +44,7 @@ class Connection:
 
 def error_of(fields: tuple[Any, ...]) -> Refused | ServerUnavailable:
     """The exception that an `ERROR` frame stands for."""
-    _, kind, message = fields
+    _, kind, message, *_ = fields
     return Refused(message) if kind == "refused" else ServerUnavailable(message)
 
 
@@ -89,7 +89,7 @@ def _ping(access: Access, address: str) -> "zmq.Socket[bytes]":
     except zmq.ZMQError as error:
         socket.close()
         raise Refused(f"The server's keys or its address {address} are unusable: {error}") from None
-    socket.send(wire.encode(wire.CALL, 0, "ping", ()), _NO_WAIT)
+    socket.send(wire.encode(wire.RPC, 0, "ping", ()), _NO_WAIT)
     return socket
 
 

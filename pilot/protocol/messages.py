@@ -161,11 +161,22 @@ class Resync(NamedTuple):
 ToServer = Hello | Ended | Leaving | Goodbye
 ToWorker = Welcome | Define | Run | Kill | Revoke | Acknowledge | Stop | Resync
 
-_KINDS: tuple[Any, ...] = (
-    *(Hello, Ended, Leaving, Goodbye),
-    *(Welcome, Define, Run, Kill, Revoke, Acknowledge, Stop, Resync),
-)
-_CODES = {kind: code for code, kind in enumerate(_KINDS)}
+# A message's code on the wire. A code is never changed or given to another message.
+_KINDS: dict[int, Any] = {
+    0: Hello,
+    1: Ended,
+    2: Leaving,
+    3: Goodbye,
+    4: Welcome,
+    5: Define,
+    6: Run,
+    7: Kill,
+    8: Revoke,
+    9: Acknowledge,
+    10: Stop,
+    11: Resync,
+}
+_CODES = {kind: code for code, kind in _KINDS.items()}
 
 
 class Frame(NamedTuple):
@@ -181,11 +192,11 @@ class Frame(NamedTuple):
 
 
 def read_frame(fields: tuple[Any, ...]) -> Frame:
-    """The inverse of `Frame.fields`, or `Malformed`."""
+    """The inverse of `Frame.fields`, or `Malformed`. Messages of unknown kinds are left out."""
     try:
-        session, number, coded = fields
-        messages = [reader(_KINDS[code])(body) for code, body in coded]
-    except (ValueError, TypeError, IndexError) as error:
+        session, number, coded, *_ = fields
+        messages = [reader(_KINDS[code])(body) for code, body in coded if code in _KINDS]
+    except (ValueError, TypeError) as error:
         raise Malformed(f"not a worker's frame: {error}") from None
     return Frame(reader(int)(session), reader(int)(number), messages)
 

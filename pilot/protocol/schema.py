@@ -1,9 +1,17 @@
-"""Turns decoded msgpack into typed values, checked against their annotations."""
+"""Turns decoded msgpack into records and other typed values.
+
+A record is a `NamedTuple`, and travels as a list of its fields. So that releases can read each
+other's, a new field goes last and has a default: a reader fills in the fields that are missing,
+and ignores those that it does not know.
+
+msgspec would do this faster, but its msgpack refuses text that is not UTF-8, as paths and
+arguments may be, and importing it would slow every command. See `docs/architecture.md`.
+"""
 
 import math
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -11,6 +19,7 @@ T = TypeVar("T")
 Reader = Callable[[Any], Any]
 
 _INT_LIMIT = 2**63
+_UNIONS = (types.UnionType, typing.Union)
 
 
 class Malformed(Exception):
@@ -18,33 +27,86 @@ class Malformed(Exception):
 
 
 def read(kind: type[T], value: object) -> T:
-    """`value` as a `kind`, or `Malformed`."""
+    """`value` as a `kind`, with every part checked against its annotation; or `Malformed`."""
     result: T = reader(typing.cast(Any, kind))(value)
     return result
 
 
+def trusted(kind: type[T], value: object) -> T:
+    """Like `read` but quicker, since nothing is checked: for what the server itself wrote."""
+    result: T = _trusting_reader(typing.cast(Any, kind))(value)
+    return result
+
+
+def trusted_rows(kind: type[T], values: Iterable[object]) -> list[T]:
+    return list(map(_trusting_reader(typing.cast(Any, kind)), values))
+
+
 @cache
 def reader(kind: Any) -> Reader:
+    """A function that does what `read` does, for any annotation that the protocol uses."""
     if kind is Any:
-        return lambda value: value
+        return _as_it_is
     if plain := _plain_types(kind):
         return _plain_reader(plain)
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        (inner,) = (reader(argument) for argument in arguments if argument is not types.NoneType)
-        return lambda value: None if value is None else inner(value)
-    if origin is tuple and arguments[-1] is ...:
-        return _sequence_reader(arguments[0])
+    if origin in _UNIONS:
+        return _optional(reader(_without_none(arguments)))
+    if origin is Sequence or (origin is tuple and arguments[-1] is ...):
+        return _sequence_reader(reader(arguments[0]))
+    if origin is dict:
+        return _mapping_reader(*map(reader, arguments))
     if origin is tuple:
         return _record_reader(tuple, arguments, ())
-    defaults = tuple(kind._field_defaults.values())
-    return _record_reader(kind, tuple(typing.get_type_hints(kind).values()), defaults)
+    return _record_reader(kind, _field_types(kind), tuple(kind._field_defaults.values()))
+
+
+@cache
+def _trusting_reader(kind: Any) -> Reader:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if not _holds_record(kind):
+        return _as_it_is
+    if origin in _UNIONS:
+        return _optional(_trusting_reader(_without_none(arguments)))
+    if origin is tuple and arguments[-1] is ...:
+        return _sequence_reader(_trusting_reader(arguments[0]))
+    fields = _field_types(kind)
+    nested = [(n, _trusting_reader(each)) for n, each in enumerate(fields) if _holds_record(each)]
+
+    def read_record(value: Any) -> Any:
+        items = list(value[: len(fields)])
+        for index, read_item in nested:
+            if index < len(items):
+                items[index] = read_item(items[index])
+        return kind(*items)
+
+    return read_record
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+def _field_types(kind: Any) -> tuple[Any, ...]:
+    return tuple(typing.get_type_hints(kind).values())
+
+
+def _holds_record(kind: Any) -> bool:
+    return hasattr(kind, "_fields") or any(map(_holds_record, typing.get_args(kind)))
+
+
+def _without_none(members: Iterable[Any]) -> Any:
+    (member,) = (each for each in members if each is not types.NoneType)
+    return member
+
+
+def _optional(read_value: Reader) -> Reader:
+    return lambda value: None if value is None else read_value(value)
 
 
 def _plain_types(kind: Any) -> frozenset[type]:
     """The exact types that a scalar or a union of scalars admits; empty for anything else."""
-    union = typing.get_origin(kind) in (types.UnionType, typing.Union)
-    members = set(typing.get_args(kind)) if union else {kind}
+    members = set(typing.get_args(kind)) if typing.get_origin(kind) in _UNIONS else {kind}
     if not members <= {int, float, str, bytes, bool, types.NoneType}:
         return frozenset()
     return frozenset(members | {int} if float in members else members)
@@ -62,9 +124,7 @@ def _plain_reader(admitted: frozenset[type]) -> Reader:
     return read_plain
 
 
-def _sequence_reader(item: Any) -> Reader:
-    read_item = reader(item)
-
+def _sequence_reader(read_item: Reader) -> Reader:
     def read_sequence(value: Any) -> Any:
         if type(value) is not tuple:
             raise Malformed(f"expected a list, got {type(value).__name__}")
@@ -73,16 +133,23 @@ def _sequence_reader(item: Any) -> Reader:
     return read_sequence
 
 
+def _mapping_reader(read_key: Reader, read_item: Reader) -> Reader:
+    def read_mapping(value: Any) -> Any:
+        if type(value) is not dict:
+            raise Malformed(f"expected a mapping, got {type(value).__name__}")
+        return {read_key(key): read_item(item) for key, item in value.items()}
+
+    return read_mapping
+
+
 def _record_reader(kind: Any, fields: tuple[Any, ...], defaults: tuple[Any, ...]) -> Reader:
     readers = [reader(field) for field in fields]
-    most = len(fields)
-    fewest = most - len(defaults)
+    fewest = len(fields) - len(defaults)
 
     def read_record(value: Any) -> Any:
-        if type(value) is not tuple or not fewest <= len(value) <= most:
-            raise Malformed(f"not a {kind.__name__} of {most} fields")
-        if len(value) < most:
-            value += defaults[len(value) - fewest :]
-        return tuple.__new__(kind, [read(item) for read, item in zip(readers, value, strict=True)])
+        if type(value) is not tuple or len(value) < fewest:
+            raise Malformed(f"not a {kind.__name__} of {fewest} or more fields")
+        items = [read(item) for read, item in zip(readers, value, strict=False)]
+        return tuple.__new__(kind, (*items, *defaults[len(items) - fewest :]))
 
     return read_record

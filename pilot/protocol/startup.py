@@ -16,7 +16,7 @@ class ServerOptions(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str) -> "ServerOptions":
-        return cls(*json.loads(text))
+        return cls(*json.loads(text)[: len(cls._fields)])
 
 
 class StartupAnswer:

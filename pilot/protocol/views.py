@@ -1,61 +1,18 @@
-"""The calls that clients make, and what they get back.
-
-A call is a method name and a tuple of arguments. Times are seconds since the epoch, and lists
-arrive as tuples. A *selector* is `"3"`, `"3-7"`, `"last"` or `"all"`: a single id that does not
-exist is refused, while a range skips its gaps. Every call but `retry` is safe to repeat.
-
-| Method | Arguments | Value |
-|---|---|---|
-| `ping` | | `ServerInfo` |
-| `submit` | nonce, templates, job specs | `Submitted`; all or nothing; one nonce, one submission |
-| `extend` | job, first task id, calls | None; adds to a job of function calls, ended or not |
-| `watch` | selectors | `Progress` rows; then pushes `PROGRESS` for these until they end |
-| `watch_calls` | job, task ids | `CallResult` rows of those ended; then pushes `RESULTS` |
-| `unwatch_calls` | job | None |
-| `jobs` | selectors, states, cursor | `Page` of `JobView`; no states means any |
-| `tasks` | selector, task id or None, states, cursor | `Page` of `TaskView` |
-| `output` | selector | `OutputView` |
-| `why` | selector, task id or None | `Explanation` |
-| `cancel` | (selector, task id or None) pairs | how many tasks were canceled |
-| `withdraw` | job, task ids | the ids canceled: those that no worker holds |
-| `retry` | selector | how many tasks wait again |
-| `modify` | selector, allocs, priority, time (None keeps each) | how many tasks were changed |
-| `forget` | selectors | how many jobs were dropped |
-| `status` | | `Status` |
-| `report` | | `Report` |
-| `events` | cursor (-1: from now), wait | `Page` of events; may wait 5 s for one |
-| `workers` | all | `WorkerView` rows |
-| `stop_workers` | ids, or None for all | how many were told to stop |
-| `queues` | all (ended allocations beyond the last few too) | `QueueView` rows |
-| `recipes` | | `Recipe` rows, in file order |
-| `load_queues` | text, its absolute path or None | the queues' names |
-| `pause_queue`, `resume_queue` | name | None |
-| `test_queue` | name | the `AllocationView` of a short allocation; pin a job to its id |
-| `cancel_allocations` | `NAME` or `NAME.N` | the ids canceled |
-| `allocation_logs` | `NAME` (its latest) or `NAME.N` | (id, text) |
-| `relay_output` | one value for `pilot.output.relay.receive` | what that returns |
-| `stop` | force | None; the server then ends everything and gives up its claim |
-| `leave` | | None; the server gives up its claim and disturbs nothing |
-
-A cursor starts at 0. Pushes stop when the connection is lost, or `ServerInfo.dropped`.
-"""
+"""What the server answers to clients. Times are seconds since the epoch."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypedDict
-
-PROGRESS = "progress"  # `Progress` rows: at once when a job ends, else a few times a second
-RESULTS = "results"  # (job, `CallResult` rows)
 
 
 class Progress(NamedTuple):
     job: int
     state: str
-    waiting: int
-    running: int
-    finished: int
-    failed: int
-    canceled: int
-    stuck: str | None  # why nothing known can ever run what waits
+    waiting: int = 0
+    running: int = 0
+    finished: int = 0
+    failed: int = 0
+    canceled: int = 0
+    stuck: str | None = None  # why nothing known can ever run what waits
 
 
 class CallResult(NamedTuple):
@@ -66,13 +23,16 @@ class CallResult(NamedTuple):
     value: bytes | None
 
 
-class ServerInfo(TypedDict):
+class ServerSummary(TypedDict):
     host: str
     pid: int
     version: str
-    epoch: int
     port: int
     started: float
+
+
+class ServerInfo(ServerSummary):
+    epoch: int
     dropped: bool  # this connection has missed a frame, and gets no more pushes
 
 
@@ -81,9 +41,9 @@ class Submitted(TypedDict):
     notes: Sequence[str]
 
 
-class Page(TypedDict):
-    rows: Sequence[Any]
-    cursor: int | None  # None after the last page; events always have one
+class EventPage(TypedDict):
+    rows: Sequence[dict[str, Any]]
+    cursor: int
 
 
 class JobView(TypedDict):
@@ -120,6 +80,16 @@ class TaskView(TypedDict):
     cpu_time: float | None
     peak_mem: int | None
     message: str | None
+
+
+class JobPage(TypedDict):
+    rows: Sequence[JobView]
+    cursor: int | None  # None after the last page
+
+
+class TaskPage(TypedDict):
+    rows: Sequence[TaskView]
+    cursor: int | None
 
 
 class OutputView(TypedDict):
@@ -206,7 +176,7 @@ class Recipe(TypedDict):
 
 
 class Status(TypedDict):
-    server: ServerInfo
+    server: ServerSummary
     jobs: dict[str, int]  # by state
     tasks: dict[str, int]  # by state
     workers: dict[str, float]  # count, cpus, cpus_used, gpus, gpus_used

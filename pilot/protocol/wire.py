@@ -16,9 +16,9 @@ from pilot.protocol.schema import Malformed
 PROTOCOL_VERSION = 1
 
 INCOMPATIBLE = "incompatible"  # server to anyone: [pq's version]
-CALL = "call"  # client to server: [call id, method, arguments]
-REPLY = "reply"  # [call id, value]
-ERROR = "error"  # [call id, "refused" or "unavailable", message]
+RPC = "call"  # client to server: [RPC id, method, arguments]
+REPLY = "reply"  # [RPC id, value]
+ERROR = "error"  # [RPC id, "refused" or "unavailable", message]
 PUSH = "push"  # [topic, value]
 LINK = "link"  # between server and worker: [session, sequence number, messages]
 

@@ -20,11 +20,12 @@ from pilot.protocol import wire
 from pilot.protocol.schema import Malformed, read
 from pilot.protocol.views import ServerInfo
 from pilot.server.api import admin
-from pilot.server.api.handlers import LATER, METHODS, FetchLogs, Handlers, Relay
+from pilot.server.api.handlers import AnsweredLater, FetchLogs, Relay, Rpc, answer
 from pilot.server.api.subscriptions import Sent, Subscriptions
 from pilot.server.recovery import restore
 from pilot.server.shutdown import Shutdown
 from pilot.server.state import State
+from pilot.server.store.event_log import ServerStarted
 from pilot.server.store.writer import StoreWriter
 
 TICK = 1.0
@@ -34,7 +35,6 @@ _RETRY_WRITE = 2.0
 _RUNS_PER_EPOCH = 1 << 40
 
 Effect = effects.Effect | FetchLogs | Relay
-_Request = tuple[bytes, int, str, tuple[Any, ...]]  # route, call id, method, arguments
 
 
 class ServerIo(Protocol):
@@ -67,12 +67,12 @@ class ServerMachine:
         self._config = config
         self._io = io
         self._shutdown: Shutdown | None = None
-        self._requests: list[_Request] = []
+        self._requests: list[Rpc] = []
         self._replies: list[Sent] = []
         self._ignored: dict[bytes, int] = {}  # workers' routes and sessions, during trouble
         self._next_tick = self._next_trim = self._next_write = now
         self._build(info["epoch"] * _RUNS_PER_EPOCH, now)
-        self.state.events.add((now, "server_started", info["host"]))
+        self.state.events.add(now, ServerStarted(info["host"]))
 
     @property
     def is_stopping(self) -> bool:
@@ -91,11 +91,11 @@ class ServerMachine:
             kind, fields = wire.decode(data)
             if kind == wire.LINK:
                 self._link(peer, m.read_frame(fields), now)
-            elif kind == wire.CALL:
-                call, method, arguments = read(tuple[int, str, Any], fields)
+            elif kind == wire.RPC:
+                number, method, arguments = read(tuple[int, str, Any], fields)
                 if type(arguments) is not tuple:
                     raise Malformed("a call's arguments are not a list")
-                self._call((peer, call, method, arguments), now)
+                self._call(Rpc(peer, number, method, arguments), now)
             else:
                 raise Malformed("a frame of an unknown kind")
         except wire.Incompatible as error:
@@ -150,26 +150,24 @@ class ServerMachine:
         if self.trouble:
             self._ignored[peer] = frame.session
 
-    def _call(self, request: _Request, now: float) -> None:
-        peer, call, method, arguments = request
-        self._requests.append(request)
+    def _call(self, rpc: Rpc, now: float) -> None:
+        self._requests.append(rpc)
         try:
-            value = Handlers(self, peer, call, now).answer(method, arguments)
-            if value is LATER:
-                self._requests.pop()
-                return
-            reply = wire.encode(wire.REPLY, call, value)
+            reply = wire.encode(wire.REPLY, rpc.id, answer(self, rpc, now))
+        except AnsweredLater:
+            self._requests.pop()
+            return
         except Refused as error:
-            reply = wire.encode(wire.ERROR, call, "refused", str(error))
+            reply = wire.encode(wire.ERROR, rpc.id, "refused", str(error))
         except ServerUnavailable as error:
-            reply = wire.encode(wire.ERROR, call, "unavailable", str(error))
+            reply = wire.encode(wire.ERROR, rpc.id, "unavailable", str(error))
         except Exception as error:
-            if not self.trouble and (METHODS[method].writes or isinstance(error, sqlite3.Error)):
+            if not self.trouble and (rpc.writes or isinstance(error, sqlite3.Error)):
                 self._fail(error, now)
                 return
             message = self._io.describe_failure(error)
-            reply = wire.encode(wire.ERROR, call, "unavailable", message)
-        self._replies.append((peer, reply))
+            reply = wire.encode(wire.ERROR, rpc.id, "unavailable", message)
+        self._replies.append((rpc.peer, reply))
 
     def _tell_allocator(self, effect: effects.Effect, result: Any, now: float) -> None:
         allocator = self.state.allocator

@@ -83,13 +83,13 @@ class _Server:
             "dropped": False,
         }
         self._access = Access(
-            keys["server_public"],
-            keys["client_public"],
-            keys["client_secret"],
-            claim.host,
-            tuple(self._listener.addresses),
-            self._listener.port,
-            claim.epoch,
+            server_public=keys["server_public"],
+            client_public=keys["client_public"],
+            client_secret=keys["client_secret"],
+            host=claim.host,
+            addresses=tuple(self._listener.addresses),
+            port=self._listener.port,
+            epoch=claim.epoch,
         )
         try:
             path = self._ownership.store_path()

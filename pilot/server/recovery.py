@@ -4,13 +4,13 @@ from collections import Counter
 
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import KEPT_FILES
-from pilot.protocol.messages import Ended
+from pilot.server.entities.capacity import Share
 from pilot.server.entities.job import Task
 from pilot.server.entities.run import Run, Slot
 from pilot.server.entities.worker import Group, Kind, Worker, traits_of
 from pilot.server.jobs.lifecycle import RECENT_JOBS
 from pilot.server.state import State
-from pilot.server.store.records import RunRecord, SlotRecord, WorkerRecord
+from pilot.server.store.records import RunRecord, WorkerRecord
 
 _MOST_PAST_ALLOCATIONS = 2000
 
@@ -68,27 +68,26 @@ class _Recovery:
             position = job.position_of(task_id)
             assert position is not None
             task = job.tasks[task_id] = Task(job, task_id, position)
-            task.attempt, task.failures, task.restarts = record[:3]
-            task.avoid, task.min_time, task.note = record[3:6]
-            task.may_linger = True
+            task.restore(record)
             if record.run:
-                running.append((RunRecord(*record.run), task))
+                running.append((record.run, task))
         return running
 
     def _restore_run(self, record: RunRecord, task: Task) -> None:
         state = self._state
-        shares = [SlotRecord(*fields) for fields in record.slots]
+        shares = record.slots
         is_first = (shares[0].worker, shares[0].id) not in self._slots
         if is_first:
             task_class = state.backlog.class_of(task.job, task)
-            for slot_id, worker_id, cpus, gpus, is_guest in shares:
-                worker = state.registry.workers.get(worker_id) or self._gone_worker(worker_id)
-                worker.free.adjust(task_class.request, (cpus, gpus), -1)
-                slot = Slot(slot_id, worker, task_class, (cpus, gpus), is_guest)
-                self._slots[worker_id, slot_id] = slot
+            for stored in shares:
+                workers, share = state.registry.workers, Share(stored.cpus, stored.gpus)
+                worker = workers.get(stored.worker) or self._gone_worker(stored.worker)
+                worker.free.adjust(task_class.request, share, -1)
+                slot = Slot(stored.id, worker, task_class, share, stored.is_guest)
+                self._slots[stored.worker, stored.id] = slot
         slots = tuple(self._slots[share.worker, share.id] for share in shares)
         run = Run(record.id, task, slots, record.assigned)
-        run.reports = {worker: Ended(*fields) for worker, fields in record.reports}
+        run.reports = {report.worker: report.ended for report in record.reports}
         state.dispatcher.last_run = max(state.dispatcher.last_run, run.id)
         state.dispatcher.attach(run)
         if is_first:

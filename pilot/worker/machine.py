@@ -204,7 +204,8 @@ class WorkerMachine:
                     if (held := self._held.get(run)) and held.started is None:
                         self._end(held, m.KILLED, now)
             case m.Welcome():
-                self.id, self._epoch, self._timeout = message[:3]
+                self.id, self._epoch = message.worker, message.epoch
+                self._timeout = message.worker_timeout
             case m.Stop():
                 self._leave(message.reason, m.WORKER_LOST, now)
 

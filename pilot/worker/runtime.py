@@ -119,7 +119,7 @@ class Runtime:
         return lambda: self._machine.told_to_end(why, time.monotonic())
 
     def _relay(self, requests: Sequence[FileOperation]) -> None:
-        self._link.send(wire.CALL, _RELAY_CALL, "relay_output", (requests,))
+        self._link.send(wire.RPC, _RELAY_CALL, "relay_output", (requests,))
 
     def _tick(self) -> None:
         now = time.monotonic()

@@ -47,7 +47,7 @@ _CALLS = {
 }
 SOUND_FRAMES = [
     (1, wire.LINK, *m.Frame(1, 0, [m.Hello(_PROFILE, 9.0, (7,), (_ENDED,)), _ENDED]).fields()),
-    *((1, wire.CALL, 1, method, arguments) for method, arguments in _CALLS.items()),
+    *((1, wire.RPC, 1, method, arguments) for method, arguments in _CALLS.items()),
 ]
 
 
@@ -72,7 +72,7 @@ def damaged_frames(draw):
 
 
 CALLS = st.builds(
-    lambda method, arguments: wire.encode(wire.CALL, 1, method, arguments),
+    lambda method, arguments: wire.encode(wire.RPC, 1, method, arguments),
     st.sampled_from(sorted(METHODS.keys() - {"stop", "leave"})),
     st.lists(VALUES, max_size=4),
 )

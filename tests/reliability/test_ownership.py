@@ -34,7 +34,7 @@ def test_a_replaced_server_that_wakes_up_acknowledges_nothing(pq):
     old.send_signal(signal.SIGSTOP)
     try:
         late = [Template(Request(), "/")], [JobSpec(0, ("true",), "late")]
-        connection.send(wire.CALL, 1, "submit", ("nonce", *late))
+        connection.send(wire.RPC, 1, "submit", ("nonce", *late))
         pq("server", "start", "--takeover")
         second = pq.submit("--name", "second", "true")
     finally:

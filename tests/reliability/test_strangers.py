@@ -24,7 +24,7 @@ def test_no_key_or_a_wrong_key_gets_no_answer(pq):
     with zmq.Context() as context, context.socket(zmq.DEALER) as plain:
         plain.linger = 0
         plain.connect(f"tcp://127.0.0.1:{access.port}")
-        plain.send(wire.encode(wire.CALL, 1, "stop", (True,)), zmq.DONTWAIT)
+        plain.send(wire.encode(wire.RPC, 1, "stop", (True,)), zmq.DONTWAIT)
         assert not plain.poll(1000)
     dial(access, 30).close()
 

@@ -10,6 +10,7 @@ from pilot.queuefile.parse import parse_config
 from pilot.server.machine import ServerMachine
 from pilot.server.store import format as store_format
 from pilot.server.store.writer import StoreWriter
+from pilot.version import __version__
 
 _CLIENT = b"client"
 
@@ -68,7 +69,8 @@ class ServerHost:
     def start(self):
         if self.machine is None:
             self._epoch += 1
-            info = {"host": "login", "version": "0", "epoch": self._epoch, "started": 0.0}
+            info = {"host": "login", "pid": 1, "port": 1, "version": __version__, "started": 0.0}
+            info |= {"epoch": self._epoch}
             writer = _FragileWriter(self.database, self)
             self.machine = ServerMachine(writer, info, self.world.config, self, self.world.now)
             self._alarm, self.stalled_until = None, 0.0
@@ -100,7 +102,7 @@ class ServerHost:
         """`on_answer` gets a value or an exception, or nothing at all if it is lost."""
         call = next(self._calls)
         self._answers[call] = on_answer
-        self.deliver(_CLIENT, wire.encode(wire.CALL, call, method, arguments))
+        self.deliver(_CLIENT, wire.encode(wire.RPC, call, method, arguments))
 
     def call(self, method, *arguments):
         """To a server in good health."""

@@ -1,4 +1,4 @@
-"""The `pq alloc` commands that make one call each."""
+"""The `pq alloc` commands that make one RPC each."""
 
 import os
 from collections.abc import Iterator
@@ -32,11 +32,11 @@ def load(file: str | None) -> None:
     text = read_queue_file(path)
     parse_config(text, file or path)  # so that a bad file starts no server
     try:
-        names = channel.call("load_queues", text, path)
+        names = channel.api.load_queues(text, path)
     except NoServer:
         channel.folder.create()
         remember(channel.folder, text, path)  # the file before it may be gone, or broken
-        names = channel.call("load_queues", text, path, start=True)
+        names = channel.starting_api.load_queues(text, path)
     note(f"Loaded {counted(len(names), 'queue')}" + (f": {', '.join(names)}." if names else "."))
 
 
@@ -45,7 +45,7 @@ def load(file: str | None) -> None:
 @json_option
 def list_queues(everything: bool, as_json: bool) -> None:
     """List queues with their allocations."""
-    queues = connect().call("queues", everything)
+    queues = connect().api.queues(everything)
     if as_json:
         print_json_rows(queues)
     else:
@@ -72,7 +72,7 @@ def _rows(queue: QueueView) -> Iterator[list[object]]:
 @click.argument("name")
 def pause(name: str) -> None:
     """Stop a queue from buying allocations."""
-    connect().call("pause_queue", name)
+    connect().api.pause_queue(name)
     note(f"Paused {name}. `pq alloc resume {name}` lets it buy again.")
 
 
@@ -80,7 +80,7 @@ def pause(name: str) -> None:
 @click.argument("name")
 def resume(name: str) -> None:
     """Let a paused queue buy again."""
-    connect().call("resume_queue", name)
+    connect().api.resume_queue(name)
     note(f"Resumed {name}.")
 
 
@@ -89,7 +89,7 @@ def resume(name: str) -> None:
 @json_option
 def logs(name: str, as_json: bool) -> None:
     """Show an allocation's own output; by default a queue's latest."""
-    allocation, text = connect().call("allocation_logs", name)
+    allocation, text = connect().api.allocation_logs(name)
     if as_json:
         print_json({"id": allocation, "text": text})
     elif text:
@@ -105,5 +105,5 @@ def cancel(name: str) -> None:
 
     Their tasks wait again, and the queue buys anew for them unless it is paused.
     """
-    ids = connect().call("cancel_allocations", name)
+    ids = connect().api.cancel_allocations(name)
     note(f"Canceled {', '.join(ids)}." if ids else f"{name} has no live allocation.")

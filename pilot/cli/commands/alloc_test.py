@@ -21,7 +21,7 @@ from pilot.model.errors import PilotError
 from pilot.model.job import ENDED_STATES, FINISHED
 from pilot.model.units import counted, format_size
 from pilot.output.reader import read_output
-from pilot.protocol.views import AllocationView, QueueView
+from pilot.protocol.views import AllocationView
 
 if TYPE_CHECKING:
     from pilot.client.channel import Channel
@@ -52,17 +52,17 @@ def test(name: str, timeout: float | None) -> None:
 
 class _Trial:
     def __init__(self, channel: "Channel", queue: str) -> None:
-        self._channel, self._call, self._queue = channel, outlasting(channel), queue
+        self._channel, self._server, self._queue = channel, outlasting(channel), queue
         self._output = f"{channel.folder.path}/probe-{os.urandom(4).hex()}.out"
-        self._id: str | None = None
-        self._job: str | None = None
+        self._id = ""
+        self._job = ""
         self._nodes = 0
 
     def begin(self) -> None:
         from pilot.client.submission import Submission
 
         with interrupts_held():
-            allocation: AllocationView = self._channel.call("test_queue", self._queue)
+            allocation = self._channel.api.test_queue(self._queue)
             self._id, self._nodes = allocation["id"], allocation["nodes"]
             options: dict[str, Any] = {"alloc": self._id, "nodes": self._nodes, "each_node": True}
             options |= {"name": f"test of {self._id}", "no_check": True, "max_restarts": 0}
@@ -77,7 +77,7 @@ class _Trial:
         shown = None
         while True:
             allocation = self._allocation()
-            (job,) = self._call("jobs", (self._job,), (), 0)["rows"]
+            (job,) = self._server.jobs((self._job,), (), 0)["rows"]
             if job["state"] == FINISHED:
                 return self._check_output(allocation)
             if allocation["state"] in ("ended", "failed"):
@@ -85,7 +85,7 @@ class _Trial:
             if allocation["hopeless"]:
                 return self._fail(f"{_described(allocation)} Waiting will not cure that.")
             if job["state"] in ENDED_STATES:
-                return self._fail(laid_out(self._call("why", self._job, None)))
+                return self._fail(laid_out(self._server.why(self._job, None)))
             stage = (allocation["state"], allocation["reason"], allocation["workers"])
             if time.monotonic() >= deadline:
                 self._fail(f"Timed out. {_described(allocation)}")
@@ -96,11 +96,11 @@ class _Trial:
             time.sleep(_LOOK_INTERVAL)
 
     def _allocation(self) -> AllocationView:
-        queues: list[QueueView] = self._call("queues", True)
+        queues = self._server.queues(True)
         return next(a for queue in queues for a in queue["allocations"] if a["id"] == self._id)
 
     def _check_output(self, allocation: AllocationView) -> int:
-        output = b"".join(read_output(self._call, self._call("output", self._job)))
+        output = b"".join(read_output(self._server, self._server.output(self._job)))
         lines = output.decode(errors="replace").splitlines()
         if missing := [rank for rank in range(self._nodes) if f"node {rank}" not in lines]:
             return self._fail(
@@ -108,7 +108,7 @@ class _Trial:
                 f"{self._output}."
             )
         say(f"Queue {self._queue} works: {self._id} ran a task on {counted(self._nodes, 'node')}.")
-        for worker in self._call("workers", True):
+        for worker in self._server.workers(True):
             if worker["allocation"] == allocation["id"]:
                 amounts = (counted(worker["cpus"], "CPU"), counted(worker["gpus"], "GPU"))
                 say(f"  {worker['host']}: {', '.join(amounts)}, {format_size(worker['mem'])}")
@@ -117,21 +117,21 @@ class _Trial:
     def _fail(self, fault: str) -> int:
         note(f"Queue {self._queue} failed the test. {fault}")
         with contextlib.suppress(PilotError):
-            lines = self._channel.call("allocation_logs", self._id)[1].splitlines()[-_LOG_LINES:]
+            lines = self._channel.api.allocation_logs(self._id)[1].splitlines()[-_LOG_LINES:]
             if any(line.strip() not in fault for line in lines):
                 note("\n  ".join([f"The end of `pq alloc logs {self._id}`:", *lines]))
         note("`pq alloc check` shows the batch command and the script.")
         return EXIT_FAILED
 
     def clean_up(self) -> None:
-        self._channel.close()  # it may have been interrupted in the middle of a call
+        self._channel.close()  # it may have been interrupted in the middle of an RPC
         with interrupts_held():
             if self._id:
-                self._channel.call("cancel_allocations", self._id)
+                self._channel.api.cancel_allocations(self._id)
             if self._job:
-                self._channel.call("cancel", [(self._job, None)])
+                self._channel.api.cancel([(self._job, None)])
                 with contextlib.suppress(PilotError):  # a probe that is still being ended stays
-                    self._channel.call("forget", [self._job])
+                    self._channel.api.forget([self._job])
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._output)
 

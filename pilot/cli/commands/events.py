@@ -16,9 +16,9 @@ from pilot.cli.render.terminal import with_iso_times
 def events(follow: bool) -> None:
     """Print what has happened, as a JSON object per line."""
     channel = connect()
-    call = outlasting(channel) if follow else channel.call
-    page = channel.call("events", 0, False)
+    server = outlasting(channel) if follow else channel.api
+    page = channel.api.events(0, False)
     while page["rows"] or follow:
         sys.stdout.writelines(json.dumps(with_iso_times(row)) + "\n" for row in page["rows"])
         sys.stdout.flush()
-        page = call("events", page["cursor"], follow)
+        page = server.events(page["cursor"], follow)

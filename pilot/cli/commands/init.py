@@ -60,7 +60,7 @@ def _put_to_use(folder: Folder, text: str) -> str:
         return f"pq still uses {loaded}. To change over: pq alloc load {folder.queue_file}"
     try:
         with Channel(folder) as channel:
-            channel.call("load_queues", text, folder.queue_file)
+            channel.api.load_queues(text, folder.queue_file)
     except ServerUnavailable:
         return "Look them over, then try one with `pq alloc test NAME`."
     return "The running server now uses them. After an edit, run `pq alloc load`."

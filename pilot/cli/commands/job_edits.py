@@ -14,7 +14,7 @@ from pilot.model.units import counted
 @click.argument("targets", metavar="JOB[.TASK]...", type=TARGET, nargs=-1, required=True)
 def cancel(targets: tuple[tuple[str, int | None], ...]) -> None:
     """Cancel jobs or single tasks."""
-    count = connect().call("cancel", targets)
+    count = connect().api.cancel(targets)
     note(f"Canceled {counted(count, 'task')}." if count else "Nothing was waiting or running.")
 
 
@@ -22,7 +22,7 @@ def cancel(targets: tuple[tuple[str, int | None], ...]) -> None:
 @click.argument("selector", metavar="JOB", type=JOB)
 def retry(selector: str) -> None:
     """Run a job's failed and canceled tasks again."""
-    count = connect().call("retry", selector)
+    count = connect().api.retry(selector)
     note(
         f"{counted(count, 'task')} will run again." if count else "No task failed or was canceled."
     )
@@ -40,7 +40,7 @@ def modify(selector: str, alloc: str | None, priority: int | None, time: float |
     if time == 0:
         raise Refused("--time must be longer than 0s.")
     allocs = None if alloc is None else tuple(filter(None, map(str.strip, alloc.split(","))))
-    count = connect().call("modify", selector, allocs, priority, time)
+    count = connect().api.modify(selector, allocs, priority, time)
     note(f"Changed {counted(count, 'task')}." if count else "No task was waiting.")
 
 
@@ -51,4 +51,4 @@ def forget(selectors: tuple[str, ...]) -> None:
 
     Their output files stay.
     """
-    note(f"Forgot {counted(connect().call('forget', selectors), 'job')}.")
+    note(f"Forgot {counted(connect().api.forget(selectors), 'job')}.")

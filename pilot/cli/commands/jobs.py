@@ -8,6 +8,7 @@ from pilot.cli.arguments import JOB, TARGET, state_option
 from pilot.cli.base import command, json_option
 from pilot.cli.connection import connect, each_job
 from pilot.cli.render.terminal import is_terminal, print_json_rows
+from pilot.protocol.rpc import list_jobs, list_tasks
 
 
 @command("pq jobs", "pq jobs 3-7 last", "pq jobs --state waiting,running --json")
@@ -19,7 +20,7 @@ def jobs(selectors: tuple[str, ...], states: tuple[str, ...], as_json: bool) -> 
 
     JOB is an id, a range such as 3-7, last or all.
     """
-    rows = connect().pages("jobs", selectors or ("all",), states)
+    rows = list_jobs(connect().api, selectors or ("all",), states)
     if as_json:
         print_json_rows(rows)
         return
@@ -39,7 +40,7 @@ def tasks(target: tuple[str, int | None], states: tuple[str, ...], as_json: bool
     selector, task = target
     channel = connect()
     chosen = each_job(channel, selector, task)
-    rows = (row for job in chosen for row in channel.pages("tasks", job, task, states))
+    rows = (row for job in chosen for row in list_tasks(channel.api, job, task, states))
     if as_json:
         print_json_rows(rows)
         return

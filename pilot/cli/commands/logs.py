@@ -24,13 +24,13 @@ def logs(target: tuple[str, int | None], stderr: bool, follow: bool, as_json: bo
         raise Refused("--json prints all at once, so it cannot --follow. Give one of them.")
     selector, task = target
     channel = connect()
-    call = outlasting(channel) if follow else channel.call
+    server = outlasting(channel) if follow else channel.api
     stream, texts = "stderr" if stderr else "stdout", []
     for job in each_job(channel, selector, task):
-        view = channel.call("output", job)
-        if view[stream] == DISCARD:
+        view = channel.api.output(job)
+        if (view["stderr"] if stderr else view["stdout"]) == DISCARD:
             note(f"Job {view['job']} has `--{stream} {DISCARD}`, so that output is not kept.")
-        chunks = read_output(call, view, task, stderr=stderr, follow=follow)
+        chunks = read_output(server, view, task, stderr=stderr, follow=follow)
         if as_json:
             text = b"".join(chunks).decode(errors="replace")
             texts.append({"job": view["job"], "task": task, "text": text})

@@ -21,7 +21,7 @@ from pilot.protocol.views import Report
 @json_option
 def report(page: str | None, as_json: bool) -> None:
     """Show paid, used and idle hours, queue by queue."""
-    view: Report = connect().call("report")
+    view = connect().api.report()
     if page is not None:
         from pilot.cli.render.report_page import report_page
 

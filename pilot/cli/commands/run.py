@@ -18,7 +18,8 @@ from pilot.cli.render.terminal import drop_output, is_terminal, note
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import FAILED, FINISHED
 from pilot.output.reader import Reader
-from pilot.protocol.views import OutputView, Progress, TaskView
+from pilot.protocol.rpc import Api, list_tasks
+from pilot.protocol.views import OutputView, Progress
 
 if TYPE_CHECKING:
     from pilot.client.channel import Channel
@@ -52,9 +53,9 @@ def run(words: tuple[str, ...], **values: Any) -> None:
 
 
 def _see_through(channel: "Channel", job: int) -> int:
-    call = outlasting(channel)
-    view = call("output", str(job))
-    streams = _Streams(channel.call, view)
+    patient = outlasting(channel)
+    view = patient.output(str(job))
+    streams = _Streams(channel.api, view)
     with ProgressDisplay(connect()) as follower:
         follower.watch.add([job])
         pause = _FIRST_PAUSE
@@ -65,23 +66,23 @@ def _see_through(channel: "Channel", job: int) -> int:
             pause = min(pause * 1.5, _LONGEST_PAUSE)
             if streams.at_line_start:
                 follower.draw()
-    streams.call = call
+    streams.use(patient)
     streams.copy(lambda: None)
-    return _exit_code(call, view, follower.jobs[job])
+    return _exit_code(patient, view, follower.jobs[job])
 
 
 class _Streams:
     """Copies a job's output to ours."""
 
-    def __init__(self, call: Callable[..., Any], view: OutputView) -> None:
-        self.call = call
+    def __init__(self, server: Api, view: OutputView) -> None:
         self.at_line_start = True  # or else a progress bar would overwrite the line
-        self._readers = {sys.stdout: Reader(self._call, view)}
+        self._readers = {sys.stdout: Reader(server, view)}
         if view["stderr"] is None or view["stderr"] != view["stdout"]:
-            self._readers[sys.stderr] = Reader(self._call, view, stderr=True)
+            self._readers[sys.stderr] = Reader(server, view, stderr=True)
 
-    def _call(self, *arguments: object) -> Any:
-        return self.call(*arguments)
+    def use(self, server: Api) -> None:
+        for reader in self._readers.values():
+            reader.server = server
 
     def copy(self, make_room: Callable[[], None]) -> bool:
         """Whether there was anything new."""
@@ -106,13 +107,13 @@ class _Streams:
         return stream in self._readers
 
 
-def _exit_code(call: Callable[..., Any], view: OutputView, job: Progress) -> int:
+def _exit_code(server: Api, view: OutputView, job: Progress) -> int:
     if job.state == FINISHED:
         return 0
     if view["array"] or job.state != FAILED:
         report_failures([job])
         return EXIT_FAILED
-    task: TaskView = call("tasks", str(job.job), None, (), 0)["rows"][0]
+    task = next(list_tasks(server, str(job.job)))
     if task["reason"] != "exit" or task["signal"]:
         cause = signal_name(task["signal"]) if task["reason"] == "exit" and task["signal"] else None
         said = task["message"]
@@ -122,9 +123,9 @@ def _exit_code(call: Callable[..., Any], view: OutputView, job: Progress) -> int
 
 
 def _cancel(channel: "Channel", job: int) -> None:
-    channel.close()  # it may have been interrupted in the middle of a call
+    channel.close()  # it may have been interrupted in the middle of an RPC
     try:
-        channel.call("cancel", [(str(job), None)])
+        channel.api.cancel([(str(job), None)])
     except ServerUnavailable as error:
         note(f"Job {job} is not canceled. {error} Then run `pq cancel {job}`.")
     else:

@@ -76,7 +76,7 @@ def stop(force: bool) -> None:
     """
     channel = connect()
     server = channel.connect()
-    channel.call("stop", force)
+    channel.api.stop(force)
     _await_exit(channel, server)
     note("Stopped the server.")
 
@@ -89,7 +89,7 @@ def restart() -> None:
     options = _same_address(channel.folder, server)
     _check_queue_file(channel.folder)
     with restarting(channel.folder):
-        channel.call("leave")
+        channel.api.leave()
         _await_exit(channel, server)
         start_server(channel.folder, options)
     note(f"Restarted the server {_place(channel.connect())}.")

@@ -17,7 +17,7 @@ _PROMPT_LINES = 2
 @json_option
 def status(as_json: bool) -> None:
     """Show jobs, workers and queues on one screen."""
-    view = connect().call("status")
+    view = connect().api.status()
     if as_json:
         print_json(with_iso_times(view))
     else:

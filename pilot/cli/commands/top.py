@@ -35,7 +35,7 @@ def top() -> None:
     Without a terminal, it prints the screen once.
     """
     channel = connect()
-    view = channel.call("status")
+    view = channel.api.status()
     if not is_terminal(sys.stdout):
         print_overview(view)
         return
@@ -52,7 +52,7 @@ def _keep_fresh(channel: "Channel", view: Status) -> None:
         if _user_quits():
             return
         try:
-            view, footer = channel.call("status"), hint
+            view, footer = channel.api.status(), hint
         except ServerUnavailable as error:
             footer = Styled(printable(f"Out of date. {error}"), RED)
 

@@ -16,7 +16,7 @@ def why(target: tuple[str, int | None], as_json: bool) -> None:
     """Say why a job waits or failed, and what would change that."""
     selector, task = target
     channel = connect()
-    answers = (channel.call("why", job, task) for job in each_job(channel, selector, task))
+    answers = (channel.api.why(job, task) for job in each_job(channel, selector, task))
     if as_json:
         print_json(list(answers) if names_several(selector) else next(answers))
         return

@@ -24,7 +24,7 @@ _HEADERS = (
 @json_option
 def list_workers(everything: bool, as_json: bool) -> None:
     """List workers, with what is in use of what they offer."""
-    workers = connect().call("workers", everything)
+    workers = connect().api.workers(everything)
     if as_json:
         print_json_rows(workers)
     else:
@@ -58,4 +58,4 @@ def stop(words: tuple[str, ...]) -> None:
         if not re.fullmatch(r"\d{1,18}|all", word, re.ASCII):
             raise Refused(f"'{word}' is not a worker. Give an id from `pq worker list`, or all.")
     ids = None if "all" in words else tuple(map(int, words))
-    note(f"Stopping {counted(connect().call('stop_workers', ids), 'worker')}.")
+    note(f"Stopping {counted(connect().api.stop_workers(ids), 'worker')}.")

@@ -1,48 +1,64 @@
-"""Answers the calls that `pilot.protocol.views` describes. Annotations check their arguments."""
+"""Answers the RPCs that `pilot.protocol.rpc.Api` describes."""
 
+import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from autoalloc.backends.base import Order
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import JobSpec, Template
 from pilot.model.units import counted
+from pilot.protocol import views
+from pilot.protocol.rpc import Api
 from pilot.protocol.schema import Malformed, Reader, reader
-from pilot.protocol.views import ServerInfo
 from pilot.server.api import admin
 from pilot.server.api.subscriptions import Subscriptions
 from pilot.server.api.views import jobs, status, supply, why
 from pilot.server.state import State
 
-Texts = tuple[str, ...]
-Ids = tuple[int, ...]
+F = TypeVar("F", bound=Callable[..., Any])
 
-LATER = object()  # as a call's value: it is answered some other way
+_OLDER = "It is older than this pq: run `pq server restart`."
+
+
+class Rpc(NamedTuple):
+    """One request of a client's, as it arrived."""
+
+    peer: bytes
+    id: int
+    method: str
+    arguments: tuple[Any, ...]
+
+    @property
+    def writes(self) -> bool:
+        return self.method in _WRITING
 
 
 class FetchLogs(NamedTuple):
     """An effect: reply with the allocation's id and its logs."""
 
-    peer: bytes
-    call: int
+    rpc: Rpc
     order: Order
 
 
 class Relay(NamedTuple):
-    """An effect: reply with what `pilot.output.relay.receive` makes of this, in order."""
+    """An effect: reply with what `pilot.output.relay.receive` makes of these, in order."""
 
-    peer: bytes
-    call: int
-    value: Any
+    rpc: Rpc
+    operations: Any
+
+
+class AnsweredLater(Exception):
+    """The RPC has been handed to an effect or a subscription, which will send the reply."""
 
 
 class Server(Protocol):
-    """What calls need of the machine."""
+    """What the handlers need of the machine."""
 
     state: State
     subscriptions: Subscriptions
-    info: ServerInfo
+    info: views.ServerInfo
     trouble: str | None
     client_effects: list[FetchLogs | Relay]
 
@@ -53,101 +69,100 @@ class Server(Protocol):
     def leave(self) -> None: ...
 
 
-class Method(NamedTuple):
-    function: Callable[..., Any]
-    readers: list[Reader]
-    writes: bool
+def answer(server: Server, rpc: Rpc, now: float) -> object:
+    """Checks the arguments, and carries the RPC out. A `Refused` comes before any change."""
+    if rpc.method not in METHODS:
+        raise Refused(f"The server does not know the request '{rpc.method}'. {_OLDER}")
+    if rpc.writes and server.trouble:
+        raise ServerUnavailable(server.trouble)
+    readers, fewest = METHODS[rpc.method]
+    if len(rpc.arguments) > len(readers):  # ignoring one would drop what the user asked for
+        raise Refused(f"The server does not know all the options of '{rpc.method}'. {_OLDER}")
+    try:
+        if len(rpc.arguments) < fewest:
+            raise Malformed("an argument is missing")
+        values = [read(each) for read, each in zip(readers, rpc.arguments, strict=False)]
+    except Malformed as error:
+        raise Refused(f"The request '{rpc.method}' is malformed: {error}.") from None
+    handlers: Api = Handlers(server, rpc, now)  # mypy checks here that the two agree
+    return getattr(handlers, rpc.method)(*values)
 
 
-METHODS: dict[str, Method] = {}
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _reads(function: F, writes: bool = False) -> F:
-    hints = typing.get_type_hints(function)
+def _signature(method: Callable[..., Any]) -> tuple[list[Reader], int]:
+    """A reader for each argument, and how many arguments must be given."""
+    hints = typing.get_type_hints(method)
     readers = [reader(hint) for name, hint in hints.items() if name != "return"]
-    METHODS[function.__name__] = Method(function, readers, writes)
-    return function
+    return readers, len(readers) - len(method.__defaults__ or ())
 
 
-def _writes(function: F) -> F:
-    return _reads(function, writes=True)
+METHODS = {
+    name: _signature(method)
+    for name, method in inspect.getmembers(Api, inspect.isfunction)
+    if not name.startswith("_")
+}
+_WRITING: set[str] = set()
+
+
+def _writes(method: F) -> F:
+    """Marks a method that changes the store, and so is refused while that cannot be written."""
+    _WRITING.add(method.__name__)
+    return method
 
 
 class Handlers:
-    """One call. A `Refused` comes before any change."""
+    """The methods of `Api`, for one RPC."""
 
-    def __init__(self, server: Server, peer: bytes, call: int, now: float) -> None:
+    def __init__(self, server: Server, rpc: Rpc, now: float) -> None:
         self._server, self._state = server, server.state
-        self._peer, self._id, self._now = peer, call, now
+        self._rpc, self._now = rpc, now
 
-    def answer(self, name: str, arguments: tuple[Any, ...]) -> object:
-        method = METHODS.get(name)
-        if method is None:
-            raise Refused(
-                f"This server has no call '{name}'. After an upgrade, `pq server restart`."
-            )
-        if method.writes and self._server.trouble:
-            raise ServerUnavailable(self._server.trouble)
-        try:
-            values = [read(each) for read, each in zip(method.readers, arguments, strict=True)]
-        except (Malformed, ValueError) as error:
-            raise Refused(f"The call '{name}' is malformed: {error}.") from None
-        return method.function(self, *values)
-
-    @_reads
-    def ping(self) -> ServerInfo:
-        return {**self._server.info, "dropped": self._peer in self._server.subscriptions.dropped}
+    def ping(self) -> views.ServerInfo:
+        return {
+            **self._server.info,
+            "dropped": self._rpc.peer in self._server.subscriptions.dropped,
+        }
 
     @_writes
     def submit(
-        self, nonce: str, templates: tuple[Template, ...], specs: tuple[JobSpec, ...]
-    ) -> object:
+        self, nonce: str, templates: Sequence[Template], specs: Sequence[JobSpec]
+    ) -> views.Submitted:
         self._refuse_if_stopping()
         return self._state.submissions.submit(nonce, templates, specs, self._now)
 
     @_writes
-    def extend(self, job: int, first: int, calls: tuple[bytes, ...]) -> None:
+    def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
         self._state.submissions.extend(job, first, calls)
 
-    @_reads
-    def watch(self, selectors: Texts) -> object:
+    def watch(self, selectors: Sequence[str]) -> list[views.Progress]:
         found = list(self._state.lookup.select(selectors))
-        self._server.subscriptions.watch(self._peer, found)
+        self._server.subscriptions.watch(self._rpc.peer, found)
         return [jobs.progress(self._state, job, self._now) for job in found]
 
-    @_reads
-    def watch_calls(self, job: int, tasks: Ids) -> object:
+    def watch_calls(self, job: int, tasks: Sequence[int]) -> list[views.CallResult]:
         found = self._state.lookup.one(str(job))
-        self._server.subscriptions.watch_calls(self._peer, job)
+        self._server.subscriptions.watch_calls(self._rpc.peer, job)
         return jobs.call_results(self._state, found, tasks)
 
-    @_reads
-    def unwatch_calls(self, job: int) -> None:
-        self._server.subscriptions.unwatch_calls(self._peer, job)
-
-    @_reads
-    def jobs(self, selectors: Texts, states: Texts, cursor: int) -> object:
+    def jobs(self, selectors: Sequence[str], states: Sequence[str], cursor: int) -> views.JobPage:
         return jobs.jobs_page(self._state, selectors, states, cursor, self._now)
 
-    @_reads
-    def tasks(self, selector: str, task: int | None, states: Texts, cursor: int) -> object:
+    def tasks(
+        self, selector: str, task: int | None, states: Sequence[str], cursor: int
+    ) -> views.TaskPage:
         return jobs.tasks_page(self._state, self._state.lookup.one(selector), task, states, cursor)
 
-    @_reads
-    def output(self, selector: str) -> object:
+    def output(self, selector: str) -> views.OutputView:
         return jobs.output_view(self._state, self._state.lookup.one(selector))
 
-    @_reads
-    def why(self, selector: str, task: int | None) -> object:
+    def why(self, selector: str, task: int | None) -> views.Explanation:
         return why.why(self._state, self._state.lookup.one(selector), task, self._now)
 
     @_writes
-    def cancel(self, targets: tuple[tuple[str, int | None], ...]) -> int:
+    def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:
         return self._state.job_edits.cancel(targets, self._now)
 
     @_writes
-    def withdraw(self, job: int, tasks: Ids) -> object:
+    def withdraw(self, job: int, tasks: Sequence[int]) -> list[int]:
         return self._state.job_edits.withdraw(job, tasks, self._now)
 
     @_writes
@@ -156,53 +171,45 @@ class Handlers:
 
     @_writes
     def modify(
-        self, selector: str, allocs: Texts | None, priority: int | None, time: float | None
+        self, selector: str, allocs: Sequence[str] | None, priority: int | None, time: float | None
     ) -> int:
         return self._state.job_edits.modify(selector, allocs, priority, time, self._now)
 
     @_writes
-    def forget(self, selectors: Texts) -> int:
+    def forget(self, selectors: Sequence[str]) -> int:
         return self._state.job_edits.forget(selectors, self._now)
 
-    @_reads
-    def status(self) -> object:
-        view = status.status(self._state, self._server.info, self._server.trouble, self._now)
-        shown = {key: self._server.info.get(key) for key in ("host", "pid", "version", "port")}
-        return {**view, "server": shown | {"started": self._server.info["started"]}}
+    def status(self) -> views.Status:
+        return status.status(self._state, self._server.info, self._server.trouble, self._now)
 
-    @_reads
-    def report(self) -> object:
+    def report(self) -> views.Report:
         return supply.report(self._state, self._now)
 
-    @_reads
-    def events(self, cursor: int, wait: bool) -> object:
+    def events(self, cursor: int, wait: bool) -> views.EventPage:
         events = self._state.events
         cursor = events.last if cursor < 0 else min(cursor, events.last)
         if wait and cursor == events.last:
-            self._server.subscriptions.poll_events(self._peer, self._id, cursor, self._now)
-            return LATER
+            self._server.subscriptions.poll_events(self._rpc.peer, self._rpc.id, cursor, self._now)
+            raise AnsweredLater
         rows, cursor = events.after(cursor)
         return {"rows": rows, "cursor": cursor}
 
-    @_reads
-    def workers(self, everything: bool) -> object:
+    def workers(self, everything: bool) -> list[views.WorkerView]:
         return supply.worker_views(self._state, everything, self._now)
 
     @_writes
-    def stop_workers(self, ids: Ids | None) -> int:
+    def stop_workers(self, ids: Sequence[int] | None) -> int:
         return admin.stop_workers(self._state, ids)
 
-    @_reads
-    def queues(self, everything: bool) -> object:
+    def queues(self, everything: bool) -> list[views.QueueView]:
         chosen = supply.every_allocation if everything else supply.recent_allocations
         return supply.queue_views(self._state, chosen(self._state), self._now)
 
-    @_reads
-    def recipes(self) -> object:
+    def recipes(self) -> list[views.Recipe]:
         return supply.recipes(self._state)
 
     @_writes
-    def load_queues(self, text: str, path: str | None) -> object:
+    def load_queues(self, text: str, path: str | None) -> list[str]:
         self._server.load_queues(text, path, self._now)
         return list(self._state.supply.queues)
 
@@ -215,31 +222,26 @@ class Handlers:
         admin.resume_queue(self._state, name)
 
     @_writes
-    def test_queue(self, name: str) -> object:
+    def test_queue(self, name: str) -> views.AllocationView:
         self._refuse_if_stopping()
         return supply.allocation_view(admin.test_queue(self._state, name, self._now))
 
     @_writes
-    def cancel_allocations(self, target: str) -> object:
+    def cancel_allocations(self, target: str) -> list[str]:
         return admin.cancel_allocations(self._state, target, self._now)
 
-    @_reads
-    def allocation_logs(self, target: str) -> object:
+    def allocation_logs(self, target: str) -> tuple[str, str]:
         found = admin.allocations_named(self._state, target)
         if not found:
             raise Refused(f"Queue {target} has bought no allocation yet. See `pq alloc list`.")
         started = [each for each in found if each.started is not None or not each.is_live]
-        self._server.client_effects.append(
-            FetchLogs(self._peer, self._id, (started or found)[-1].order)
-        )
-        return LATER
+        self._server.client_effects.append(FetchLogs(self._rpc, (started or found)[-1].order))
+        raise AnsweredLater
 
-    @_reads
-    def relay_output(self, value: Any) -> object:
-        self._server.client_effects.append(Relay(self._peer, self._id, value))
-        return LATER
+    def relay_output(self, operations: Any) -> Any:
+        self._server.client_effects.append(Relay(self._rpc, operations))
+        raise AnsweredLater
 
-    @_reads
     def stop(self, force: bool) -> None:
         running = self._state.lifecycle.running_tasks
         if running and not force and not self._server.is_stopping:
@@ -249,7 +251,6 @@ class Handlers:
             )
         self._server.stop(self._now)
 
-    @_reads
     def leave(self) -> None:
         self._refuse_if_stopping()
         self._server.leave()

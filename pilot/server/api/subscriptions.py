@@ -10,7 +10,8 @@ from typing import NamedTuple
 from pilot.model import limits
 from pilot.model.matching import Request
 from pilot.protocol import wire
-from pilot.protocol.views import PROGRESS, RESULTS, CallResult, Progress
+from pilot.protocol.rpc import PROGRESS, RESULTS
+from pilot.protocol.views import CallResult, Progress
 from pilot.server.api.views.jobs import progress
 from pilot.server.entities.job import Job
 from pilot.server.state import State
@@ -25,7 +26,7 @@ Sent = tuple[bytes, bytes]  # a route and a frame
 
 class _Poll(NamedTuple):
     peer: bytes
-    call: int
+    rpc: int
     cursor: int
     deadline: float
 
@@ -50,12 +51,8 @@ class Subscriptions:
     def watch_calls(self, peer: bytes, job: int) -> None:
         self._callers[job] = self._with(self._callers.get(job, ()), peer)
 
-    def unwatch_calls(self, peer: bytes, job: int) -> None:
-        if others := tuple(each for each in self._callers.pop(job, ()) if each != peer):
-            self._callers[job] = others
-
-    def poll_events(self, peer: bytes, call: int, cursor: int, now: float) -> None:
-        self._polls.append(_Poll(peer, call, cursor, now + _LONGEST_POLL))
+    def poll_events(self, peer: bytes, rpc: int, cursor: int, now: float) -> None:
+        self._polls.append(_Poll(peer, rpc, cursor, now + _LONGEST_POLL))
 
     def drop(self, peer: bytes) -> None:
         """It gets no more pushes. If it lives, the answer to its next ping tells it so."""
@@ -131,7 +128,7 @@ class Subscriptions:
                 rows, cursor = state.events.after(poll.cursor)
                 yield (
                     poll.peer,
-                    wire.encode(wire.REPLY, poll.call, {"rows": rows, "cursor": cursor}),
+                    wire.encode(wire.REPLY, poll.rpc, {"rows": rows, "cursor": cursor}),
                 )
             else:
                 self._polls.append(poll)

@@ -1,9 +1,16 @@
 """What is free now on one node. Whether a request could ever fit is `mismatches`' question."""
 
+from typing import NamedTuple
+
 from pilot.model.matching import Offer, Request
 from pilot.model.units import PARTS
 
-Share = tuple[int, tuple[int, ...]]  # CPUs, and the places of GPUs in the worker's list
+
+class Share(NamedTuple):
+    """What one slot has of a node's CPUs and GPUs."""
+
+    cpus: int
+    gpus: tuple[int, ...]  # places in the worker's list
 
 
 class Capacity:
@@ -42,15 +49,16 @@ class Capacity:
 
     def take(self, request: Request) -> Share:
         """The request must fit."""
-        share = self.total_cpus if request.all_cpus else request.cpus, self._choose_gpus(request)
+        cpus = self.total_cpus if request.all_cpus else request.cpus
+        share = Share(cpus, self._choose_gpus(request))
         self.adjust(request, share, -1)
         return share
 
     def adjust(self, request: Request, share: Share, sign: int) -> None:
         """Give a share back (1), or take exactly this one (-1)."""
-        self.cpus += sign * share[0]
+        self.cpus += sign * share.cpus
         self.mem += sign * request.mem
-        for place in share[1]:
+        for place in share.gpus:
             self.gpus[place] += sign * parts_of_each_gpu(request)
         for name, amount in request.resources:
             self.resources[name] += sign * amount

@@ -1,11 +1,11 @@
 """Jobs and tasks in memory. An array is a cursor and counts; only tasks given out are objects."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING, Template
 from pilot.model.ranges import TaskIds
-from pilot.server.store.records import JobRecord, ProgressRecord
+from pilot.server.store.records import JobRecord, ProgressRecord, TaskRecord
 
 if TYPE_CHECKING:
     from pilot.server.entities.run import Run
@@ -104,12 +104,19 @@ class Job:
             self.skipped.remove(self.cursor)
             self.cursor += 1
 
-    def progress(self) -> tuple[Any, ...]:
-        """The fields of a `ProgressRecord`."""
-        return (
-            *(self.count, self.cursor, tuple(self.skipped), self.rest_canceled),
-            *(self.finished, self.failed, self.canceled, self.fail_reason, self.cancel_reason),
-            *(self.started, self.ended),
+    def progress(self) -> ProgressRecord:
+        return ProgressRecord(
+            count=self.count,
+            cursor=self.cursor,
+            skipped=tuple(self.skipped),
+            rest_canceled=self.rest_canceled,
+            finished=self.finished,
+            failed=self.failed,
+            canceled=self.canceled,
+            fail_reason=self.fail_reason,
+            cancel_reason=self.cancel_reason,
+            started=self.started,
+            ended=self.ended,
         )
 
     def restore(self, progress: ProgressRecord) -> None:
@@ -139,6 +146,24 @@ class Task:
         self.may_linger = False  # an earlier attempt's end was never seen
         self.run: Run | None = None
         self.task_class: TaskClass | None = None  # while it waits to be given out again
+
+    def record(self) -> TaskRecord:
+        return TaskRecord(
+            attempt=self.attempt,
+            failures=self.failures,
+            restarts=self.restarts,
+            avoid=self.avoid,
+            min_time=self.min_time,
+            note=self.note,
+            run=self.run.record() if self.run else None,
+        )
+
+    def restore(self, record: TaskRecord) -> None:
+        """All but its run, which needs the workers."""
+        self.attempt, self.failures = record.attempt, record.failures
+        self.restarts, self.avoid = record.restarts, record.avoid
+        self.min_time, self.note = record.min_time, record.note
+        self.may_linger = True
 
     @property
     def is_running(self) -> bool:

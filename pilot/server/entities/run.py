@@ -1,13 +1,14 @@
 """Runs, and the slots on which they execute. `pilot.protocol.messages` defines both words."""
 
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pilot.model.units import PARTS
 from pilot.protocol.messages import Ended
 from pilot.server.entities.capacity import Share, parts_of_each_gpu
 from pilot.server.entities.job import Task
 from pilot.server.entities.worker import Worker
+from pilot.server.store.records import NodeReport, RunRecord, SlotRecord
 
 if TYPE_CHECKING:
     from pilot.server.entities.task_class import TaskClass
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class Slot:
     __slots__ = (
         *("gpu_ids", "gpus", "id", "is_guest", "node_share", "runs", "share", "task_class"),
-        "worker",
+        *("record", "worker"),
     )
 
     def __init__(
@@ -28,13 +29,16 @@ class Slot:
         self.share = share
         self.is_guest = is_guest
         self.runs: deque[Run] = deque()  # the first is running
+        self.record = SlotRecord(
+            id=slot, worker=worker.id, cpus=share.cpus, gpus=share.gpus, is_guest=is_guest
+        )
         profile = worker.profile
-        self.node_share = share[0] / profile.cpus
+        self.node_share = share.cpus / profile.cpus
         self.gpus = 0.0
         self.gpu_ids: tuple[str, ...] = ()
-        if share[1]:
-            self.gpu_ids = tuple(profile.gpus[place] for place in share[1])
-            self.gpus = len(share[1]) * parts_of_each_gpu(task_class.request) / PARTS
+        if share.gpus:
+            self.gpu_ids = tuple(profile.gpus[place] for place in share.gpus)
+            self.gpus = len(share.gpus) * parts_of_each_gpu(task_class.request) / PARTS
             self.node_share = max(self.node_share, self.gpus / len(profile.gpus))
 
 
@@ -64,10 +68,13 @@ class Run:
         worker, ended = report
         return worker == self.slots[0].worker.id or not succeeded(ended)
 
-    def record(self) -> tuple[Any, ...]:
-        """The fields of a `RunRecord`."""
-        slots = [(slot.id, slot.worker.id, *slot.share, slot.is_guest) for slot in self.slots]
-        return self.id, self.assigned, slots, tuple(self.reports.items())
+    def record(self) -> RunRecord:
+        return RunRecord(
+            id=self.id,
+            assigned=self.assigned,
+            slots=tuple([slot.record for slot in self.slots]),
+            reports=tuple(map(NodeReport._make, self.reports.items())) if self.reports else (),
+        )
 
 
 def succeeded(ended: Ended) -> bool:

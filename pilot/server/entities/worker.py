@@ -98,9 +98,15 @@ class Worker:
     def record(self, state: str | None = None, reason: str | None = None) -> WorkerRecord:
         allocation = self.group.allocation
         return WorkerRecord(
-            *(self.profile, self.session, self.joined, self.deadline),
-            allocation.order.id if allocation else None,
-            *(self.stop_reason, self.set_aside, state, reason),
+            profile=self.profile,
+            session=self.session,
+            joined=self.joined,
+            deadline=self.deadline,
+            allocation=allocation.order.id if allocation else None,
+            stop_reason=self.stop_reason,
+            set_aside=self.set_aside,
+            state=state,
+            reason=reason,
         )
 
     def review(self) -> None:
@@ -123,12 +129,12 @@ class Worker:
 
 def traits_of(profile: Profile, allocation: Allocation | None) -> Traits:
     offer = Offer(
-        profile.cpus,
-        len(profile.gpus),
-        profile.mem,
-        profile.resources,
-        tuple(sorted(profile.tags)),
-        allocation.order.nodes if allocation else _ANY_NUMBER,
+        cpus=profile.cpus,
+        gpus=len(profile.gpus),
+        mem=profile.mem,
+        resources=profile.resources,
+        tags=tuple(sorted(profile.tags)),
+        nodes=allocation.order.nodes if allocation else _ANY_NUMBER,
     )
     if allocation is None:
         return Traits(offer, tuple(sorted(profile.allocs)), profile.backfill, None, 0)

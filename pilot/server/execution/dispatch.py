@@ -13,7 +13,7 @@ from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.lifecycle import Lifecycle, queue_name
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
-from pilot.server.store.event_log import EventLog
+from pilot.server.store.event_log import EventLog, TaskStarted
 
 _WORTH_SAVING = 10.0  # seconds of use; less is saved with the next change to its allocation
 _MOST_DEFINED = 256  # templates that a worker keeps
@@ -94,22 +94,22 @@ class RunDispatcher:
             nodes = tuple(map(_node, run.slots))
         array = (job.id_at(0), job.id_at(job.count - 1), job.count) if job.is_array else None
         message = m.Run(
-            run.id,
-            slot.id,
-            template.id,
-            job.id,
-            task.id,
-            run.attempt,
-            job.record.name,
-            job.record.command,
-            self._lookup.entry(task),
-            array,
-            queue_name(run),
-            slot.share[0],
-            slot.gpu_ids,
-            nodes,
-            rank,
-            task.may_linger,
+            id=run.id,
+            slot=slot.id,
+            template=template.id,
+            job=job.id,
+            task=task.id,
+            attempt=run.attempt,
+            name=job.record.name,
+            command=job.record.command,
+            entry=self._lookup.entry(task),
+            array=array,
+            alloc=queue_name(run),
+            cpus=slot.share.cpus,
+            gpus=slot.gpu_ids,
+            nodes=nodes,
+            node_rank=rank,
+            overlap=task.may_linger,
         )
         self._registry.send(worker, message)
 
@@ -159,7 +159,10 @@ class RunDispatcher:
         self._lifecycle.start(run, now)
         if not run.is_void:
             task, worker = run.task, run.slots[0].worker
-            self._events.add((now, "task_started", task.job.id, task.id, run.attempt, worker.id))
+            self._events.add(
+                now,
+                TaskStarted(job=task.job.id, task=task.id, attempt=run.attempt, worker=worker.id),
+            )
 
     def _send_kills(self, run: Run) -> None:
         for slot in run.slots:
@@ -217,5 +220,9 @@ class RunDispatcher:
 def _node(slot: Slot) -> m.Node:
     worker = slot.worker
     return m.Node(
-        worker.id, worker.profile.host, worker.profile.contact, slot.share[0], slot.gpu_ids
+        worker=worker.id,
+        host=worker.profile.host,
+        contact=worker.profile.contact,
+        cpus=slot.share.cpus,
+        gpus=slot.gpu_ids,
     )

@@ -9,7 +9,7 @@ from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.submission import Submissions, check_template
-from pilot.server.store.event_log import EventLog
+from pilot.server.store.event_log import EventLog, JobForgotten, JobModified, JobRetried
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.writer import StoreWriter
 
@@ -72,7 +72,7 @@ class JobEdits:
     def modify(
         self,
         selector: str,
-        allocs: tuple[str, ...] | None,
+        allocs: Sequence[str] | None,
         priority: int | None,
         time: float | None,
         now: float,
@@ -83,7 +83,7 @@ class JobEdits:
                 continue
             old = job.template.value
             request = old.request._replace(
-                allocs=old.request.allocs if allocs is None else allocs,
+                allocs=old.request.allocs if allocs is None else tuple(allocs),
                 time=old.request.time if time is None else time,
             )
             new = old._replace(
@@ -105,7 +105,7 @@ class JobEdits:
             if not job.blockers:
                 self._lifecycle.enqueue(job)
             self._lifecycle.changed[job.id] = job
-            self._events.add((now, "job_modified", job.id))
+            self._events.add(now, JobModified(job.id))
         return sum(job.waiting for job, _ in changes)
 
     def forget(self, selectors: Sequence[str], now: float) -> int:
@@ -126,7 +126,7 @@ class JobEdits:
             counts = {FINISHED: job.finished, FAILED: job.failed, CANCELED: job.canceled}
             for state, count in (counts | {"all": job.count}).items():
                 self._lifecycle.count_tasks(state, -count)
-            self._events.add((now, "job_forgotten", job.id))
+            self._events.add(now, JobForgotten(job.id))
         self._writer.drop_jobs(ids, keys)
         self._lifecycle.drop_recent(set(ids))
         return len(ids)
@@ -166,7 +166,7 @@ class JobEdits:
         job.fail_reason = job.cancel_reason = job.rest_canceled = None
         job.skipped = frozenset()
         lifecycle.changed[job.id] = job
-        self._events.add((now, "job_retried", job.id))
+        self._events.add(now, JobRetried(job.id))
         if has_ended:
             lifecycle.open(job, now)
         elif not job.blockers:

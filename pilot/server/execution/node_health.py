@@ -11,7 +11,7 @@ from pilot.server.entities.job import Job
 from pilot.server.entities.run import Run
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.worker_registry import WorkerRegistry
-from pilot.server.store.event_log import EventLog
+from pilot.server.store.event_log import EventLog, WorkerSetAside
 
 _SHORTEST_STREAK = 5
 _BY_CHANCE = 0.005
@@ -80,6 +80,8 @@ class NodeHealth:
         self._registry.review(worker)
         self._registry.save(worker)
         host = worker.profile.host
-        self._events.add((self._now, "worker_set_aside", worker.id, host, worker.set_aside))
+        self._events.add(
+            self._now, WorkerSetAside(worker=worker.id, host=host, reason=worker.set_aside)
+        )
         if worker.group.allocation:
             self._allocator.exclude(worker.group.allocation, host)

@@ -7,7 +7,7 @@ from pilot.server.entities.run import Run, succeeded
 from pilot.server.execution.node_health import NodeHealth
 from pilot.server.jobs.lifecycle import Lifecycle, batch_id, queue_name
 from pilot.server.queueing.routing import NEARLY_ALL
-from pilot.server.store.event_log import EventLog
+from pilot.server.store.event_log import EventLog, TaskRequeued
 from pilot.server.store.records import Outcome
 
 _FAILURES = (m.EXIT, m.LAUNCH, m.TIMEOUT, m.MEMORY)
@@ -95,7 +95,9 @@ class Outcomes:
         task = run.task
         task.note = f"attempt {run.attempt} {what}"
         task.may_linger |= any(slot.worker.is_gone for slot in run.slots)
-        self._events.add((now, "task_requeued", task.job.id, task.id, run.attempt, reason))
+        self._events.add(
+            now, TaskRequeued(job=task.job.id, task=task.id, attempt=run.attempt, reason=reason)
+        )
         self._lifecycle.requeue(task)
 
 
@@ -128,18 +130,18 @@ def _had_it_all(run: Run, ended: m.Ended, whole: float | None) -> bool:
 def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: float) -> Outcome:
     end = min(max(now - ended.age, run.assigned + ended.duration), now)
     return Outcome(
-        state,
-        reason,
-        ended.exit_code,
-        ended.signal,
-        run.attempt,
-        queue_name(run),
-        batch_id(run),
-        tuple([slot.worker.profile.host for slot in run.slots]),
-        end - ended.duration,
-        end,
-        ended.cpu_time,
-        ended.peak_mem,
-        ended.message,
-        ended.stderr_tail,
+        state=state,
+        reason=reason,
+        exit_code=ended.exit_code,
+        signal=ended.signal,
+        attempt=run.attempt,
+        alloc=queue_name(run),
+        batch_id=batch_id(run),
+        nodes=tuple([slot.worker.profile.host for slot in run.slots]),
+        started=end - ended.duration,
+        ended=end,
+        cpu_time=ended.cpu_time,
+        peak_mem=ended.peak_mem,
+        message=ended.message,
+        stderr_tail=ended.stderr_tail,
     )

@@ -10,7 +10,7 @@ from pilot.protocol.schema import Malformed
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.worker_registry import WorkerRegistry
-from pilot.server.store.event_log import EventLog
+from pilot.server.store.event_log import EventLog, WorkerGone, WorkerJoined
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import WorkerRecord
 
@@ -180,7 +180,7 @@ class Sessions:
             worker_id, record = known[0], known[1]._replace(state=None, reason=None)
         else:
             worker_id = self._last_worker = self._last_worker + 1
-            record = WorkerRecord(profile, 0, now, None, None, None, None)
+            record = WorkerRecord(profile, session=0, joined=now)
             if allocation and profile.host in allocation.order.excluded:  # PBS cannot avoid one
                 record = record._replace(set_aside="tasks kept failing on this node")
         worker = self._registry.add(worker_id, record, allocation)
@@ -188,7 +188,7 @@ class Sessions:
             self._allocator.worker_joined(allocation, profile.cpus, profile.mem, now)
         self.has_joined = True
         where = allocation.order.id if allocation else None
-        self._events.add((now, "worker_joined", worker_id, profile.host, where))
+        self._events.add(now, WorkerJoined(worker=worker_id, host=profile.host, allocation=where))
         return worker
 
     def _welcome(self, worker: Worker) -> None:
@@ -220,7 +220,9 @@ class Sessions:
         self._registry.remove(worker, state, reason)
         if worker.peer is not None:
             self._by_peer.pop(worker.peer, None)
-        self._events.add((now, "worker_gone", worker.id, worker.profile.host, state, reason))
+        self._events.add(
+            now, WorkerGone(worker=worker.id, host=worker.profile.host, state=state, reason=reason)
+        )
         at_walltime = worker.deadline is not None and worker.heard > worker.deadline - min(
             _NEAR_WALLTIME, (worker.deadline - worker.joined) / 10
         )

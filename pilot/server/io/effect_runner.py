@@ -105,7 +105,7 @@ class EffectRunner:
                 return await backend.discard(effect.order)
             case FetchLogs():
                 logs = await backend.logs(effect.order)
-                return wire.encode(wire.REPLY, effect.call, (effect.order.id, logs))
+                return wire.encode(wire.REPLY, effect.rpc.id, (effect.order.id, logs))
 
     def _on_our_clock(self, entry: Listed) -> Listed:
         jump = round(self._clock.now() - time.time())
@@ -123,14 +123,14 @@ def _failure(effect: effects.Effect | FetchLogs, message: str) -> Any:
             return False
         case FetchLogs():
             text = f"The logs of {effect.order.id} cannot be read: {message}"
-            return wire.encode(wire.ERROR, effect.call, "refused", text)
+            return wire.encode(wire.ERROR, effect.rpc.id, "refused", text)
     return ""
 
 
 def _relay(effect: Relay) -> bytes:
     try:
-        return wire.encode(wire.REPLY, effect.call, relay.receive(effect.value))
+        return wire.encode(wire.REPLY, effect.rpc.id, relay.receive(effect.operations))
     except Exception as error:
         if not isinstance(error, Refused):
             log_exception(error)
-        return wire.encode(wire.ERROR, effect.call, "refused", str(error))
+        return wire.encode(wire.ERROR, effect.rpc.id, "refused", str(error))

@@ -70,7 +70,7 @@ class ServerLoop:
     def _take_answers(self, now: float) -> None:
         for effect, result in self._effect_runner.done():
             if isinstance(effect, FetchLogs | Relay):
-                self._listener.send(effect.peer, result)
+                self._listener.send(effect.rpc.peer, result)
             else:
                 self._machine.answered(effect, result, now)
 

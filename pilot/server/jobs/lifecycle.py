@@ -9,7 +9,7 @@ from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
-from pilot.server.store.event_log import EventLog
+from pilot.server.store.event_log import EventLog, JobEnded, TaskEnded
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import Outcome
 from pilot.server.store.writer import StoreWriter
@@ -169,11 +169,7 @@ class Lifecycle:
     def save(self) -> None:
         writer = self._writer
         for task in self._changed_tasks:
-            record = (
-                *(task.attempt, task.failures, task.restarts, task.avoid, task.min_time),
-                *(task.note, task.run and task.run.record()),
-            )
-            writer.put_task(task.job.id, task.id, record)
+            writer.put_task(task.job.id, task.id, task.record())
         self._changed_tasks.clear()
         for job in self.changed.values():
             if job.ended is None:
@@ -210,7 +206,7 @@ class Lifecycle:
     def _record(
         self, job: Job, task: int, outcome: Outcome, now: float, value: bytes | None = None
     ) -> None:
-        state, reason = outcome[0], outcome[1]
+        state, reason = outcome.state, outcome.reason
         if state == FINISHED:
             job.finished += 1
         elif state == FAILED:
@@ -222,9 +218,17 @@ class Lifecycle:
         self.count_tasks(state, 1)
         self.changed[job.id] = job
         self._writer.put_outcome(job.id, task, outcome, value)
-        self._events.add((now, "task_ended", job.id, task, state, reason, outcome[2]))
+        self._events.add(
+            now,
+            TaskEnded(
+                job=job.id, task=task, state=state, reason=reason, exit_code=outcome.exit_code
+            ),
+        )
         if job.template.value.interpreter:
-            self.results.append((job.id, CallResult(task, state, reason, outcome.message, value)))
+            result = CallResult(
+                task=task, state=state, reason=reason, message=outcome.message, value=value
+            )
+            self.results.append((job.id, result))
 
     def _end_if_done(self, job: Job, now: float) -> None:
         if job.tasks or job.fresh or job.ended is not None:
@@ -237,7 +241,7 @@ class Lifecycle:
         # At once, since from now on it is read from the store.
         self._writer.put_progress(job.id, job.progress())
         self._writer.put_job_head(job.id, job.template.id, job.state)
-        self._events.add((now, "job_ended", job.id, job.state))
+        self._events.add(now, JobEnded(job=job.id, state=job.state))
         if job.id in self._dependents:
             self._just_ended.append(job)
             if len(self._just_ended) == 1:  # or a long chain would overflow the stack

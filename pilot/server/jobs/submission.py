@@ -15,7 +15,7 @@ from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
-from pilot.server.store.event_log import EventLog
+from pilot.server.store.event_log import EventLog, JobSubmitted
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import JobRecord
 from pilot.server.store.writer import StoreWriter
@@ -50,20 +50,28 @@ class Submissions:
         for template in templates:
             check_template(template)
         ids, new, keys = self._examine(templates, specs, now)
-        shared = {n: self._lookup.share(templates[n]) for n in sorted({s[0] for _, s in new})}
+        shared = {n: self._lookup.share(templates[n]) for n in sorted({s.template for _, s in new})}
         if new:
             self._lookup.last_job = new[-1][0]
             self._writer.put_meta("last_job", new[-1][0])
         tasks = 0
-        for job_id, (template_index, command, name, array, entries, after, any_, key, _) in new:
-            count = None if entries is None else len(entries)
-            record = JobRecord(command, name, array, count, after, any_, key, now)
-            job = Job(job_id, shared[template_index], record)
+        for job_id, spec in new:
+            record = JobRecord(
+                command=spec.command,
+                name=spec.name,
+                array=spec.array,
+                entries=None if spec.entries is None else len(spec.entries),
+                after=spec.after,
+                after_any=spec.after_any,
+                key=spec.key,
+                submitted=now,
+            )
+            job = Job(job_id, shared[spec.template], record)
             self._writer.put_job(job_id, job.template.id, record)
-            if entries:
-                self._writer.put_entries(job_id, 0, entries)
+            if spec.entries:
+                self._writer.put_entries(job_id, 0, spec.entries)
             tasks += job.count
-            self._events.add((now, "job_submitted", job_id, name, job.count))
+            self._events.add(now, JobSubmitted(job=job_id, name=spec.name, tasks=job.count))
             self._lifecycle.open(job, now)
         self._lifecycle.count_tasks("all", tasks)
         for key, (job_id, digest) in keys.items():

@@ -51,13 +51,13 @@ class Router:
         learned = self._supply.account(queue.name)
         resources = tuple(sorted((name, to_parts(n)) for name, n in queue.resources.items()))
         return Offer(
-            queue.cpus or learned.cpus,
-            queue.gpus,
-            queue.mem or learned.mem,
-            resources,
-            queue.tags,
-            queue.nodes[-1],
-            queue.task_time,
+            cpus=queue.cpus or learned.cpus,
+            gpus=queue.gpus,
+            mem=queue.mem or learned.mem,
+            resources=resources,
+            tags=queue.tags,
+            nodes=queue.nodes[-1],
+            time=queue.task_time,
         )
 
     def routes(self, request: Request) -> list[Route]:

@@ -1,29 +1,112 @@
-"""What happened, for `pq events`. Each is kept as a bare tuple until somebody asks."""
+"""What happened, for `pq events`. An event is stored as its time, its name and its fields."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.writer import StoreWriter
 
 _PAGE = 5000
 
-# Stored events are read through this table, so a kind's new fields go last.
-_FIELDS = {
-    "server_started": ("host",),
-    "job_submitted": ("job", "name", "tasks"),
-    "job_ended": ("job", "state"),
-    "job_retried": ("job",),
-    "job_modified": ("job",),
-    "job_forgotten": ("job",),
-    "task_started": ("job", "task", "attempt", "worker"),
-    "task_requeued": ("job", "task", "attempt", "reason"),
-    "task_ended": ("job", "task", "state", "reason", "exit_code"),
-    "worker_joined": ("worker", "host", "allocation"),
-    "worker_set_aside": ("worker", "host", "reason"),
-    "worker_gone": ("worker", "host", "state", "reason"),
-    "allocation_changed": ("allocation", "state", "batch_id", "reason"),
-    "queue_changed": ("queue", "state", "reason"),
+
+class ServerStarted(NamedTuple):
+    host: str
+
+
+class JobSubmitted(NamedTuple):
+    job: int
+    name: str
+    tasks: int
+
+
+class JobEnded(NamedTuple):
+    job: int
+    state: str
+
+
+class JobRetried(NamedTuple):
+    job: int
+
+
+class JobModified(NamedTuple):
+    job: int
+
+
+class JobForgotten(NamedTuple):
+    job: int
+
+
+class TaskStarted(NamedTuple):
+    job: int
+    task: int
+    attempt: int
+    worker: int
+
+
+class TaskRequeued(NamedTuple):
+    job: int
+    task: int
+    attempt: int
+    reason: str
+
+
+class TaskEnded(NamedTuple):
+    job: int
+    task: int
+    state: str
+    reason: str | None
+    exit_code: int | None
+
+
+class WorkerJoined(NamedTuple):
+    worker: int
+    host: str
+    allocation: str | None
+
+
+class WorkerSetAside(NamedTuple):
+    worker: int
+    host: str
+    reason: str
+
+
+class WorkerGone(NamedTuple):
+    worker: int
+    host: str
+    state: str
+    reason: str
+
+
+class AllocationChanged(NamedTuple):
+    allocation: str
+    state: str
+    batch_id: str | None
+    reason: str | None
+
+
+class QueueChanged(NamedTuple):
+    queue: str
+    state: str
+    reason: str | None
+
+
+# These names and the events' field names are what users see in `pq events`.
+_KINDS: dict[str, Any] = {
+    "server_started": ServerStarted,
+    "job_submitted": JobSubmitted,
+    "job_ended": JobEnded,
+    "job_retried": JobRetried,
+    "job_modified": JobModified,
+    "job_forgotten": JobForgotten,
+    "task_started": TaskStarted,
+    "task_requeued": TaskRequeued,
+    "task_ended": TaskEnded,
+    "worker_joined": WorkerJoined,
+    "worker_set_aside": WorkerSetAside,
+    "worker_gone": WorkerGone,
+    "allocation_changed": AllocationChanged,
+    "queue_changed": QueueChanged,
 }
+_NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
 class EventLog:
@@ -32,7 +115,9 @@ class EventLog:
         self._writer = writer
         self._reader = reader
         self._unsaved: list[tuple[Any, ...]] = []
-        self.add = self._unsaved.append  # the time, the kind, and the kind's fields
+
+    def add(self, now: float, event: NamedTuple) -> None:
+        self._unsaved.append((now, _NAMES[type(event)], *event))
 
     def save(self) -> None:
         for start in range(0, len(self._unsaved), _PAGE):
@@ -42,9 +127,11 @@ class EventLog:
         self._unsaved.clear()
 
     def after(self, cursor: int) -> tuple[list[dict[str, Any]], int]:
+        """A page of events as mappings, and the cursor of the next page."""
         events, cursor = self._reader.events(cursor, _PAGE)
-        rows = [
-            {"time": time, "event": kind, **dict(zip(_FIELDS[kind], fields, strict=False))}
-            for time, kind, *fields in events
-        ]
-        return rows, cursor
+        return [_shown(*event) for event in events], cursor
+
+
+def _shown(time: float, name: str, *values: object) -> dict[str, Any]:
+    fields = _KINDS[name]._fields if name in _KINDS else ()  # a later release may have more kinds
+    return {"time": time, "event": name, **dict(zip(fields, values, strict=False))}

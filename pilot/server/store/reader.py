@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from autoalloc.allocation import Account, Allocation
 from pilot.model.job import Template
-from pilot.protocol.schema import read
+from pilot.protocol.schema import read, trusted
 from pilot.protocol.wire import unpack
 from pilot.server.store import records
 from pilot.server.store.records import JobRecord, Outcome, ProgressRecord, TaskRecord, WorkerRecord
@@ -60,7 +60,7 @@ class StoreReader:
 
     def tasks(self) -> list[tuple[int, int, TaskRecord]]:
         rows = self._query("SELECT job, task, body FROM tasks")
-        return [(job, task, TaskRecord(*unpack(body))) for job, task, body in rows]
+        return [(job, task, trusted(TaskRecord, unpack(body))) for job, task, body in rows]
 
     def outcomes(self, job: int, first: int, last: int) -> dict[int, Outcome]:
         return self._outcomes("job = ? AND task BETWEEN ? AND ?", job, first, last)
@@ -74,7 +74,7 @@ class StoreReader:
             " LEFT JOIN large_values USING (job, task) WHERE job = ? AND task = ?",
             *(job, task),
         ).fetchone()
-        return row and (Outcome(*unpack(row[0])), row[1])
+        return row and (trusted(Outcome, unpack(row[0])), row[1])
 
     def keyed(self, key: str) -> tuple[int, bytes] | None:
         """The job with this key, and the digest of what was asked for."""
@@ -136,12 +136,13 @@ class StoreReader:
     def _jobs(self, index: str, condition: str, *values: object) -> Iterator[StoredJob]:
         statement = _JOBS.replace("FROM jobs", f"FROM jobs {index}") + f" WHERE {condition}"
         for job, template, body, progress in self._query(statement, *values).fetchall():
-            record = JobRecord(*unpack(body))
-            yield StoredJob(job, template, record, progress and ProgressRecord(*unpack(progress)))
+            record = trusted(JobRecord, unpack(body))
+            progress = progress and trusted(ProgressRecord, unpack(progress))
+            yield StoredJob(job, template, record, progress)
 
     def _outcomes(self, condition: str, *values: object) -> dict[int, Outcome]:
         rows = self._query(f"SELECT task, body FROM outcomes WHERE {condition}", *values)
-        return {task: Outcome(*unpack(body)) for task, body in rows}
+        return {task: trusted(Outcome, unpack(body)) for task, body in rows}
 
     def _number(self, statement: str, *values: object) -> int | None:
         row = self._query(statement, *values).fetchone()

@@ -1,13 +1,20 @@
-"""What the bodies of rows hold. New fields go last and have defaults, so old rows still read."""
+"""What the bodies of rows hold.
+
+A record is stored as a list of its fields, so a new field goes last and has a default. Readers
+ignore fields that they do not know. A field that changes what a task does also needs a new format
+version, so that an older release refuses the store and does not run the task without it.
+"""
 
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from autoalloc.allocation import Account, Allocation, Usage
 from autoalloc.backends.base import Order
 from autoalloc.queue import Queue
 from pilot.model.ranges import Span
-from pilot.protocol.messages import Profile
+from pilot.protocol.messages import Ended, Profile
+
+T = TypeVar("T")
 
 
 class JobRecord(NamedTuple):
@@ -45,11 +52,16 @@ class SlotRecord(NamedTuple):
     is_guest: bool
 
 
+class NodeReport(NamedTuple):
+    worker: int
+    ended: Ended
+
+
 class RunRecord(NamedTuple):
     id: int
     assigned: float
     slots: tuple[SlotRecord, ...]
-    reports: tuple[tuple[int, tuple[Any, ...]], ...]  # of a multi-node run: worker and `Ended`
+    reports: tuple[NodeReport, ...]  # from those nodes of a multi-node run that have ended
 
 
 class TaskRecord(NamedTuple):
@@ -85,10 +97,10 @@ class WorkerRecord(NamedTuple):
     profile: Profile
     session: int
     joined: float
-    deadline: float | None
-    allocation: str | None  # its id
-    stop_reason: str | None  # why it has been told to stop
-    set_aside: str | None
+    deadline: float | None = None
+    allocation: str | None = None  # its id
+    stop_reason: str | None = None  # why it has been told to stop
+    set_aside: str | None = None
     state: str | None = None  # once it is gone: lost or stopped
     reason: str | None = None
 
@@ -111,10 +123,9 @@ def allocation_body(allocation: Allocation) -> dict[str, Any]:
 
 
 def read_allocation(body: dict[str, Any]) -> Allocation:
-    order = Order(**body["order"] | {"queue": Queue(**body["order"]["queue"])})
-    usage = Usage(**body["usage"] | {"samples": list(body["usage"]["samples"])})
-    body.update(order=order, usage=usage)
-    return Allocation(**body)
+    order = _from_names(Order, body["order"], queue=_from_names(Queue, body["order"]["queue"]))
+    usage = _from_names(Usage, body["usage"], samples=list(body["usage"]["samples"]))
+    return _from_names(Allocation, body, order=order, usage=usage)
 
 
 def account_body(account: Account) -> dict[str, Any]:
@@ -123,8 +134,13 @@ def account_body(account: Account) -> dict[str, Any]:
 
 
 def read_account(body: dict[str, Any]) -> Account:
-    body.update(recipe=body["recipe"] and Queue(**body["recipe"]))
-    return Account(**body)
+    return _from_names(Account, body, recipe=body["recipe"] and _from_names(Queue, body["recipe"]))
+
+
+def _from_names(kind: type[T], body: dict[str, Any], **converted: object) -> T:
+    """The inverse of `_by_name`, less the fields that this release does not know."""
+    known = {field.name for field in fields(cast(Any, kind))}
+    return kind(**{name: value for name, value in body.items() if name in known} | converted)
 
 
 def _by_name(value: Any) -> dict[str, Any]:

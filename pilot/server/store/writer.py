@@ -60,7 +60,7 @@ class StoreWriter:
     def put_job_head(self, job: int, template: int, ended_as: str | None) -> None:
         self._rows["job_head"].append((template, ended_as, job))
 
-    def put_progress(self, job: int, record: tuple[Any, ...]) -> None:
+    def put_progress(self, job: int, record: records.ProgressRecord) -> None:
         self._rows["progress"].append((job, self.pack(record)))
 
     def put_entries(self, job: int, first: int, entries: Sequence[str | bytes]) -> None:
@@ -71,7 +71,7 @@ class StoreWriter:
                 self._rows["entries"].append((job, first + start, self.pack(entries[start:end])))
                 start, size = end, 0
 
-    def put_task(self, job: int, task: int, record: tuple[Any, ...]) -> None:
+    def put_task(self, job: int, task: int, record: records.TaskRecord) -> None:
         self._rows["task"].append((job, task, self.pack(record)))
 
     def put_outcome(
@@ -81,7 +81,7 @@ class StoreWriter:
             self._rows["large_value"].append((job, task, value))
             value = None
         self._rows["task_end"].append((job, task))
-        self._rows["outcome"].append((job, task, outcome[0], self.pack(outcome), value))
+        self._rows["outcome"].append((job, task, outcome.state, self.pack(outcome), value))
 
     def put_key(self, key: str, job: int, digest: bytes) -> None:
         self._rows["key"].append((self.pack(key), job, digest))

@@ -7,7 +7,7 @@ from pilot.model.config import Config
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
-from pilot.server.store.event_log import EventLog
+from pilot.server.store.event_log import AllocationChanged, EventLog, QueueChanged
 from pilot.server.store.writer import StoreWriter
 from pilot.server.supply.demand import BacklogDemand
 from pilot.server.supply.usage import used_by_now
@@ -113,10 +113,19 @@ class Buyer:
         state = _state_of(each)
         if isinstance(each, Account):
             if state != self._announced.get(each, "active"):
-                self._events.add((now, "queue_changed", each.name, state, each.paused))
+                self._events.add(
+                    now, QueueChanged(queue=each.name, state=state, reason=each.paused)
+                )
         elif state != self._announced.get(each, None if each.is_live else state):
-            event = (each.order.id, state, each.batch_id, each.reason)
-            self._events.add((now, "allocation_changed", *event))
+            self._events.add(
+                now,
+                AllocationChanged(
+                    allocation=each.order.id,
+                    state=state,
+                    batch_id=each.batch_id,
+                    reason=each.reason,
+                ),
+            )
         if isinstance(each, Account) or each.is_live:
             self._announced[each] = state
         else:

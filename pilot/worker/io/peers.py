@@ -83,7 +83,7 @@ class Peers:
                 self._received(received[0], *wire.decode(received[1]))
 
     def _received(self, peer: bytes, kind: str, fields: tuple[Any, ...]) -> None:
-        if kind == wire.CALL:  # `dial`'s ping
+        if kind == wire.RPC:  # `dial`'s ping
             self.send(peer, wire.REPLY, 0, {})
         elif kind == JOIN:
             self._join(peer, *read(tuple[int], fields))

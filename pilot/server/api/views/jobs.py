@@ -6,7 +6,15 @@ from itertools import islice
 from pilot.model import limits
 from pilot.model.errors import Refused
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
-from pilot.protocol.views import CallResult, JobView, OutputView, Page, Progress, TaskView
+from pilot.protocol.views import (
+    CallResult,
+    JobPage,
+    JobView,
+    OutputView,
+    Progress,
+    TaskPage,
+    TaskView,
+)
 from pilot.server.entities.job import Job, Task
 from pilot.server.execution.job_edits import position_or_refuse
 from pilot.server.jobs.lifecycle import placed
@@ -31,8 +39,16 @@ def waits_for(state: State, job: Job) -> list[int]:
 
 
 def progress(state: State, job: Job, now: float) -> Progress:
-    counts = (job.waiting, job.running, job.finished, job.failed, job.canceled)
-    return Progress(job.id, job.state, *counts, stuck(state, job, now))
+    return Progress(
+        job=job.id,
+        state=job.state,
+        waiting=job.waiting,
+        running=job.running,
+        finished=job.finished,
+        failed=job.failed,
+        canceled=job.canceled,
+        stuck=stuck(state, job, now),
+    )
 
 
 def job_view(state: State, job: Job, now: float) -> JobView:
@@ -64,7 +80,7 @@ def job_view(state: State, job: Job, now: float) -> JobView:
 
 def jobs_page(
     state: State, selectors: Sequence[str], states: Sequence[str], cursor: int, now: float
-) -> Page:
+) -> JobPage:
     if states and set(states) <= {WAITING, RUNNING}:  # engines ask this often; spare the history
         jobs = state.lookup.select_unended(selectors, cursor)
     else:
@@ -83,7 +99,7 @@ def jobs_page(
 
 def tasks_page(
     state: State, job: Job, task: int | None, states: Sequence[str], cursor: int
-) -> Page:
+) -> TaskPage:
     if task is None:
         first, stop = max(cursor, 0), job.count
         if states and not job.skipped and untouched(job).state not in states:
@@ -156,7 +172,15 @@ def call_results(state: State, job: Job, tasks: Sequence[int]) -> list[CallResul
         if task < job.cursor or task in job.skipped:
             outcome, value = state.reader.result(job.id, task) or (None, None)
             if outcome:
-                rows.append(CallResult(task, outcome.state, outcome.reason, outcome.message, value))
+                rows.append(
+                    CallResult(
+                        task=task,
+                        state=outcome.state,
+                        reason=outcome.reason,
+                        message=outcome.message,
+                        value=value,
+                    )
+                )
                 size += len(value or b"")
                 if size > limits.MESSAGE_BYTES:
                     raise Refused("These results are too large for one message. Ask for fewer.")

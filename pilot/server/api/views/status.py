@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from pilot.model.units import PARTS, from_parts
-from pilot.protocol.views import ServerInfo, Status
+from pilot.protocol.views import ServerInfo, ServerSummary, Status
 from pilot.server.api.views.jobs import job_view
 from pilot.server.api.views.supply import queue_views
 from pilot.server.jobs.lifecycle import RECENT_JOBS
@@ -17,7 +17,13 @@ def status(state: State, server: ServerInfo, trouble: str | None, now: float) ->
     jobs = chain(state.lookup.unended.values(), reversed(state.lifecycle.recent))
     warnings = chain(filter(None, [trouble]), _warnings(state, now), state.registry.overlaps())
     return {
-        "server": server,
+        "server": ServerSummary(
+            host=server["host"],
+            pid=server["pid"],
+            version=server["version"],
+            port=server["port"],
+            started=server["started"],
+        ),
         "jobs": state.lifecycle.job_totals(),
         "tasks": state.lifecycle.task_totals(),
         "workers": _capacity(state),

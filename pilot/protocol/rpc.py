@@ -1,0 +1,167 @@
+"""The requests (RPCs) that clients make of the server, and a typed way to make them.
+
+On the wire an RPC is a method's name and its arguments in order. The names and the order are part
+of the protocol, so a new argument goes last and has a default. Lists arrive as tuples.
+
+A *selector* is `"3"`, `"3-7"`, `"last"` or `"all"`. A single id that does not exist is refused,
+while a range skips its gaps. A *cursor* starts at 0, and each page gives the next one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, cast
+
+from pilot.model.job import JobSpec, Template
+from pilot.protocol import schema, views
+
+# The topics of pushes. They stop when the connection is lost, or `ServerInfo.dropped` is true.
+PROGRESS = "progress"  # `Progress` rows: at once when a job ends, else a few times a second
+RESULTS = "results"  # a job's id, and `CallResult` rows
+
+Send = Callable[..., Any]  # takes a method's name and its arguments, and returns the answer
+
+
+class Api(Protocol):
+    """The server implements this. Every method but `retry` is safe to repeat."""
+
+    def ping(self) -> views.ServerInfo:
+        """Which server this is."""
+
+    def submit(
+        self, nonce: str, templates: Sequence[Template], specs: Sequence[JobSpec]
+    ) -> views.Submitted:
+        """Accepts all of the jobs or none. A nonce that is repeated gets the same ids again."""
+
+    def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
+        """Adds function calls to a job, ended or not, as the tasks from `first` on."""
+
+    def watch(self, selectors: Sequence[str]) -> Sequence[views.Progress]:
+        """How these jobs stand now. `PROGRESS` is then pushed for each until it ends."""
+
+    def watch_calls(self, job: int, tasks: Sequence[int]) -> Sequence[views.CallResult]:
+        """The results of those of these calls that have ended. Later `RESULTS` are pushed."""
+
+    def jobs(self, selectors: Sequence[str], states: Sequence[str], cursor: int) -> views.JobPage:
+        """No states means any state."""
+
+    def tasks(
+        self, selector: str, task: int | None, states: Sequence[str], cursor: int
+    ) -> views.TaskPage:
+        """One job's tasks, or one of them."""
+
+    def output(self, selector: str) -> views.OutputView:
+        """Where a job's output goes."""
+
+    def why(self, selector: str, task: int | None) -> views.Explanation:
+        """Why a job or task waits, or how it ended."""
+
+    def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:
+        """A target is a selector and maybe a task. Returns how many tasks were canceled."""
+
+    def withdraw(self, job: int, tasks: Sequence[int]) -> Sequence[int]:
+        """Cancels those of these tasks that no worker holds, and returns their ids."""
+
+    def retry(self, selector: str) -> int:
+        """Returns how many tasks wait again."""
+
+    def modify(
+        self, selector: str, allocs: Sequence[str] | None, priority: int | None, time: float | None
+    ) -> int:
+        """None keeps an option as it is. Returns how many tasks were changed."""
+
+    def forget(self, selectors: Sequence[str]) -> int:
+        """Returns how many jobs were dropped."""
+
+    def status(self) -> views.Status:
+        """All that `pq status` shows."""
+
+    def report(self) -> views.Report:
+        """What each queue's allocations have cost."""
+
+    def events(self, cursor: int, wait: bool) -> views.EventPage:
+        """A cursor of -1 means from now on. With `wait`, the answer may take 5 s."""
+
+    def workers(self, everything: bool) -> Sequence[views.WorkerView]:
+        """The live workers; with `everything`, also those that are gone."""
+
+    def stop_workers(self, ids: Sequence[int] | None) -> int:
+        """None means all. Returns how many were told to stop."""
+
+    def queues(self, everything: bool) -> Sequence[views.QueueView]:
+        """With their live and latest allocations; with `everything`, with all of them."""
+
+    def recipes(self) -> Sequence[views.Recipe]:
+        """The queues' definitions, in the file's order."""
+
+    def load_queues(self, text: str, path: str | None) -> Sequence[str]:
+        """Takes a queue file's text and absolute path, and returns the queues' names."""
+
+    def pause_queue(self, name: str) -> None:
+        """Stops it from buying."""
+
+    def resume_queue(self, name: str) -> None:
+        """Lets it buy again, and uses the nodes that it had set aside."""
+
+    def test_queue(self, name: str) -> views.AllocationView:
+        """Buys a short allocation, which takes only jobs that are pinned to its id."""
+
+    def cancel_allocations(self, target: str) -> Sequence[str]:
+        """The target is `NAME` or `NAME.N`. Returns the ids of those that were canceled."""
+
+    def allocation_logs(self, target: str) -> tuple[str, str]:
+        """The id and the logs of `NAME.N`, or of the latest allocation of `NAME`."""
+
+    def relay_output(self, operations: Any) -> Any:
+        """From a worker that lacks a job's folder; see `pilot.output.relay.receive`."""
+
+    def stop(self, force: bool) -> None:
+        """The server then ends its workers and allocations, and gives up the folder."""
+
+    def leave(self) -> None:
+        """The server gives up the folder, and disturbs nothing."""
+
+
+def api(send: Send) -> Api:
+    """The server's methods, each of which goes through `send`."""
+    return cast(Api, _Proxy(send))
+
+
+def list_jobs(
+    server: Api, selectors: Sequence[str], states: Sequence[str] = ()
+) -> Iterator[views.JobView]:
+    cursor: int | None = 0
+    while cursor is not None:
+        page = server.jobs(selectors, states, cursor)
+        yield from page["rows"]
+        cursor = page["cursor"]
+
+
+def list_tasks(
+    server: Api, selector: str, task: int | None = None, states: Sequence[str] = ()
+) -> Iterator[views.TaskView]:
+    cursor: int | None = 0
+    while cursor is not None:
+        page = server.tasks(selector, task, states, cursor)
+        yield from page["rows"]
+        cursor = page["cursor"]
+
+
+_ROWS = {"watch": views.Progress, "watch_calls": views.CallResult}  # all other answers are plain
+
+
+class _Proxy:
+    __slots__ = ("_send",)
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        code = getattr(Api, method).__code__
+
+        def invoke(*arguments: object, **keywords: object) -> Any:
+            later = code.co_varnames[1 + len(arguments) :][: len(keywords)]
+            value = self._send(method, *arguments, *(keywords[name] for name in later))
+            return schema.trusted_rows(_ROWS[method], value) if method in _ROWS else value
+
+        return invoke
