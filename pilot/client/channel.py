@@ -100,7 +100,7 @@ class Channel:
         """The untyped form of `single_try_api`."""
         link = self._connected()
         self._last_rpc += 1
-        link.connection.send(wire.RPC, self._last_rpc, method, arguments)
+        link.connection.send_rpc(self._last_rpc, method, arguments)
         while frame := self._receive(link, deadline, None):
             kind, fields = frame
             if kind == wire.PUSH:
@@ -222,7 +222,7 @@ class _Link:
         silent = self._unanswered * _CHECK_INTERVAL > _REMOTE_SILENCE
         if replaced or (silent and not _is_local(self.access)):
             raise Lost(f"The server on {self.access.host} no longer answers.")
-        self.connection.send(wire.RPC, _PING, "ping", ())
+        self.connection.send_rpc(_PING, "ping", ())
 
     def close(self) -> None:
         # After a fork the sockets are the parent's. A monitor without a reader blocks ZeroMQ.

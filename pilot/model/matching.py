@@ -1,7 +1,7 @@
 """Requests, offers, and the one predicate that compares them.
 
 Refusal, routing, placement, buying and `pq why` all call `mismatches`, so they cannot disagree.
-It answers "can this ever run there"; whether the room is free now is the server's `Room`.
+It answers "can this ever run there"; what is free right now is the server's `Capacity`.
 """
 
 from typing import NamedTuple
@@ -46,6 +46,15 @@ class Offer(NamedTuple):
     time: float | None = None
 
 
+def has_time(request: Request, left: float, guess: float = 0.0) -> bool:
+    """Whether a task may start with `left` seconds of walltime. This is the only rule for it.
+
+    `guess` is how long to assume that the task takes, if its request does not say.
+    """
+    says = request.time is not None or request.min_time is not None
+    return request.time_needed + (0.0 if says else guess) <= left
+
+
 def mismatches(request: Request, offer: Offer) -> list[str]:
     """Each way in which the offer falls short, with the offer as the subject; empty if it fits."""
     found = []
@@ -67,7 +76,7 @@ def mismatches(request: Request, offer: Offer) -> list[str]:
             found.append(f"has {resource} ({from_parts(amount)} needed)")
     found += [f"lacks the tag {tag}" for tag in request.tags if tag not in offer.tags]
     found += [f"has the unwanted tag {tag}" for tag in request.not_tags if tag in offer.tags]
-    if offer.time is not None and request.time_needed > offer.time:
+    if offer.time is not None and not has_time(request, offer.time):
         found.append(
             f"has {format_duration(offer.time)} of walltime for tasks "
             f"({format_duration(request.time_needed)} needed)"

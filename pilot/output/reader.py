@@ -9,6 +9,7 @@ from pilot.model.errors import Refused
 from pilot.model.job import DISCARD, ENDED_STATES, FAILED, FINISHED, RUNNING
 from pilot.output import paths
 from pilot.output.packed import Unpacker
+from pilot.protocol import legacy
 from pilot.protocol.rpc import Api, list_jobs, list_tasks
 from pilot.protocol.views import OutputView, TaskView
 
@@ -27,7 +28,7 @@ def read_output(
     follow: bool = False,
 ) -> Iterator[bytes]:
     """With `follow`, until the task has ended, or the whole job if `task` is None."""
-    reader = Reader(server, view, task, stderr=stderr)
+    reader = Reader(legacy.as_api(server), view, task, stderr=stderr)
     pause = _FIRST_PAUSE
     while follow and not reader.has_ended():
         for data in reader.read():

@@ -9,13 +9,18 @@ import zmq
 
 from pilot.model import limits
 from pilot.model.errors import Refused, ServerUnavailable
-from pilot.protocol import wire
+from pilot.protocol import features, legacy, wire
 from pilot.protocol.access import Access, is_loopback
 from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
+from pilot.version import __version__
 
 _LOOPBACK_HEAD_START = 0.25
 _NO_WAIT = int(zmq.DONTWAIT)
+
+
+class OtherProtocol(Refused):
+    """The server answers, but in a protocol version that this pq does not speak."""
 
 
 class Connection:
@@ -24,10 +29,25 @@ class Connection:
     def __init__(self, socket: "zmq.Socket[bytes]", info: ServerInfo) -> None:
         self.socket = socket
         self.info = info
+        self._is_legacy = info.get("version") == legacy.VERSION
+        self._unknown_options = features.OF_OPTIONS.difference(info.get("features", ()))
 
     def send(self, kind: str, *fields: object) -> None:
         """Never blocks: the queue has no limit."""
+        fields = legacy.narrowed(fields) if self._is_legacy else fields
         self.socket.send(wire.encode(kind, *fields), _NO_WAIT)
+
+    def send_rpc(self, number: int, method: str, arguments: Sequence[object]) -> None:
+        """Refuses to send an option that an older server would ignore."""
+        if self._unknown_options and (
+            unknown := self._unknown_options.intersection(features.options_in(arguments))
+        ):
+            raise Refused(
+                f"The server is older than this pq, and does not know {features.listed(unknown)}. "
+                "Run `pq server restart`, which disturbs no task."
+            )
+        version = () if self._is_legacy else (__version__,)
+        self.send(wire.RPC, number, method, arguments, *version)
 
     def receive(self, timeout: float = 0) -> tuple[str, tuple[Any, ...]] | None:
         """The next frame's kind and fields, or None if there is none in time."""
@@ -110,9 +130,9 @@ def _decode(data: bytes) -> tuple[str, tuple[Any, ...]]:
     try:
         return wire.decode(data)
     except wire.Incompatible as error:
-        raise Refused(
-            f"The server is of another release: {error}. Use the server's pq, or stop the "
-            "server with it and start this one."
+        raise OtherProtocol(
+            f"The server is of another release: {error}. Use the server's pq, or replace the "
+            "server with `pq server restart`."
         ) from None
     except Malformed as error:
         raise ServerUnavailable(f"The server's answer is unreadable: {error}.") from None

@@ -12,6 +12,8 @@ are prefetched: the server may ask for them back.
 from typing import Any, NamedTuple
 
 from pilot.model.job import Template
+from pilot.model.matching import Request
+from pilot.protocol import legacy
 from pilot.protocol.schema import Malformed, reader
 
 # Why a run ended, beyond the reasons for which a task fails.
@@ -44,6 +46,8 @@ class Profile(NamedTuple):
     idle_timeout: float | None = None
     cpu_ids: tuple[int, ...] = ()  # if it pins
     contact: bytes = b""  # how other workers reach it; opaque to the server
+    version: str = legacy.VERSION  # of its pq
+    features: tuple[str, ...] = ()  # see `pilot.protocol.features`
 
 
 class Ended(NamedTuple):
@@ -68,6 +72,8 @@ class Hello(NamedTuple):
     time_left: float | None
     held: tuple[int, ...]  # runs that are running or prefetched
     ended: tuple[Ended, ...]
+    store: str = ""  # these two are from the last `Welcome` that it accepted, if any
+    epoch: int = 0
 
 
 class Leaving(NamedTuple):
@@ -134,6 +140,7 @@ class Run(NamedTuple):
     nodes: tuple[Node, ...] = ()  # empty on a single node
     node_rank: int = 0
     overlap: bool = True  # an earlier attempt may still be running somewhere
+    request: Request | None = None  # this attempt's, if it differs from the template's
 
 
 class Kill(NamedTuple):

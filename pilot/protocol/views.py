@@ -33,6 +33,7 @@ class ServerSummary(TypedDict):
 
 class ServerInfo(ServerSummary):
     epoch: int
+    features: Sequence[str]  # see `pilot.protocol.features`
     dropped: bool  # this connection has missed a frame, and gets no more pushes
 
 
@@ -124,7 +125,7 @@ class WorkerView(TypedDict):
     id: int
     host: str
     pid: int
-    state: str  # running, suspect, stopping, set_aside; lost or stopped
+    state: str  # running, suspect, draining, stopping, set_aside; lost or stopped
     reason: str | None
     allocs: Sequence[str]
     allocation: str | None
@@ -140,6 +141,8 @@ class WorkerView(TypedDict):
     cpus_used: int
     gpus_used: float
     time_left: float | None
+    version: str  # of its pq
+    outdated: bool  # it is of an older release than the server
 
 
 class AllocationView(TypedDict):

@@ -13,10 +13,12 @@ from pilot.model.errors import Refused
 from pilot.model.units import format_size
 from pilot.protocol.schema import Malformed
 
+# New fields, messages and methods need no new version; see `schema` and `features`. Raising it
+# cuts off all live workers and clients.
 PROTOCOL_VERSION = 1
 
 INCOMPATIBLE = "incompatible"  # server to anyone: [pq's version]
-RPC = "call"  # client to server: [RPC id, method, arguments]
+RPC = "call"  # client to server: [RPC id, method, arguments, the client's version]
 REPLY = "reply"  # [RPC id, value]
 ERROR = "error"  # [RPC id, "refused" or "unavailable", message]
 PUSH = "push"  # [topic, value]

@@ -2,26 +2,31 @@
 
 Rules:
 - A turn is any number of events, then `end_turn`. Nothing leaves before the turn is on disk.
-- If a turn fails, for a full disk or a fault of ours, none of it counts. The state is rebuilt from
-  the store, just as after a crash, and only reads are served until a write succeeds.
+- If any of a turn fails, none of it counts. The state is rebuilt from the store, just as after a
+  crash, and the turn's RPCs are carried out again.
+- If the store failed, only reads are served until a write succeeds.
+- If it was a bug, the job that triggered it is set aside, and all else goes on. Where no job is to
+  blame, the RPC that met the bug is refused, or the step that met it is postponed.
 - Time that the server itself missed counts against no worker.
 """
 
 import contextlib
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from autoalloc import effects
 from pilot.model.config import Config
 from pilot.model.errors import Refused, ServerUnavailable
+from pilot.protocol import legacy, wire
 from pilot.protocol import messages as m
-from pilot.protocol import wire
-from pilot.protocol.schema import Malformed, read
+from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
 from pilot.server.api import admin
 from pilot.server.api.handlers import AnsweredLater, FetchLogs, Relay, Rpc, answer
 from pilot.server.api.subscriptions import Sent, Subscriptions
+from pilot.server.execution.sessions import check_farewell, check_frame
+from pilot.server.jobs.faults import Faults
 from pilot.server.recovery import restore
 from pilot.server.shutdown import Shutdown
 from pilot.server.state import State
@@ -33,11 +38,18 @@ _STALL = 2.0  # a tick this late means that the server was not listening
 _TRIM_INTERVAL = 600.0
 _RETRY_WRITE = 2.0
 _RUNS_PER_EPOCH = 1 << 40
+_NOT_BUGS = (sqlite3.Error, MemoryError)
+
+# The steps that can be postponed, as `pq status` names them. A worker's frames go by its peer.
+_TIMERS, _PLACING, _BUYING = "its timers", "the placing of tasks", "the buying of allocations"
+_FAREWELLS = "the results of departed workers"
 
 Effect = effects.Effect | FetchLogs | Relay
 
 
 class ServerIo(Protocol):
+    """What the machine needs of the process around it."""
+
     def adopt_queue_file(self, text: str, path: str | None) -> Config:
         """Parses it, and remembers it for later starts."""
 
@@ -51,6 +63,7 @@ class Turn(NamedTuple):
     frames: Sequence[Sent]
     effects: Sequence[Effect]
     has_written: bool
+    is_whole: bool  # none of its events was dropped or rolled back
 
 
 class ServerMachine:
@@ -66,10 +79,13 @@ class ServerMachine:
         self._writer = writer
         self._config = config
         self._io = io
+        self._faults = Faults()
         self._shutdown: Shutdown | None = None
-        self._requests: list[Rpc] = []
-        self._replies: list[Sent] = []
-        self._ignored: dict[bytes, int] = {}  # workers' routes and sessions, during trouble
+        self._answered: list[tuple[Rpc, bytes]] = []  # with replies that wait for the commit
+        self._frames: list[Sent] = []  # that leave whatever becomes of the turn
+        self._effects: list[Effect] = []
+        self._cut_off: dict[bytes, int] = {}  # peers and sessions that a rebuild has ended
+        self._is_whole = True
         self._next_tick = self._next_trim = self._next_write = now
         self._build(info["epoch"] * _RUNS_PER_EPOCH, now)
         self.state.events.add(now, ServerStarted(info["host"]))
@@ -83,91 +99,104 @@ class ServerMachine:
         """When to end a turn, even if nothing has happened."""
         if self.trouble:
             return self._next_write
-        times = (self.state.buyer.next_plan, self.subscriptions.next_push)
-        return min([self._next_tick, *filter(None, times)])
+        next_plan = self.state.buyer.next_plan
+        next_plan = next_plan and max(next_plan, self._faults.resumes_at(_BUYING))
+        return min([self._next_tick, *filter(None, (next_plan, self.subscriptions.next_push))])
 
     def received(self, peer: bytes, data: bytes, now: float) -> None:
         try:
             kind, fields = wire.decode(data)
             if kind == wire.LINK:
-                self._link(peer, m.read_frame(fields), now)
+                self._hear_worker(peer, m.read_frame(fields), now)
             elif kind == wire.RPC:
-                number, method, arguments = read(tuple[int, str, Any], fields)
-                if type(arguments) is not tuple:
-                    raise Malformed("a call's arguments are not a list")
-                self._call(Rpc(peer, number, method, arguments), now)
+                self._carry_out(Rpc.read(peer, fields), now)
             else:
                 raise Malformed("a frame of an unknown kind")
         except wire.Incompatible as error:
             self._io.log(f"Turned a peer away: {error}.")
-            self._replies.append((peer, wire.encode(wire.INCOMPATIBLE, self.info["version"])))
+            self._frames.append((peer, wire.encode(wire.INCOMPATIBLE, self.info["version"])))
         except Malformed as error:
             self._io.log(f"Dropped a malformed message: {error}.")
 
     def farewell(self, farewell: m.Farewell, age: float, now: float) -> None:
-        """Keep its file until a turn has ended without `trouble`. May raise `Malformed`."""
-        self._attempt(lambda: self.state.sessions.farewell(farewell, age, now), now)
+        """Keep its file until a turn `is_whole`. May raise `Malformed`."""
+        check_farewell(farewell)
+        if now < self._faults.resumes_at(_FAREWELLS):
+            self._is_whole = False
+        else:
+            self._attempt(
+                lambda _: self.state.sessions.farewell(farewell, age, now), _FAREWELLS, now
+            )
 
     def answered(self, effect: effects.Effect, result: Any, now: float) -> None:
-        """Dropping an answer is safe: a rebuilt state asks again, or looks."""
-        self._attempt(lambda: self._tell_allocator(effect, result, now), now)
+        """Takes an effect's result. If it is rolled back, the rebuilt state asks again."""
+        self._attempt(lambda _: self._tell_allocator(effect, result, now), _BUYING, now)
 
     def end_turn(self, now: float) -> Turn:
         if self.trouble and now >= self._next_write:
             self._try_writing(now)
-        for_workers: list[Sent] = []  # first, since clients mostly wait for what workers do next
-        news: list[Sent] = []
-        work: list[Effect] = []
         commits = self._writer.commits
-        self._attempt(lambda: self._conclude(for_workers, news, work, now), now)
+        while not self.trouble and not self._conclude(now):
+            pass  # each failure sets a job aside, postpones a step or is `trouble`
         if self.trouble and self._shutdown:
-            work += self._abandon_allocations()
+            self._abandon_allocations()
         turn = Turn(
-            for_workers + self._replies + news,
-            work + self.client_effects,
-            self._writer.commits > commits,
+            frames=self._frames + [(rpc.peer, reply) for rpc, reply in self._answered],
+            effects=self._effects + self.client_effects,
+            has_written=self._writer.commits > commits,
+            is_whole=self._is_whole and not self.trouble,
         )
-        self._requests, self._replies, self.client_effects = [], [], []
+        self._answered, self._frames, self._effects, self.client_effects = [], [], [], []
+        self._is_whole = True
         return turn
 
     def load_queues(self, text: str, path: str | None, now: float) -> None:
         self._config = self._io.adopt_queue_file(text, path)
         admin.configure(self.state, self._config, now)
 
-    def stop(self, now: float) -> None:
-        self._shutdown = self._shutdown or Shutdown(now)
+    def stop(self, now: float, why: str = "the server was stopped") -> None:
+        self._shutdown = self._shutdown or Shutdown(why, now)
 
     def leave(self) -> None:
         self.is_done = True
 
-    def _build(self, last_run: int, now: float) -> None:
-        self.state = State(self._writer, self.info["epoch"], last_run)
-        restore(self.state, now)
-        admin.configure(self.state, self._config, now)
+    def _hear_worker(self, peer: bytes, frame: m.Frame, now: float) -> None:
+        check_frame(frame)
+        if now < self._faults.resumes_at(peer):
+            return
+        if not self._attempt(lambda _: self.state.sessions.received(peer, frame, now), peer, now):
+            self._cut_off[peer] = frame.session
 
-    def _link(self, peer: bytes, frame: m.Frame, now: float) -> None:
-        self._attempt(lambda: self.state.sessions.received(peer, frame, now), now)
-        if self.trouble:
-            self._ignored[peer] = frame.session
-
-    def _call(self, rpc: Rpc, now: float) -> None:
-        self._requests.append(rpc)
+    def _carry_out(self, rpc: Rpc, now: float) -> None:
         try:
-            reply = wire.encode(wire.REPLY, rpc.id, answer(self, rpc, now))
+            value = answer(self, rpc, now)
+            value = legacy.narrowed(value) if rpc.is_legacy else value
+            reply = wire.encode(wire.REPLY, rpc.id, value)
         except AnsweredLater:
-            self._requests.pop()
             return
         except Refused as error:
             reply = wire.encode(wire.ERROR, rpc.id, "refused", str(error))
         except ServerUnavailable as error:
             reply = wire.encode(wire.ERROR, rpc.id, "unavailable", str(error))
         except Exception as error:
-            if not self.trouble and (rpc.writes or isinstance(error, sqlite3.Error)):
-                self._fail(error, now)
+            self._rpc_failed(rpc, error, now)
+            return
+        self._answered.append((rpc, reply))
+
+    def _rpc_failed(self, rpc: Rpc, error: Exception, now: float) -> None:
+        message = self._io.describe_failure(error)
+        if not self.trouble and isinstance(error, _NOT_BUGS):
+            self._enter_trouble(message, now)
+            self._carry_out(rpc, now)
+            return
+        if not self.trouble and rpc.writes:
+            if self._faults.blame_job(error, (rpc.peer, rpc.id), may_drop_runs=False):
+                self._undo_turn(now)
+                self._carry_out(rpc, now)
                 return
-            message = self._io.describe_failure(error)
-            reply = wire.encode(wire.ERROR, rpc.id, "unavailable", message)
-        self._replies.append((rpc.peer, reply))
+            self._faults.acquit((rpc.peer, rpc.id))
+            self._undo_turn(now)
+        self._frames.append((rpc.peer, wire.encode(wire.ERROR, rpc.id, "unavailable", message)))
 
     def _tell_allocator(self, effect: effects.Effect, result: Any, now: float) -> None:
         allocator = self.state.allocator
@@ -181,49 +210,27 @@ class ServerMachine:
             case effects.ReadLogs():
                 allocator.logs_read(effect.order, result)
 
-    def _attempt(self, step: Callable[[], None], now: float) -> None:
-        if self.trouble:
-            return
-        try:
-            step()
-        except Malformed:
-            raise
-        except Exception as error:
-            self._fail(error, now)
-
-    def _conclude(
-        self, for_workers: list[Sent], news: list[Sent], work: list[Effect], now: float
-    ) -> None:
-        state = self.state
+    def _conclude(self, now: float) -> bool:
+        """False if a step failed, so that the rest must be done again on the rebuilt state."""
+        steps = [(_PLACING, self._place), (_BUYING, self._buy)]
         if now >= self._next_tick:
-            self._tick(now)
-        is_over = self._shutdown is not None and self._shutdown.advance(state, now)
-        if state.sessions.has_joined:
-            state.sessions.has_joined = False
-            state.buyer.refresh_routes()
-        state.buyer.settle(now)
-        state.placer.place(now)
-        state.buyer.plan_if_due(now)
-        state.buyer.settle(now)
-        changed = list(state.lifecycle.changed.values())
-        state.lifecycle.save()
-        state.events.save()
-        self._writer.commit()
-        self._requests.clear()  # their replies stand, whatever happens now
-        self.is_done |= is_over
-        for peer, frame in state.sessions.frames():
-            for_workers.append((peer, wire.encode(wire.LINK, *frame.fields())))
-        news += self.subscriptions.news(state, changed, now)
-        work += state.allocator.effects
-        state.allocator.effects.clear()
+            self._excuse_stall(now)
+            self._next_tick = now + TICK
+            steps.insert(0, (_TIMERS, self._tick))
+        for name, step in steps:
+            if now >= self._faults.resumes_at(name) and not self._attempt(step, name, now):
+                return False
+        return self._attempt(self._commit, None, now)
+
+    def _excuse_stall(self, now: float) -> None:
+        missed = now - self._next_tick
+        if missed > min(_STALL, m.heartbeat_interval(self.state.sessions.worker_timeout)):
+            for worker in self.state.registry.workers.values():
+                worker.heard = min(worker.heard + missed, now)
 
     def _tick(self, now: float) -> None:
-        state, missed = self.state, now - self._next_tick
-        self._next_tick = now + TICK
-        if missed > min(_STALL, m.heartbeat_interval(state.sessions.worker_timeout)):
-            for worker in state.registry.workers.values():
-                worker.heard = min(worker.heard + missed, now)
-        self.misses_workers = state.sessions.check_silence(now)
+        state = self.state
+        self.misses_workers = state.sessions.tick(now)
         state.router.forget_verdicts()
         state.backlog.sweep(now)
         state.placer.reconsider(now)
@@ -233,38 +240,117 @@ class ServerMachine:
             self._next_trim = now + _TRIM_INTERVAL
             self._writer.trim(state.events.last)
 
-    def _fail(self, error: Exception, now: float) -> None:
-        self.trouble = self._io.describe_failure(error)
-        self._next_write = now + _RETRY_WRITE
-        self._ignored = {w.peer: w.session for w in self.state.registry.workers.values() if w.peer}
+    def _place(self, now: float) -> None:
+        state = self.state
+        if self._shutdown:
+            return
+        if state.sessions.has_joined:
+            state.sessions.has_joined = False
+            state.buyer.refresh_routes()
+        state.buyer.settle(now)  # first, so that nothing starts in a released allocation
+        state.placer.place(now)
+
+    def _buy(self, now: float) -> None:
+        self.state.buyer.plan_if_due(now, may_buy=not self._shutdown)
+
+    def _commit(self, now: float) -> None:
+        state = self.state
+        is_over = self._shutdown is not None and self._shutdown.advance(state, now)
+        state.buyer.settle(now)
+        state.dispatcher.kill_voided()
+        changed = list(state.lifecycle.changed.values())
+        state.lifecycle.save()
+        state.events.save()
+        self._writer.commit()
+        self.is_done |= is_over
+        replies, self._answered = [(rpc.peer, reply) for rpc, reply in self._answered], []
+        try:
+            while self._cut_off:
+                state.sessions.ask_for_hello(*self._cut_off.popitem())
+            # Workers first, since clients mostly wait for what workers do next.
+            self._frames += state.sessions.frames()
+            self._effects += state.allocator.effects
+            state.allocator.effects.clear()
+            replies += self.subscriptions.news(state, changed, now)
+        except Exception:
+            self.subscriptions.drop_all()  # they have missed news, and will ask again
+            raise
+        finally:
+            self._frames += replies
+
+    def _attempt(self, step: Callable[[float], None], name: Hashable, now: float) -> bool:
+        """Whether the step was done. One without a name cannot be left out."""
+        if self.trouble:
+            return False
+        try:
+            step(now)
+        except Exception as error:
+            message = self._io.describe_failure(error)
+            is_bug = not isinstance(error, _NOT_BUGS)
+            if is_bug and self._faults.blame_job(error, name, may_drop_runs=True):
+                self._undo_turn(now)
+            elif is_bug and name is not None:
+                self._faults.postpone(name, error, now)
+                self._undo_turn(now)
+            else:
+                self._enter_trouble(message, now)
+            return False
+        return True
+
+    def _enter_trouble(self, message: str, now: float) -> None:
+        self.trouble, self._next_write = message, now + _RETRY_WRITE
+        self._undo_turn(now)
+        self._faults.forget_jobs_after(self.state.lookup.last_job)
+
+    def _undo_turn(self, now: float) -> None:
+        workers = self.state.registry.workers
+        self._cut_off |= {each.peer: each.session for each in workers.values() if each.peer}
+        self._is_whole = False
         self._rebuild(now)
-        requests, self._requests = self._requests, []
-        if requests:
-            self._replies.clear()
-        for request in requests:
-            self._call(request, now)
+        for worker in self.state.registry.workers.values():
+            if worker.id in workers:  # or a recurring bug would keep dead workers alive
+                worker.heard = workers[worker.id].heard
+        answered, self._answered = self._answered, []
+        for rpc, _ in answered:
+            self._carry_out(rpc, now)
 
     def _rebuild(self, now: float) -> None:
+        self._roll_back()
+        self._build(self.state.dispatcher.last_run, now)
+
+    def _build(self, last_run: int, now: float) -> None:
+        while True:
+            try:
+                self.state = State(self._writer, self._faults, self.info["epoch"], last_run)
+                restore(self.state, now)
+                admin.configure(self.state, self._config, now)
+                return
+            except Exception as error:
+                is_bug = not isinstance(error, (*_NOT_BUGS, Malformed))
+                if not is_bug or not self._faults.blame_job(error, None, may_drop_runs=True):
+                    raise
+                self._io.describe_failure(error)
+                self._roll_back()
+
+    def _roll_back(self) -> None:
         with contextlib.suppress(sqlite3.Error):  # SQLite may have done it already
             self._writer.roll_back()
-        self._build(self.state.dispatcher.last_run, now)
 
     def _try_writing(self, now: float) -> None:
         self._next_write = now + _RETRY_WRITE
         try:
             self._writer.probe()
         except sqlite3.Error:
-            with contextlib.suppress(sqlite3.Error):
-                self._writer.roll_back()
+            self._roll_back()
         else:
             self._io.log("The store can be written again.")
             self.trouble = None
             self._rebuild(now)
-            for peer, session in self._ignored.items():
-                self.state.sessions.ask_for_hello(peer, session)
 
-    def _abandon_allocations(self) -> list[Effect]:
+    def _abandon_allocations(self) -> None:
         """A full disk must not keep a user from saving node-hours."""
         self.is_done = True
         live = self.state.supply.live.values()
-        return [effects.Cancel(each.order, each.batch_id) for each in live if each.batch_id]
+        self._effects += [
+            effects.Cancel(each.order, each.batch_id) for each in live if each.batch_id
+        ]

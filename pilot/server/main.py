@@ -14,6 +14,7 @@ from pathlib import Path
 from autoalloc.backends.base import Home
 from pilot.model.config import Config
 from pilot.model.errors import PilotError, Refused, ServerUnavailable
+from pilot.protocol import features
 from pilot.protocol.access import Access
 from pilot.protocol.claims import standing_claim
 from pilot.protocol.folder import Folder
@@ -80,6 +81,7 @@ class _Server:
             "epoch": claim.epoch,
             "port": self._listener.port,
             "started": self._clock.now(),
+            "features": sorted(features.OF_THIS_RELEASE),
             "dropped": False,
         }
         self._access = Access(

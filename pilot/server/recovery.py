@@ -69,7 +69,9 @@ class _Recovery:
             assert position is not None
             task = job.tasks[task_id] = Task(job, task_id, position)
             task.restore(record)
-            if record.run:
+            if record.run and self._state.faults.drops_runs(job_id):
+                self._state.lifecycle.touch(task)  # its worker will be told to kill the run
+            elif record.run:
                 running.append((record.run, task))
         return running
 
@@ -78,7 +80,7 @@ class _Recovery:
         shares = record.slots
         is_first = (shares[0].worker, shares[0].id) not in self._slots
         if is_first:
-            task_class = state.backlog.class_of(task.job, task)
+            task_class = state.backlog.class_of(task.job, task, record.request)
             for stored in shares:
                 workers, share = state.registry.workers, Share(stored.cpus, stored.gpus)
                 worker = workers.get(stored.worker) or self._gone_worker(stored.worker)

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from pilot.server.state import State
 
-_WHY = "the server was stopped"
 _WORKERS_PATIENCE = 15.0  # tasks get ten seconds' grace
 _PATIENCE = 30.0
 _TEARDOWN_PATIENCE = 90.0
@@ -12,7 +11,8 @@ _POLL = 2.0
 
 
 class Shutdown:
-    def __init__(self, now: float) -> None:
+    def __init__(self, why: str, now: float) -> None:
+        self._why = why
         self._began = now
         self._state: State | None = None
 
@@ -22,7 +22,7 @@ class Shutdown:
             self._begin(state, now)
         age, live = now - self._began, list(state.supply.live.values())
         for worker in list(state.registry.workers.values()) if age >= _WORKERS_PATIENCE else ():
-            state.sessions.lose(worker, _WHY, now)
+            state.sessions.lose(worker, self._why, now)
         for allocation in live:
             if not allocation.workers and not (allocation.joined and allocation.queue.teardown):
                 state.allocator.hasten(allocation, now)
@@ -33,12 +33,12 @@ class Shutdown:
 
     def _begin(self, state: State, now: float) -> None:
         self._state = state
-        state.outcomes.is_stopping = state.buyer.is_closed = True
-        state.sessions.closed = _WHY
+        state.outcomes.is_stopping = True
+        state.sessions.closed = self._why
         settings = state.supply.settings
         settings = replace(settings, poll_interval=min(settings.poll_interval, _POLL))
         state.allocator.configure(state.supply.queues, settings, now)
         for worker in state.registry.workers.values():
-            state.registry.stop(worker, _WHY)
+            state.registry.stop(worker, self._why)
         for allocation in state.supply.live.values():
-            state.allocator.release(allocation, _WHY, now)
+            state.allocator.release(allocation, self._why, now)

@@ -10,6 +10,7 @@ from pilot.server.execution.node_health import NodeHealth
 from pilot.server.execution.outcomes import Outcomes
 from pilot.server.execution.sessions import Sessions
 from pilot.server.execution.worker_registry import WorkerRegistry
+from pilot.server.jobs.faults import Faults
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.submission import Submissions
@@ -25,8 +26,8 @@ from pilot.server.supply.buyer import Buyer
 class State:
     """Empty until `recovery.restore` has filled it from the store."""
 
-    def __init__(self, writer: StoreWriter, epoch: int, last_run: int) -> None:
-        self.writer = writer
+    def __init__(self, writer: StoreWriter, faults: Faults, epoch: int, last_run: int) -> None:
+        self.faults = faults
         self.reader = reader = StoreReader(writer)
         self.store_id: str = reader.meta("store_id", "")
         if not self.store_id:
@@ -38,11 +39,11 @@ class State:
         self.allocator = allocator = Allocator(self.store_id)
         self.supply = allocator.supply
         self.router = router = Router(allocator.supply, kinds)
-        self.backlog = backlog = Backlog(router, kinds)
-        self.registry = registry = WorkerRegistry(writer, backlog, kinds)
+        self.backlog = backlog = Backlog(router, kinds, faults.set_aside)
+        self.registry = registry = WorkerRegistry(writer, backlog, kinds, events)
         self.lifecycle = lifecycle = Lifecycle(writer, reader, lookup, backlog, events)
         self.outcomes = outcomes = Outcomes(
-            lifecycle, NodeHealth(registry, allocator, events), events
+            lifecycle, registry, NodeHealth(registry, allocator), events
         )
         self.dispatcher = dispatcher = RunDispatcher(
             lookup, lifecycle, backlog, registry, allocator, outcomes, events, last_run

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pilot.model.job import Template
+from pilot.model.matching import has_time
 from pilot.protocol import messages as m
 
 HOLD_SIGNALLED = 1.0
@@ -77,7 +78,7 @@ class WorkerMachine:
         self.deadline = deadline
         self.id: int | None = None
         self.effects: list[Effect] = []
-        self._epoch = 0
+        self._epoch, self._store = 0, ""
         self._timeout = _FIRST_TIMEOUT
         self._templates: dict[int, Template] = {}
         self._held: dict[int, _Held] = {}
@@ -100,7 +101,17 @@ class WorkerMachine:
         self._last_dial = now
         ended = tuple(self._aged_results(now))
         left = None if self.deadline is None else self.deadline - now
-        self._outbox = [m.Hello(self.profile, left, (*self._held, *self._doubtful), ended)]
+        held = (*self._held, *self._doubtful)
+        self._outbox = [
+            m.Hello(
+                profile=self.profile,
+                time_left=left,
+                held=held,
+                ended=ended,
+                store=self._store,
+                epoch=self._epoch,
+            )
+        ]
         if self._leaving:
             self._outbox.append(m.Leaving(self._leaving))
         if self._goodbye_at is not None:
@@ -204,13 +215,16 @@ class WorkerMachine:
                     if (held := self._held.get(run)) and held.started is None:
                         self._end(held, m.KILLED, now)
             case m.Welcome():
-                self.id, self._epoch = message.worker, message.epoch
+                self.id, self._epoch, self._store = message.worker, message.epoch, message.store
                 self._timeout = message.worker_timeout
             case m.Stop():
                 self._leave(message.reason, m.WORKER_LOST, now)
 
     def _accept(self, run: m.Run, now: float) -> None:
-        held = self._held[run.id] = _Held(run, self._templates[run.template])
+        template = self._templates[run.template]
+        if run.request:
+            template = template._replace(request=run.request)
+        held = self._held[run.id] = _Held(run, template)
         if run.slot in self._slots:
             self._slots[run.slot].append(held)
         else:
@@ -232,7 +246,7 @@ class WorkerMachine:
     def _may_start(self, held: _Held, now: float) -> bool:
         if self._leaving or now - self._heard > m.suspect_after(self._timeout):
             return False
-        return self.deadline is None or now + held.template.request.time_needed <= self.deadline
+        return self.deadline is None or has_time(held.template.request, self.deadline - now)
 
     def _return(self, held: _Held, now: float) -> None:
         self._slots[held.run.slot].remove(held)

@@ -13,11 +13,12 @@ import zmq
 
 from pilot.model.errors import PilotError, Refused, ServerUnavailable
 from pilot.model.units import counted, format_size
-from pilot.protocol import wire
+from pilot.protocol import features, wire
 from pilot.protocol.access import Access, find_server, is_loopback, parse_access, read_access_file
 from pilot.protocol.connection import Connection, dial
 from pilot.protocol.folder import Folder, write_private
 from pilot.protocol.messages import Farewell, Profile
+from pilot.version import __version__
 from pilot.worker.environment.setup_diff import Changes, find_changes, parse_environment
 from pilot.worker.environment.variables import Environments, NodeEnvironment
 from pilot.worker.io.event_loop import EventLoop
@@ -207,6 +208,8 @@ def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
         idle_timeout=options.idle_timeout,
         cpu_ids=tuple(sorted(thread_ids(supply.cores))),
         contact=contact,
+        version=__version__,
+        features=tuple(sorted(features.OF_THIS_RELEASE)),
     )
 
 

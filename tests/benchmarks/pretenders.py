@@ -12,11 +12,12 @@ import time
 
 import zmq
 
+from pilot.protocol import features, wire
 from pilot.protocol import messages as m
-from pilot.protocol import wire
 from pilot.protocol.access import find_server
 from pilot.protocol.connection import dial
 from pilot.protocol.folder import Folder
+from pilot.version import __version__
 
 CPUS, GROUP = 16, 5
 
@@ -37,6 +38,7 @@ class Pretender:
         profile = m.Profile(
             os.urandom(8).hex(), f"n{number}", 1, CPUS, mem=1 << 40, group=str(number // GROUP)
         )
+        profile = profile._replace(version=__version__, features=tuple(features.OF_THIS_RELEASE))
         self.send(m.Frame(0, 0, [m.Hello(profile, None, (), ())]).fields()[2])
 
     def send(self, coded):

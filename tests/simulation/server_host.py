@@ -5,7 +5,7 @@ import sqlite3
 
 from autoalloc import effects
 from pilot.model.errors import Refused, ServerUnavailable
-from pilot.protocol import wire
+from pilot.protocol import features, wire
 from pilot.queuefile.parse import parse_config
 from pilot.server.machine import ServerMachine
 from pilot.server.store import format as store_format
@@ -70,7 +70,7 @@ class ServerHost:
         if self.machine is None:
             self._epoch += 1
             info = {"host": "login", "pid": 1, "port": 1, "version": __version__, "started": 0.0}
-            info |= {"epoch": self._epoch}
+            info |= {"epoch": self._epoch, "features": sorted(features.OF_THIS_RELEASE)}
             writer = _FragileWriter(self.database, self)
             self.machine = ServerMachine(writer, info, self.world.config, self, self.world.now)
             self._alarm, self.stalled_until = None, 0.0
@@ -102,7 +102,7 @@ class ServerHost:
         """`on_answer` gets a value or an exception, or nothing at all if it is lost."""
         call = next(self._calls)
         self._answers[call] = on_answer
-        self.deliver(_CLIENT, wire.encode(wire.RPC, call, method, arguments))
+        self.deliver(_CLIENT, wire.encode(wire.RPC, call, method, arguments, __version__))
 
     def call(self, method, *arguments):
         """To a server in good health."""
@@ -147,7 +147,7 @@ class ServerHost:
         except Crash:
             self.crash()
             return
-        if not machine.trouble:
+        if turn.is_whole:
             del self.farewells[:farewells]
         for effect in turn.effects:
             self._begin(machine, effect)

@@ -5,6 +5,8 @@ import itertools
 import random
 from dataclasses import dataclass
 
+from pilot.protocol import features
+from pilot.version import __version__
 from tests.simulation.batch import BatchSystem
 from tests.simulation.nodes import Node
 from tests.simulation.referee import Referee
@@ -74,6 +76,7 @@ class World:
     def add_node(self, walltime=None, on_exit=None, **profile):
         number = len(self.nodes) + 1
         names = {"uid": f"{number} at {self.now}", "host": f"n{number}"}
+        names |= {"version": __version__, "features": tuple(features.OF_THIS_RELEASE)}
         node = Node(self, names | profile, walltime, on_exit)
         self.nodes.append(node)
         return node

@@ -15,7 +15,7 @@ from pilot.protocol.access import find_server, is_loopback
 from pilot.protocol.claims import standing_claim
 from pilot.protocol.folder import Folder
 from pilot.protocol.startup import ServerOptions
-from pilot.protocol.views import ServerInfo
+from pilot.protocol.views import ServerInfo, ServerSummary
 
 _LONGEST_STOP = 150.0
 _LOOK_INTERVAL = 0.02
@@ -60,7 +60,9 @@ def status(as_json: bool) -> None:
     """Say where the server runs; exit 3 without one."""
     server = connect().connect()
     if as_json:
-        shown = {key: value for key, value in server.items() if key not in ("epoch", "dropped")}
+        shown = {
+            key: value for key, value in server.items() if key in ServerSummary.__required_keys__
+        }
         print_json(with_iso_times(shown))
     else:
         since = local_time(server["started"])

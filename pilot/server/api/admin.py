@@ -32,9 +32,7 @@ def resume_queue(state: State, name: str) -> None:
     for allocation in state.supply.live_in(name):
         for worker in state.registry.in_allocation(allocation):
             if worker.set_aside:
-                worker.set_aside = None
-                state.registry.review(worker)
-                state.registry.save(worker)
+                state.registry.take_back(worker)
 
 
 def test_queue(state: State, name: str, now: float) -> Allocation:

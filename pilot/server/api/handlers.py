@@ -11,9 +11,9 @@ from pilot.model.job import JobSpec, Template
 from pilot.model.units import counted
 from pilot.protocol import views
 from pilot.protocol.rpc import Api
-from pilot.protocol.schema import Malformed, Reader, reader
+from pilot.protocol.schema import Malformed, Reader, read, reader
 from pilot.server.api import admin
-from pilot.server.api.subscriptions import Subscriptions
+from pilot.server.api.subscriptions import Subscriber, Subscriptions
 from pilot.server.api.views import jobs, status, supply, why
 from pilot.server.state import State
 
@@ -29,6 +29,17 @@ class Rpc(NamedTuple):
     id: int
     method: str
     arguments: tuple[Any, ...]
+    is_legacy: bool  # the client did not give its version
+
+    @classmethod
+    def read(cls, peer: bytes, fields: tuple[Any, ...]) -> "Rpc":
+        """From the fields of an `RPC` frame, or `Malformed`."""
+        number, method, arguments = read(tuple[int, str, tuple[Any, ...]], fields)
+        return cls(peer, number, method, arguments, is_legacy=len(fields) == 3)
+
+    @property
+    def subscriber(self) -> Subscriber:
+        return Subscriber(self.peer, self.is_legacy)
 
     @property
     def writes(self) -> bool:
@@ -135,12 +146,12 @@ class Handlers:
 
     def watch(self, selectors: Sequence[str]) -> list[views.Progress]:
         found = list(self._state.lookup.select(selectors))
-        self._server.subscriptions.watch(self._rpc.peer, found)
+        self._server.subscriptions.watch(self._rpc.subscriber, found)
         return [jobs.progress(self._state, job, self._now) for job in found]
 
     def watch_calls(self, job: int, tasks: Sequence[int]) -> list[views.CallResult]:
         found = self._state.lookup.one(str(job))
-        self._server.subscriptions.watch_calls(self._rpc.peer, job)
+        self._server.subscriptions.watch_calls(self._rpc.subscriber, job)
         return jobs.call_results(self._state, found, tasks)
 
     def jobs(self, selectors: Sequence[str], states: Sequence[str], cursor: int) -> views.JobPage:

@@ -1,6 +1,6 @@
 """Clients that wait for news: of jobs, of function calls, or of events.
 
-They are known by their routes and by job ids alone, so they outlast a rebuilt state.
+They are known only by their peers and by job ids, so they outlast a rebuilt state.
 """
 
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pilot.model import limits
 from pilot.model.matching import Request
-from pilot.protocol import wire
+from pilot.protocol import legacy, wire
 from pilot.protocol.rpc import PROGRESS, RESULTS
 from pilot.protocol.views import CallResult, Progress
 from pilot.server.api.views.jobs import progress
@@ -21,7 +21,12 @@ _LONGEST_POLL = 5.0
 _PUSH_BYTES = 32 * limits.MIB
 _REMEMBERED_DROPS = 10_000
 
-Sent = tuple[bytes, bytes]  # a route and a frame
+Sent = tuple[bytes, bytes]  # a peer and a frame
+
+
+class Subscriber(NamedTuple):
+    peer: bytes
+    is_legacy: bool
 
 
 class _Poll(NamedTuple):
@@ -34,22 +39,22 @@ class _Poll(NamedTuple):
 class Subscriptions:
     def __init__(self) -> None:
         self.next_push: float | None = None
-        self.dropped: dict[bytes, None] = {}  # routes that have missed a frame, oldest first
-        self._watchers: dict[int, tuple[bytes, ...]] = {}  # by job
-        self._callers: dict[int, tuple[bytes, ...]] = {}
+        self.dropped: dict[bytes, None] = {}  # peers that have missed a frame, oldest first
+        self._watchers: dict[int, tuple[Subscriber, ...]] = {}  # by job
+        self._callers: dict[int, tuple[Subscriber, ...]] = {}
         self._polls: list[_Poll] = []
         self._moved: set[int] = set()
-        self._stuck: set[Request] = set()
+        self._stuck: set[Request | int] = set()  # requests, and jobs that are set aside
 
-    def watch(self, peer: bytes, jobs: Iterable[Job]) -> None:
-        alone = (peer,)
+    def watch(self, subscriber: Subscriber, jobs: Iterable[Job]) -> None:
+        alone = (subscriber,)
         for job in jobs:
             if job.ended is None:
                 others = self._watchers.get(job.id)
-                self._watchers[job.id] = self._with(others, peer) if others else alone
+                self._watchers[job.id] = self._with(others, subscriber) if others else alone
 
-    def watch_calls(self, peer: bytes, job: int) -> None:
-        self._callers[job] = self._with(self._callers.get(job, ()), peer)
+    def watch_calls(self, subscriber: Subscriber, job: int) -> None:
+        self._callers[job] = self._with(self._callers.get(job, ()), subscriber)
 
     def poll_events(self, peer: bytes, rpc: int, cursor: int, now: float) -> None:
         self._polls.append(_Poll(peer, rpc, cursor, now + _LONGEST_POLL))
@@ -60,16 +65,23 @@ class Subscriptions:
         if len(self.dropped) > _REMEMBERED_DROPS:
             del self.dropped[next(iter(self.dropped))]
 
+    def drop_all(self) -> None:
+        for subscribers in (*self._watchers.values(), *self._callers.values()):
+            for subscriber in subscribers:
+                self.drop(subscriber.peer)
+
     def tick(self, state: State, now: float) -> None:
         """A job can become stuck, or cease to be, while nothing happens to it."""
         if not self._watchers:
             return
         waiting = (each for each in state.backlog.classes.values() if each.waiting)
-        stuck = {c.request for c in waiting if state.router.stuck_on(c.routes, c.request, now)}
+        stuck: set[Request | int] = {c.request for c in waiting if state.router.class_stuck(c, now)}
+        stuck.update(state.faults.set_aside)
         if changed := stuck ^ self._stuck:
             self._stuck = stuck
-            jobs = filter(None, map(state.lookup.unended.get, self._watchers))
-            self._moved.update(job.id for job in jobs if job.template.value.request in changed)
+            for job in filter(None, map(state.lookup.unended.get, self._watchers)):
+                if job.template.value.request in changed or job.id in changed:
+                    self._moved.add(job.id)
 
     def news(self, state: State, changed: Iterable[Job], now: float) -> Iterator[Sent]:
         """Call once the turn's changes are on disk."""
@@ -83,8 +95,13 @@ class Subscriptions:
         if self._polls:
             yield from self._events(state, now)
 
-    def _with(self, peers: tuple[bytes, ...], peer: bytes) -> tuple[bytes, ...]:
-        return *(each for each in peers if each != peer and each not in self.dropped), peer
+    def _with(self, others: tuple[Subscriber, ...], new: Subscriber) -> tuple[Subscriber, ...]:
+        return *(each for each in others if each != new and each.peer not in self.dropped), new
+
+    def _push(self, subscriber: Subscriber, topic: str, value: object) -> Iterator[Sent]:
+        if subscriber.peer not in self.dropped:
+            value = legacy.narrowed(value) if subscriber.is_legacy else value
+            yield subscriber.peer, wire.encode(wire.PUSH, topic, value)
 
     def _progress(self, state: State, changed: Iterable[Job], now: float) -> Iterator[Sent]:
         due = []
@@ -100,26 +117,24 @@ class Subscriptions:
             self.next_push = None
         elif self._moved and self.next_push is None:
             self.next_push = now + _PROGRESS_INTERVAL
-        rows: dict[bytes, list[Progress]] = defaultdict(list)
+        rows: dict[Subscriber, list[Progress]] = defaultdict(list)
         for job in due:
-            row, peers = progress(state, job, now), self._watchers.get(job.id, ())
-            for peer in peers:
-                rows[peer].append(row)
+            row = progress(state, job, now)
+            for subscriber in self._watchers.get(job.id, ()):
+                rows[subscriber].append(row)
             if job.ended is not None:
                 self._watchers.pop(job.id, None)
-        for peer, some in rows.items():
-            if peer not in self.dropped:
-                yield peer, wire.encode(wire.PUSH, PROGRESS, some)
+        for subscriber, some in rows.items():
+            yield from self._push(subscriber, PROGRESS, some)
 
     def _results(self, results: Iterable[tuple[int, CallResult]]) -> Iterator[Sent]:
         by_job: dict[int, list[CallResult]] = defaultdict(list)
         for job, result in results:
             by_job[job].append(result)
         for job, rows in by_job.items():
-            peers = [peer for peer in self._callers.get(job, ()) if peer not in self.dropped]
-            for part in _bounded(rows) if peers else ():
-                frame = wire.encode(wire.PUSH, RESULTS, (job, part))
-                yield from ((peer, frame) for peer in peers)
+            for subscriber in self._callers.get(job, ()):
+                for part in _bounded(rows):
+                    yield from self._push(subscriber, RESULTS, (job, part))
 
     def _events(self, state: State, now: float) -> Iterator[Sent]:
         polls, self._polls = self._polls, []

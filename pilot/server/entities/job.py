@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING, Template
 from pilot.model.ranges import TaskIds
+from pilot.protocol import features
+from pilot.server.entities.task_states import ASSIGNED
 from pilot.server.store.records import JobRecord, ProgressRecord, TaskRecord
 
 if TYPE_CHECKING:
@@ -17,11 +19,12 @@ _NONE_SKIPPED: frozenset[int] = frozenset()
 class SharedTemplate:
     """A template with its id in the store, which is never reused."""
 
-    __slots__ = ("__weakref__", "id", "value")
+    __slots__ = ("__weakref__", "id", "needs", "value")
 
     def __init__(self, template: int, value: Template) -> None:
         self.id = template
         self.value = value
+        self.needs = features.needed_for(value)
 
 
 class Job:
@@ -131,15 +134,17 @@ class Job:
 
 class Task:
     __slots__ = (
-        *("attempt", "avoid", "failures", "id", "job", "may_linger", "min_time", "note"),
-        *("position", "restarts", "run", "task_class"),
+        *("attempt", "avoid", "bounces", "failures", "id", "job", "may_linger", "min_time"),
+        *("note", "position", "restarts", "run", "state", "task_class"),
     )
 
-    def __init__(self, job: Job, task: int, position: int) -> None:
+    def __init__(self, job: Job, task: int, position: int, state: str = WAITING) -> None:
+        self.state = state  # only `Lifecycle.move` changes it
         self.job = job
         self.id = task
         self.position = position
         self.attempt = self.failures = self.restarts = 0
+        self.bounces = 0  # runs in a row that came back unstarted
         self.avoid: tuple[int, str] | None = None  # the worker and host on which it last failed
         self.min_time: float | None = None  # learned from an attempt that ran out of walltime
         self.note: str | None = None  # what became of the last attempt
@@ -156,6 +161,7 @@ class Task:
             min_time=self.min_time,
             note=self.note,
             run=self.run.record() if self.run else None,
+            bounces=self.bounces,
         )
 
     def restore(self, record: TaskRecord) -> None:
@@ -163,13 +169,8 @@ class Task:
         self.attempt, self.failures = record.attempt, record.failures
         self.restarts, self.avoid = record.restarts, record.avoid
         self.min_time, self.note = record.min_time, record.note
-        self.may_linger = True
-
-    @property
-    def is_running(self) -> bool:
-        return self.run is not None and self.run.started is not None
+        self.bounces, self.may_linger = record.bounces, True
 
     @property
     def attempts_started(self) -> int:
-        prefetched = self.run is not None and self.run.started is None
-        return self.attempt - prefetched
+        return self.attempt - (self.state == ASSIGNED)

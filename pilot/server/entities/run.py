@@ -44,19 +44,21 @@ class Slot:
 
 class Run:
     __slots__ = (
-        *("assigned", "attempt", "id", "is_revoked", "is_void", "reports", "slots", "started"),
-        "task",
+        *("assigned", "attempt", "id", "is_revoked", "is_void", "reports", "request"),
+        *("resends", "slots", "started", "task"),
     )
 
     def __init__(self, run: int, task: Task, slots: tuple[Slot, ...], now: float) -> None:
         self.id = run
         self.task = task
         self.attempt = task.attempt
+        self.request = slots[0].task_class.request  # this attempt's own, which never changes
         self.slots = slots  # one per node
         self.assigned = now
         self.started: float | None = None  # None while prefetched
         self.is_void = False  # its task has ended without it; it holds room until it is dead
         self.is_revoked = False
+        self.resends = 0  # of a multi-node run, to nodes that had not received it
         self.reports: dict[int, Ended] = {}  # of a multi-node run, by worker, in order of arrival
 
     @property
@@ -74,6 +76,7 @@ class Run:
             assigned=self.assigned,
             slots=tuple([slot.record for slot in self.slots]),
             reports=tuple(map(NodeReport._make, self.reports.items())) if self.reports else (),
+            request=self.request,
         )
 
 

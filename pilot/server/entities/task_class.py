@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pilot.model.matching import Request
 from pilot.server.entities.job import Job, Task
-from pilot.server.entities.worker import Group, Kind, Lane
+from pilot.server.entities.worker import Group, Kind, Lane, LaneEntry
 
 if TYPE_CHECKING:
     from pilot.server.entities.run import Slot
@@ -26,12 +26,13 @@ class ClassKey(NamedTuple):
     avoid: tuple[int, str] | None
     limited: Job | None  # the one job of a class with --max-parallel or --max-per-node
     may_prefetch: bool
-    is_calls: bool
+    needs: frozenset[str]  # the features that a worker must have
 
 
 class TaskClass:
     def __init__(self, key: ClassKey, serial: int) -> None:
-        self.request, self.priority, self.avoid, self.limited, self.may_prefetch, _ = key
+        self.request, self.priority, self.avoid = key.request, key.priority, key.avoid
+        self.limited, self.may_prefetch, self.needs = key.limited, key.may_prefetch, key.needs
         self.is_wide = self.request.nodes > 1 or self.request.all_cpus
         self.waiting = 0
         self.since = 0.0  # when it last began to wait, as seen by `Backlog.sweep`
@@ -44,7 +45,7 @@ class TaskClass:
         self.first_job = 0
         self._serial = serial
         self._lanes: list[Lane] = []
-        self._listed: tuple[int, int, int, TaskClass] | None = None
+        self._listed: LaneEntry | None = None
         # By job id and position. An entry whose item has left the class is dropped when it is met.
         self._heap: list[tuple[int, float, int, Job | Task]] = []
         self._last_used: float | None = None
@@ -72,7 +73,7 @@ class TaskClass:
             self.unlist()
             self.first_job = first_job
             if first_job:
-                self._listed = (-self.priority, first_job, self._serial, self)
+                self._listed = LaneEntry(-self.priority, first_job, self._serial, self)
                 for lane in self._lanes:
                     insort(lane, self._listed)
 
@@ -119,6 +120,9 @@ class TaskClass:
         item.task_class = None
         self.relist()
         return task
+
+    def waiting_jobs(self) -> list[int]:
+        return sorted({job for job, _, _, item in self._heap if item.task_class is self})
 
     def cut_short(self) -> list[Task]:
         """Its tasks with a learned `min_time`, whose class depends on the queues."""

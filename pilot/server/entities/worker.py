@@ -1,13 +1,16 @@
 """Workers in memory, and the two ways in which they are grouped."""
 
+import re
 from bisect import bisect_left, insort
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autoalloc.allocation import Allocation, Route
-from pilot.model.matching import Offer
+from pilot.model.matching import Offer, Request, has_time
+from pilot.protocol import features
 from pilot.protocol.messages import Profile, ToWorker
 from pilot.server.entities.capacity import Capacity
 from pilot.server.store.records import WorkerRecord
+from pilot.version import __version__
 
 if TYPE_CHECKING:
     from pilot.server.entities.reservation import Reservation
@@ -15,9 +18,18 @@ if TYPE_CHECKING:
     from pilot.server.entities.task_class import TaskClass
 
 _ANY_NUMBER = 2**62  # of nodes: workers can join a group by hand at any time
+_TRAVEL = 0.1  # seconds for an assignment to arrive
+_LONGEST_MARGIN = 60.0
 
-# Classes with waiting tasks, best first: minus the priority, the first job's id, a tie-breaker.
-Lane = list[tuple[int, int, int, "TaskClass"]]
+
+class LaneEntry(NamedTuple):
+    rank: int  # minus the priority
+    first_job: int
+    serial: int  # breaks ties
+    task_class: "TaskClass"
+
+
+Lane = list[LaneEntry]  # the classes that have waiting tasks, in the order in which they start
 
 
 class Traits(NamedTuple):
@@ -63,7 +75,10 @@ class Worker:
         self.joined = record.joined
         self.deadline = record.deadline
         self.stop_reason = record.stop_reason
-        self.set_aside = record.set_aside
+        self.set_aside, self.set_aside_until = record.set_aside, record.set_aside_until
+        self.features = frozenset(record.profile.features)
+        self.draining: str | None = None  # why it is to start nothing more
+        self.bounce_rounds, self.last_bounce = 0, 0.0
         self.kind = kind
         self.group = group
         self.free = Capacity(kind.traits.offer)
@@ -78,7 +93,7 @@ class Worker:
         # The link.
         self.peer: bytes | None = None
         self.session = record.session
-        self.sent = self.received = 0
+        self.sent = self.received = self.ignored_welcomes = 0
         self.outbox: list[ToWorker] = []
         self.acknowledged: list[int] = []
         self.defined: set[int] = set()
@@ -89,7 +104,28 @@ class Worker:
             return "stopping"
         if self.is_suspect or self.peer is None:
             return "suspect"
-        return "set_aside" if self.set_aside else "running"
+        return "set_aside" if self.set_aside else "draining" if self.draining else "running"
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it is of an older release than the server."""
+        is_older = _numbers(self.profile.version) < _numbers(__version__)
+        return is_older or not self.features >= features.OF_THIS_RELEASE
+
+    def has_time(self, request: Request, start: float, pace: float | None = None) -> bool:
+        """Whether enough walltime is left for a task that starts then.
+
+        A task that names no time is assumed to need a twentieth of the worker's life, up to a
+        minute. Where pq can buy another allocation, it is assumed to need as long as similar
+        tasks took (`pace`), unless it checkpoints.
+        """
+        if self.deadline is None:
+            return True
+        lifetime = self.deadline - self.joined
+        guess = min(lifetime / 20, _LONGEST_MARGIN)
+        if pace and self.group.allocation and not request.signal_lead:
+            guess = max(guess, min(pace * 1.1, lifetime / 2))
+        return has_time(request, self.deadline - start - _TRAVEL, guess)
 
     @property
     def label(self) -> str:
@@ -107,6 +143,7 @@ class Worker:
             set_aside=self.set_aside,
             state=state,
             reason=reason,
+            set_aside_until=self.set_aside_until,
         )
 
     def review(self) -> None:
@@ -146,3 +183,7 @@ def count_in(counts: dict[Any, int], key: object, change: int) -> None:
     counts[key] = counts.get(key, 0) + change
     if not counts[key]:
         del counts[key]
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"[0-9]{1,9}", version)[:3]]

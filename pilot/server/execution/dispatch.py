@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from autoalloc.allocator import Allocator
+from pilot.protocol import features, legacy
 from pilot.protocol import messages as m
 from pilot.server.entities.job import Task
 from pilot.server.entities.run import Run, Slot
 from pilot.server.entities.task_class import Standing, TaskClass
+from pilot.server.entities.task_states import ASSIGNED
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.outcomes import Outcomes, joint_report
 from pilot.server.execution.worker_registry import WorkerRegistry
@@ -41,7 +43,6 @@ class RunDispatcher:
         self._allocator = allocator
         self._outcomes = outcomes
         self._events = events
-        lifecycle.kill = self.kill
 
     def start(self, task_class: TaskClass, workers: Sequence[Worker], now: float) -> None:
         """Give the class's next task a new slot on each of these workers."""
@@ -72,6 +73,7 @@ class RunDispatcher:
 
     def attach(self, run: Run) -> None:
         run.task.run = run
+        self._lifecycle.move(run.task, ASSIGNED)
         run.task.job.active += 1
         for slot in run.slots:
             slot.runs.append(run)
@@ -110,13 +112,15 @@ class RunDispatcher:
             nodes=nodes,
             node_rank=rank,
             overlap=task.may_linger,
+            request=None if run.request == template.value.request else run.request,
         )
         self._registry.send(worker, message)
 
-    def kill(self, run: Run) -> None:
-        """Its task has ended without it."""
-        run.is_void = True
-        self._send_kills(run)
+    def kill_voided(self) -> None:
+        """Tells workers to end the runs whose tasks were canceled."""
+        for run in self._lifecycle.voided:
+            self._send_kills(run)
+        self._lifecycle.voided.clear()
 
     def revoke(self, runs: Iterable[Run]) -> None:
         """Ask for prefetched runs of one worker back. They are reassigned once it has answered."""
@@ -194,6 +198,8 @@ class RunDispatcher:
             self.advanced[first] = None
         else:
             del task_class.slots[first]
+        if not task_class.needs <= first.worker.features and legacy.has_loaded_calls(ended):
+            self._registry.add_features(first.worker, task_class.needs & {features.CALLS})
         if not run.is_void:
             self._outcomes.settle(run, ended, now)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pilot.model.errors import Refused
-from pilot.model.job import CANCELED, FAILED, FINISHED
+from pilot.model.job import CANCELED, FAILED, FINISHED, WAITING
 from pilot.server.entities.job import Job, Task
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.jobs.lifecycle import Lifecycle
@@ -158,7 +158,8 @@ class JobEdits:
             for task_id, outcome in self._reader.outcomes_in(job.id, state).items():
                 position = position_or_refuse(job, task_id)
                 if position < job.cursor:
-                    task = job.tasks[task_id] = Task(job, task_id, position)
+                    task = job.tasks[task_id] = Task(job, task_id, position, state)
+                    lifecycle.move(task, WAITING)
                     task.attempt, task.may_linger = outcome.attempt, True
                     lifecycle.touch(task)
         self._writer.drop_unfinished_outcomes(job.id)

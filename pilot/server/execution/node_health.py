@@ -11,7 +11,6 @@ from pilot.server.entities.job import Job
 from pilot.server.entities.run import Run
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.worker_registry import WorkerRegistry
-from pilot.server.store.event_log import EventLog, WorkerSetAside
 
 _SHORTEST_STREAK = 5
 _BY_CHANCE = 0.005
@@ -25,10 +24,9 @@ class _Streak:
 
 
 class NodeHealth:
-    def __init__(self, registry: WorkerRegistry, allocator: Allocator, events: EventLog) -> None:
+    def __init__(self, registry: WorkerRegistry, allocator: Allocator) -> None:
         self._registry = registry
         self._allocator = allocator
-        self._events = events
         self._streaks: dict[Worker, _Streak] = {}
         self._now = 0.0
 
@@ -74,14 +72,9 @@ class NodeHealth:
         if length < _SHORTEST_STREAK or chance > _BY_CHANCE or worker.is_gone:
             return
         del self._streaks[worker]
-        if worker.set_aside:
+        if worker.set_aside and worker.set_aside_until is None:
             return
-        worker.set_aside = f"it failed {length} tasks in a row of jobs that succeed elsewhere"
-        self._registry.review(worker)
-        self._registry.save(worker)
-        host = worker.profile.host
-        self._events.add(
-            self._now, WorkerSetAside(worker=worker.id, host=host, reason=worker.set_aside)
-        )
+        reason = f"it failed {length} tasks in a row of jobs that succeed elsewhere"
+        self._registry.set_aside(worker, reason, self._now)
         if worker.group.allocation:
-            self._allocator.exclude(worker.group.allocation, host)
+            self._allocator.exclude(worker.group.allocation, worker.profile.host)

@@ -4,7 +4,9 @@ from pilot.model.job import CONTINUE_EXIT_CODE, FAILED, FINISHED
 from pilot.model.units import format_duration
 from pilot.protocol import messages as m
 from pilot.server.entities.run import Run, succeeded
+from pilot.server.execution import bounces
 from pilot.server.execution.node_health import NodeHealth
+from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.lifecycle import Lifecycle, batch_id, queue_name
 from pilot.server.queueing.routing import NEARLY_ALL
 from pilot.server.store.event_log import EventLog, TaskRequeued
@@ -16,25 +18,24 @@ _ROOT_CAUSES = (m.RETURNED, m.WALLTIME, m.WORKER_LOST, m.MEMORY, m.TIMEOUT)
 
 
 class Outcomes:
-    def __init__(self, lifecycle: Lifecycle, health: NodeHealth, events: EventLog) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, registry: WorkerRegistry, health: NodeHealth, events: EventLog
+    ) -> None:
         self.is_stopping = False  # the server is, and that is no task's fault
         self._lifecycle = lifecycle
+        self._registry = registry
         self._health = health
         self._events = events
 
     def settle(self, run: Run, ended: m.Ended, now: float) -> None:
         task, reason = run.task, ended.reason
-        self._lifecycle.detach(task)
         if reason == m.RETURNED:
-            first_node = run.reports.get(run.slots[0].worker.id, ended)
-            everywhere = run.reports and task.job.template.value.each_node
-            # A lost worker's prefetched run may have begun, so its number is not used again.
-            if first_node.reason == m.RETURNED and not everywhere and ended.message is None:
-                task.attempt -= 1
-            else:
-                task.may_linger = True
-            self._lifecycle.requeue(task)
-        elif succeeded(ended):
+            self._returned(run, ended, now)
+            return
+        task.bounces = 0
+        for slot in run.slots:
+            slot.worker.bounce_rounds = 0
+        if succeeded(ended):
             run.slots[0].task_class.note_duration(ended.duration)
             self._health.note_success(run)
             self._lifecycle.finish(
@@ -51,6 +52,27 @@ class Outcomes:
         else:
             lost = ended if reason == m.WALLTIME else ended._replace(reason=m.WORKER_LOST)
             self._restart(run, lost, now)
+
+    def _returned(self, run: Run, ended: m.Ended, now: float) -> None:
+        task = run.task
+        first_node = run.reports.get(run.slots[0].worker.id, ended)
+        everywhere = run.reports and task.job.template.value.each_node
+        # A lost worker's prefetched run may have begun, so its number is not used again.
+        if first_node.reason == m.RETURNED and not everywhere and ended.message is None:
+            task.attempt -= 1
+        else:
+            task.may_linger = True
+        if worker := bounces.bounced_from(run):
+            bounces.note_bounce(self._registry, worker, run, now)
+            task.bounces += 1
+            if task.bounces >= bounces.MOST_BOUNCES:
+                message = (
+                    f"it {bounces.described(task)}, last by {worker.label}. See that worker's log"
+                )
+                ended = ended._replace(message=message)
+                self._lifecycle.finish(task, _outcome(run, ended, FAILED, m.LAUNCH, now), now)
+                return
+        self._lifecycle.requeue(task)
 
     def _fail(self, run: Run, ended: m.Ended, now: float) -> None:
         task, worker = run.task, run.slots[0].worker
@@ -144,4 +166,5 @@ def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: floa
         peak_mem=ended.peak_mem,
         message=ended.message,
         stderr_tail=ended.stderr_tail,
+        request=run.request,
     )

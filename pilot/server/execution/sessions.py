@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from autoalloc.allocator import Allocator
 from pilot.model import limits
 from pilot.model.units import format_duration
+from pilot.protocol import legacy, wire
 from pilot.protocol import messages as m
 from pilot.protocol.schema import Malformed
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.worker_registry import WorkerRegistry
-from pilot.server.store.event_log import EventLog, WorkerGone, WorkerJoined
+from pilot.server.store.event_log import EventLog, WorkerGone, WorkerJoined, WorkerTurnedAway
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import WorkerRecord
 
 _NEAR_WALLTIME = 60.0
+_MOST_RESENDS = 3
 _MOST_GPUS = 4096
 _FRAME_BYTES = 32 * limits.MIB  # beyond this, what is left goes in the next frame
 _RUN_BYTES = 256  # apart from its command and entry
@@ -42,7 +44,7 @@ class Sessions:
         self._events = events
         self._last_worker = reader.last_worker()
         self._by_peer: dict[bytes, Worker] = {}
-        self._replies: list[tuple[bytes, m.Frame]] = []  # outside any session
+        self._replies: list[tuple[bytes, bytes]] = []  # outside any session
 
     def set_timeout(self, seconds: float, now: float) -> None:
         if seconds != self.worker_timeout:
@@ -52,13 +54,11 @@ class Sessions:
                 self._welcome(worker)
 
     def received(self, peer: bytes, frame: m.Frame, now: float) -> None:
-        """Raises `Malformed`, before anything has changed, for what no worker would send."""
+        """The frame must have passed `check_frame`."""
         messages = frame.messages
-        for index, message in enumerate(messages):
-            _check(message, is_first=index == 0 and frame.number == 0)
         worker = self._by_peer.get(peer)
         if messages and type(messages[0]) is m.Hello:
-            if self._turn_away(peer, frame.session, messages[0]):
+            if self._turn_away(peer, frame, now):
                 return
             worker = self._greet(peer, frame.session, messages[0], now) or worker
         if worker is None or frame.session != worker.session or frame.number > worker.received:
@@ -67,6 +67,8 @@ class Sessions:
         if frame.number < worker.received:
             return
         worker.received += 1
+        if frame.number:
+            worker.ignored_welcomes = 0
         worker.heard = now
         self._registry.addressed[worker] = None
         if worker.is_suspect:
@@ -83,11 +85,9 @@ class Sessions:
                 self._remove(worker, message.reason, now, is_lost=False)
 
     def ask_for_hello(self, peer: bytes, session: int) -> None:
-        self._replies.append((peer, m.Frame(session, 0, [m.Resync()])))
+        self._replies.append((peer, _encoded(m.Frame(session, 0, [m.Resync()]), is_legacy=True)))
 
     def farewell(self, farewell: m.Farewell, age: float, now: float) -> None:
-        for ended in farewell.ended:
-            _check(ended, is_first=False)
         if worker := self._registry.by_uid.get(farewell.uid):
             worker.leaving = farewell.reason
             self._registry.review(worker)
@@ -95,10 +95,12 @@ class Sessions:
                 self._dispatcher.report(worker, ended._replace(age=ended.age + age), now)
             self._remove(worker, farewell.reason, now, is_lost=False)
 
-    def check_silence(self, now: float) -> bool:
-        """Whether any worker is overdue."""
+    def tick(self, now: float) -> bool:
+        """Applies the workers' time limits. Returns whether any worker is overdue."""
         patience, overdue = m.suspect_after(self.worker_timeout), False
         for worker in list(self._registry.workers.values()):
+            if worker.set_aside_until is not None and now >= worker.set_aside_until:
+                self._registry.take_back(worker)
             silence, allocation = now - worker.heard, worker.group.allocation
             overdue |= (
                 worker.peer is None or silence > m.heartbeat_interval(self.worker_timeout) * 2
@@ -117,8 +119,8 @@ class Sessions:
     def lose(self, worker: Worker, reason: str, now: float) -> None:
         self._remove(worker, reason, now, is_lost=True)
 
-    def frames(self) -> Iterator[tuple[bytes, m.Frame]]:
-        """To be sent once the turn's changes are on disk."""
+    def frames(self) -> Iterator[tuple[bytes, bytes]]:
+        """Each peer with its frame, to be sent once the turn's changes are on disk."""
         yield from self._replies
         self._replies.clear()
         for worker in self._registry.addressed:
@@ -126,10 +128,14 @@ class Sessions:
             if worker.acknowledged:
                 messages.append(m.Acknowledge(tuple(worker.acknowledged)))
                 worker.acknowledged.clear()
-            if worker.peer is not None:
-                for part in _bounded(messages):
-                    yield worker.peer, m.Frame(worker.session, worker.sent, part)
-                    worker.sent += 1
+            if worker.peer is None:
+                continue
+            parts, is_legacy = list(_bounded(messages)), worker.profile.version == legacy.VERSION
+            if is_legacy and not worker.sent:
+                parts.append([])  # a second frame shows at once whether it ignored the `Welcome`
+            for part in parts:
+                yield worker.peer, _encoded(m.Frame(worker.session, worker.sent, part), is_legacy)
+                worker.sent += 1
         self._registry.addressed.clear()
 
     def _greet(self, peer: bytes, session: int, hello: m.Hello, now: float) -> Worker | None:
@@ -144,6 +150,9 @@ class Sessions:
         worker.peer, worker.session, worker.sent, worker.received = peer, session, 0, 0
         worker.deadline = None if hello.time_left is None else now + hello.time_left
         worker.outbox, worker.acknowledged, worker.defined = [], [], set()
+        # A server of release 0.1.0 may have admitted it, and stored neither of these.
+        worker.profile = worker.profile._replace(version=hello.profile.version)
+        self._registry.add_features(worker, hello.profile.features)
         self._welcome(worker)
         self._reconcile(worker, hello, now)
         if worker.stop_reason:
@@ -155,20 +164,47 @@ class Sessions:
         self._registry.save(worker)
         return worker
 
-    def _turn_away(self, peer: bytes, session: int, hello: m.Hello) -> bool:
-        profile = hello.profile
-        if not profile.allocation or profile.uid in self._registry.by_uid:
+    def _turn_away(self, peer: bytes, frame: m.Frame, now: float) -> bool:
+        """Tells the sender of this `Hello` to leave, if it does not belong here."""
+        hello: m.Hello = frame.messages[0]
+        profile, worker = hello.profile, self._registry.by_uid.get(hello.profile.uid)
+        if worker and frame.session > worker.session:
+            worker.ignored_welcomes = worker.ignored_welcomes + 1 if peer == worker.peer else 0
+        reason = self._why_unwelcome(hello, frame.session, worker)
+        if reason is None:
             return False
-        allocation = self._allocator.supply.live.get(profile.allocation)
-        if allocation and allocation.released is None:
-            return False
+        if worker:
+            self.lose(worker, reason, now)
+        if not any(type(message) is m.Leaving for message in frame.messages):
+            # The write also makes a replaced server notice that, before it can stop anyone.
+            self._events.add(now, WorkerTurnedAway(host=profile.host, reason=reason))
+        # A worker obeys only after a `Welcome` that it accepts, so this one repeats its last.
+        is_legacy = profile.version == legacy.VERSION
+        epoch = legacy.HIGHEST_EPOCH if is_legacy else hello.epoch
         answer = [
-            m.Welcome(0, self._epoch, self.worker_timeout, self._store),
-            m.Stop("its allocation has been given up"),
+            m.Welcome(worker=0, epoch=epoch, worker_timeout=self.worker_timeout, store=hello.store),
+            m.Stop(reason),
             m.Acknowledge(tuple(ended.run for ended in hello.ended)),
         ]
-        self._replies.append((peer, m.Frame(session, 0, answer)))
+        self._replies.append((peer, _encoded(m.Frame(frame.session, 0, answer), is_legacy)))
         return True
+
+    def _why_unwelcome(self, hello: m.Hello, session: int, worker: Worker | None) -> str | None:
+        profile = hello.profile
+        if hello.store not in ("", self._store) or (
+            legacy.is_of_another_store(profile, session)
+            and not (worker or self._reader.worker_with(profile.uid))
+        ):
+            return "it belongs to another store: the server's folder was deleted or replaced"
+        if hello.epoch > self._epoch or (
+            worker and legacy.has_seen_a_later_server(profile, worker.ignored_welcomes)
+        ):
+            return "it has worked for a later server: the folder was put back from a copy"
+        if profile.allocation and not worker:
+            allocation = self._allocator.supply.live.get(profile.allocation)
+            if allocation is None or allocation.released is not None:
+                return "its allocation has been given up"
+        return None
 
     def _admit(self, session: int, hello: m.Hello, now: float) -> Worker | None:
         profile = hello.profile
@@ -192,7 +228,12 @@ class Sessions:
         return worker
 
     def _welcome(self, worker: Worker) -> None:
-        welcome = m.Welcome(worker.id, self._epoch, self.worker_timeout, self._store)
+        welcome = m.Welcome(
+            worker=worker.id,
+            epoch=self._epoch,
+            worker_timeout=self.worker_timeout,
+            store=self._store,
+        )
         self._registry.send(worker, welcome)
 
     def _reconcile(self, worker: Worker, hello: m.Hello, now: float) -> None:
@@ -210,7 +251,8 @@ class Sessions:
                     self._registry.send(worker, m.Kill(run.id))
                 elif run.is_revoked:
                     self._registry.send(worker, m.Revoke((run.id,)))
-            elif len(run.slots) > 1 and not run.is_being_killed:  # the other nodes have begun
+            elif len(run.slots) > 1 and not run.is_being_killed and run.resends < _MOST_RESENDS:
+                run.resends += 1  # the other nodes have begun, so this one is to catch up
                 self._dispatcher.send(run, [slot.worker for slot in run.slots].index(worker))
             else:
                 self._dispatcher.report(worker, m.Ended(run.id, m.RETURNED), now)
@@ -241,6 +283,17 @@ class Sessions:
             self._allocator.worker_left(worker.group.allocation, is_lost, now)
 
 
+def check_frame(frame: m.Frame) -> None:
+    """Raises `Malformed` for what no worker would send."""
+    for index, message in enumerate(frame.messages):
+        _check(message, is_first=index == 0 and frame.number == 0)
+
+
+def check_farewell(farewell: m.Farewell) -> None:
+    for ended in farewell.ended:
+        _check(ended, is_first=False)
+
+
 def _check(message: object, is_first: bool) -> None:
     if type(message) is m.Ended:
         longest = limits.DURATION_SECONDS
@@ -255,6 +308,12 @@ def _check(message: object, is_first: bool) -> None:
             _check(ended, is_first=False)
     elif type(message) not in (m.Leaving, m.Goodbye):
         raise Malformed(f"an unexpected {type(message).__name__}")
+
+
+def _encoded(frame: m.Frame, is_legacy: bool) -> bytes:
+    return wire.encode(
+        wire.LINK, *(legacy.narrowed(frame.fields()) if is_legacy else frame.fields())
+    )
 
 
 def _bounded(messages: list[m.ToWorker]) -> Iterator[list[m.ToWorker]]:

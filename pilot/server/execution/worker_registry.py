@@ -1,26 +1,32 @@
 """The live workers: who they are, how they are grouped, and what is to be sent to them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from autoalloc.allocation import Allocation
+from pilot.protocol import features
 from pilot.protocol import messages as m
 from pilot.server.entities.worker import Group, Kind, Traits, Worker, count_in, traits_of
 from pilot.server.queueing.backlog import Backlog
+from pilot.server.store.event_log import EventLog, WorkerSetAside
 from pilot.server.store.records import WorkerRecord
 from pilot.server.store.writer import StoreWriter
 
 
 class WorkerRegistry:
-    def __init__(self, writer: StoreWriter, backlog: Backlog, kinds: dict[Traits, Kind]) -> None:
+    def __init__(
+        self, writer: StoreWriter, backlog: Backlog, kinds: dict[Traits, Kind], events: EventLog
+    ) -> None:
         self.workers: dict[int, Worker] = {}
         self.by_uid: dict[str, Worker] = {}
         self.groups: dict[Allocation | str, Group] = {}  # by allocation, or by group
         self.kinds = kinds
+        self.lacking_features: dict[Worker, None] = {}  # those that cannot take every task
         self.freed: dict[Worker, None] = {}  # since the last placement: may take more work
         self.regrouped: dict[Group, None] = {}  # and these gained or lost a usable worker
         self.addressed: dict[Worker, None] = {}  # those that get a frame this turn
         self._writer = writer
         self._backlog = backlog
+        self._events = events
 
     def add(self, worker_id: int, record: WorkerRecord, allocation: Allocation | None) -> Worker:
         profile = record.profile
@@ -36,6 +42,7 @@ class WorkerRegistry:
         self.workers[worker_id] = self.by_uid[profile.uid] = worker
         worker.kind.workers[worker_id] = worker.group.workers[worker_id] = worker
         self._count(worker, 1)
+        self._note_features(worker)
         return worker
 
     def remove(self, worker: Worker, state: str, reason: str) -> None:
@@ -45,6 +52,7 @@ class WorkerRegistry:
         del self.workers[worker.id], self.by_uid[worker.profile.uid]
         del kind.workers[worker.id], group.workers[worker.id]
         self._count(worker, -1)
+        self.lacking_features.pop(worker, None)
         if not group.workers:
             del self.groups[group.allocation or group.name]
         if not kind.workers:
@@ -74,6 +82,30 @@ class WorkerRegistry:
             self.review(worker)
             self.save(worker)
 
+    def set_aside(
+        self, worker: Worker, reason: str, now: float, until: float | None = None
+    ) -> None:
+        """It gets no more work until then, or until `take_back`."""
+        worker.set_aside, worker.set_aside_until = reason, until
+        self.review(worker)
+        self.save(worker)
+        self._events.add(
+            now, WorkerSetAside(worker=worker.id, host=worker.profile.host, reason=reason)
+        )
+
+    def take_back(self, worker: Worker) -> None:
+        worker.set_aside = worker.set_aside_until = None
+        self.review(worker)
+        self.save(worker)
+
+    def add_features(self, worker: Worker, added: Iterable[str]) -> None:
+        if not worker.is_gone and not worker.features.issuperset(added):
+            worker.features = worker.features.union(added)
+            worker.profile = worker.profile._replace(features=tuple(sorted(worker.features)))
+            self._note_features(worker)
+            self.freed[worker] = None
+            self.save(worker)
+
     def in_allocation(self, allocation: Allocation) -> list[Worker]:
         group = self.groups.get(allocation)
         return list(group.workers.values()) if group else []
@@ -97,6 +129,12 @@ class WorkerRegistry:
                     f"Workers {other.id} and {worker.id} on {profile.host} both offer {listed}. "
                     "Give each its own --cpu-ids and --gpu-ids."
                 )
+
+    def _note_features(self, worker: Worker) -> None:
+        if worker.features >= features.OF_THIS_RELEASE:
+            self.lacking_features.pop(worker, None)
+        else:
+            self.lacking_features[worker] = None
 
     def _count(self, worker: Worker, change: int) -> None:
         count_in(worker.kind.groups, worker.group, change)

@@ -60,11 +60,8 @@ class ServerLoop:
             for peer, data, now in inbox.take():
                 machine.received(peer, data, now)
             farewells = self._read_farewells(now)
-            if not self._end_turn():
+            if not self._end_turn(farewells):
                 return False
-            for path in () if machine.trouble else farewells:
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
         return True
 
     def _take_answers(self, now: float) -> None:
@@ -74,7 +71,7 @@ class ServerLoop:
             else:
                 self._machine.answered(effect, result, now)
 
-    def _end_turn(self) -> bool:
+    def _end_turn(self, farewells: list[str]) -> bool:
         turn = self._machine.end_turn(self._clock.now())
         now = self._clock.now()
         if turn.has_written or turn.effects or now - self._last_check >= TICK:
@@ -86,6 +83,9 @@ class ServerLoop:
                 self._machine.subscriptions.drop(peer)
         for effect in turn.effects:
             self._effect_runner.begin(effect)
+        for path in farewells if turn.is_whole else ():
+            with contextlib.suppress(OSError):
+                os.unlink(path)
         return True
 
     def _read_farewells(self, now: float) -> list[str]:

@@ -1,12 +1,13 @@
 """The life of jobs and tasks: each task gets one outcome, and a job ends with its last task."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 from pilot.protocol.views import CallResult
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
+from pilot.server.entities.task_states import TRANSITIONS
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, JobEnded, TaskEnded
@@ -30,7 +31,7 @@ class Lifecycle:
         self.results: list[tuple[int, CallResult]] = []  # of function calls, by job
         self.recent: deque[Job] = deque(maxlen=RECENT_JOBS)
         self.running_jobs = self.running_tasks = 0
-        self.kill: Callable[[Run], None] = _no_runs_yet
+        self.voided: list[Run] = []  # runs of canceled tasks, which have yet to be killed
         # Over the whole store: ended jobs and ended tasks by state, and all tasks as "all".
         self._jobs: Counter[str] = Counter(reader.meta("job_totals", {}))
         self._tasks: Counter[str] = Counter(reader.meta("task_totals", {}))
@@ -96,37 +97,38 @@ class Lifecycle:
         self._changed_tasks[task] = None
         self.changed[task.job.id] = task.job
 
+    def move(self, task: Task, state: str) -> None:
+        """The one place where a task's state changes, and the counts of what runs with it."""
+        assert (task.state, state) in TRANSITIONS, f"a {task.state} task cannot become {state}"
+        job, change = task.job, (state == RUNNING) - (task.state == RUNNING)
+        task.state = state
+        if change:
+            self.running_jobs += bool(job.running + change) - bool(job.running)
+            self.running_tasks += change
+            job.running += change
+
     def start(self, run: Run, now: float) -> None:
         """The run is now the first of its slot."""
         run.started = now
         if run.is_void:
             return
         job = run.task.job
-        job.running += 1
-        self.running_tasks += 1
-        self.running_jobs += job.running == 1
+        self.move(run.task, RUNNING)
         if job.started is None:
             job.started = now
         self.changed[job.id] = job
 
-    def detach(self, task: Task) -> None:
-        """The task no longer depends on its run."""
-        run, task.run = task.run, None
-        if run is not None and run.started is not None:
-            task.job.running -= 1
-            self.running_tasks -= 1
-            self.running_jobs -= not task.job.running
-
     def requeue(self, task: Task) -> None:
+        """Its run has ended, and it is to run again."""
+        task.run = None
+        self.move(task, WAITING)
         self.touch(task)
         self._backlog.add_task(task)
 
     def finish(self, task: Task, outcome: Outcome, now: float, value: bytes | None = None) -> None:
-        """Record the outcome of a task that has no run."""
+        """Record the outcome of a task whose run has ended."""
         job = task.job
-        del job.tasks[task.id]
-        self._changed_tasks.pop(task, None)
-        self._record(job, task.id, outcome, now, value)
+        self._end_task(task, outcome, now, value)
         most = job.template.value.max_fails
         if most is not None and job.failed >= most and outcome.state == FAILED:
             self.cancel_job(job, "max_fails", now)
@@ -197,11 +199,18 @@ class Lifecycle:
         if run := task.run:
             if run.started is not None:
                 outcome = placed(outcome, run)
-            self.detach(task)
-            self.kill(run)
+            run.is_void = True
+            self.voided.append(run)
+        self._end_task(task, outcome, now)
+
+    def _end_task(
+        self, task: Task, outcome: Outcome, now: float, value: bytes | None = None
+    ) -> None:
+        task.run = None
+        self.move(task, outcome.state)
         del task.job.tasks[task.id]
         self._changed_tasks.pop(task, None)
-        self._record(task.job, task.id, outcome, now)
+        self._record(task.job, task.id, outcome, now, value)
 
     def _record(
         self, job: Job, task: int, outcome: Outcome, now: float, value: bytes | None = None
@@ -262,10 +271,14 @@ class Lifecycle:
 
 
 def placed(outcome: Outcome, run: Run) -> Outcome:
-    """With where and since when it runs."""
+    """The outcome, with where the run is, since when, and what it asked for."""
     nodes = tuple(slot.worker.profile.host for slot in run.slots)
     return outcome._replace(
-        alloc=queue_name(run), batch_id=batch_id(run), nodes=nodes, started=run.started
+        alloc=queue_name(run),
+        batch_id=batch_id(run),
+        nodes=nodes,
+        started=run.started,
+        request=run.request,
     )
 
 
@@ -276,16 +289,10 @@ def queue_name(run: Run) -> str | None:
     names = worker.profile.allocs
     if not names:
         return None
-    return next(
-        (name for name in run.slots[0].task_class.request.allocs if name in names), names[0]
-    )
+    return next((name for name in run.request.allocs if name in names), names[0])
 
 
 def batch_id(run: Run) -> str | None:
     worker = run.slots[0].worker
     allocation = worker.group.allocation
     return worker.profile.batch_id or (allocation.batch_id if allocation else None)
-
-
-def _no_runs_yet(_run: Run) -> None:
-    raise AssertionError("there is a run, but nothing that could kill it")

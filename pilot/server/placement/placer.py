@@ -82,7 +82,8 @@ class Placer:
     def _lend(self, group: Group, now: float) -> None:
         if (group.own_slots or not group.allocation) and any(kind.guests for kind in group.kinds):
             for worker in list(group.open.values()):
-                blocked = (each[3] for each in worker.kind.own if may_start(each[3], worker, now))
+                own = (entry.task_class for entry in worker.kind.own)
+                blocked = (each for each in own if may_start(each, worker, now))
                 self._fill(worker, worker.kind.guests, now, next(blocked, None))
 
     def _fill(
@@ -94,7 +95,7 @@ class Placer:
         if group.reservation:
             self.reservations.swap_in(worker, now)
         while index < len(lane) and free.cpus:
-            task_class = lane[index][3]
+            task_class = lane[index].task_class
             index += 1
             reservation = group.reservation
             if reservation and reservation.shuts_out(task_class, worker):

@@ -7,7 +7,7 @@ from pilot.server.entities.run import Slot
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.dispatch import RunDispatcher
-from pilot.server.queueing.eligibility import has_time, may_start
+from pilot.server.queueing.eligibility import can_serve, may_start
 
 _SHORT = 1.0  # seconds
 _COVERED = 0.03  # how much work a slot holds in reserve, in seconds
@@ -55,13 +55,13 @@ class Prefetcher:
             return
         if now - (slot.runs[0].started or now) > _SHORT:
             return
-        if not has_time(task_class, worker, now + 2 * _SHORT):
+        if not can_serve(task_class, worker, now + 2 * _SHORT):
             return
         slots = len(task_class.slots)
         fair_share = task_class.waiting // slots + 1
         depth = min(int(_COVERED / (pace + 1e-6)) + 1, _DEEPEST, _MOST_PER_CLASS // slots)
         for _ in range(min(depth + 1 - len(slot.runs), fair_share)):
-            if not lane or lane[0][3] is not task_class:
+            if not lane or lane[0].task_class is not task_class:
                 return
             self._dispatcher.prefetch(slot, now)
 

@@ -41,10 +41,10 @@ class Reservations:
         if group.reservation and group.reservation.task_class.is_wide:
             return
         for kind in group.kinds:
-            for rank, _, _, task_class in kind.wide[:_MOST_CLASSES_TRIED]:
+            for entry in kind.wide[:_MOST_CLASSES_TRIED]:
                 first = kind.own[0]
-                overtakes = not first[3].is_wide
-                if rank > first[0] or self.claim(group, task_class, now, overtakes):
+                overtakes = not first.task_class.is_wide
+                if entry.rank > first.rank or self.claim(group, entry.task_class, now, overtakes):
                     break
 
     def claim(

@@ -1,8 +1,11 @@
 """Runnable tasks, in classes of equal requests. Scheduling looks at classes, never at tasks."""
 
 import math
+from collections.abc import Container
 from itertools import count
 
+from pilot.model.matching import Request
+from pilot.protocol import features
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.task_class import ClassKey, TaskClass
 from pilot.server.entities.worker import Kind, Traits
@@ -10,7 +13,11 @@ from pilot.server.queueing.routing import Router
 
 
 class Backlog:
-    def __init__(self, router: Router, kinds: dict[Traits, Kind]) -> None:
+    def __init__(
+        self, router: Router, kinds: dict[Traits, Kind], set_aside: Container[int]
+    ) -> None:
+        """The tasks of the jobs in `set_aside` are kept out."""
+        self._set_aside = set_aside
         self.classes: dict[ClassKey, TaskClass] = {}
         self.woken: dict[TaskClass, None] = {}  # since the last placement: more may start
         self.emptied: list[TaskClass] = []  # and these lost tasks while they held reservations
@@ -21,12 +28,14 @@ class Backlog:
         self._last: tuple[object, TaskClass] | None = None  # a template and its class
 
     def add_job(self, job: Job) -> None:
-        if fresh := job.fresh:
+        if (fresh := job.fresh) and job.id not in self._set_aside:
             task_class = job.task_class = self.class_of(job)
             self._grow(task_class, fresh)
             task_class.push(job.id, math.inf, next(self._serials), job)
 
     def add_task(self, task: Task) -> None:
+        if task.job.id in self._set_aside:
+            return
         task_class = task.task_class = self.class_of(task.job, task)
         self._grow(task_class, 1)
         task_class.push(task.job.id, task.position, next(self._serials), task)
@@ -40,20 +49,31 @@ class Backlog:
             if task_class.reserved:
                 self.emptied.append(task_class)
 
-    def class_of(self, job: Job, task: Task | None = None) -> TaskClass:
-        is_plain = task is None or (task.avoid is None and task.min_time is None)
+    def class_of(
+        self, job: Job, task: Task | None = None, request: Request | None = None
+    ) -> TaskClass:
+        """That of the job's fresh tasks, of one task, or of an attempt with its own `request`."""
+        is_plain = request is None and (task is None or not (task.avoid or task.min_time))
         if is_plain and self._last and self._last[0] is job.template:
             return self._last[1]
         template = job.template.value
-        request = template.request
-        if task and task.min_time:
-            request = self._router.with_min_time(request, task.min_time)
+        if request is None:
+            request = template.request
+            if task and task.min_time:
+                request = self._router.with_min_time(request, task.min_time)
+        needs = job.template.needs
+        if request != template.request:
+            needs |= {features.OWN_REQUEST, *features.options_in(request)}
         limited = job if template.max_parallel or template.max_per_node else None
         # A prefetched task may start before a failure or a loss is known.
         may_prefetch = not limited and template.max_restarts > 0 and template.max_fails is None
         key = ClassKey(
-            *(request, template.priority, task.avoid if task else None, limited),
-            *(may_prefetch and request.nodes == 1, template.interpreter is not None),
+            request=request,
+            priority=template.priority,
+            avoid=task.avoid if task else None,
+            limited=limited,
+            may_prefetch=may_prefetch and request.nodes == 1,
+            needs=needs,
         )
         task_class = self.classes.get(key)
         if task_class is None:

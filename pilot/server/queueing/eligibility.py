@@ -1,63 +1,74 @@
-"""Whether a class may start on a worker, apart from free room and reservations."""
+"""Whether a class may start on a worker now, leaving aside free capacity and reservations."""
+
+from enum import Enum, auto
 
 from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import Worker
 
-_TRAVEL = 0.1  # for the assignment to arrive
-_LONGEST_DRAIN = 60.0
+
+class Obstacle(Enum):
+    """Placement and `pq why` both go by these, so they cannot disagree."""
+
+    NOT_ROUTED_HERE = auto()
+    WORKER_UNUSABLE = auto()
+    WORKER_OUTDATED = auto()
+    NO_WALLTIME = auto()
+    NOTHING_TO_BACKFILL = auto()  # guests alone must not keep an allocation alive
+    MAX_PARALLEL = auto()
+    MAX_PER_NODE = auto()
+    FAILED_HERE = auto()
 
 
 def may_start(task_class: TaskClass, worker: Worker, now: float) -> bool:
+    return obstacle(task_class, worker, now) is None
+
+
+def obstacle(task_class: TaskClass, worker: Worker, now: float) -> Obstacle | None:
     standing = task_class.standing.get(worker.kind)
-    if standing is None or not worker.is_usable:
-        return False
-    if standing is Standing.GUEST and worker.group.allocation and not worker.group.own_slots:
-        return False
+    if standing is None:
+        return Obstacle.NOT_ROUTED_HERE
+    if not worker.is_usable:
+        return Obstacle.WORKER_UNUSABLE
+    if not task_class.needs <= worker.features:
+        return Obstacle.WORKER_OUTDATED
     if worker.deadline is not None and not has_time(task_class, worker, now):
-        return False
-    if task_class.limited and not _within_limits(task_class, worker):
-        return False
-    return task_class.avoid is None or not _has_better_node(task_class, worker)
+        return Obstacle.NO_WALLTIME
+    if standing is Standing.GUEST and worker.group.allocation and not worker.group.own_slots:
+        return Obstacle.NOTHING_TO_BACKFILL
+    if job := task_class.limited:
+        if task_class.headroom <= 0:
+            return Obstacle.MAX_PARALLEL
+        most = job.template.value.max_per_node
+        if most and sum(slot.task_class.limited is job for slot in worker.slots.values()) >= most:
+            return Obstacle.MAX_PER_NODE
+    if task_class.avoid and _has_better_node(task_class, worker):
+        return Obstacle.FAILED_HERE
+    return None
 
 
 def has_time(task_class: TaskClass, worker: Worker, start: float) -> bool:
-    if worker.deadline is None:
-        return True
-    request, lifetime = task_class.request, worker.deadline - worker.joined
-    needed = request.time_needed + _TRAVEL
-    if request.time is None and request.min_time is None:
-        # Nothing says how long it takes, so leave a margin, and go by its like if pq can buy more.
-        needed += min(lifetime / 20, _LONGEST_DRAIN)
-        if worker.group.allocation and task_class.pace and not request.signal_lead:
-            needed = max(needed, min(task_class.pace * 1.1, lifetime / 2))
-    return start + needed <= worker.deadline
+    return worker.has_time(task_class.request, start, task_class.pace)
 
 
-def _within_limits(task_class: TaskClass, worker: Worker) -> bool:
-    job = task_class.limited
-    assert job is not None
-    if task_class.headroom <= 0:
-        return False
-    most = job.template.value.max_per_node
-    return most is None or sum(s.task_class.limited is job for s in worker.slots.values()) < most
+def can_serve(task_class: TaskClass, worker: Worker, start: float) -> bool:
+    """Whether the worker could run the class's tasks from `start` on, once it is free."""
+    return task_class.needs <= worker.features and has_time(task_class, worker, start)
 
 
 def _has_better_node(task_class: TaskClass, worker: Worker) -> bool:
-    """For a retry: another host if there is one, or else another worker."""
+    """True if a retry should wait for another host, or failing that for another worker."""
     assert task_class.avoid is not None
     failed_worker, failed_host = task_class.avoid
     if worker.profile.host != failed_host or task_class.request.nodes > 1:
         return False
     if worker.group.allocation and not worker.group.allocation.worked:
-        return False  # it may have been bought for this retry, and so would the next one
+        # An unused allocation may have been bought for this retry. Refusing it would only buy
+        # another, which the batch system may well put on the same host.
+        return False
     for kind, standing in task_class.standing.items():
         for other in kind.workers.values() if standing is Standing.OWN else ():
-            if (
-                other is worker
-                or not other.is_usable
-                or not has_time(task_class, other, other.heard)
-            ):
-                continue
-            if other.profile.host != failed_host or worker.id == failed_worker:
+            is_able = other.is_usable and can_serve(task_class, other, other.heard)
+            is_better = other.profile.host != failed_host or worker.id == failed_worker
+            if other is not worker and is_able and is_better:
                 return True
     return False

@@ -1,16 +1,18 @@
 """Where a request belongs: its own queues, the workers that may take it, or why there are none."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from autoalloc.allocation import Route
 from autoalloc.queue import BATCH_BACKENDS, Queue
 from autoalloc.supply import Supply
 from pilot.model.config import Config
 from pilot.model.errors import did_you_mean
-from pilot.model.matching import Offer, Request, mismatches
+from pilot.model.matching import Offer, Request, has_time, mismatches
 from pilot.model.units import counted, format_duration, to_parts
-from pilot.server.entities.task_class import Standing
-from pilot.server.entities.worker import Group, Kind, Traits
+from pilot.protocol import features
+from pilot.server.entities.task_class import Standing, TaskClass
+from pilot.server.entities.worker import Group, Kind, Traits, Worker
 
 NEARLY_ALL = 0.9  # of the time that an allocation has for tasks
 
@@ -127,9 +129,11 @@ class Router:
         config = self.config
         return not config.queues or (config.origin == "machine" and self.has_seen_hand_worker)
 
-    def stuck_on(self, routes: Sequence[Route], request: Request, now: float) -> str | None:
-        """`stuck`, but quicker for those who know the request's routes."""
-        return None if routes and self.deadline is None else self.stuck(request, now)
+    def class_stuck(self, task_class: TaskClass, now: float) -> str | None:
+        """Like `stuck`, but quicker, and it also knows what the live workers' release can do."""
+        if not task_class.routes:
+            return self.stuck(task_class.request, now) or _only_outdated(task_class)
+        return None if self.deadline is None else self.stuck(task_class.request, now)
 
     def stuck(self, request: Request, now: float) -> str | None:
         """`unrunnable`, remembered until `forget_verdicts`: listings ask it of every job."""
@@ -143,7 +147,7 @@ class Router:
     def unrunnable(self, request: Request, now: float) -> str | None:
         """Why no queue and no live worker could ever run the request, if that is so."""
         routes = self.routes(request)
-        if routes and self.deadline is not None and now + request.time_needed > self.deadline:
+        if routes and self.deadline is not None and not has_time(request, self.deadline - now):
             left = format_duration(max(self.deadline - now, 0))
             return (
                 f"your batch job has {left} left, and the task needs "
@@ -152,10 +156,12 @@ class Router:
         if routes or not self.config.queues:
             return None
         hand = [kind for kind in self._kinds.values() if kind.traits.route is None]
+        # A worker in its last moments takes nothing, so it counts as gone.
+        hand = [kind for kind in hand if any(_with_time([kind], Request(), now))]
         able = [kind for kind in self._kinds.values() if self.standing(request, (), kind.traits)]
         # Without a queue file workers are started one by one, so a group may yet grow.
         nodes = request.nodes if self.config.origin == "file" else 1
-        if any(size >= nodes for size in group_sizes(able, request, now).values()):
+        if _has_group_of(nodes, _with_time(able, request, now)):
             return None
         if self.waits_for_workers() and not hand and not request.allocs:
             return None
@@ -196,24 +202,43 @@ class Router:
         if found := mismatches(request, kind.traits.offer._replace(nodes=request.nodes, time=time)):
             return "; ".join(found)
         if self.standing(request, (), kind.traits):
-            able = max(group_sizes([kind], request, now).values())
-            return f"in a group with {counted(able, 'such worker')} ({request.nodes} needed)"
+            sizes = Counter(worker.group for worker in _with_time([kind], request, now))
+            if not sizes:
+                return "has too little walltime left"
+            able = counted(max(sizes.values()), "such worker")
+            return f"in a group with {able} ({request.nodes} needed)"
         if request.allocs:
             return f"not started with --alloc {request.allocs[0]}"
         return f"takes only tasks pinned to {', '.join(kind.traits.names)}"
 
 
-def group_sizes(kinds: Sequence[Kind], request: Request, now: float) -> dict[Group, int]:
-    """How many workers of these kinds, with time enough for the request, each pool has."""
-    sizes: dict[Group, int] = {}
-    for kind in kinds:
-        for group, count in kind.groups.items():
-            if request.time_needed:
-                end = now + request.time_needed
-                members = (w for w in group.workers.values() if w.kind is kind)
-                count = sum(w.deadline is None or w.deadline >= end for w in members)
-            sizes[group] = sizes.get(group, 0) + count
-    return sizes
+def _with_time(kinds: Sequence[Kind], request: Request, now: float) -> Iterator[Worker]:
+    return (w for kind in kinds for w in kind.workers.values() if w.has_time(request, now))
+
+
+def _has_group_of(size: int, workers: Iterable[Worker]) -> bool:
+    sizes: Counter[Group] = Counter()
+    for worker in workers:
+        sizes[worker.group] += 1
+        if sizes[worker.group] >= size:
+            return True
+    return False
+
+
+def _only_outdated(task_class: TaskClass) -> str | None:
+    """A complaint, if workers fit the class but all of them are too old for it."""
+    missing: set[str] = set()
+    for kind in task_class.standing:
+        for worker in kind.workers.values():
+            if task_class.needs <= worker.features:
+                return None
+            missing |= task_class.needs - worker.features
+    if not missing:
+        return None
+    return (
+        f"the workers that fit it are outdated, and cannot take {features.listed(missing)}. "
+        "Start a new one with `pq worker start`."
+    )
 
 
 def first_label(kind: Kind) -> str:

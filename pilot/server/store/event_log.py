@@ -69,6 +69,11 @@ class WorkerSetAside(NamedTuple):
     reason: str
 
 
+class WorkerTurnedAway(NamedTuple):
+    host: str
+    reason: str
+
+
 class WorkerGone(NamedTuple):
     worker: int
     host: str
@@ -102,6 +107,7 @@ _KINDS: dict[str, Any] = {
     "task_ended": TaskEnded,
     "worker_joined": WorkerJoined,
     "worker_set_aside": WorkerSetAside,
+    "worker_turned_away": WorkerTurnedAway,
     "worker_gone": WorkerGone,
     "allocation_changed": AllocationChanged,
     "queue_changed": QueueChanged,

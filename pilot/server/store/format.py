@@ -1,6 +1,6 @@
 """The store's tables and format version, and how a store is opened or migrated.
 
-To change the format: raise `FORMAT_VERSION`, add a migration from the previous version, and add a
+To change the format: raise `FORMAT_VERSION`, add a step to `migrations.py`, and add a
 sample of the new version to the tests. Samples of older versions stay as they are.
 """
 
@@ -9,13 +9,12 @@ import errno
 import fcntl
 import os
 import sqlite3
-from collections.abc import Callable
 from urllib.parse import quote
 
 from pilot.model.errors import Refused
+from pilot.server.store.migrations import MIGRATIONS
 
-FORMAT_VERSION = 1
-MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {}  # by the version they start from
+FORMAT_VERSION = 2
 
 _LOG_BYTES = 4_200_000  # a little over what gathers between two checkpoints
 _APPLICATION_ID = 0x70715354  # "pqST"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from autoalloc.allocation import Account, Allocation, Usage
 from autoalloc.backends.base import Order
 from autoalloc.queue import Queue
+from pilot.model.matching import Request
 from pilot.model.ranges import Span
 from pilot.protocol.messages import Ended, Profile
 
@@ -62,6 +63,7 @@ class RunRecord(NamedTuple):
     assigned: float
     slots: tuple[SlotRecord, ...]
     reports: tuple[NodeReport, ...]  # from those nodes of a multi-node run that have ended
+    request: Request  # the job's may have been modified since
 
 
 class TaskRecord(NamedTuple):
@@ -74,6 +76,7 @@ class TaskRecord(NamedTuple):
     min_time: float | None
     note: str | None
     run: RunRecord | None
+    bounces: int = 0
 
 
 class Outcome(NamedTuple):
@@ -91,6 +94,7 @@ class Outcome(NamedTuple):
     peak_mem: int | None = None
     message: str | None = None
     stderr_tail: str | None = None
+    request: Request | None = None  # of the last attempt; format version 1 did not keep it
 
 
 class WorkerRecord(NamedTuple):
@@ -103,6 +107,7 @@ class WorkerRecord(NamedTuple):
     set_aside: str | None = None
     state: str | None = None  # once it is gone: lost or stopped
     reason: str | None = None
+    set_aside_until: float | None = None
 
 
 _ALLOCATION_FIELDS = (

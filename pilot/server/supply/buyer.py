@@ -10,6 +10,7 @@ from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import AllocationChanged, EventLog, QueueChanged
 from pilot.server.store.writer import StoreWriter
 from pilot.server.supply.demand import BacklogDemand
+from pilot.server.supply.draining import drain_outdated
 from pilot.server.supply.usage import used_by_now
 
 _GATHER = 0.2  # seconds between plans, in which a burst of submissions adds up
@@ -28,7 +29,6 @@ class Buyer:
         registry: WorkerRegistry,
         events: EventLog,
     ) -> None:
-        self.is_closed = False
         self.next_plan: float | None = None
         self._writer = writer
         self._allocator = allocator
@@ -74,15 +74,16 @@ class Buyer:
         if is_due:
             self._usage_saved = now
 
-    def plan_if_due(self, now: float) -> None:
+    def plan_if_due(self, now: float, may_buy: bool) -> None:
         """Call once all that can start has."""
         if self._backlog.has_grown and self.next_plan is None and self._supply.queues:
             self.next_plan = max(now, self._last_plan + _GATHER)
         if self.next_plan is None or now < self.next_plan:
             return
         self.next_plan, self._last_plan, self._backlog.has_grown = None, now, False
-        if not self.is_closed and now >= self._rests_until:
+        if may_buy and now >= self._rests_until:
             self._rests_until = now + len(self._backlog.classes) // _CLASSES_PER_SECOND
+            drain_outdated(self._registry, self._allocator, now)
             self._allocator.buy_for(
                 BacklogDemand(self._backlog, self._router), now, self._on_hold()
             )

@@ -11,7 +11,7 @@ from pilot.model.units import PARTS
 from pilot.server.entities.capacity import Capacity
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.queueing.backlog import Backlog
-from pilot.server.queueing.eligibility import has_time
+from pilot.server.queueing.eligibility import can_serve
 from pilot.server.queueing.routing import Router
 
 _SHORTEST = 0.001
@@ -33,7 +33,7 @@ class BacklogDemand:
         waiting = [each for each in self._backlog.classes.values() if each.waiting and each.routes]
         for task_class in sorted(waiting, key=_urgency):
             count = min(task_class.headroom, task_class.waiting - self._taken_soon(task_class, now))
-            if count > 0 and not self._router.stuck_on(task_class.routes, task_class.request, now):
+            if count > 0 and not self._router.class_stuck(task_class, now):
                 self._classes[Want(count, task_class.routes, task_class.since or now)] = task_class
         return list(self._classes)
 
@@ -70,7 +70,7 @@ class BacklogDemand:
             return task_class.waiting
         length = max(_length(task_class), sum(ages) / len(ages))
         lasting = sum(
-            slot.worker.is_usable and has_time(task_class, slot.worker, now + horizon)
+            slot.worker.is_usable and can_serve(task_class, slot.worker, now + horizon)
             for slot in sample
         )
         return int(taken + len(task_class.slots) * lasting / len(sample) * horizon / length)

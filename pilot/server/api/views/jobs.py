@@ -28,8 +28,11 @@ _PAGE_BYTES = 16 * limits.MIB
 def stuck(state: State, job: Job, now: float) -> str | None:
     if job.ended is not None or not job.waiting:
         return None
-    routes = job.task_class.routes if job.task_class else ()
-    return state.router.stuck_on(routes, job.template.value.request, now)
+    if fault := state.faults.of_job(job.id):
+        return fault
+    if job.task_class:
+        return state.router.class_stuck(job.task_class, now)
+    return state.router.stuck(job.template.value.request, now)
 
 
 def waits_for(state: State, job: Job) -> list[int]:
@@ -127,7 +130,7 @@ def untouched(job: Job) -> Outcome:
 
 def so_far(task: Task) -> Outcome:
     outcome = Outcome(WAITING, attempt=task.attempts_started, message=task.note)
-    if task.run and task.is_running:
+    if task.run and task.state == RUNNING:
         return placed(outcome._replace(state=RUNNING), task.run)
     return outcome
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from pilot.model.units import PARTS, from_parts
+from pilot.model.units import PARTS, counted, from_parts
 from pilot.protocol.views import ServerInfo, ServerSummary, Status
 from pilot.server.api.views.jobs import job_view
 from pilot.server.api.views.supply import queue_views
@@ -46,10 +46,11 @@ def _capacity(state: State) -> dict[str, float]:
 
 
 def _warnings(state: State, now: float) -> Iterator[str]:
+    yield from state.faults.warnings(state.lookup.unended, now)
     if state.lookup.unended and not state.registry.workers and state.router.waits_for_workers():
         yield "Jobs wait, and there is no worker. Start one with `pq worker start`."
     for task_class in state.backlog.classes.values():
-        if task_class.waiting and state.router.stuck_on(task_class.routes, task_class.request, now):
+        if task_class.waiting and state.router.class_stuck(task_class, now):
             job = task_class.first_job
             extent = f" ({task_class.waiting:,} such tasks wait)" if task_class.waiting > 1 else ""
             yield f"No queue or live worker can run job {job}{extent}. See `pq why {job}`."
@@ -66,6 +67,11 @@ def _warnings(state: State, now: float) -> Iterator[str]:
             )
     for (backend, _), trouble in state.allocator.site_trouble.items():
         yield f"The last {backend} listing failed, so allocations may be out of date: {trouble}"
+    if outdated := sum(worker.is_outdated for worker in state.registry.workers.values()):
+        yield (
+            f"{counted(outdated, 'worker')} of an older release can take only the work that "
+            "release knows. See `pq worker list`."
+        )
     for worker in state.registry.workers.values():
         if worker.set_aside:
             yield f"Worker {worker.id} on {worker.profile.host} is set aside: {worker.set_aside}."

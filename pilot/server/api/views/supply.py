@@ -53,14 +53,21 @@ def _worker(worker_id: int, record: WorkerRecord) -> WorkerView:
         "cpus_used": 0,
         "gpus_used": 0,
         "time_left": None,
+        "version": profile.version,
+        "outdated": False,
     }
 
 
 def _live_worker(worker: Worker, now: float) -> WorkerView:
     reason = worker.stop_reason or worker.leaving or worker.set_aside
+    if worker.is_outdated and not reason:
+        by_hand = None if worker.group.allocation else "start it anew to upgrade it"
+        notes = (f"outdated (pq {worker.profile.version})", worker.draining or by_hand)
+        reason = "; ".join(filter(None, notes))
     view = _worker(worker.id, worker.record(worker.state, reason))
     if allocation := worker.group.allocation:
         view["batch_id"] = view["batch_id"] or allocation.batch_id
+    view["outdated"] = worker.is_outdated
     view["tasks"] = len(worker.slots)
     view["cpus_used"] = worker.profile.cpus - worker.free.cpus
     view["gpus_used"] = from_parts(len(worker.free.gpus) * PARTS - sum(worker.free.gpus))

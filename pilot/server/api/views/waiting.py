@@ -1,19 +1,20 @@
 """Why a task has not started, worker by worker and queue by queue, and what would change that."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from autoalloc.allocation import FAILED, SUBMITTING, UNKNOWN, Allocation, Route
 from pilot.model.matching import Request, mismatches
 from pilot.model.units import counted, format_duration
+from pilot.protocol import features
 from pilot.protocol.views import Explanation
 from pilot.server.api.views.jobs import waits_for
 from pilot.server.entities.job import Job, Task
-from pilot.server.entities.task_class import Standing, TaskClass
+from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Group, Worker
-from pilot.server.queueing.eligibility import has_time, may_start
-from pilot.server.queueing.routing import first_label, group_sizes
+from pilot.server.queueing.eligibility import Obstacle, can_serve, obstacle
+from pilot.server.queueing.routing import first_label
 from pilot.server.state import State
 
 _MOST_NAMED = 5
@@ -23,6 +24,8 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
     """Adds to `answer`, and returns the summary's words after its subject."""
     template = job.template.value
     task_class = task.task_class if task else job.task_class
+    if fault := state.faults.of_job(job.id):
+        return f"cannot run at present: {fault}"
     if task and task.run:
         return f"is next in line on {task.run.slots[0].worker.label}, behind a short task."
     if task_class is None:
@@ -31,10 +34,11 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
         return f"is held by --max-parallel {template.max_parallel}: that many tasks are running."
     request = task_class.request
     _explain_queues(state, job, request, task_class.routes, answer, now)
-    able = group_sizes(list(task_class.standing), request, now)
+    fitting = (worker for kind in task_class.standing for worker in kind.workers.values())
+    able = Counter(worker.group for worker in fitting if can_serve(task_class, worker, now))
     hindrances = _hindrances(state, task_class, able, now)
     answer["details"] += hindrances
-    if stuck := state.router.stuck(request, now):
+    if stuck := state.router.class_stuck(task_class, now):
         return f"cannot run at present: {stuck.splitlines()[0]}"
     if any(size >= request.nodes for size in able.values()):
         return "is in line for room on the live workers."
@@ -127,8 +131,8 @@ def _purchase(state: State, route: Route, routes: Sequence[Route], now: float) -
         )
     if account.trouble and now >= account.retry_at:  # until then, the obstacle tells it
         yield f"its last try failed: {account.trouble}"
-    if obstacle := supply.obstacle(queue, route[1], now):
-        yield obstacle
+    if limit := supply.obstacle(queue, route[1], now):
+        yield limit
     elif (share := state.allocator.plan.underused.get(route)) is not None:
         yield (
             f"the waiting work fills {share:.0%} of an allocation, below its min_utilization of "
@@ -201,24 +205,30 @@ def _jobs_on(worker: Worker) -> str:
 
 def _hindrance(task_class: TaskClass, worker: Worker, able: int, now: float) -> str:
     request, group = task_class.request, worker.group
-    if not worker.is_usable:
+    found = obstacle(task_class, worker, now)
+    if not task_class.needs <= worker.features:
+        missing = features.listed(task_class.needs - worker.features)
+        fate = ", so being drained" if worker.draining else ""
+        return f"outdated (pq {worker.profile.version}), and unable to take {missing}{fate}"
+    if found is Obstacle.WORKER_UNUSABLE:
         return {
             "suspect": "not heard from lately",
             "set_aside": f"set aside, as {worker.set_aside}",
+            "draining": f"being drained, {worker.draining}",
             "running": "still ending superseded attempts",
         }.get(worker.state, worker.state)
-    if not has_time(task_class, worker, now):
+    if found is Obstacle.NO_WALLTIME:
         return "too little walltime left"
     if able < request.nodes:
         return f"in a group with {counted(able, 'fitting worker')} ({request.nodes} needed)"
     if not worker.free.fits(request):
         is_ours = group.reservation and group.reservation.task_class is task_class
         return f"busy with {_jobs_on(worker)}" + (", and reserved for this task" if is_ours else "")
-    if not may_start(task_class, worker, now):
-        if task_class.standing[worker.kind] is Standing.GUEST:
-            return "backfill starts only while the allocation's own tasks run"
-        if task_class.limited and task_class.limited.template.value.max_per_node:
-            return f"at the job's --max-per-node {task_class.limited.template.value.max_per_node}"
+    if found is Obstacle.NOTHING_TO_BACKFILL:
+        return "backfill starts only while the allocation's own tasks run"
+    if found is Obstacle.MAX_PER_NODE and task_class.limited:
+        return f"at the job's --max-per-node {task_class.limited.template.value.max_per_node}"
+    if found is Obstacle.FAILED_HERE:
         return "the last attempt failed there, and another node can take the retry"
     if (reservation := group.reservation) and not reservation.admits(task_class, worker, now):
         return (

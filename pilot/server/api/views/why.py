@@ -9,7 +9,8 @@ from pilot.protocol import messages as m
 from pilot.protocol.views import Explanation
 from pilot.server.api.views.jobs import so_far, untouched
 from pilot.server.api.views.waiting import explain_wait
-from pilot.server.entities.job import Job
+from pilot.server.entities.job import Job, Task
+from pilot.server.execution import bounces
 from pilot.server.execution.job_edits import position_or_refuse
 from pilot.server.state import State
 from pilot.server.store.records import Outcome
@@ -46,8 +47,10 @@ def _explain_array(state: State, job: Job, answer: Explanation, now: float) -> N
     tally = ", ".join(f"{n:,} {word}" for n, word in zip(counts, states, strict=True) if n)
     lines = [f"Job {job.id} has {job.count:,} tasks: {tally}."]
     if job.waiting:
-        example = None if job.fresh else next(t for t in job.tasks.values() if not t.is_running)
+        example = None if job.fresh else next(t for t in job.tasks.values() if t.state != RUNNING)
         lines.append(f"Its next task {explain_wait(state, job, example, answer, now)}")
+    if bounced := max(job.tasks.values(), key=lambda task: task.bounces, default=None):
+        answer["details"] += _bounces(bounced, f"Task {job.id}.{bounced.id}")
     if job.canceled:
         were = "was" if job.canceled == 1 else "were"
         cause = _cancel_cause(state, job, job.cancel_reason, answer)
@@ -69,6 +72,8 @@ def _explain_task(
     answer["state"] = outcome.state
     if task and task.note:
         answer["details"].append(f"Its {task.note}.")
+    if task:
+        answer["details"] += _bounces(task, "It")
     if outcome.state == WAITING:
         told = explain_wait(state, job, task, answer, now)
     elif outcome.state == RUNNING:
@@ -89,6 +94,11 @@ def _explain_task(
     answer["summary"] = f"{subject} {told}"
 
 
+def _bounces(task: Task, subject: str) -> Iterator[str]:
+    if task.bounces:
+        yield f"{subject} {bounces.described(task)}, and fails after {bounces.MOST_BOUNCES} times."
+
+
 def _where(outcome: Outcome) -> str:
     hosts = ", ".join(outcome.nodes[:4]) + (" and more" if len(outcome.nodes) > 4 else "")
     notes = [f"queue {outcome.alloc}"] if outcome.alloc else []
@@ -97,7 +107,7 @@ def _where(outcome: Outcome) -> str:
 
 
 def _failure(job: Job, task: int, outcome: Outcome, answer: Explanation) -> str:
-    request = job.template.value.request
+    request = outcome.request or job.template.value.request
     how, cause = f"reason {outcome.reason}", outcome.message
     if outcome.reason == m.EXIT:
         how = f"exit code {outcome.exit_code}"

@@ -1,0 +1,49 @@
+"""What a peer can do, so that nobody is asked for something that it would ignore.
+
+A reader skips the fields that it does not know. That would be wrong for an option that the user
+has set. So each server and worker lists its features, and the sender checks that list first.
+
+Every field that a job's records have gained since release 0.1.0 is a feature by itself, and a
+job needs it if the field differs from its default. Other abilities are named here by hand.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pilot.model.job import Interpreter, JobSpec, Template
+from pilot.model.matching import Request
+from pilot.protocol import legacy
+
+CALLS = "function calls"
+OWN_REQUEST = "attempts with a request of their own"
+
+_ADDED_FIELDS: dict[type, tuple[str, ...]] = {
+    kind: kind._fields[legacy.FIELD_COUNTS[kind.__name__] :]
+    for kind in (Template, Request, Interpreter, JobSpec)
+}
+
+
+def _of_field(name: str) -> str:
+    return f"the option {name}"
+
+
+OF_OPTIONS = frozenset(_of_field(name) for names in _ADDED_FIELDS.values() for name in names)
+OF_THIS_RELEASE = OF_OPTIONS | {CALLS, OWN_REQUEST}
+
+
+def options_in(value: Any) -> Iterator[str]:
+    """The features of `OF_OPTIONS` that are used by the records anywhere in `value`."""
+    for name in _ADDED_FIELDS.get(type(value), ()):
+        if getattr(value, name) != value._field_defaults[name]:
+            yield _of_field(name)
+    for item in value if isinstance(value, tuple | list) else ():
+        yield from options_in(item)
+
+
+def needed_for(template: Template) -> frozenset[str]:
+    """What a worker must be able to do to run a job's tasks."""
+    return frozenset(options_in(template)) | ({CALLS} if template.interpreter else set())
+
+
+def listed(features: Iterable[str]) -> str:
+    return " or ".join(sorted(features))

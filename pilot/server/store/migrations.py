@@ -1,0 +1,57 @@
+"""Brings a store from each format version to the next.
+
+A migration works on rows as plain lists, since the records' classes describe only the latest
+version. It never changes once it is released.
+"""
+
+import sqlite3
+from collections.abc import Callable
+
+from pilot.protocol.wire import pack, unpack
+
+
+def _from_version_1(database: sqlite3.Connection) -> None:
+    rows = database.execute("SELECT id, body FROM templates")
+    requests, of_calls = {}, set()
+    for template, body in rows:
+        fields = unpack(body)
+        requests[template] = fields[0]
+        if fields[18] is not None:  # its interpreter
+            of_calls.add(template)
+    _give_runs_their_requests(database, requests)
+    jobs = database.execute("SELECT id, template FROM jobs")
+    _note_who_has_run_calls(database, {job for job, template in jobs if template in of_calls})
+
+
+def _give_runs_their_requests(database: sqlite3.Connection, requests: dict[int, object]) -> None:
+    """Version 1 knew only the job's."""
+    statement = "SELECT job, task, tasks.body, template FROM tasks JOIN jobs ON job = id"
+    for job, task, body, template in database.execute(statement).fetchall():
+        *fields, run = unpack(body)[:7]
+        if run:
+            body = pack((*fields, (*run[:4], requests[template])))
+            database.execute(
+                "UPDATE tasks SET body = ? WHERE job = ? AND task = ?", (body, job, task)
+            )
+
+
+def _note_who_has_run_calls(database: sqlite3.Connection, jobs_of_calls: set[int]) -> None:
+    """Workers of release 0.1.0 may get function calls only if they have run one before."""
+    started_on, able = {}, set()
+    for (body,) in database.execute("SELECT body FROM events ORDER BY last"):
+        for _, name, *fields in unpack(body):
+            if name == "task_started" and fields[0] in jobs_of_calls:
+                started_on[fields[0], fields[1]] = fields[3]
+            elif name == "task_ended" and fields[0] in jobs_of_calls:
+                worker = started_on.pop((fields[0], fields[1]), None)
+                if fields[2] == "finished" or fields[3] == "exit":
+                    able.add(worker)
+    for worker, body in database.execute("SELECT id, body FROM workers WHERE live").fetchall():
+        if worker in able:
+            profile, *rest = unpack(body)
+            body = pack(((*profile[:16], "0.1.0", ("function calls",)), *rest))
+            database.execute("UPDATE workers SET body = ? WHERE id = ?", (body, worker))
+
+
+# By the version that they start from.
+MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {1: _from_version_1}

@@ -1,0 +1,57 @@
+"""Replaces allocations whose workers are of an older release, once they are in the way.
+
+Such an allocation goes on with the work that it understands. It is *drained* while the next task
+in its line is beyond it, and either no waiting task is within it or its place is needed for the
+replacement. It then starts nothing, and is released as soon as it is idle.
+"""
+
+from autoalloc.allocator import Allocator
+from autoalloc.supply import Supply
+from pilot.protocol import features
+from pilot.server.entities.task_class import TaskClass
+from pilot.server.entities.worker import Group
+from pilot.server.execution.worker_registry import WorkerRegistry
+
+
+def drain_outdated(registry: WorkerRegistry, allocator: Allocator, now: float) -> None:
+    for group in dict.fromkeys(worker.group for worker in registry.lacking_features):
+        if group.allocation is None:
+            continue  # workers that were started by hand are their owner's to replace
+        reason = _why_drain(group, allocator.supply, now)
+        for worker in group.workers.values():
+            if worker.draining != reason:
+                worker.draining = reason
+                registry.review(worker)
+        if reason and not group.slots:
+            allocator.release(group.allocation, "its workers were outdated", now)
+
+
+def _why_drain(group: Group, supply: Supply, now: float) -> str | None:
+    line = sorted(entry for kind in group.kinds for entry in kind.own)
+    waiting = [entry.task_class for entry in line if entry.task_class.headroom > 0]
+    if not waiting or _understands(group, waiting[0]):
+        return None
+    has_other_work = any(_understands(group, task_class) for task_class in waiting)
+    if has_other_work and not _waits_for_a_place(waiting[0], supply, now):
+        return None
+    needs = waiting[0].needs
+    missing = {need for worker in group.workers.values() for need in needs - worker.features}
+    return f"to be replaced, as job {waiting[0].first_job} needs {features.listed(missing)}"
+
+
+def _understands(group: Group, task_class: TaskClass) -> bool:
+    able = sum(task_class.needs <= worker.features for worker in group.workers.values())
+    return able >= min(task_class.request.nodes, len(group.workers))
+
+
+def _waits_for_a_place(task_class: TaskClass, supply: Supply, now: float) -> bool:
+    """True if only a cap on allocations keeps the class from getting workers that can run it."""
+    grace = supply.settings.startup_grace
+    coming = (each.route for each in supply.live.values() if each.is_coming(now, grace))
+    if task_class.slots or any(route in task_class.routes for route in coming):
+        return False
+    routes = [(supply.queues[n], size) for n, size in task_class.routes if n in supply.queues]
+    return all(supply.obstacle(queue, size, now) for queue, size in routes) and any(
+        not supply.account(queue.name).paused and not supply.over_budget(queue, size, now)
+        for queue, size in routes
+    )
