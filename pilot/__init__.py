@@ -1,5 +1,7 @@
 """pq: a pilot-job meta-scheduler. `Client` and `AsyncClient` are its Python interface."""
 
+from pilot.version import __version__ as _LOADED_VERSION  # noqa: F401, for `pilot.upgraded`
+
 # Names load at their first use, since every `pq` command imports this package.
 TYPE_CHECKING = False
 if TYPE_CHECKING:

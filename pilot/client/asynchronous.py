@@ -7,6 +7,11 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from pilot.upgraded import refuse_if_upgraded
+
+refuse_if_upgraded()  # a program may import this module long after the rest
+# ruff: noqa: E402
+
 from pilot.client.blocking import Client, Job
 from pilot.client.events import EventFeed
 from pilot.client.follower import News, Wait

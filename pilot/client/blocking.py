@@ -6,8 +6,16 @@ import queue
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from pilot.upgraded import refuse_if_upgraded
+
+refuse_if_upgraded()  # a program may import this module long after the rest
+# ruff: noqa: E402
+
+# The modules that use `launch` and `entries` import them late, which may be after an upgrade.
+from pilot.client import launch  # noqa: F401
 from pilot.client.background import log
 from pilot.client.events import EventFeed
+from pilot.client.executor import CallExecutor
 from pilot.client.explanation import laid_out
 from pilot.client.follower import News, Wait
 from pilot.client.graph import Description, collector_paused, gather
@@ -20,14 +28,16 @@ from pilot.client.keywords import (
     SubmitOptions,
     Timeout,
 )
+from pilot.client.queue_source import text_and_path
 from pilot.client.records import Queue, Task, Worker, record
 from pilot.client.session import Session
 from pilot.client.submission import Submission
 from pilot.client.watch import selectors_of
-from pilot.model import values
+from pilot.model import entries, values  # noqa: F401
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import FINISHED, STATES
 from pilot.model.options import hints
+from pilot.output.reader import read_output
 from pilot.protocol.rpc import list_jobs, list_tasks
 from pilot.protocol.views import JobView, Progress
 
@@ -77,8 +87,6 @@ class Job:
 
     def logs(self, task: int | None = None, *, stderr: bool = False) -> str:
         """What the job or one task has written so far."""
-        from pilot.output.reader import read_output
-
         view = self._session.api.output(str(self._id))
         chunks = read_output(self._session.api, view, _task_id(task), stderr=stderr)
         return b"".join(chunks).decode(errors="replace")
@@ -153,8 +161,6 @@ class Client:
 
     def executor(self, **options: Unpack[ExecutorOptions]) -> Executor:
         """Runs function calls as tasks, each with these options."""
-        from pilot.client.executor import CallExecutor
-
         return CallExecutor(self._session, options)
 
     def job(self, id: int | str) -> Job:
@@ -195,8 +201,6 @@ class Client:
 
     def load_queues(self, source: Path | Mapping[str, Any]) -> None:
         """Like `pq alloc load`, from a file or from a mapping with a file's structure."""
-        from pilot.client.queue_source import text_and_path
-
         self._session.starting_api.load_queues(*text_and_path(source))
 
     def _send(self, submission: Submission) -> list[Job]:

@@ -10,6 +10,11 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, TypeVar
 
+from pilot.upgraded import refuse_if_upgraded
+
+refuse_if_upgraded()  # a program may import this module long after the rest
+# ruff: noqa: E402
+
 from pilot.client import pickling
 from pilot.client.dispatcher import Call, Dispatcher
 from pilot.client.keywords import ExecutorOptions, SubmitOptions

@@ -2,8 +2,10 @@
 since a parallel file system may keep them per node.
 """
 
+import contextlib
 import json
 import os
+import signal
 from typing import NamedTuple
 
 from pilot.protocol.folder import Folder
@@ -19,8 +21,18 @@ class Claim(NamedTuple):
 
     @classmethod
     def of_this_process(cls, epoch: int) -> "Claim":
-        pid = os.getpid()
-        return cls(epoch, os.uname().nodename, _boot_id(), pid, _birth(pid), _pid_namespace())
+        return cls._of(epoch, os.getpid())
+
+    @classmethod
+    def _of(cls, epoch: int, pid: int) -> "Claim":
+        return cls(
+            epoch=epoch,
+            host=os.uname().nodename,
+            boot=_boot_id(),
+            pid=pid,
+            birth=_birth(pid),
+            namespace=_pid_namespace(),
+        )
 
     @property
     def is_local(self) -> bool:
@@ -32,6 +44,14 @@ class Claim(NamedTuple):
         if self.boot != _boot_id():
             return True
         return self.namespace == _pid_namespace() and self.birth != _birth(self.pid)
+
+    def terminate(self) -> bool:
+        """Sends SIGTERM, at which a server of any release leaves. False if it is out of reach."""
+        if self != self._of(self.epoch, self.pid) or self.birth is None:
+            return False
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGTERM)
+        return True
 
 
 def claim_path(folder: Folder, epoch: int) -> str:

@@ -10,6 +10,7 @@ class ServerOptions(NamedTuple):
     host: str | None = None
     port: int | None = None
     takeover: bool = False
+    trial: bool = False  # only find out whether it could start, and answer as if it had
 
     def to_text(self) -> str:
         return json.dumps(self)

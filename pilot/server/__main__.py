@@ -20,7 +20,9 @@ def _answer(text: str) -> None:
 
 
 def _main(folder: Folder, options: ServerOptions) -> None:
-    if not options.takeover and standing_claim(folder):  # before the slow imports
+    if not (options.takeover or options.trial) and standing_claim(
+        folder
+    ):  # before the slow imports
         _answer(StartupAnswer.TAKEN)
         return
     from pilot.server.main import serve

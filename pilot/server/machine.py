@@ -10,7 +10,6 @@ Rules:
 - Time that the server itself missed counts against no worker.
 """
 
-import contextlib
 import sqlite3
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -22,12 +21,11 @@ from pilot.protocol import legacy, wire
 from pilot.protocol import messages as m
 from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
-from pilot.server.api import admin
 from pilot.server.api.handlers import AnsweredLater, FetchLogs, Relay, Rpc, answer
 from pilot.server.api.subscriptions import Sent, Subscriptions
 from pilot.server.execution.sessions import check_farewell, check_frame
-from pilot.server.jobs.faults import Faults
-from pilot.server.recovery import restore
+from pilot.server.jobs.faults import Faults, is_bug
+from pilot.server.recovery import restored_state
 from pilot.server.shutdown import Shutdown
 from pilot.server.state import State
 from pilot.server.store.event_log import ServerStarted
@@ -38,7 +36,6 @@ _STALL = 2.0  # a tick this late means that the server was not listening
 _TRIM_INTERVAL = 600.0
 _RETRY_WRITE = 2.0
 _RUNS_PER_EPOCH = 1 << 40
-_NOT_BUGS = (sqlite3.Error, MemoryError)
 
 # The steps that can be postponed, as `pq status` names them. A worker's frames go by its peer.
 _TIMERS, _PLACING, _BUYING = "its timers", "the placing of tasks", "the buying of allocations"
@@ -152,7 +149,7 @@ class ServerMachine:
 
     def load_queues(self, text: str, path: str | None, now: float) -> None:
         self._config = self._io.adopt_queue_file(text, path)
-        admin.configure(self.state, self._config, now)
+        self.state.configure(self._config, now)
 
     def stop(self, now: float, why: str = "the server was stopped") -> None:
         self._shutdown = self._shutdown or Shutdown(why, now)
@@ -185,7 +182,7 @@ class ServerMachine:
 
     def _rpc_failed(self, rpc: Rpc, error: Exception, now: float) -> None:
         message = self._io.describe_failure(error)
-        if not self.trouble and isinstance(error, _NOT_BUGS):
+        if not self.trouble and not is_bug(error):
             self._enter_trouble(message, now)
             self._carry_out(rpc, now)
             return
@@ -286,10 +283,9 @@ class ServerMachine:
             step(now)
         except Exception as error:
             message = self._io.describe_failure(error)
-            is_bug = not isinstance(error, _NOT_BUGS)
-            if is_bug and self._faults.blame_job(error, name, may_drop_runs=True):
+            if is_bug(error) and self._faults.blame_job(error, name, may_drop_runs=True):
                 self._undo_turn(now)
-            elif is_bug and name is not None:
+            elif is_bug(error) and name is not None:
                 self._faults.postpone(name, error, now)
                 self._undo_turn(now)
             else:
@@ -315,33 +311,21 @@ class ServerMachine:
             self._carry_out(rpc, now)
 
     def _rebuild(self, now: float) -> None:
-        self._roll_back()
+        self._writer.roll_back()
         self._build(self.state.dispatcher.last_run, now)
 
     def _build(self, last_run: int, now: float) -> None:
-        while True:
-            try:
-                self.state = State(self._writer, self._faults, self.info["epoch"], last_run)
-                restore(self.state, now)
-                admin.configure(self.state, self._config, now)
-                return
-            except Exception as error:
-                is_bug = not isinstance(error, (*_NOT_BUGS, Malformed))
-                if not is_bug or not self._faults.blame_job(error, None, may_drop_runs=True):
-                    raise
-                self._io.describe_failure(error)
-                self._roll_back()
-
-    def _roll_back(self) -> None:
-        with contextlib.suppress(sqlite3.Error):  # SQLite may have done it already
-            self._writer.roll_back()
+        epoch, report = self.info["epoch"], self._io.describe_failure
+        self.state: State = restored_state(
+            self._writer, self._faults, self._config, epoch, last_run, now, report
+        )
 
     def _try_writing(self, now: float) -> None:
         self._next_write = now + _RETRY_WRITE
         try:
             self._writer.probe()
         except sqlite3.Error:
-            self._roll_back()
+            self._writer.roll_back()
         else:
             self._io.log("The store can be written again.")
             self.trouble = None

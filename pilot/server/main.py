@@ -1,7 +1,6 @@
 """Starts a server in this process, and sees it to its end."""
 
 import contextlib
-import errno
 import gc
 import os
 import resource
@@ -18,20 +17,21 @@ from pilot.protocol import features
 from pilot.protocol.access import Access
 from pilot.protocol.claims import standing_claim
 from pilot.protocol.folder import Folder
-from pilot.protocol.listener import Listener
 from pilot.protocol.startup import ServerOptions, pq_python
 from pilot.protocol.views import ServerInfo
 from pilot.queuefile.parse import parse_config
 from pilot.queuefile.source import load_config, read_queue_file, remember
+from pilot.server.io.address import chosen_host, listen
 from pilot.server.io.clock import Clock
 from pilot.server.io.effect_runner import EffectRunner
 from pilot.server.io.log import log, log_exception
 from pilot.server.io.loop import ServerLoop
-from pilot.server.io.ownership import Ownership, last_address
+from pilot.server.io.ownership import Ownership, last_address, read_keys
 from pilot.server.machine import ServerMachine
 from pilot.server.store import files
 from pilot.server.store import format as store_format
 from pilot.server.store.writer import StoreWriter
+from pilot.server.trial import try_start
 from pilot.version import __version__
 
 _MOST_DESCRIPTORS = 65536  # one per worker
@@ -41,6 +41,10 @@ def serve(folder: Folder, options: ServerOptions, on_listening: Callable[[], Non
     """False at once if another server holds the folder."""
     folder.create()
     try:
+        if options.trial:
+            try_start(folder, options)
+            on_listening()
+            return True
         if not options.takeover and standing_claim(folder):
             return False
         text = read_queue_file(options.config) if options.config else None
@@ -71,8 +75,11 @@ class _Server:
 
     def open(self, config: Config, options: ServerOptions) -> bool:
         _tune_process()
-        keys, claim = self._ownership.keys(), self._ownership.claim
-        self._listener = self._listen(keys, config, options)
+        keys, claim = read_keys(self._folder), self._ownership.claim
+        port, last = options.port or config.server.port, last_address(self._folder)
+        # The last port again, if it is free: access files that were handed out name it.
+        ports = [port] if port else [last.port if last else 0, 0]
+        self._listener = listen(keys, chosen_host(config, options), ports)
         self._stack.callback(self._listener.close)
         info: ServerInfo = {
             "host": claim.host,
@@ -105,7 +112,7 @@ class _Server:
             raise
         except Exception as error:  # rows that make no sense fail in many ways
             log_exception(error)
-            is_passing = isinstance(error, sqlite3.OperationalError) and _is_passing(error)
+            is_passing = store_format.is_passing(error)
             raise (ServerUnavailable if is_passing else Refused)(
                 self._unwritable(error) if is_passing else self._damaged(error)
             ) from None
@@ -134,7 +141,7 @@ class _Server:
             log("Stopped." if self._machine.is_stopping else "Left; workers and tasks carry on.")
         else:
             log("Another server has taken over, or the folder is gone.")
-            os._exit(0)  # without another write, or a word to any peer
+            os._exit(0)  # closing the store would touch files that may be the next server's
 
     def adopt_queue_file(self, text: str, path: str | None) -> Config:
         config = parse_config(text, path or "the queues")
@@ -176,28 +183,8 @@ class _Server:
             "it knew are named pq-* in the batch system, and end by themselves once idle."
         )
 
-    def _listen(self, keys: dict[str, str], config: Config, options: ServerOptions) -> Listener:
-        host = options.host or os.environ.get("PQ_HOST") or config.server.host
-        port, last = options.port or config.server.port, last_address(self._folder)
-        # The last port again, if it is free: access files that were handed out name it.
-        for choice in [port] if port else [last.port if last else 0, 0]:
-            try:
-                return Listener(keys["server_secret"], keys["client_public"], host, choice)
-            except OSError as error:
-                failure = error
-        place = (host or "this host") + (f", port {port}" if port else "")
-        is_port = failure.errno in (errno.EADDRINUSE, errno.EACCES)
-        advice = "another --port" if is_port else "an address of this host with --host or $PQ_HOST"
-        raise Refused(f"Cannot listen on {place}: {failure.strerror}. Give {advice}.")
-
     def _access_text(self, addresses: Sequence[str], port: int) -> str:
         return self._access._replace(host="", addresses=tuple(addresses), port=port).to_text()
-
-
-def _is_passing(error: sqlite3.OperationalError) -> bool:
-    return any(
-        word in str(error) for word in ("full", "I/O", "locked", "readonly", "unable to open")
-    )
 
 
 def _close_quietly(writer: StoreWriter) -> None:

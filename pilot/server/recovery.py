@@ -1,22 +1,45 @@
 """Fills a new state from the store. It reads only what is alive, and writes nothing."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import KEPT_FILES
+from pilot.model.config import Config
 from pilot.server.entities.capacity import Share
 from pilot.server.entities.job import Task
 from pilot.server.entities.run import Run, Slot
 from pilot.server.entities.worker import Group, Kind, Worker, traits_of
+from pilot.server.jobs.faults import Faults, is_bug
 from pilot.server.jobs.lifecycle import RECENT_JOBS
 from pilot.server.state import State
 from pilot.server.store.records import RunRecord, WorkerRecord
+from pilot.server.store.writer import StoreWriter
 
 _MOST_PAST_ALLOCATIONS = 2000
 
 
-def restore(state: State, now: float) -> None:
-    _Recovery(state, now).run()
+def restored_state(
+    writer: StoreWriter,
+    faults: Faults,
+    config: Config,
+    epoch: int,
+    last_run: int,
+    now: float,
+    report: Callable[[Exception], object],
+) -> State:
+    """A job that triggers a bug on the way is set aside, and the bug goes to `report`."""
+    while True:
+        try:
+            state = State(writer, faults, epoch, last_run)
+            _Recovery(state, now).run()
+            state.configure(config, now)
+            return state
+        except Exception as error:
+            if not (is_bug(error) and faults.blame_job(error, None, may_drop_runs=True)):
+                raise
+            report(error)
+            writer.roll_back()
 
 
 class _Recovery:

@@ -3,6 +3,7 @@
 import os
 
 from autoalloc.allocator import Allocator
+from pilot.model.config import Config
 from pilot.server.entities.worker import Kind, Traits
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.job_edits import JobEdits
@@ -24,7 +25,7 @@ from pilot.server.supply.buyer import Buyer
 
 
 class State:
-    """Empty until `recovery.restore` has filled it from the store."""
+    """Empty until `recovery.restored_state` has filled it from the store."""
 
     def __init__(self, writer: StoreWriter, faults: Faults, epoch: int, last_run: int) -> None:
         self.faults = faults
@@ -59,3 +60,8 @@ class State:
         self.job_edits = JobEdits(
             writer, reader, lookup, lifecycle, submissions, dispatcher, events
         )
+
+    def configure(self, config: Config, now: float) -> None:
+        self.buyer.configure(config, now)
+        self.sessions.set_timeout(config.server.worker_timeout, now)
+        self.placer.reservations.startup_grace = self.supply.settings.startup_grace

@@ -10,6 +10,7 @@ from pilot.queuefile.parse import parse_config
 from pilot.server.machine import ServerMachine
 from pilot.server.store import format as store_format
 from pilot.server.store.writer import StoreWriter
+from pilot.server.validation import validate
 from pilot.version import __version__
 
 _CLIENT = b"client"
@@ -147,6 +148,7 @@ class ServerHost:
         except Crash:
             self.crash()
             return
+        validate(machine.state)
         if turn.is_whole:
             del self.farewells[:farewells]
         for effect in turn.effects:

@@ -10,10 +10,10 @@ from pilot.cli.connection import connect
 from pilot.cli.render.terminal import local_time, note, print_json, say, with_iso_times
 from pilot.client.channel import Channel, restarting
 from pilot.client.launch import start_server
-from pilot.model.errors import Refused, ServerUnavailable
-from pilot.protocol.access import find_server, is_loopback
-from pilot.protocol.claims import standing_claim
-from pilot.protocol.folder import Folder
+from pilot.model.errors import PilotError, Refused, ServerUnavailable
+from pilot.protocol.access import Access, find_server, is_loopback
+from pilot.protocol.claims import Claim, standing_claim
+from pilot.protocol.connection import OtherProtocol
 from pilot.protocol.startup import ServerOptions
 from pilot.protocol.views import ServerInfo, ServerSummary
 
@@ -77,51 +77,58 @@ def stop(force: bool) -> None:
     Unfinished jobs are kept for the next start.
     """
     channel = connect()
-    server = channel.connect()
+    channel.connect()
+    claim = standing_claim(channel.folder)
     channel.api.stop(force)
-    _await_exit(channel, server)
+    _await_exit(channel, claim)
     note("Stopped the server.")
 
 
 @command("pq server restart")
 def restart() -> None:
-    """Replace the server, disturbing no task."""
+    """Replace the server, disturbing no task.
+
+    Do this after an upgrade. The old server runs on unless a new one is able to start.
+    """
     channel = connect()
-    server = channel.connect()
-    options = _same_address(channel.folder, server)
-    _check_queue_file(channel.folder)
-    with restarting(channel.folder):
-        channel.api.leave()
-        _await_exit(channel, server)
-        start_server(channel.folder, options)
+    folder = channel.folder
+    try:
+        channel.connect()
+        can_ask = True
+    except OtherProtocol:
+        can_ask = False
+    claim, options = standing_claim(folder), _same_address(find_server(folder))
+    try:
+        start_server(folder, options._replace(trial=True))
+    except PilotError as error:
+        raise type(error)(f"{error} The server runs on as it was.") from None
+    with restarting(folder):
+        if can_ask:
+            channel.api.leave()
+        if can_ask or (claim and claim.terminate()):
+            _await_exit(channel, claim)
+        else:  # it is out of reach, and ends when it sees that the folder has been taken
+            options = options._replace(takeover=True, port=None)
+        start_server(folder, options)
     note(f"Restarted the server {_place(channel.connect())}.")
 
 
-def _check_queue_file(folder: Folder) -> None:
-    """The next server would refuse a bad one only after this one has left."""
-    from pilot.queuefile.source import load_config
-
-    try:
-        load_config(folder)
-    except Refused as error:
-        raise Refused(f"{error} The server runs on as it was.") from None
-
-
-def _same_address(folder: Folder, server: ServerInfo) -> ServerOptions:
+def _same_address(access: Access) -> ServerOptions:
     """A server that was told to listen on one address must not come back on all of them."""
-    addresses = find_server(folder).addresses
-    if server["host"] != os.uname().nodename:
+    if access.host != os.uname().nodename:
         return ServerOptions()
-    return ServerOptions(host=addresses[0] if len(addresses) == 1 else None, port=server["port"])
+    host = access.addresses[0] if len(access.addresses) == 1 else None
+    return ServerOptions(host=host, port=access.port)
 
 
-def _await_exit(channel: Channel, server: ServerInfo) -> None:
+def _await_exit(channel: Channel, claim: Claim | None) -> None:
     channel.close()
     deadline = time.monotonic() + _LONGEST_STOP
-    while (claim := standing_claim(channel.folder)) and claim.epoch == server["epoch"]:
+    while claim and standing_claim(channel.folder) == claim:
         if time.monotonic() > deadline:
             raise ServerUnavailable(
-                f"The server {_place(server)} has not ended yet. See {channel.folder.log}."
+                f"The server on {claim.host} (pid {claim.pid}) has not ended yet. "
+                f"See {channel.folder.log}."
             )
         time.sleep(_LOOK_INTERVAL)
 

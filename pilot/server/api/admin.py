@@ -5,16 +5,9 @@ from collections.abc import Sequence
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import shortened
 from autoalloc.queue import Queue
-from pilot.model.config import Config
 from pilot.model.errors import Refused, did_you_mean
 from pilot.server.api.views.supply import every_allocation
 from pilot.server.state import State
-
-
-def configure(state: State, config: Config, now: float) -> None:
-    state.buyer.configure(config, now)
-    state.sessions.set_timeout(config.server.worker_timeout, now)
-    state.placer.reservations.startup_grace = state.supply.settings.startup_grace
 
 
 def queue_named(state: State, name: str) -> Queue:

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from autoalloc import effects
 from autoalloc.backends import open_backend
-from autoalloc.backends.base import Backend, BackendError, Home, Listed, Unknown
-from pilot.model.errors import Refused
+from autoalloc.backends.base import Backend, BackendError, Home, Listed, Rejected, Unknown
+from pilot.model.errors import PilotError, Refused
 from pilot.output import relay
 from pilot.protocol import wire
 from pilot.server.api.handlers import FetchLogs, Relay
 from pilot.server.io.clock import Clock
 from pilot.server.io.log import log_exception
 from pilot.server.machine import Effect
+from pilot.upgraded import refuse_if_upgraded
 
 if TYPE_CHECKING:
     import asyncio
@@ -89,6 +90,12 @@ class EffectRunner:
     async def _ask_backend(self, effect: effects.Effect | FetchLogs) -> Any:
         site = effect.site if isinstance(effect, effects.List) else effect.order.queue.site
         if site not in self._backends:
+            try:
+                refuse_if_upgraded("Run `pq server restart`.")  # opening it imports its code
+            except PilotError as error:
+                if isinstance(effect, effects.Submit):
+                    return Rejected(str(error), permanent=False)
+                raise BackendError(str(error)) from None
             self._backends[site] = open_backend(site, self._home)
         backend = self._backends[site]
         match effect:

@@ -1,4 +1,4 @@
-"""The server's loop: it feeds the machine from the socket, the errands and the folder."""
+"""The server's loop: it feeds the machine from the socket, the effects' results and the folder."""
 
 import contextlib
 import math
@@ -8,6 +8,8 @@ from typing import Any
 
 import zmq
 
+from autoalloc.backends.base import Rejected
+from autoalloc.effects import Submit
 from pilot.protocol import wire
 from pilot.protocol.listener import Listener
 from pilot.protocol.messages import Farewell
@@ -18,10 +20,11 @@ from pilot.server.io.effect_runner import EffectRunner
 from pilot.server.io.inbox import Inbox
 from pilot.server.io.log import log
 from pilot.server.io.ownership import Ownership
-from pilot.server.machine import TICK, ServerMachine
+from pilot.server.machine import TICK, ServerMachine, Turn
 
 _HEARTBEAT_DELAY = 1 / 240  # of worker_timeout
 _FAREWELL_INTERVAL = 30.0
+_DELETED = "the server's folder was deleted"
 
 
 class ServerLoop:
@@ -38,10 +41,11 @@ class ServerLoop:
         self._ownership = ownership
         self._effect_runner = effect_runner
         self._clock = clock
+        self._has_folder = True
         self._last_check = self._last_farewells = -math.inf
 
     def run(self) -> bool:
-        """Until the machine is done. False if another server has taken the folder."""
+        """Until the machine is done. False if the folder is no longer this server's."""
         machine, clock, bell = self._machine, self._clock, self._effect_runner.bell
         socket, inbox = self._listener.socket, Inbox(self._listener, clock)
         sources: list[tuple[Any, int]] = [(socket, zmq.POLLIN), (bell, zmq.POLLIN)]
@@ -62,7 +66,9 @@ class ServerLoop:
             farewells = self._read_farewells(now)
             if not self._end_turn(farewells):
                 return False
-        return True
+        if not self._has_folder:
+            self._effect_runner.close()
+        return self._has_folder
 
     def _take_answers(self, now: float) -> None:
         for effect, result in self._effect_runner.done():
@@ -72,12 +78,14 @@ class ServerLoop:
                 self._machine.answered(effect, result, now)
 
     def _end_turn(self, farewells: list[str]) -> bool:
+        """False if the server must end at once, without another word to any peer."""
         turn = self._machine.end_turn(self._clock.now())
         now = self._clock.now()
-        if turn.has_written or turn.effects or now - self._last_check >= TICK:
+        is_due = turn.has_written or turn.effects or now - self._last_check >= TICK
+        if is_due and self._has_folder:
             self._last_check = now
             if self._ownership.is_superseded():
-                return False
+                return self._stop_if_deleted(turn)
         for peer, frame in turn.frames:
             if not self._listener.send(peer, frame):
                 self._machine.subscriptions.drop(peer)
@@ -88,9 +96,23 @@ class ServerLoop:
                 os.unlink(path)
         return True
 
+    def _stop_if_deleted(self, unsent: Turn) -> bool:
+        """No later server could adopt the allocations, so this one ends them, as at a stop."""
+        if not self._ownership.is_store_deleted():
+            return False
+        self._has_folder, now = False, self._clock.now()
+        log("The store was deleted. Ending the workers and canceling the allocations.")
+        self._machine.stop(now, _DELETED)
+        for effect in unsent.effects:
+            if isinstance(effect, Submit):
+                self._machine.answered(effect, Rejected(_DELETED, permanent=False), now)
+            else:
+                self._effect_runner.begin(effect)
+        return True
+
     def _read_farewells(self, now: float) -> list[str]:
         interval = TICK if self._machine.misses_workers else _FAREWELL_INTERVAL
-        if now - self._last_farewells < interval or self._machine.trouble:
+        if now - self._last_farewells < interval or self._machine.trouble or not self._has_folder:
             return []
         self._last_farewells, folder, taken = now, self._ownership.folder.farewells, []
         names: list[str] = []

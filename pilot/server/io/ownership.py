@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import time
+from typing import NamedTuple
 
 import zmq
 
@@ -18,12 +19,20 @@ from pilot.protocol.folder import Folder, write_private
 from pilot.server.store import files
 
 _KEY_NAMES = ("server_public", "server_secret", "client_public", "client_secret")
+_DELETION_PATIENCE = 3.0  # seconds; `rm -r` may reach the claims before the store
+
+
+class _OpenStore(NamedTuple):
+    path: str  # without symbolic links
+    inode: int
+    device: int  # of its folder
 
 
 class Ownership:
     def __init__(self, folder: Folder, claim: Claim) -> None:
         self.folder = folder
         self.claim = claim
+        self._store: _OpenStore | None = None
 
     @classmethod
     def take(cls, folder: Folder, takeover: bool) -> "Ownership | None":
@@ -47,17 +56,19 @@ class Ownership:
         return None if ownership.is_superseded() else ownership
 
     def is_superseded(self) -> bool:
-        """Also if the folder is gone. Blocks while the file system cannot tell."""
+        """True if another server has the folder, or it is gone. Waits out file system errors."""
         while True:
             try:
                 names = os.listdir(self.folder.claims)
+                # A folder that was deleted and made anew may have a claim of the same epoch.
+                is_ours = read_claim(self.folder, self.claim.epoch) == self.claim
             except (FileNotFoundError, NotADirectoryError):
                 return True
             except OSError:
                 time.sleep(1)
             else:
                 epochs = (int(name) for name in names if name.isdigit())
-                return max(epochs, default=0) != self.claim.epoch
+                return not is_ours or max(epochs, default=0) != self.claim.epoch
 
     def store_path(self) -> str | None:
         """A store that no earlier server can still write to; None if this one is superseded."""
@@ -81,29 +92,28 @@ class Ownership:
                 for old in (claim_path(self.folder, epoch), release_path(self.folder, epoch)):
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(old)
+            device = os.stat(self.folder.path).st_dev
+            self._store = _OpenStore(os.path.realpath(path), os.stat(path).st_ino, device)
             return path
         return None
 
-    def keys(self) -> dict[str, str]:
-        path = self.folder.keys
-        if not os.path.exists(path):
-            fresh = (key.decode() for _ in range(2) for key in zmq.curve_keypair())
-            with contextlib.suppress(FileExistsError):
-                text = json.dumps(dict(zip(_KEY_NAMES, fresh, strict=True)))
-                write_private(path, text.encode(), replace=False)
-        try:
-            with open(path, "rb") as file:
-                stored = json.load(file)
-            keys = {name: stored[name] for name in _KEY_NAMES}
-            for side in ("server", "client"):
-                secret, public = keys[f"{side}_secret"], keys[f"{side}_public"]
-                if len(secret) != 40 or zmq.curve_public(secret.encode()).decode() != public:
-                    raise ValueError
-        except (ValueError, KeyError, TypeError, AttributeError, zmq.ZMQError):
-            raise Refused(
-                f"{path} is damaged. Delete it to get new keys; access files must be made anew."
-            ) from None
-        return keys
+    def is_store_deleted(self) -> bool:
+        """For a superseded server: whether its store is gone, so that no server can go on with it.
+
+        In doubt it is False, since the answer decides whether allocations are canceled.
+        """
+        assert self._store
+        deadline = time.monotonic() + _DELETION_PATIENCE
+        with contextlib.suppress(OSError):
+            while time.monotonic() < deadline:
+                is_gone = _is_deleted(self._store)
+                latest = latest_claim(self.folder)  # second, as a successor claims before it copies
+                if latest and latest.epoch > self.claim.epoch:
+                    break
+                if is_gone:
+                    return True
+                time.sleep(0.1)
+        return False
 
     def publish(self, access: Access) -> None:
         write_private(self.folder.address, access.to_text().encode())
@@ -114,8 +124,40 @@ class Ownership:
             os.close(os.open(release_path(self.folder, self.claim.epoch), os.O_CREAT, 0o600))
 
 
+def read_keys(folder: Folder) -> dict[str, str]:
+    """Makes them if there are none."""
+    path = folder.keys
+    if not os.path.exists(path):
+        fresh = (key.decode() for _ in range(2) for key in zmq.curve_keypair())
+        with contextlib.suppress(FileExistsError):
+            text = json.dumps(dict(zip(_KEY_NAMES, fresh, strict=True)))
+            write_private(path, text.encode(), replace=False)
+    try:
+        with open(path, "rb") as file:
+            stored = json.load(file)
+        keys = {name: stored[name] for name in _KEY_NAMES}
+        for side in ("server", "client"):
+            secret, public = keys[f"{side}_secret"], keys[f"{side}_public"]
+            if len(secret) != 40 or zmq.curve_public(secret.encode()).decode() != public:
+                raise ValueError
+    except (ValueError, KeyError, TypeError, AttributeError, zmq.ZMQError):
+        raise Refused(
+            f"{path} is damaged. Delete it to get new keys; access files must be made anew."
+        ) from None
+    return keys
+
+
 def last_address(folder: Folder) -> Access | None:
     try:
         return read_access_file(folder.address)
     except Refused:
         return None
+
+
+def _is_deleted(store: _OpenStore) -> bool:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return os.stat(store.path).st_ino != store.inode
+    place = store.path
+    while not os.path.exists(place):
+        place = os.path.dirname(place)
+    return os.stat(place).st_dev == store.device  # or else its file system is only unmounted

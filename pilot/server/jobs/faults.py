@@ -3,11 +3,13 @@
 None of this is stored, so a restart tries everything again, with whichever release is installed.
 """
 
+import sqlite3
 import traceback
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 
+from pilot.protocol.schema import Malformed
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
 from pilot.server.entities.task_class import TaskClass
@@ -114,6 +116,11 @@ class Faults:
         if self._blamed_classes[key] > _WHOLE_CLASS_AFTER:
             return task_class.waiting_jobs()
         return [task_class.first_job]
+
+
+def is_bug(error: Exception) -> bool:
+    """False for a failure of the store or the machine, for which no job is to blame."""
+    return not isinstance(error, sqlite3.Error | MemoryError | Malformed)
 
 
 def _brief(error: Exception) -> str:

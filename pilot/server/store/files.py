@@ -10,6 +10,7 @@ from pilot.protocol.folder import Folder, sync_folder
 from pilot.server.store import format as store_format
 
 _SUFFIXES = ("", "-wal")
+_SNAPSHOT_TRIES = 5
 
 
 def current(folder: Folder) -> str | None:
@@ -48,9 +49,35 @@ def move_to_copy(folder: Folder, path: str) -> str:
     return copy
 
 
+def snapshot(path: str, copy: str) -> bool:
+    """Copies a store that a server is writing to. False if every try met a checkpoint.
+
+    Commits only add to the log, so a copy is sound if the main file and the log's header, which
+    changes when the log starts over, are the same afterwards.
+    """
+    for _ in range(_SNAPSHOT_TRIES):
+        before = _stamps(path)[:1], _log_header(path)
+        _copy(path, copy)
+        if before == (_stamps(path)[:1], _log_header(path)):
+            return True
+        _remove(copy)
+    return False
+
+
+def _log_header(path: str) -> bytes:
+    with contextlib.suppress(FileNotFoundError), open(f"{path}-wal", "rb") as file:
+        return file.read(32)
+    return b""
+
+
 def _copy_at_rest(path: str, draft: str) -> bool:
     """False if the files changed meanwhile. The old server stops after one more commit."""
     before = _stamps(path)
+    _copy(path, draft)
+    return before == _stamps(path)
+
+
+def _copy(path: str, draft: str) -> None:
     for suffix in _SUFFIXES:
         with (
             contextlib.suppress(FileNotFoundError),
@@ -60,7 +87,6 @@ def _copy_at_rest(path: str, draft: str) -> bool:
             shutil.copyfileobj(source, target)
             target.flush()
             os.fsync(target.fileno())
-    return before == _stamps(path)
 
 
 def _stamps(path: str) -> list[tuple[int, int]]:

@@ -66,6 +66,12 @@ def connect(path: str, known_as: str | None = None) -> sqlite3.Connection:
     return database
 
 
+def is_passing(error: Exception) -> bool:
+    """True for a cause outside the store, such as a full disk, and False for damage."""
+    words = ("full", "I/O", "locked", "readonly", "unable to open")
+    return isinstance(error, sqlite3.OperationalError) and any(word in str(error) for word in words)
+
+
 def reserve_log(path: str) -> None:
     """Fills an open store's log with zeros, which SQLite takes for its end.
 

@@ -1,5 +1,6 @@
 """Writes, gathered into one transaction per turn of the server."""
 
+import contextlib
 import os
 import sqlite3
 from collections.abc import Iterable, Sequence
@@ -147,7 +148,8 @@ class StoreWriter:
         for rows in self._rows.values():
             rows.clear()
         if self._database.in_transaction:
-            self._database.execute("ROLLBACK")
+            with contextlib.suppress(sqlite3.Error):  # SQLite may have done it already
+                self._database.execute("ROLLBACK")
 
     def close(self) -> None:
         self._database.close()

@@ -1,0 +1,123 @@
+"""What must be true of the server's state between turns. The simulator checks it after each."""
+
+from collections import Counter
+
+from pilot.model.job import RUNNING, WAITING
+from pilot.server.entities.capacity import Capacity
+from pilot.server.entities.job import Job, Task
+from pilot.server.entities.run import Run
+from pilot.server.entities.task_class import TaskClass
+from pilot.server.entities.task_states import ASSIGNED
+from pilot.server.entities.worker import Group, Kind, Worker
+from pilot.server.state import State
+
+
+def validate(state: State) -> None:
+    """Recomputes every count, index and back reference, and raises `AssertionError` if one is off.
+
+    It walks all of the state, so a real server never calls it.
+    """
+    workers, jobs = state.registry.workers.values(), state.lookup.unended.values()
+    runs = {run: None for worker in workers for slot in worker.slots.values() for run in slot.runs}
+    waiting: Counter[TaskClass] = Counter()
+    active = Counter(run.task.job for run in runs)
+    for job in jobs:
+        _check_job(state, job, waiting)
+        assert job.active == active[job], f"job {job.id} miscounts its runs"
+    assert state.lifecycle.running_tasks == sum(job.running for job in jobs)
+    assert state.lifecycle.running_jobs == sum(bool(job.running) for job in jobs)
+    assert state.lifecycle.task_totals()[WAITING] == sum(job.waiting for job in jobs)
+    for task_class in state.backlog.classes.values():
+        _check_class(task_class, waiting.pop(task_class, 0))
+    assert not waiting, "tasks wait in a class that the backlog has dropped"
+    for run in runs:
+        _check_run(run)
+    for worker in workers:
+        _check_worker(state, worker)
+    for kind in state.registry.kinds.values():
+        _check_kind(kind)
+    for group in state.registry.groups.values():
+        _check_group(group)
+
+
+def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
+    name = f"job {job.id}"
+    assert job.ended is None and (job.tasks or job.fresh), f"{name} should have ended"
+    ended = job.finished + job.failed + job.canceled
+    assert job.fresh + len(job.tasks) + ended == job.count, f"{name} has lost count of its tasks"
+    assert job.running == sum(task.state == RUNNING for task in job.tasks.values())
+    parents = {*job.record.after, *job.record.after_any}
+    assert not job.blockers or parents & state.lookup.unended.keys(), f"{name} waits for nothing"
+    is_queued = not job.blockers and job.id not in state.faults.set_aside
+    assert (job.task_class is not None) == bool(is_queued and job.fresh), f"{name} is misqueued"
+    if job.task_class:
+        waiting[job.task_class] += job.fresh
+    for task in job.tasks.values():
+        _check_task(task, is_queued)
+        if task.task_class:
+            waiting[task.task_class] += 1
+
+
+def _check_task(task: Task, job_is_queued: bool) -> None:
+    name, run = f"task {task.job.id}.{task.id}", task.run
+    expected = WAITING if run is None else ASSIGNED if run.started is None else RUNNING
+    assert task.state == expected, f"{name} is {task.state}, but its run says {expected}"
+    assert (task.task_class is not None) == (job_is_queued and run is None), f"{name} is misqueued"
+    if run:
+        assert run.task is task and not run.is_void and run.attempt == task.attempt
+        assert any(run.id in slot.worker.runs for slot in run.slots), f"no worker has {name}"
+
+
+def _check_class(task_class: TaskClass, waiting: int) -> None:
+    assert task_class.waiting == waiting, "a class miscounts its waiting tasks"
+    assert task_class.first_job == min(task_class.waiting_jobs(), default=0)
+    assert all(slot.runs and slot.task_class is task_class for slot in task_class.slots)
+    assert task_class.chains.keys() == {slot for slot in task_class.slots if len(slot.runs) > 1}
+    for kind in task_class.standing if waiting else ():
+        assert any(entry.task_class is task_class for entry in (*kind.own, *kind.guests))
+    for group in task_class.reserved:
+        assert group.reservation and group.reservation.task_class is task_class
+
+
+def _check_run(run: Run) -> None:
+    first = run.slots[0]
+    assert run.is_void or run.task.run is run, f"run {run.id} belongs to no task"
+    assert len(run.slots) == run.request.nodes and first in first.task_class.slots
+    assert run.started is not None or first.runs[0] is not run, f"run {run.id} never started"
+    for slot in run.slots:
+        assert (run.id in slot.worker.runs) != (slot.worker.id in run.reports)
+
+
+def _check_worker(state: State, worker: Worker) -> None:
+    assert not worker.is_gone and state.registry.by_uid[worker.profile.uid] is worker
+    assert worker.kind.workers[worker.id] is worker and worker.group.workers[worker.id] is worker
+    assert worker.is_usable == (worker.state == "running" and not worker.strays)
+    assert worker.is_open == (worker.is_usable and worker.free.cpus > 0)
+    free = Capacity(worker.kind.traits.offer)
+    for slot in worker.slots.values():
+        assert slot.runs, f"{worker.label} has an empty slot"
+        free.adjust(slot.task_class.request, slot.share, -1)
+    for part in Capacity.__slots__:
+        assert getattr(free, part) == getattr(worker.free, part), f"{worker.label} miscounts {part}"
+    assert min(free.cpus, free.mem, *free.gpus, *free.resources.values()) >= 0, "oversubscribed"
+
+
+def _check_kind(kind: Kind) -> None:
+    assert kind.workers and kind.groups == Counter(each.group for each in kind.workers.values())
+    assert kind.open == sorted(each.id for each in kind.workers.values() if each.is_open)
+    for lane in kind.own, kind.wide, kind.guests:
+        assert lane == sorted(lane)
+        assert all(entry.first_job == entry.task_class.first_job != 0 for entry in lane)
+
+
+def _check_group(group: Group) -> None:
+    workers = group.workers.values()
+    assert workers and group.kinds == Counter(each.kind for each in workers)
+    assert group.open.keys() == {each.id for each in workers if each.is_open}
+    # A worker that is gone keeps its slot until the run's other nodes have reported.
+    live = {slot for each in workers for slot in each.slots.values()}
+    slots = {other for slot in live for other in slot.runs[0].slots if other.worker.group is group}
+    assert group.slots == len(slots | live), f"group {group.name} miscounts its slots"
+    assert group.own_slots == sum(not slot.is_guest for slot in slots | live)
+    assert group.allocation is None or group.allocation.workers == len(workers)
+    assert group.reservation is None or group in group.reservation.task_class.reserved
