@@ -12,7 +12,9 @@ class Referee:
         self.executions = []
         self.by_task = defaultdict(list)  # of first nodes
         self.amended = set()  # jobs that were canceled, retried or modified
-        self.has_lost_workers = False
+        self.extended = set()  # jobs of function calls that were given more
+        self.forgettable = set()  # jobs that `forget` was asked to drop
+        self.has_lost_workers = self.has_changed_queues = False
 
     def started(self, execution):
         self.executions.append(execution)
@@ -50,6 +52,8 @@ class Referee:
         """`acknowledged` has the number of tasks, by job id."""
         server = self.world.server
         jobs = {job["id"]: job for job in server.call("jobs", ["all"], (), 0)["rows"]}
+        forgotten = self.forgettable - jobs.keys()
+        acknowledged = {job: n for job, n in acknowledged.items() if job not in forgotten}
         assert {job: sum(view["tasks"].values()) for job, view in jobs.items()} == acknowledged
         totals = Counter()
         for job, view in jobs.items():
@@ -58,6 +62,9 @@ class Referee:
             totals.update(view["tasks"])
             for task in tasks:
                 self._check_outcome(task)
+            if server.state.lookup.find(job).template.value.interpreter:
+                results = server.call("watch_calls", job, [task["task"] for task in tasks])
+                assert [row[1] for row in results] == [task["state"] for task in tasks]
             self._check_dependencies(server.state.lookup.find(job), jobs)
         status = server.call("status")
         assert +Counter(status["tasks"]) == +totals
@@ -76,6 +83,7 @@ class Referee:
             profile.cpus, len(profile.gpus), profile.mem, profile.resources, profile.tags, 99, left
         )
         assert not mismatches(request, offer)
+        assert profile.features or not execution.template.interpreter, "a call on an old worker"
         assert len({each.worker for each in run.nodes} or [0]) == request.nodes
         assert run.cpus == (profile.cpus if request.all_cpus else request.cpus)
         assert request.all_gpus or len(run.gpus) == -(-request.gpus // PARTS)
@@ -85,7 +93,8 @@ class Referee:
             names = (order.queue.name,)
             assert request.nodes <= order.nodes
             smaller = [size for size in order.queue.nodes if request.nodes <= size < order.nodes]
-            assert order.queue.backfill or not smaller, "a small task in a large allocation"
+            may_lend = order.queue.backfill or self.has_changed_queues
+            assert may_lend or not smaller, "a small task in a large allocation"
         elif names and not profile.backfill:
             assert request.allocs, "an unpinned task on a named worker"
         if request.allocs and run.job not in self.amended:
@@ -133,6 +142,6 @@ class Referee:
     def _check_dependencies(self, job, views):
         starts = [each.started for each in self.executions if each.run.job == job.id]
         for parent in (*job.record.after, *job.record.after_any):
-            if starts and parent not in self.amended:
+            if starts and parent not in self.amended | self.extended | self.forgettable:
                 assert views[parent]["ended"] <= min(starts)
                 assert parent not in job.record.after or views[parent]["state"] == "finished"

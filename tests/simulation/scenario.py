@@ -29,12 +29,17 @@ def run(seed, stormy=True, planned_mishaps=None):
         world = world_with(_queue_file(dice), seed)
         world.server.planned_mishaps = planned_mishaps or {}
         user = User(world)
+        if world.config.queues and dice.random() < 0.2:
+            world.upgraded_at += _STORM / 2
         if not world.config.queues or dice.random() < 0.2:
             _start_workers_by_hand(world, dice)
         for _ in range(dice.randint(2, 7)):
             world.after(dice.uniform(0, _STORM / 2), _submit, user, dice)
         for _ in range(dice.choice((0, 0, 1, 4))):
             world.after(dice.uniform(1, _STORM), _amend, user, dice)
+        for action in _forget, _add_calls, _reload_queues, _interfere:
+            for _ in range(dice.choice((0, 0, 0, 1, 3))):
+                world.after(dice.uniform(1, _STORM), action, user, dice)
         if stormy:
             _brew_storm(world, dice)
         world.run_for(_STORM)
@@ -105,7 +110,11 @@ def _submit(user, dice):
         wishes += [{kind: (dice.choice(list(user.jobs)),)} for kind in ("after", "after_any")]
     for wish in dice.sample(wishes, dice.randint(0, 3)):
         options |= wish
-    user.submit(**options)
+    if dice.random() < 0.25:
+        options.pop("each_node", None)
+        user.submit_calls(options.pop("tasks") or 1, **options)
+    else:
+        user.submit(**options)
 
 
 def _amend(user, dice):
@@ -117,15 +126,46 @@ def _amend(user, dice):
         [
             ("cancel", [(str(job), None)]),
             ("cancel", [(str(job), dice.randrange(user.jobs[job]))]),
+            ("withdraw", job, (0, 1, 2)),
             ("retry", str(job)),
             ("retry", str(job)),
             ("modify", str(job), dice.choice((None, ())), dice.randint(0, 3), None),
+            ("modify", str(job), None, None, dice.choice((6.0, 30.0))),
             ("why", str(job), None),
+            ("watch", ["all"]),
             ("status",),
             ("report",),
         ]
     )
     user.insist(*call)
+
+
+def _forget(user, dice):
+    if user.jobs:
+        first, last = sorted(dice.choices(list(user.jobs), k=2))
+        user.world.referee.forgettable.update(range(first, last + 1))
+        user.insist("forget", [f"{first}-{last}"])
+
+
+def _add_calls(user, dice):
+    server = user.world.server
+    jobs = filter(None, map(server.state.lookup.find, user.jobs)) if server.machine else ()
+    if of_calls := [job.id for job in jobs if job.template.value.interpreter]:
+        job = dice.choice(of_calls)
+        user.world.referee.extended.add(job)
+        user.add_calls(job, dice.randint(1, 6))
+
+
+def _reload_queues(user, dice):
+    user.world.referee.has_changed_queues = True
+    user.insist("load_queues", _queue_file(dice), None)
+
+
+def _interfere(user, dice):
+    user.world.referee.has_lost_workers = True
+    queue = dice.choice([*user.world.config.queues, "none"])
+    calls = [("stop_workers", [dice.randint(1, 6)]), ("cancel_allocations", queue)]
+    user.insist(*dice.choice([*calls, ("pause_queue", queue)]))
 
 
 def _brew_storm(world, dice):
@@ -178,7 +218,8 @@ def _heal(world, user):
         usable = [
             w for w in state.registry.workers.values() if w.free.gpus and not w.group.allocation
         ]
-        if by_hand and sum(not worker.set_aside for worker in usable) < 3:
+        able = sum(not (worker.set_aside or worker.is_outdated) for worker in usable)
+        if (by_hand or not world.config.queues) and able < 3:
             _add_capable_worker(world)
         for name in world.config.queues:
             if state.supply.account(name).paused:
@@ -204,6 +245,8 @@ def _is_stranded(world, job):
     is_spent = [("capped", 1)] in routes and not state.supply.live_in("capped")
     if is_spent and state.supply.over_budget(world.config.queues["capped"], 1, world.now):
         return True
+    if request.allocs and not world.config.queues and world.referee.has_changed_queues:
+        return True  # its queue is gone
     return bool(state.router.unrunnable(request, world.now))
 
 

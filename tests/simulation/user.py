@@ -3,11 +3,13 @@
 import itertools
 
 from pilot.model.errors import ServerUnavailable
-from pilot.model.job import JobSpec, Template
+from pilot.model.job import Interpreter, JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.units import to_parts
 from pilot.queuefile.parse import parse_config
 from tests.simulation.world import World
+
+_PYTHON = Interpreter("python", "3.11", ())
 
 
 def world_with(queue_file="queues: {}", seed=0):
@@ -39,10 +41,22 @@ class User:
 
         def note(answer):
             ids.extend(answer["jobs"])
-            self.jobs[ids[0]] = tasks or 1
+            self.jobs[ids[0]] = tasks or len(spec.entries or ()) or 1
 
         self.insist("submit", name, [template], [spec], then=note)
         return ids[0] if ids else None
+
+    def submit_calls(self, count, **options):
+        """A job of function calls, as an executor's first batch makes it."""
+        return self.submit(interpreter=_PYTHON, entries=(b"call",) * count, **options)
+
+    def add_calls(self, job, count):
+        first = self.jobs[job]
+
+        def note(_):
+            self.jobs[job] = max(self.jobs[job], first + count)
+
+        self.insist("extend", job, first, (b"call",) * count, then=note)
 
     def insist(self, method, *arguments, then=None):
         answered = []

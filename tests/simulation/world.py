@@ -34,6 +34,7 @@ class World:
         self.weather = Weather()
         self.config = config
         self.nodes = []
+        self.upgraded_at = START  # workers that start earlier are of release 0.1.0
         self.scripts = {}  # by job name: what its tasks do
         self._events = []
         self._order = itertools.count()
@@ -76,7 +77,8 @@ class World:
     def add_node(self, walltime=None, on_exit=None, **profile):
         number = len(self.nodes) + 1
         names = {"uid": f"{number} at {self.now}", "host": f"n{number}"}
-        names |= {"version": __version__, "features": tuple(features.OF_THIS_RELEASE)}
+        if self.now >= self.upgraded_at:
+            names |= {"version": __version__, "features": tuple(features.OF_THIS_RELEASE)}
         node = Node(self, names | profile, walltime, on_exit)
         self.nodes.append(node)
         return node
