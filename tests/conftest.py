@@ -3,6 +3,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.releases import RELEASES, Installation, build_wheel
 from tests.support import Pq
 
 settings.register_profile(
@@ -22,3 +23,22 @@ def pq(tmp_path):
     driver = Pq(tmp_path)
     yield driver
     driver.close()
+
+
+@pytest.fixture(scope="session")
+def latest_wheel(tmp_path_factory):
+    return build_wheel(tmp_path_factory.mktemp("latest"))
+
+
+@pytest.fixture(scope="session", params=RELEASES)
+def release(request, tmp_path_factory):
+    """An earlier release's version and its wheel."""
+    return request.param, build_wheel(tmp_path_factory.mktemp("release"), RELEASES[request.param])
+
+
+@pytest.fixture
+def installed(pq, release, latest_wheel):
+    """Makes `pq` an earlier release, until `upgrade` is called."""
+    installation = Installation(pq, release[1], latest_wheel)
+    assert pq("--version").stdout == f"pq {release[0]}\n"
+    return installation

@@ -2,10 +2,13 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 BIN = Path(sys.executable).parent
 REPOSITORY = Path(__file__).parent.parent
@@ -18,6 +21,15 @@ def until(condition, timeout=60, what=None):
         assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
         time.sleep(0.1)
     return value
+
+
+def has_ended(pid):
+    """Also if it is a zombie whose threads have all gone, as without an init that reaps."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Pq:
@@ -51,10 +63,13 @@ class Pq:
     def command(self, *argv, host="login"):
         return [*(self.lab.prefix(host) if self.lab else ()), *map(str, argv)]
 
-    def spawn(self, *args, host="login", env=None, **options):
+    def spawn(self, *args, **options):
         """Starts `pq ARGS` in the background; it is ended with the test."""
+        return self.spawn_program("pq", *args, **options)
+
+    def spawn_program(self, *argv, host="login", env=None, **options):
         child = subprocess.Popen(
-            self.command("pq", *args, host=host),
+            self.command(*argv, host=host),
             **{"cwd": self.cwd, "text": True} | options,
             env=self.env | (env or {}),
         )
@@ -70,6 +85,11 @@ class Pq:
     def start(self, queue_file="queues: {}"):
         self.write_queues(queue_file)
         self("server", "start")
+
+    def kill_server(self):
+        pid = self.json("server", "status")["pid"]
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: has_ended(pid), what="the server's end")
 
     def write_queues(self, text):
         self.dir.mkdir(mode=0o700, exist_ok=True)

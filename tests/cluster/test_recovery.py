@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -155,3 +156,15 @@ def test_a_worker_joins_from_a_host_without_the_folder(pq):
     (pq.cwd / "go1").touch()
     pq("wait", job)
     assert (pq.task(job)["nodes"], pq.task(job)["attempt"]) == (["cn3"], 1)
+
+
+def test_a_server_whose_folder_is_deleted_cancels_its_allocations(pq, lab):
+    pq.start(QUEUES % 120)
+    pq.submit("--alloc", "never", "true")
+    pq.until_state(pq.submit("--alloc", "cpu", "sleep", 600), "running")
+    until(lambda: len(lab.squeue()) == 2, what="both allocations")
+    shutil.rmtree(pq.dir)
+    pq.start(QUEUES % 120)
+    job = pq.submit("--no-check", "--tag", "none", "true")
+    lab.until_empty()
+    assert pq.task(job)["state"] == "waiting"

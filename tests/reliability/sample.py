@@ -43,6 +43,23 @@ def views(call):
     }
 
 
+def holds(found, expected):
+    """Later releases may add keys."""
+    if isinstance(expected, dict):
+        return all(key in found and holds(found[key], value) for key, value in expected.items())
+    if isinstance(expected, list):
+        return len(found) == len(expected) and all(map(holds, found, expected))
+    return found == expected
+
+
+def world_from(database, time):
+    """A simulated site whose server has just started on this store."""
+    world = world_with(QUEUES)
+    world.now, world.server.machine, world.server.database = time, None, database
+    world.server.start()
+    return world
+
+
 def _stored(value):
     if isinstance(value, dict):
         return {key: _stored(each) for key, each in value.items() if key not in _PASSING}

@@ -19,11 +19,6 @@ def server_pid(pq):
     return pq.json("server", "status")["pid"]
 
 
-def kill_server(pq):
-    os.kill(server_pid(pq), signal.SIGKILL)
-    until(lambda: pq("server", "status", code=None).returncode == 3, what="the server's death")
-
-
 def test_twenty_kills_lose_nothing_and_repeat_nothing(pq, monkeypatch):
     monkeypatch.setenv("PQ_HOST", "127.0.0.1")
     pq.start()
@@ -75,7 +70,7 @@ def test_an_abandoned_worker_leaves_and_the_next_server_gets_its_results(pq):
     worker = pq.worker("--cpus", 1, "--idle-timeout", "1s")
     job = pq.submit(*gated("go", then="echo once >>ran; exit 7"))
     pq.until_state(job, "running")
-    kill_server(pq)
+    pq.kill_server()
     (pq.cwd / "go").touch()
     worker.wait(60)
     pq("server", "start")
@@ -90,7 +85,7 @@ def test_workers_find_a_server_on_another_port(pq):
     job = pq.submit(*gated("go"))
     pq.until_state(job, "running")
     old_port = pq.json("server", "status")["port"]
-    kill_server(pq)
+    pq.kill_server()
     (pq.dir / "server.json").unlink()
     (pq.cwd / "go").touch()
     pq("server", "start")
@@ -132,7 +127,7 @@ def test_a_failed_write_is_not_acknowledged_and_damages_nothing(pq):
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (hard, hard))
     pq("wait", running)
     assert pq.submit("true") == running + 1
-    kill_server(pq)
+    pq.kill_server()
     pq("server", "start")
     pq("wait", "all")
     assert pq.task(running)["attempt"] == 1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -14,7 +15,7 @@ from pilot.protocol.access import find_server
 from pilot.protocol.connection import dial
 from pilot.protocol.folder import Folder
 from tests.cli.helpers import gated
-from tests.support import until
+from tests.support import has_ended, until
 
 
 def test_twenty_first_submits_start_one_server(pq):
@@ -63,3 +64,29 @@ def test_a_silent_server_on_another_host_is_replaced_only_by_takeover(pq):
     assert "login2" in refused.stderr and "--takeover" in refused.stderr
     pq("server", "start", "--takeover")
     assert [each["id"] for each in pq.json("jobs")] == [job]
+
+
+def test_a_server_whose_folder_is_deleted_ends_its_workers_and_spares_the_next_server(pq):
+    pq.start("queues: {here: {backend: local, cpus: 1}}")
+    pq.until_state(pq.submit(*gated("never")), "running")
+    (worker,), server = pq.json("worker", "list"), pq.json("server", "status")
+    shutil.rmtree(pq.dir)
+    pq.start()
+    job = pq.submit("true")
+    for pid in (worker["pid"], server["pid"]):
+        until(lambda pid=pid: has_ended(pid), what=f"the end of process {pid}")
+    pq.kill_server()
+    pq("server", "start")
+    assert pq.task(job)["state"] == "waiting"
+
+
+def test_deleting_only_the_claims_ends_no_task(pq):
+    pq.start("queues: {here: {backend: local, cpus: 1}}")
+    pq.until_state(job := pq.submit(*gated("go")), "running")
+    server = pq.json("server", "status")["pid"]
+    shutil.rmtree(pq.dir / "claims")
+    until(lambda: has_ended(server), what="the server's end")
+    pq("server", "start")
+    (pq.cwd / "go").touch()
+    pq("wait", job)
+    assert pq.task(job)["attempt"] == 1

@@ -9,29 +9,16 @@ from pathlib import Path
 import pytest
 
 from pilot.server.store import format as store_format
-from tests.reliability.sample import KEYED, QUEUES, views
-from tests.simulation.user import world_with
+from tests.reliability.sample import KEYED, holds, views, world_from
 
 SAMPLES = Path(__file__).parent / "samples"
-
-
-def holds(found, expected):
-    """Later releases may add keys."""
-    if isinstance(expected, dict):
-        return all(key in found and holds(found[key], value) for key, value in expected.items())
-    if isinstance(expected, list):
-        return len(found) == len(expected) and all(map(holds, found, expected))
-    return found == expected
 
 
 @pytest.mark.parametrize("version", range(1, store_format.FORMAT_VERSION + 1))
 def test_the_sample_of_every_version_opens_whole_and_its_work_goes_on(version, tmp_path):
     expected = json.loads((SAMPLES / f"version-{version}.json").read_text())
     path = shutil.copy(SAMPLES / f"version-{version}.db", tmp_path)
-    world = world_with(QUEUES)
-    world.now, world.server.machine = expected["time"], None
-    world.server.database = store_format.connect(str(path))
-    world.server.start()
+    world = world_from(store_format.connect(str(path)), expected["time"])
     found = json.loads(json.dumps(views(world.server.call)))
     for name, value in expected["views"].items():
         assert holds(found[name], value), name

@@ -111,7 +111,8 @@ def _submit(user, dice):
     for wish in dice.sample(wishes, dice.randint(0, 3)):
         options |= wish
     if dice.random() < 0.25:
-        options.pop("each_node", None)
+        for option in ("each_node", "after", "after_any"):  # an executor has none of these
+            options.pop(option, None)
         user.submit_calls(options.pop("tasks") or 1, **options)
     else:
         user.submit(**options)
