@@ -28,7 +28,7 @@ class Bell:
             os.write(self._writer, b".")
 
     def silence(self) -> None:
-        """Call this before looking for what the ringing was about."""
+        """Clears the signal. Do this before checking for work, or a later ring may be missed."""
         with contextlib.suppress(BlockingIOError):
             os.read(self._reader, 1 << 16)
 

@@ -249,7 +249,7 @@ def _noted(job: Job, row: Progress) -> Job:
 
 
 def _is_final(view: JobView) -> bool:
-    """A finished job of function calls, which has no command, may be given more."""
+    """True if the job can never change again. A job of function calls may always get more."""
     return view["state"] == FINISHED and bool(view["command"])
 
 

@@ -113,7 +113,7 @@ class Channel:
         raise Lost(f"The server on {link.access.host} did not answer in time.")
 
     def earlier_pushes(self) -> list[tuple[Any, ...]]:
-        """Takes those that came before the latest answer."""
+        """Takes the pushes that arrived before the latest answer."""
         link = self._connected()
         found = list(link.pushes)
         link.pushes.clear()
@@ -150,7 +150,7 @@ class Channel:
             try:
                 access = find_server(self.folder)
                 patience = _LOCAL_PATIENCE if _is_local(access) else _REMOTE_PATIENCE
-                # Ever longer tries: soon aware of a successor, yet fair to a slow server.
+                # Short tries notice a successor soon, and later, longer ones suit a slow server.
                 seconds = min(1 + time.monotonic() - began, max(deadline - time.monotonic(), 1))
                 return _Link(self.folder, access, min(seconds, patience / 2))
             except NoServer as error:
@@ -213,7 +213,7 @@ class _Link:
                 return None
 
     def _check(self) -> None:
-        """A dead host or a frozen, replaced server breaks no connection, so look and ask."""
+        """Checks the folder and pings, as a dead host or a frozen server breaks no connection."""
         try:
             replaced = find_server(self._folder).epoch != self.access.epoch
         except ServerUnavailable:

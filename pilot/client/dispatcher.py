@@ -36,7 +36,7 @@ _CONNECT_SECONDS = 5.0
 
 
 class Call(Future[Any]):
-    """Only the server knows whether a sent call has started, so these two ask it."""
+    """A call's future. `cancel` and `running` ask the server, which knows if it has started."""
 
     def __init__(self, dispatcher: "Dispatcher") -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Call(Future[Any]):
 
     def _settle_as_canceled(self) -> None:
         super().cancel()
-        self.set_running_or_notify_cancel()  # `wait` and `as_completed` hear of it only so
+        self.set_running_or_notify_cancel()  # this wakes `wait` and `as_completed`
 
 
 class Dispatcher:
@@ -93,7 +93,7 @@ class Dispatcher:
         return call
 
     def withdraw(self, calls: Iterable[Call] | None = None) -> None:
-        """Cancels those that no worker holds; by default, of all calls."""
+        """Cancels those of these calls that no worker holds. The default is all calls."""
         if self.pid != os.getpid():
             return
         with self._lock:
@@ -111,7 +111,7 @@ class Dispatcher:
             for task in withdrawn:
                 if self._sent.pop(task, None) is sent[task]:
                     taken.append(sent[task])
-                else:  # the server's push came first: see that it shows before `cancel` returns
+                else:  # the thread is settling it, but `cancel` must return True now
                     Future.cancel(sent[task])
         for call in taken:
             call._settle_as_canceled()
@@ -240,7 +240,7 @@ class Dispatcher:
             self._settle(rows)
 
     def _recover(self, error: Refused) -> None:
-        """If the job was forgotten, the last batch begins another."""
+        """Handles a refusal. If the job was forgotten, the last batch starts a new job."""
         if any(list_jobs(self._session.api, (f"{self._job}-{self._job}",))):
             raise error
         first, payloads = self._batch or (self._next_task, [])

@@ -14,7 +14,7 @@ _LOOK_INTERVAL = 0.2
 
 
 class EventFeed:
-    """It has a connection of its own, since the server may hold an answer back for seconds."""
+    """A cursor in the log. It has its own connection, as an answer may be delayed for seconds."""
 
     def __init__(self, folder: Folder, follow: bool) -> None:
         self._channel = Channel(folder, _PATIENCE)

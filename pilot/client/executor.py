@@ -141,7 +141,7 @@ def _close(dispatcher: Dispatcher) -> None:
 
 
 def _join(dispatcher: Dispatcher) -> None:
-    """Ctrl-C reaches no remote process, and nobody would be left to read the results."""
+    """Waits for the calls. Ctrl-C cancels them, as nobody would be left to read the results."""
     try:
         dispatcher.join()
     except KeyboardInterrupt:

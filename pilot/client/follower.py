@@ -17,7 +17,8 @@ from pilot.model.units import counted, format_duration
 from pilot.protocol.folder import Folder
 from pilot.protocol.views import Progress
 
-# Ended jobs, or why there is no word of any. The first news is a full answer, even if empty.
+# The jobs that have ended, or the error that kept the follower from finding out. A listener's first
+# news covers all of its jobs, so an empty list means that none has ended yet.
 News = list[Progress] | Exception
 
 _FIRST_ANSWER = 5.0
@@ -38,7 +39,7 @@ class Wait:
         self._absence: ServerUnavailable | None = None
 
     def seconds_left(self) -> float | None:
-        """However short the timeout, a job that has already ended is to be seen."""
+        """How long to wait on. Even a zero timeout allows for the server's first answer."""
         if self._timeout is None or self._timeout > threading.TIMEOUT_MAX:
             return None
         allowed = self._timeout if self._answered else max(self._timeout, _FIRST_ANSWER)
@@ -71,7 +72,7 @@ class _Listener:
         self.tell = tell
 
 
-class ProgressDisplay:
+class Follower:
     """`listen` and `close` are for any thread; the rest runs in the follower's own."""
 
     def __init__(self, folder: Folder) -> None:

@@ -56,7 +56,7 @@ def _resolved(other: object, positions: Mapping[int, tuple[int, object]]) -> obj
 
 @contextmanager
 def collector_paused(wanted: bool = True) -> Iterator[None]:
-    """Making many small objects sets off collections that cost more than the work itself."""
+    """Pauses the garbage collector, which would cost more than making many small objects does."""
     pause = wanted and gc.isenabled()
     if pause:
         gc.disable()

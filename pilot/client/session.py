@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from pilot.client.channel import Channel
-from pilot.client.follower import ProgressDisplay
+from pilot.client.follower import Follower
 from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 
@@ -28,7 +28,7 @@ class Session:
         self._idle: list[Channel] = []
         self._turns = threading.Semaphore(_MOST_CHANNELS)
         self._lock = threading.Lock()
-        self._follower: ProgressDisplay | None = None
+        self._follower: Follower | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, (self.folder.path,)
@@ -45,10 +45,10 @@ class Session:
     def starting_api(self) -> rpc.Api:
         return rpc.api(partial(self._call, start=True))
 
-    def follower(self) -> ProgressDisplay:
+    def follower(self) -> Follower:
         with self._lock:
             if self._follower is None or not self._follower.is_alive:
-                self._follower = ProgressDisplay(self.folder)
+                self._follower = Follower(self.folder)
             return self._follower
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ _SESSIONS: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    """The parent's threads are gone, and its locks may be held."""
+    """Resets all sessions in a child: the parent's threads are gone, and its locks may be held."""
     for session in _SESSIONS:
         session._begin()
 

@@ -119,12 +119,12 @@ class Submission:
 
 
 def _kept(value: Any) -> Any:
-    """An iterator can be read only once, and a common option is read for each template."""
+    """Turns an iterator into a list, since a common option is read once for each template."""
     return list(value) if isinstance(value, Iterator) else value
 
 
 def _frozen(value: Any) -> object:
-    """Equal only for values that read alike: 1, 1.0 and True differ as text."""
+    """A hashable key for an option's value. It tells 1, 1.0 and True apart, as their texts do."""
     kind = type(value)
     if kind is str or kind is int:
         return value

@@ -99,7 +99,7 @@ class Watch:
 
 
 def selectors_of(jobs: Iterable[int]) -> list[str]:
-    """As ranges, which are short and skip a job that no longer exists."""
+    """Selectors for these jobs, as ranges: those are short, and skip jobs that no longer exist."""
     runs: list[list[int]] = []
     for job in sorted(jobs):
         if runs and runs[-1][1] == job - 1:

@@ -13,7 +13,7 @@ _KEY_LENGTH = 40  # in Z85
 
 
 class Access(NamedTuple):
-    """A secret. The keys last as long as the folder; the rest changes with each server."""
+    """The secret that admits a peer. Its keys last as long as the folder; the rest may change."""
 
     server_public: str
     client_public: str
@@ -72,7 +72,7 @@ def _is_whole(access: Access) -> bool:
 
 
 class NoServer(ServerUnavailable):
-    """Certainly none, so one may be started."""
+    """There is certainly no server, so one may be started."""
 
 
 class ServerStarting(ServerUnavailable):

@@ -16,7 +16,7 @@ _OUTBOX_FRAMES = 10_000
 
 
 class Listener:
-    """A ROUTER socket. A *route* names one connection; a peer that reconnects gets a new one."""
+    """A ROUTER socket. A *peer* is the id of one connection, and changes at a reconnect."""
 
     def __init__(self, secret_key: str, admitted_key: str, host: str | None, port: int = 0) -> None:
         """Listens on `host`, or on every address. Raises `OSError` if it cannot."""
@@ -50,13 +50,13 @@ class Listener:
         self.port = int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def receive(self) -> tuple[bytes, bytes] | None:
-        """A route and its frame, or None if nothing waits."""
+        """A peer and its frame, or None if nothing waits."""
         if not self.socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             return None
         peer = self.socket.recv(_NO_WAIT)
         part = self.socket.recv(_NO_WAIT, copy=False)
         data = part.bytes
-        while part.more:  # no peer of ours sends more; left over, it would pass for a route
+        while part.more:  # pq sends one part; an unread extra one would be taken for a peer
             part, data = self.socket.recv(_NO_WAIT, copy=False), b""
         return peer, data
 
@@ -75,7 +75,7 @@ class Listener:
 
 
 def own_addresses() -> list[str]:
-    """All of this host's, loopback first: its name often has no route from compute nodes."""
+    """All addresses of this host, loopback first. Compute nodes often cannot reach it by name."""
     import psutil
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}

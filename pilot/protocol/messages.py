@@ -23,7 +23,7 @@ TIMEOUT = "timeout"
 MEMORY = "memory"
 WALLTIME = "walltime"
 WORKER_LOST = "worker_lost"
-KILLED = "killed"  # on the word of the server, or of the task's first node
+KILLED = "killed"  # by order of the server, or of the task's first node
 RETURNED = "returned"  # never started
 
 
@@ -213,5 +213,5 @@ def heartbeat_interval(worker_timeout: float) -> float:
 
 
 def suspect_after(worker_timeout: float) -> float:
-    """The silence after which neither side starts anything new on the other's word."""
+    """After this much silence, a server assigns nothing and a worker starts nothing."""
     return heartbeat_interval(worker_timeout) * 3

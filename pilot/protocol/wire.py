@@ -63,12 +63,12 @@ def encode(kind: str, *fields: object) -> bytes:
 
 
 def is_link(data: bytes) -> bool:
-    """A guess that needs no decoding, and is right for what pq's own peers send."""
+    """Whether it is a `LINK` frame, told without decoding. It is right for pq's own frames."""
     return data.startswith(_LINK_START)
 
 
 def ends_empty(data: bytes) -> bool:
-    """Whether a `LINK` frame is a heartbeat, without messages; a guess too."""
+    """Whether a `LINK` frame is a heartbeat, without messages; also told without decoding."""
     return len(data) < _SHORTEST_WITH_MESSAGES and data.endswith(b"\x90")
 
 

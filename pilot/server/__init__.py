@@ -1,1 +1,1 @@
-"""The server: a state machine, its store, and the shell around them. Private."""
+"""The server: a state machine, its store, and the I/O around them. Private."""

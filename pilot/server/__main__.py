@@ -11,7 +11,7 @@ from pilot.server.io.log import log
 
 
 def _answer(text: str) -> None:
-    """Only the first reaches the starter, who may have been interrupted."""
+    """Tells the starting process how the start went. Only the first answer is delivered."""
     try:
         os.write(1, text.encode(errors="backslashreplace"))
     except OSError:

@@ -38,7 +38,7 @@ _MOST_DESCRIPTORS = 65536  # one per worker
 
 
 def serve(folder: Folder, options: ServerOptions, on_listening: Callable[[], None]) -> bool:
-    """False at once if another server holds the folder."""
+    """Runs the server until it ends. Returns False at once if another one holds the folder."""
     folder.create()
     try:
         if options.trial:

@@ -120,7 +120,7 @@ class _Recovery:
             state.lifecycle.start(run, record.assigned)
 
     def _gone_worker(self, worker_id: int) -> Worker:
-        """A node of a multi-node run whose other nodes have yet to report."""
+        """A stand-in for a worker that is gone, while the other nodes of its run still report."""
         record = self._state.reader.worker(worker_id)
         allocation = self._allocation_of(record)
         group = self._state.registry.groups.get(allocation) if allocation else None

@@ -17,7 +17,10 @@ class Shutdown:
         self._state: State | None = None
 
     def advance(self, state: State, now: float) -> bool:
-        """Whether it is over. What could not be canceled is left to the next server."""
+        """Takes the next step, and returns whether the stop is over.
+
+        Allocations that could not be canceled in time are left to the next server.
+        """
         if state is not self._state:
             self._begin(state, now)
         age, live = now - self._began, list(state.supply.live.values())

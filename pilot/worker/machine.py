@@ -127,7 +127,7 @@ class WorkerMachine:
         if frame.number < self._received:
             return
         if frame.number == 0 and not (type(first) is m.Welcome and first.epoch >= self._epoch):
-            return  # a server that has been replaced
+            return  # it comes from a server that has been replaced
         self._received += 1
         self._heard = now
         for message in frame.messages:
@@ -135,7 +135,7 @@ class WorkerMachine:
         self._leave_if_done(now)
 
     def exited(self, ended: m.Ended, now: float) -> None:
-        """The shell's report. The duration, and the reason for an `End`, are filled in here."""
+        """Nothing of a run is left. This fills in its duration, and the reason for an `End`."""
         held = self._held.pop(ended.run)
         assert held.started is not None
         reason = held.ending or ended.reason
@@ -156,7 +156,7 @@ class WorkerMachine:
         self._leave_if_done(now)
 
     def told_to_end(self, why: str, now: float) -> None:
-        """By a signal, which near the deadline is the batch system's walltime."""
+        """The worker got a signal to end. Near its deadline, that is taken for the walltime."""
         near = self.deadline is not None and now >= self.deadline - _NEAR_WALLTIME
         self._leave(why, m.WALLTIME if near else m.WORKER_LOST, now)
 
@@ -273,7 +273,8 @@ class WorkerMachine:
     def _may_be_signalled(self, ended: m.Ended, now: float) -> bool:
         if ended.exit_code in _SIGNALLED_CODES:
             return True
-        # A launcher or a trap turns the signal into any code; but so fast a failure is its own.
+        # A launcher or a trap can turn a signal into any exit code. Failures within the first
+        # second are reported at once, since they are most likely the task's own.
         return bool(ended.exit_code) and ended.duration >= HOLD_SIGNALLED and ended.value is None
 
     def _report(self, ended: m.Ended, when: float, now: float) -> None:
@@ -302,7 +303,7 @@ class WorkerMachine:
             self._goodbye_at = now
             self._outbox.append(m.Goodbye(self._leaving))
             return
-        # Any frame sent after the goodbye will do as a sign that a server is there to read it.
+        # A frame that arrives after the goodbye shows that a server is there to read it.
         heard = self._heard > self._goodbye_at and not self._results
         # A batch system's SIGKILL may be near, so a server that is known to be away is not awaited.
         is_away = now - self._heard > m.suspect_after(self._timeout)

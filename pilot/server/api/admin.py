@@ -29,7 +29,7 @@ def resume_queue(state: State, name: str) -> None:
 
 
 def test_queue(state: State, name: str, now: float) -> Allocation:
-    """A paused queue may be tested, since that is how to see whether it has been mended."""
+    """Buys a test allocation, even for a paused queue: that shows whether it has been mended."""
     queue = queue_named(state, name)
     if spent := state.supply.over_budget(shortened(queue), queue.nodes[0], now):
         raise Refused(f"Queue {name} cannot be tested: {spent}.")
@@ -47,7 +47,7 @@ def cancel_allocations(state: State, target: str, now: float) -> list[str]:
 
 
 def allocations_named(state: State, target: str) -> list[Allocation]:
-    """A queue's, oldest first, or the one of `NAME.N`."""
+    """The allocations of queue `NAME`, oldest first, or the single one named `NAME.N`."""
     supply = state.supply
     known = sorted((*supply.past, *supply.live.values()), key=lambda each: each.order.number)
     of_queue = [each for each in known if each.queue.name == target]

@@ -60,7 +60,7 @@ class Subscriptions:
         self._polls.append(_Poll(peer, rpc, cursor, now + _LONGEST_POLL))
 
     def drop(self, peer: bytes) -> None:
-        """It gets no more pushes. If it lives, the answer to its next ping tells it so."""
+        """Stops pushing to a peer that missed a frame. The answer to its next ping tells it so."""
         self.dropped[peer] = None
         if len(self.dropped) > _REMEMBERED_DROPS:
             del self.dropped[next(iter(self.dropped))]
@@ -71,7 +71,7 @@ class Subscriptions:
                 self.drop(subscriber.peer)
 
     def tick(self, state: State, now: float) -> None:
-        """A job can become stuck, or cease to be, while nothing happens to it."""
+        """Marks for a push the watched jobs that have become stuck, or have ceased to be."""
         if not self._watchers:
             return
         waiting = (each for each in state.backlog.classes.values() if each.waiting)
@@ -84,7 +84,7 @@ class Subscriptions:
                     self._moved.add(job.id)
 
     def news(self, state: State, changed: Iterable[Job], now: float) -> Iterator[Sent]:
-        """Call once the turn's changes are on disk."""
+        """The pushes and replies that are due. Ask only once the turn's changes are on disk."""
         if self._watchers:
             yield from self._progress(state, changed, now)
         else:

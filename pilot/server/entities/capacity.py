@@ -1,4 +1,4 @@
-"""What is free now on one node. Whether a request could ever fit is `mismatches`' question."""
+"""What is free now on one node. `mismatches` says whether a request could ever fit."""
 
 from typing import NamedTuple
 
@@ -48,7 +48,7 @@ class Capacity:
         return True
 
     def take(self, request: Request) -> Share:
-        """The request must fit."""
+        """Reserves capacity for a request that fits, and returns the share that it got."""
         cpus = self.total_cpus if request.all_cpus else request.cpus
         share = Share(cpus, self._choose_gpus(request))
         self.adjust(request, share, -1)
@@ -64,7 +64,7 @@ class Capacity:
             self.resources[name] += sign * amount
 
     def leaves_room(self, request: Request, other: Request) -> bool:
-        """Whether `request` would use only what is free beyond the needs of `other`."""
+        """True if starting `request` would take nothing that `other` needs."""
         if self.cpus - request.cpus < other.cpus:
             return False
         after = self.copy()
@@ -83,7 +83,7 @@ class Capacity:
             return tuple(range(len(self.gpus)))
         if not request.gpus:
             return ()
-        if request.gpus < PARTS:  # the fullest that will do, to keep whole GPUs free
+        if request.gpus < PARTS:  # the fullest GPU that fits, to keep whole ones free
             return (min((free, n) for n, free in enumerate(self.gpus) if free >= request.gpus)[1],)
         whole = [place for place, free in enumerate(self.gpus) if free == PARTS]
         return tuple(whole[: request.gpus // PARTS])

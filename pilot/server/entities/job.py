@@ -28,7 +28,10 @@ class SharedTemplate:
 
 
 class Job:
-    """Tasks are addressed by id outside, and by position, from 0, here."""
+    """A submitted command or array.
+
+    Users know its tasks by id. Here they also have positions, which count from 0.
+    """
 
     __slots__ = (
         *("active", "blockers", "cancel_reason", "canceled", "chunk", "count", "cursor", "ended"),
@@ -43,8 +46,8 @@ class Job:
         self.ids = TaskIds(record.array) if record.array else None
         self.count = self.ids.count if self.ids else record.entries or 1
         self.cursor = 0  # positions below it have been given out or have ended
-        self.skipped: set[int] | frozenset[int] = _NONE_SKIPPED  # beyond it, yet canceled
-        self.rest_canceled: tuple[str, float] | None = None  # all beyond it: why and when
+        self.skipped: set[int] | frozenset[int] = _NONE_SKIPPED  # canceled, past the cursor
+        self.rest_canceled: tuple[str, float] | None = None  # why and when, past the cursor
         self.tasks: dict[int, Task] = {}  # by id
         self.running = self.finished = self.failed = self.canceled = 0
         self.active = 0  # runs that workers hold
@@ -54,7 +57,7 @@ class Job:
         self.ended: float | None = None
         self.blockers = 0  # unended jobs that it comes after
         self.task_class: TaskClass | None = None  # where its fresh tasks wait
-        self.chunk: tuple[int, Sequence[str | bytes]] = (0, ())  # of entries, with its position
+        self.chunk: tuple[int, Sequence[str | bytes]] = (0, ())  # cached entries, from a position
 
     @property
     def is_array(self) -> bool:
@@ -148,7 +151,7 @@ class Task:
         self.avoid: tuple[int, str] | None = None  # the worker and host on which it last failed
         self.min_time: float | None = None  # learned from an attempt that ran out of walltime
         self.note: str | None = None  # what became of the last attempt
-        self.may_linger = False  # an earlier attempt's end was never seen
+        self.may_linger = False  # an earlier attempt may still be running somewhere
         self.run: Run | None = None
         self.task_class: TaskClass | None = None  # while it waits to be given out again
 
@@ -165,7 +168,7 @@ class Task:
         )
 
     def restore(self, record: TaskRecord) -> None:
-        """All but its run, which needs the workers."""
+        """Takes over the stored fields. The run is restored later, once the workers are."""
         self.attempt, self.failures = record.attempt, record.failures
         self.restarts, self.avoid = record.restarts, record.avoid
         self.min_time, self.note = record.min_time, record.note

@@ -11,14 +11,14 @@ from pilot.server.entities.worker import Worker
 class Reservation:
     task_class: TaskClass
     workers: dict[Worker, None]  # fewer than its nodes while the allocation is starting
-    start: float  # by the limits of what runs; infinite if any has none
+    start: float  # when running tasks' time limits will have freed them; may be infinite
     is_overtaking: bool
 
     def yields_to(self, other: TaskClass) -> bool:
         return other is self.task_class or _claim(other) < _claim(self.task_class)
 
     def shuts_out(self, other: TaskClass, worker: Worker) -> bool:
-        """Whether nothing can slip in that ranks as low as this."""
+        """True if neither `other` nor any class behind it may start ahead of the reservation."""
         reserved = self.task_class
         return (
             worker in self.workers
@@ -28,7 +28,7 @@ class Reservation:
         )
 
     def admits(self, other: TaskClass, worker: Worker, now: float) -> bool:
-        """`other` must fit the worker now."""
+        """True if `other`, which fits the worker now, may start there despite the reservation."""
         if worker not in self.workers or self.yields_to(other):
             return True
         limit = other.request.time

@@ -56,7 +56,7 @@ class Run:
         self.slots = slots  # one per node
         self.assigned = now
         self.started: float | None = None  # None while prefetched
-        self.is_void = False  # its task has ended without it; it holds room until it is dead
+        self.is_void = False  # its task was canceled; it holds its slot until it is dead
         self.is_revoked = False
         self.resends = 0  # of a multi-node run, to nodes that had not received it
         self.reports: dict[int, Ended] = {}  # of a multi-node run, by worker, in order of arrival
@@ -66,7 +66,10 @@ class Run:
         return self.is_void or any(map(self.ends_all, self.reports.items()))
 
     def ends_all(self, report: tuple[int, Ended]) -> bool:
-        """Only a later node that has done its part well leaves the others running."""
+        """True if this node's report means that the run must be killed on its other nodes.
+
+        That is so for any report from the first node, and for a failure on any other.
+        """
         worker, ended = report
         return worker == self.slots[0].worker.id or not succeeded(ended)
 

@@ -12,12 +12,12 @@ from pilot.server.entities.worker import Group, Kind, Lane, LaneEntry
 if TYPE_CHECKING:
     from pilot.server.entities.run import Slot
 
-_KEPT_EMPTY = 300.0  # seconds, for the sake of what is known of a class's pace
+_KEPT_EMPTY = 300.0  # seconds for which an empty class is kept, to remember its pace
 
 
 class Standing(Enum):
     OWN = "own"
-    GUEST = "guest"  # only in room that the worker's own tasks leave idle
+    GUEST = "guest"  # backfill: it may use only what the worker's own tasks leave idle
 
 
 class ClassKey(NamedTuple):
@@ -39,8 +39,8 @@ class TaskClass:
         self.pace: float | None = None  # a moving mean of durations
         self.routes: list[tuple[str, int]] = []
         self.standing: dict[Kind, Standing] = {}
-        self.slots: dict[Slot, None] = {}  # of first nodes
-        self.chains: dict[Slot, None] = {}  # slots with prefetched runs
+        self.slots: dict[Slot, None] = {}  # those that run its tasks; one per multi-node run
+        self.chains: dict[Slot, None] = {}  # slots that hold prefetched runs
         self.reserved: set[Group] = set()
         self.first_job = 0
         self._serial = serial
@@ -62,7 +62,7 @@ class TaskClass:
         self.pace = seconds if self.pace is None else 0.8 * self.pace + 0.2 * seconds
 
     def relist(self) -> None:
-        """Keep its place in each lane in step with its first job."""
+        """Moves the class within its lanes, which are sorted by each class's first waiting job."""
         heap = self._heap
         if not self.waiting:
             heap.clear()

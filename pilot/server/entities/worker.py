@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pilot.server.entities.run import Run, Slot
     from pilot.server.entities.task_class import TaskClass
 
-_ANY_NUMBER = 2**62  # of nodes: workers can join a group by hand at any time
+_ANY_NUMBER = 2**62  # the size of a hand-started group, which may grow at any time
 _TRAVEL = 0.1  # seconds for an assignment to arrive
 _LONGEST_MARGIN = 60.0
 
@@ -83,14 +83,14 @@ class Worker:
         self.group = group
         self.free = Capacity(kind.traits.offer)
         self.slots: dict[int, Slot] = {}
-        self.runs: dict[int, Run] = {}  # that it has not reported yet
-        self.strays: set[int] = set()  # superseded runs, which hold room until they are dead
+        self.runs: dict[int, Run] = {}  # those whose end it has not reported yet
+        self.strays: set[int] = set()  # superseded runs; it gets no work until they are dead
         self.leaving: str | None = None
         self.is_suspect = self.is_gone = self.is_usable = self.is_open = False
         self.has_succeeded = False  # with any task
         self.heard = record.joined
 
-        # The link.
+        # Its session with the server.
         self.peer: bytes | None = None
         self.session = record.session
         self.sent = self.received = self.ignored_welcomes = 0
@@ -147,7 +147,7 @@ class Worker:
         )
 
     def review(self) -> None:
-        """Call after any change to what makes it usable."""
+        """Recomputes `is_usable` and `is_open`, as is needed after any change of state."""
         self.is_usable = self.state == "running" and not self.is_gone and not self.strays
         self.review_open()
 

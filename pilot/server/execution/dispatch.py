@@ -1,4 +1,4 @@
-"""Gives tasks to workers, and takes their room back once every node has reported."""
+"""Gives tasks to workers, and frees their slots once every node has reported."""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,7 +17,7 @@ from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, TaskStarted
 
-_WORTH_SAVING = 10.0  # seconds of use; less is saved with the next change to its allocation
+_WORTH_SAVING = 10.0  # seconds; a shorter run's use is stored with the allocation's next change
 _MOST_DEFINED = 256  # templates that a worker keeps
 
 
@@ -34,7 +34,7 @@ class RunDispatcher:
         last_run: int,
     ) -> None:
         self.last_run = last_run
-        self.advanced: dict[Slot, None] = {}  # since the last placement: may take prefetched runs
+        self.advanced: dict[Slot, None] = {}  # slots that may need more prefetched runs
         self.prefetching: dict[TaskClass, None] = {}
         self._lookup = lookup
         self._lifecycle = lifecycle
@@ -60,7 +60,7 @@ class RunDispatcher:
         self._assign(slot.task_class.take(), (slot,), now)
 
     def open_slots(self, slots: Sequence[Slot]) -> None:
-        """Their room has been taken."""
+        """Registers one run's slots, whose capacity has been reserved already."""
         slots[0].task_class.slots[slots[0]] = None
         for slot in slots:
             worker, group = slot.worker, slot.worker.group
@@ -155,7 +155,7 @@ class RunDispatcher:
         run = Run(self.last_run, task, slots, now)
         self.attach(run)
         self._lifecycle.touch(task)
-        for rank in range(len(slots) - 1, -1, -1):  # the first node last: it calls on the others
+        for rank in range(len(slots) - 1, -1, -1):  # the first node last, as it dials the others
             self.send(run, rank)
         return run
 
@@ -215,7 +215,7 @@ class RunDispatcher:
             group.allocation.idle_since = now
 
     def _wake_limited(self, task_class: TaskClass) -> None:
-        """Under --max-parallel, the job's next task may belong on any worker."""
+        """A run under --max-parallel has ended, so the job's next task may start anywhere."""
         job = task_class.limited
         assert job is not None
         self._backlog.woken[task_class] = None

@@ -109,7 +109,7 @@ class JobEdits:
         return sum(job.waiting for job, _ in changes)
 
     def forget(self, selectors: Sequence[str], now: float) -> int:
-        """A range passes over unended jobs; one that is named alone is refused."""
+        """Drops ended jobs. A range skips unended ones, but naming one by its id is refused."""
         for selector in selectors:
             if "-" not in selector and selector.strip().lower() != "all":
                 job = self._lookup.one(selector)

@@ -1,6 +1,7 @@
 """Sets aside a node that fails task after task of jobs that succeed elsewhere.
 
-Bad inputs also fail in a row, so the streak must be too long to be the jobs' own doing.
+Bad inputs can also fail in a row, so a streak counts only if the jobs' failure rates elsewhere
+make it very unlikely.
 """
 
 from collections import Counter
@@ -33,7 +34,7 @@ class NodeHealth:
     def note_failure(self, run: Run, now: float) -> None:
         worker, job = run.slots[0].worker, run.task.job
         if len(run.slots) > 1 or job.template.value.interpreter:
-            return  # any node may be to blame; an exception is a result like any other
+            return  # on several nodes any may be to blame, and a call's exception is a result
         self._now = now
         streak = self._streaks.setdefault(worker, _Streak())
         if len(streak.failures) < _MOST_JOBS or job in streak.failures:
@@ -58,7 +59,7 @@ class NodeHealth:
                 self._judge(other, streak, job)
 
     def _has_sound_worker(self) -> bool:
-        """Without one, the job may have begun to fail everywhere, as on a full disk."""
+        """True if some worker is succeeding. If none is, the cause may be a full disk, say."""
         workers = self._registry.workers.values()
         return any(each.has_succeeded and each not in self._streaks for each in workers)
 

@@ -13,7 +13,7 @@ from pilot.server.store.event_log import EventLog, TaskRequeued
 from pilot.server.store.records import Outcome
 
 _FAILURES = (m.EXIT, m.LAUNCH, m.TIMEOUT, m.MEMORY)
-# Among the reports of a run's nodes, these explain the others.
+# When a run's nodes report different reasons, the first of these is taken as the cause.
 _ROOT_CAUSES = (m.RETURNED, m.WALLTIME, m.WORKER_LOST, m.MEMORY, m.TIMEOUT)
 
 
@@ -21,7 +21,7 @@ class Outcomes:
     def __init__(
         self, lifecycle: Lifecycle, registry: WorkerRegistry, health: NodeHealth, events: EventLog
     ) -> None:
-        self.is_stopping = False  # the server is, and that is no task's fault
+        self.is_stopping = False  # tasks that a stopping server ends lose no restart
         self._lifecycle = lifecycle
         self._registry = registry
         self._health = health
@@ -105,7 +105,7 @@ class Outcomes:
         else:
             task.restarts += 1
             if out_of_time and whole and template.signal is None:
-                # Another allocation's last minutes would only waste the next restart too.
+                # Next time, demand twice as much walltime, or it may be cut short again.
                 needed = (2 * ended.duration) // 10 * 10
                 task.min_time = needed if needed > template.request.time_needed else None
             self._requeue(run, f"was cut short: {cause}", ended.reason, now)

@@ -50,7 +50,7 @@ class Sessions:
         if seconds != self.worker_timeout:
             self.worker_timeout = seconds
             for worker in self._registry.workers.values():
-                worker.heard = now  # it has been keeping to the old rhythm
+                worker.heard = now  # its last heartbeat was timed for the old timeout
                 self._welcome(worker)
 
     def received(self, peer: bytes, frame: m.Frame, now: float) -> None:
@@ -217,7 +217,7 @@ class Sessions:
         else:
             worker_id = self._last_worker = self._last_worker + 1
             record = WorkerRecord(profile, session=0, joined=now)
-            if allocation and profile.host in allocation.order.excluded:  # PBS cannot avoid one
+            if allocation and profile.host in allocation.order.excluded:  # PBS cannot exclude hosts
                 record = record._replace(set_aside="tasks kept failing on this node")
         worker = self._registry.add(worker_id, record, allocation)
         if allocation and not known:
@@ -237,7 +237,10 @@ class Sessions:
         self._registry.send(worker, welcome)
 
     def _reconcile(self, worker: Worker, hello: m.Hello, now: float) -> None:
-        """The one way to recover: the worker has listed all it holds, and hears keep or kill."""
+        """Compares the runs that a worker holds with those that it should, after any break.
+
+        It is told to kill what the server does not know. What it lacks is sent again or requeued.
+        """
         worker.strays = set(hello.held) - worker.runs.keys()
         for run_id in sorted(worker.strays):
             self._registry.send(worker, m.Kill(run_id))

@@ -18,11 +18,11 @@ class WorkerRegistry:
     ) -> None:
         self.workers: dict[int, Worker] = {}
         self.by_uid: dict[str, Worker] = {}
-        self.groups: dict[Allocation | str, Group] = {}  # by allocation, or by group
+        self.groups: dict[Allocation | str, Group] = {}  # by allocation, or by name
         self.kinds = kinds
         self.lacking_features: dict[Worker, None] = {}  # those that cannot take every task
-        self.freed: dict[Worker, None] = {}  # since the last placement: may take more work
-        self.regrouped: dict[Group, None] = {}  # and these gained or lost a usable worker
+        self.freed: dict[Worker, None] = {}  # those that may have room for more work
+        self.regrouped: dict[Group, None] = {}  # those that gained or lost a usable worker
         self.addressed: dict[Worker, None] = {}  # those that get a frame this turn
         self._writer = writer
         self._backlog = backlog
@@ -70,7 +70,7 @@ class WorkerRegistry:
             self.regrouped[worker.group] = self.freed[worker] = None
 
     def send(self, worker: Worker, message: m.ToWorker) -> None:
-        """To a worker without a session it is lost, and made up for at the next `Hello`."""
+        """Queues a message. Without a session it is dropped; the next `Hello` makes up for it."""
         if worker.peer is not None:
             worker.outbox.append(message)
             self.addressed[worker] = None

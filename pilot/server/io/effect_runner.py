@@ -29,7 +29,7 @@ _CLOSING_PATIENCE = 5.0
 
 
 class EffectRunner:
-    """`done` yields each effect with its result; for a client's call, that is the reply."""
+    """`begin` starts an effect. `done` yields it with its result, which for an RPC is the reply."""
 
     def __init__(self, home: Home, clock: Clock) -> None:
         self.bell, self._ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

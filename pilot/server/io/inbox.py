@@ -35,9 +35,9 @@ class Inbox:
             self.due = min(self.due, heartbeats_due if is_heartbeat else 0.0)
 
     def take(self) -> Iterator[tuple[bytes, bytes, float]]:
-        """One turn's worth: each route and frame, with the time."""
+        """One turn's worth: each peer and frame, with the time."""
         queues = [frames for frames in (self._of_clients, self._of_workers) if frames]
-        if self._workers_lag:  # a turn to themselves gets clients their replies sooner
+        if self._workers_lag:  # the workers' backlog would delay the clients' replies
             del queues[1:]
         has_served_workers = any(frames is self._of_workers for frames in queues)
         for frames in queues:

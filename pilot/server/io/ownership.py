@@ -40,7 +40,8 @@ class Ownership:
         latest = latest_claim(folder)
         if latest and not takeover and not is_over(folder, latest):
             return None
-        # Workers refuse an epoch below one they have seen, even if the claims were deleted.
+        # Workers ignore an epoch below one that they have seen. The address file remembers the
+        # last one, in case the claims were deleted.
         last = last_address(folder)
         claim = Claim.of_this_process(
             max(latest.epoch if latest else 0, last.epoch if last else 0) + 1
@@ -119,13 +120,13 @@ class Ownership:
         write_private(self.folder.address, access.to_text().encode())
 
     def release(self) -> None:
-        """An empty file, which even a full disk tends to allow."""
+        """Gives up the claim, by making an empty file: even a full disk tends to allow that."""
         with contextlib.suppress(OSError):
             os.close(os.open(release_path(self.folder, self.claim.epoch), os.O_CREAT, 0o600))
 
 
 def read_keys(folder: Folder) -> dict[str, str]:
-    """Makes them if there are none."""
+    """The folder's two key pairs, which are made at the first start."""
     path = folder.keys
     if not os.path.exists(path):
         fresh = (key.decode() for _ in range(2) for key in zmq.curve_keypair())

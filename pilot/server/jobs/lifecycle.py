@@ -41,7 +41,7 @@ class Lifecycle:
         self._backlog = backlog
         self._events = events
         self._changed_tasks: dict[Task, None] = {}
-        self._dependents: dict[int, list[tuple[Job, bool]]] = {}  # with whether it must finish
+        self._dependents: dict[int, list[tuple[Job, bool]]] = {}  # True for --after
         self._just_ended: deque[Job] = deque()
 
     def job_totals(self) -> dict[str, int]:
@@ -72,7 +72,7 @@ class Lifecycle:
             self.enqueue(job)
 
     def reopen(self, job: Job) -> None:
-        """An ended job is about to get waiting tasks."""
+        """Makes an ended job unended again, as it is about to get waiting tasks."""
         self.count_job(job.state, -1)
         job.ended = None
         self._lookup.unended[job.id] = self.changed[job.id] = job
@@ -136,7 +136,7 @@ class Lifecycle:
             self._end_if_done(job, now)
 
     def cancel_tasks(self, job: Job, ids: Sequence[int], now: float) -> int:
-        """Those of these that have not ended."""
+        """Cancels those of these tasks that have not ended, and returns how many they are."""
         before, was_waiting = job.canceled, job.task_class is not None
         self._backlog.remove(job)
         for task_id in ids:
@@ -247,13 +247,13 @@ class Lifecycle:
         del self._lookup.unended[job.id]
         self.count_job(job.state, 1)
         self.recent.append(job)
-        # At once, since from now on it is read from the store.
+        # Written at once, because from now on the job is read from the store.
         self._writer.put_progress(job.id, job.progress())
         self._writer.put_job_head(job.id, job.template.id, job.state)
         self._events.add(now, JobEnded(job=job.id, state=job.state))
         if job.id in self._dependents:
             self._just_ended.append(job)
-            if len(self._just_ended) == 1:  # or a long chain would overflow the stack
+            if len(self._just_ended) == 1:  # a loop, as recursion would overflow on long chains
                 while self._just_ended:
                     self._release_dependents(self._just_ended[0], now)
                     self._just_ended.popleft()

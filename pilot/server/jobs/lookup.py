@@ -81,7 +81,7 @@ class JobLookup:
         return filter(None, map(self.unended.get, sorted(chosen)))
 
     def spans(self, selectors: Sequence[str]) -> list[tuple[int, int]]:
-        """First and last ids: ascending, and apart."""
+        """The selected ids as (first, last) pairs, in ascending order and without overlaps."""
         merged: list[tuple[int, int]] = []
         for first, last in sorted(map(self._span, selectors)):
             if merged and first <= merged[-1][1] + 1:

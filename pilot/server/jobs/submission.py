@@ -101,7 +101,7 @@ class Submissions:
 
     def check_runnable(self, request: Request, now: float, subject: str) -> None:
         if reason := self._router.unknown_name(request) or self._router.unrunnable(request, now):
-            step = _NEXT_STEP if "\n" in reason else ""  # the reasons of one line name their own
+            step = _NEXT_STEP if "\n" in reason else ""  # a one-line reason has its own advice
             raise Refused(f"{subject}: {reason}{step}")
 
     def _examine(
@@ -150,8 +150,9 @@ class Submissions:
         return tuple(sorted({n if n >= 0 else earlier[-n - 1] for n in references}))
 
     def _digest(self, template: Template, spec: JobSpec) -> bytes:
-        """Without the captured environment, which differs from one login to the next.
+        """What a `--key` is compared by: the command, the folder and the options.
 
+        The captured environment is left out, as it differs from one login to the next.
         Defaults are left out, so that digests in the store survive new options.
         """
         parts = (template.request, template._replace(environment=b""), spec._replace(check=True))
@@ -174,7 +175,7 @@ class Submissions:
 
 
 def check_template(template: Template) -> None:
-    """pq's own clients never send what this refuses."""
+    """Refuses values that are out of range. pq's own clients have checked them already."""
     request = template.request
     positive = (
         *(request.nodes, request.cpus, request.time, request.min_time),

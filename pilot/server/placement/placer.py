@@ -31,7 +31,7 @@ class Placer:
         self._prefetcher.balance(idle, woken, now)
 
     def reconsider(self, now: float) -> None:
-        """For what changes with time alone. Call about once a second, before `place`."""
+        """Looks again at all that can change with time alone. It runs about once a second."""
         for group in self._registry.groups.values():
             self.reservations.renew(group, now)
         for task_class in self._backlog.classes.values():
@@ -72,7 +72,7 @@ class Placer:
         return [worker for worker in freed if worker.is_open]
 
     def _fill_kind(self, kind: Kind, lane: Lane, now: float) -> None:
-        """The oldest workers first, so that later allocations can fall idle and be released."""
+        """Fills the oldest workers first, so that later allocations fall idle and are released."""
         index = 0
         while lane and index < len(kind.open):
             worker = kind.workers[kind.open[index]]
@@ -89,7 +89,11 @@ class Placer:
     def _fill(
         self, worker: Worker, lane: Lane, now: float, blocked: TaskClass | None = None
     ) -> None:
-        """`blocked` is the best class that could not start; whatever passes it must respect it."""
+        """Starts tasks from the lane on one worker, in order, until nothing more fits.
+
+        `blocked` is the first class that does not fit. Before a later class overtakes it, it gets a
+        reservation, so that it cannot starve.
+        """
         group, free, index = worker.group, worker.free, 0
         is_own, has_claimed = lane is worker.kind.own, False
         if group.reservation:

@@ -12,7 +12,7 @@ from pilot.server.queueing.eligibility import can_serve, may_start
 _SHORT = 1.0  # seconds
 _COVERED = 0.03  # how much work a slot holds in reserve, in seconds
 _DEEPEST = 256
-_MOST_PER_CLASS = 65536  # some seconds of the server's own work; more would only wait for it
+_MOST_PER_CLASS = 65536  # prefetched runs; the server needs seconds to handle that many
 
 
 class Prefetcher:
@@ -20,7 +20,10 @@ class Prefetcher:
         self._dispatcher = dispatcher
 
     def balance(self, idle: Sequence[Worker], woken: Sequence[TaskClass], now: float) -> None:
-        """Call once all that can start has: `idle` workers have room that nothing waiting fits."""
+        """After placement, tops up slots, and recalls prefetched runs that could start sooner.
+
+        `idle` are the workers that still have room, and `woken` the classes that got new tasks.
+        """
         dispatcher = self._dispatcher
         if idle or woken:
             for task_class in list(dispatcher.prefetching):
@@ -37,7 +40,7 @@ class Prefetcher:
                 self._top_up(slot, now)
 
     def recall_delayed(self, now: float) -> None:
-        """From behind tasks that are not short after all."""
+        """Recalls the prefetched runs that are stuck behind a task that has proved long."""
         for task_class in self._dispatcher.prefetching:
             for slot in task_class.chains:
                 age = now - (slot.runs[0].started or now)

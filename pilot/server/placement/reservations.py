@@ -1,8 +1,11 @@
 """Keeps workers free for a blocked task, so that a stream of smaller ones cannot starve it.
 
-Each pool holds one reservation at most. A wide task (several nodes, or whole ones) gets it even
-behind earlier small tasks of its priority, but then only on workers that run no wide task: so the
-two sorts take turns. Others slip in if their limit ends in time, or if they fit beside it.
+Each group holds at most one reservation. Another task may still start on a reserved worker if its
+`--time` ends before the reserved task can start, or if it takes nothing that the latter needs.
+
+A wide task (several nodes, or whole ones) may reserve while older small tasks of its priority are
+still waiting. It then reserves only workers that run no wide task, so that wide and small tasks
+alternate on them and neither starves.
 """
 
 import math
@@ -32,7 +35,7 @@ class Reservations:
             self._registry.freed.update(reservation.workers)
 
     def renew(self, group: Group, now: float) -> None:
-        """Choose its workers afresh."""
+        """Chooses the workers of the group's reservation again."""
         if reservation := group.reservation:
             self.drop(group)
             self.claim(group, reservation.task_class, now, reservation.is_overtaking)
@@ -89,7 +92,7 @@ class Reservations:
     def _choose(
         self, group: Group, task_class: TaskClass, now: float, overtakes: bool
     ) -> dict[Worker, float]:
-        """The workers that will be ready soonest, each with when at the latest."""
+        """The workers that will be free soonest, each with the latest time at which it will be."""
         nodes = task_class.request.nodes
         found: dict[Worker, tuple[float, float]] = {}
         for worker in chain(group.open.values(), group.workers.values()):
@@ -100,7 +103,7 @@ class Reservations:
             if may_start(task_class, worker, now):
                 ready = _ready_at(worker, task_class, now)
                 if ready == math.inf or has_time(task_class, worker, ready):
-                    # Without limits, what has run longest is the likeliest to run on.
+                    # Without time limits, prefer recent tasks: old ones tend to run on.
                     oldest = min((s.runs[0].assigned for s in worker.slots.values()), default=now)
                     found[worker] = ready, -oldest
             if len(found) >= max(2 * nodes, _FEWEST_CANDIDATES):

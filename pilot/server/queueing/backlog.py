@@ -19,9 +19,9 @@ class Backlog:
         """The tasks of the jobs in `set_aside` are kept out."""
         self._set_aside = set_aside
         self.classes: dict[ClassKey, TaskClass] = {}
-        self.woken: dict[TaskClass, None] = {}  # since the last placement: more may start
-        self.emptied: list[TaskClass] = []  # and these lost tasks while they held reservations
-        self.has_grown = False  # since the last plan
+        self.woken: dict[TaskClass, None] = {}  # those of which more tasks may now start
+        self.emptied: list[TaskClass] = []  # those that may hold needless reservations
+        self.has_grown = False  # tasks were added since the last plan
         self._router = router
         self._kinds = kinds
         self._serials = count()
@@ -41,7 +41,7 @@ class Backlog:
         task_class.push(task.job.id, task.position, next(self._serials), task)
 
     def remove(self, item: Job | Task) -> None:
-        """A job's fresh tasks, or one task. Harmless if they do not wait here."""
+        """Takes out a job's fresh tasks, or one task. It does nothing if they do not wait here."""
         if task_class := item.task_class:
             task_class.waiting -= item.fresh if isinstance(item, Job) else 1
             item.task_class = None
@@ -52,7 +52,7 @@ class Backlog:
     def class_of(
         self, job: Job, task: Task | None = None, request: Request | None = None
     ) -> TaskClass:
-        """That of the job's fresh tasks, of one task, or of an attempt with its own `request`."""
+        """The class of a job's fresh tasks, of one task, or of an attempt with this `request`."""
         is_plain = request is None and (task is None or not (task.avoid or task.min_time))
         if is_plain and self._last and self._last[0] is job.template:
             return self._last[1]

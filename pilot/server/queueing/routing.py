@@ -18,13 +18,13 @@ NEARLY_ALL = 0.9  # of the time that an allocation has for tasks
 
 
 class Router:
-    """Call `refresh` after any change to queues, learned sizes or test allocations."""
+    """It needs a `refresh` after any change to queues, learned sizes or test allocations."""
 
     def __init__(self, supply: Supply, kinds: dict[Traits, Kind]) -> None:
         self.config = Config()
         self.offers: dict[str, Offer] = {}
         self.has_seen_hand_worker = False
-        self.deadline: float | None = None  # of the user's own batch job, if `local` is that
+        self.deadline: float | None = None  # if `local` runs in the user's batch job, its end
         self._supply = supply
         self._kinds = kinds
         self._pinned_only: set[str] = set()
@@ -37,7 +37,7 @@ class Router:
         return bool(self._kinds)
 
     def refresh(self) -> bool:
-        """Whether any route may have changed."""
+        """Recomputes the queues' offers. Returns whether any route may have changed."""
         queues = self.config.queues
         self.forget_verdicts()
         self.offers = {name: self.offer_of(queue) for name, queue in queues.items()}
@@ -82,7 +82,7 @@ class Router:
         return [(queue.name, size) for queue, size in fitting] + tests
 
     def with_min_time(self, request: Request, learned: float) -> Request:
-        """As much of it as the request's own queues can give, so that it stays in them."""
+        """The request with a learned `min_time`, capped so that it still fits its own queues."""
         queues = self.config.queues
         times = [queues[name].task_time for name, _ in self.routes(request) if name in queues]
         if None not in times:
@@ -125,12 +125,12 @@ class Router:
         return f"fits, but is kept for wider tasks; {routes[0][0]} has smaller allocations"
 
     def waits_for_workers(self) -> bool:
-        """Whether there is no queue for unpinned work by the user's own choice."""
+        """True if the user relies on hand-started workers, so that tasks should wait for one."""
         config = self.config
         return not config.queues or (config.origin == "machine" and self.has_seen_hand_worker)
 
     def class_stuck(self, task_class: TaskClass, now: float) -> str | None:
-        """Like `stuck`, but quicker, and it also knows what the live workers' release can do."""
+        """Why nothing known can run the class, outdated workers included; None if something can."""
         if not task_class.routes:
             return self.stuck(task_class.request, now) or _only_outdated(task_class)
         return None if self.deadline is None else self.stuck(task_class.request, now)
@@ -196,7 +196,7 @@ class Router:
         return found + [(first_label(k), self.why_not_kind(request, k, now)) for k in hand[:8]]
 
     def why_not_kind(self, request: Request, kind: Kind, now: float) -> str:
-        """For workers started by hand that cannot run the request."""
+        """Why these hand-started workers cannot run the request."""
         deadlines = [worker.deadline for worker in kind.workers.values()]
         time = None if None in deadlines else max(d or 0.0 for d in deadlines) - now
         if found := mismatches(request, kind.traits.offer._replace(nodes=request.nodes, time=time)):

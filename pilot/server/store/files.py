@@ -28,7 +28,7 @@ def create(folder: Folder) -> str:
 
 
 def move_to_copy(folder: Folder, path: str) -> str:
-    """Leaves the old files to a server that may still wake up and write to them.
+    """Copies the store to the next number, where a replaced server that wakes up cannot write.
 
     Raises `FileExistsError` if another process has made a newer store meanwhile.
     """
@@ -100,7 +100,7 @@ def _stamps(path: str) -> list[tuple[int, int]]:
 
 
 def _publish(folder: Folder, draft: str, number: int) -> str:
-    """Whole or not at all, so that an empty file is always a sign of damage."""
+    """Gives a finished draft its name in one step, so that an empty store always means damage."""
     path = _path(folder, number)
     os.link(draft, path)
     sync_folder(folder.path)
@@ -108,7 +108,7 @@ def _publish(folder: Folder, draft: str, number: int) -> str:
 
 
 def _next_number(folder: Folder) -> int:
-    """Past that of any log left behind, which SQLite would replay into a new store."""
+    """A number above that of any leftover log, which SQLite would replay into a new store."""
     return max(_numbers(folder, r"store-(\d+)\.db.*"), default=0) + 1
 
 

@@ -94,7 +94,7 @@ def create(path: str) -> None:
 
 
 def _open(path: str) -> sqlite3.Connection:
-    """Locks only keep other programs out, so a file system without them will do."""
+    """Opens the file, without locks where there are none: they only keep other programs out."""
     options = "mode=rw"
     with open(path, "r+b") as file:
         try:

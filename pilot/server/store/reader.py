@@ -104,7 +104,7 @@ class StoreReader:
         return self._number("SELECT max(id) FROM workers") or 0
 
     def allocations(self, live: bool, most: int = -1) -> list[Allocation]:
-        """The latest, oldest first."""
+        """The latest `most` allocations, live or ended, oldest first."""
         statement = "SELECT body FROM allocations WHERE live = ? ORDER BY submitted DESC LIMIT ?"
         rows = self._query(statement, live, most)
         found = [records.read_allocation(unpack(body)) for (body,) in rows]

@@ -41,7 +41,7 @@ _STATEMENTS = {
 
 
 class StoreWriter:
-    """Nothing is on disk until `commit` returns. Any call may raise `sqlite3.Error`."""
+    """Nothing is on disk until `commit` returns. Any method may raise `sqlite3.Error`."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.commits = 0
@@ -129,7 +129,7 @@ class StoreWriter:
         )
 
     def query(self, statement: str, *values: object) -> sqlite3.Cursor:
-        """Sees what has been put, committed or not."""
+        """Runs a query, which sees all that has been put, committed or not."""
         self._flush()
         return self._database.execute(statement, values)
 

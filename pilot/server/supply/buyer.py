@@ -75,7 +75,7 @@ class Buyer:
             self._usage_saved = now
 
     def plan_if_due(self, now: float, may_buy: bool) -> None:
-        """Call once all that can start has."""
+        """Buys and releases allocations, if it is time. It follows placement in a turn."""
         if self._backlog.has_grown and self.next_plan is None and self._supply.queues:
             self.next_plan = max(now, self._last_plan + _GATHER)
         if self.next_plan is None or now < self.next_plan:

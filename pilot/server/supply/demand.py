@@ -22,7 +22,7 @@ _Nodes = list[tuple[Capacity, int]]  # each with how many nodes are like it
 
 
 class BacklogDemand:
-    """For one plan."""
+    """The backlog as the planner's `Demand`. Each plan makes a new one."""
 
     def __init__(self, backlog: Backlog, router: Router) -> None:
         self._backlog = backlog
@@ -39,7 +39,7 @@ class BacklogDemand:
 
     def absorb(self, queue: Queue, nodes: int, work: Sequence[tuple[Want, int]]) -> Absorbed:
         offer = self._router.offer_of(queue)._replace(nodes=nodes)
-        # Of a size yet to be learned, one allocation is bought, and may take everything.
+        # While the size of a queue's nodes is unknown, one allocation is assumed to take it all.
         empty = None if offer.cpus is None else [(Capacity(offer), nodes)]
         counts = []
         for want, count in work:
@@ -57,7 +57,7 @@ class BacklogDemand:
         return Absorbed(counts, sum(_fullness(free, offer) * n for free, n in empty) / nodes)
 
     def _taken_soon(self, task_class: TaskClass, now: float) -> int:
-        """Within the time for which its first queue would let a new allocation stand idle."""
+        """How many of its tasks live workers will start within the queue's `idle_timeout`."""
         queue = self._router.config.queues.get(task_class.routes[0][0])
         horizon = queue.idle_timeout if queue else 0.0
         reservations = (group.reservation for group in task_class.reserved)
@@ -77,7 +77,7 @@ class BacklogDemand:
 
 
 def _length(task_class: TaskClass) -> float:
-    """Of one task: as measured, or else its limit."""
+    """How long one of its tasks takes: as measured, or else its time limit."""
     if task_class.pace is not None:
         return max(task_class.pace, _SHORTEST)
     return max(task_class.request.time or math.inf, _SHORTEST)

@@ -21,13 +21,13 @@ def used_by_now(allocation: Allocation, group: Group | None, now: float) -> tupl
 
 
 def hours(paid_seconds: float, used_seconds: float) -> Hours:
-    """A batch system's times are whole seconds, so use may seem to exceed them."""
+    """Paid, used and idle hours. Use is capped, since batch systems round to whole seconds."""
     paid, used = paid_seconds / 3600, min(used_seconds, paid_seconds) / 3600
     return {"paid": paid, "used": used, "idle": paid - used}
 
 
 def timeline(allocation: Allocation, used: float, now: float) -> list[tuple[float, float, float]]:
-    """From, to, and the share in use."""
+    """The allocation's life as spans: start, end, and the share of it that tasks used."""
     assert allocation.started is not None
     start, end = allocation.started, allocation.started + allocation.seconds_paid(now)
     inner = [sample for sample in allocation.usage.samples if start < sample[0] < end]

@@ -21,7 +21,7 @@ from pilot.server.jobs.lifecycle import placed
 from pilot.server.state import State
 from pilot.server.store.records import Outcome
 
-_PAGE = 2000  # looked at, whether or not they are shown
+_PAGE = 2000  # rows examined per page, including those that a filter leaves out
 _PAGE_BYTES = 16 * limits.MIB
 
 
@@ -84,7 +84,7 @@ def job_view(state: State, job: Job, now: float) -> JobView:
 def jobs_page(
     state: State, selectors: Sequence[str], states: Sequence[str], cursor: int, now: float
 ) -> JobPage:
-    if states and set(states) <= {WAITING, RUNNING}:  # engines ask this often; spare the history
+    if states and set(states) <= {WAITING, RUNNING}:  # frequent, so skip the store
         jobs = state.lookup.select_unended(selectors, cursor)
     else:
         jobs = state.lookup.select(selectors, cursor)
@@ -122,7 +122,7 @@ def tasks_page(
 
 
 def untouched(job: Job) -> Outcome:
-    """How the tasks stand that were never given out."""
+    """The state shared by the job's tasks that were never given to a worker."""
     if job.rest_canceled:
         return Outcome(CANCELED, job.rest_canceled[0], ended=job.rest_canceled[1])
     return Outcome(WAITING)

@@ -92,7 +92,7 @@ def allocation_view(allocation: Allocation) -> AllocationView:
 
 
 def every_allocation(state: State) -> list[Allocation]:
-    """Those in memory stand in for their rows, which may be a turn behind."""
+    """All allocations, ended or live. Those in memory win, as the store may be a turn behind."""
     found = {each.order.token: each for each in state.reader.allocations(live=False)}
     found |= {each.order.token: each for each in state.supply.past}
     return list((found | state.supply.live).values())

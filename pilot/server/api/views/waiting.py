@@ -21,7 +21,7 @@ _MOST_NAMED = 5
 
 
 def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation, now: float) -> str:
-    """Adds to `answer`, and returns the summary's words after its subject."""
+    """Fills in the details of `answer`, and returns the summary without its subject."""
     template = job.template.value
     task_class = task.task_class if task else job.task_class
     if fault := state.faults.of_job(job.id):
@@ -174,7 +174,7 @@ def _arrival(allocation: Allocation, now: float) -> str:
 def _hindrances(
     state: State, task_class: TaskClass, able: Mapping[Group, int], now: float
 ) -> list[str]:
-    """`able` counts the workers of each pool that could run the task."""
+    """`able` counts the workers of each group that could run the task."""
     groups: dict[str, list[Worker]] = defaultdict(list)
     for kind in task_class.standing:
         for worker in kind.workers.values():
