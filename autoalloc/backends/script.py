@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Sequence
 
 from autoalloc.backends.base import Order
-from autoalloc.backends.shell import Place
+from autoalloc.backends.host import Place
 
 NODE_SCRIPT = "node.sh"
 LOG = "log"

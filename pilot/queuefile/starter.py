@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from autoalloc.backends.partition import Node, Partition
 from autoalloc.queue import Queue
-from autoalloc.survey.partition import Node, Partition
 from pilot.model.units import counted, format_duration
 
 _WALLTIME = 4 * 3600.0

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from autoalloc.backends.shell import Completed
+from autoalloc.backends.host import Completed
 
 
 def recording(name):

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from autoalloc.backends.local import LocalBackend
+from autoalloc.backends.local.backend import LocalBackend
 from tests.backends.probe import Site, option
 
 STAYS = "export PROBE_STAYS=1"

@@ -6,10 +6,10 @@ from datetime import datetime, timezone
 import pytest
 
 from autoalloc.backends.base import Accepted, BackendError, Order, Rejected, Unknown
-from autoalloc.backends.pbs import PbsBackend
-from autoalloc.backends.qstat import read_listing
-from autoalloc.backends.qsub import qsub_command, read_submission
-from autoalloc.backends.shell import Completed, LocalShell, Place, Unanswered
+from autoalloc.backends.host import Completed, LocalShell, Place, Unanswered
+from autoalloc.backends.pbs.backend import PbsBackend
+from autoalloc.backends.pbs.qstat import read_listing
+from autoalloc.backends.pbs.qsub import qsub_command, read_submission
 from autoalloc.queue import Queue
 from pilot.model.errors import Refused
 from pilot.queuefile.parse import parse_config

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from autoalloc.backends import open_backend
-from autoalloc.backends.qsub import qsub_command
-from autoalloc.backends.shell import Place
+from autoalloc.backends.host import Place
+from autoalloc.backends.pbs.qsub import qsub_command
 from pilot.client.environment import capture
 from tests.backends.probe import Site, option
 from tests.backends.recordings import recorded

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from autoalloc.backends.base import Accepted, BackendError, Home, Order, Rejected, Unknown
-from autoalloc.backends.sbatch import sbatch_command
-from autoalloc.backends.shell import Completed, LocalShell, Place, Unanswered
-from autoalloc.backends.slurm import read_listed, read_submission
+from autoalloc.backends.host import Completed, LocalShell, Place, Unanswered
+from autoalloc.backends.slurm.backend import read_listed, read_submission
+from autoalloc.backends.slurm.sbatch import sbatch_command
 from autoalloc.queue import Queue
 
 FAILED = "sbatch: error: Batch job submission failed: "

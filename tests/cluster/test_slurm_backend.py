@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from autoalloc.backends.base import Rejected
-from autoalloc.backends.shell import LocalShell
-from autoalloc.backends.slurm import SlurmBackend
+from autoalloc.backends.host import LocalShell
+from autoalloc.backends.slurm.backend import SlurmBackend
 from tests.backends.probe import Site, option
 from tests.support import until
 

@@ -16,8 +16,8 @@ import pytest
 
 from autoalloc.backends import open_backend
 from autoalloc.backends.base import Accepted, BackendError
-from autoalloc.backends.shell import Unanswered
-from autoalloc.backends.ssh_shell import SshShell
+from autoalloc.backends.host import Unanswered
+from autoalloc.backends.ssh.remote_host import SshShell
 from tests.backends.probe import Site, option
 from tests.cluster import sshd
 from tests.support import until

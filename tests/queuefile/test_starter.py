@@ -3,8 +3,9 @@
 import json
 from dataclasses import replace
 
+from autoalloc.backends.pbs import survey as pbs
+from autoalloc.backends.slurm import survey as slurm
 from autoalloc.queue import Queue
-from autoalloc.survey import pbs, slurm
 from pilot.queuefile.parse import parse_config
 from pilot.queuefile.starter import cluster_file, machine_file
 

@@ -3,7 +3,7 @@
 import os
 
 from autoalloc.backends.base import BackendError
-from autoalloc.survey import survey
+from autoalloc.backends.survey import survey
 from pilot.cli.base import command
 from pilot.cli.render.terminal import note, say
 from pilot.client.channel import Channel

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from autoalloc.backends.base import BackendError
-from autoalloc.survey.partition import Node, Partition, ask, clock_seconds, number
+from autoalloc.backends.partition import Node, Partition, ask, clock_seconds, number
 
 Record = Mapping[str, str]
 

@@ -5,8 +5,8 @@ import os
 import re
 
 from autoalloc.backends.base import Accepted, Order, Rejected, Submission, Unknown
+from autoalloc.backends.host import Completed, Place
 from autoalloc.backends.script import LOG
-from autoalloc.backends.shell import Completed, Place
 
 _NOT_CONNECTED = re.compile(r"(cannot|couldn't) connect to", re.IGNORECASE)
 # The request may have reached the server.

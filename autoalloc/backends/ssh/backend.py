@@ -20,10 +20,10 @@ from autoalloc.backends.base import (
     Rejected,
     Submission,
 )
+from autoalloc.backends.host import LOG_TAIL_BYTES, LocalShell, Place
 from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, seconds
-from autoalloc.backends.shell import LOG_TAIL_BYTES, LocalShell, Place
-from autoalloc.backends.ssh_login import Denied
-from autoalloc.backends.ssh_shell import SshShell
+from autoalloc.backends.ssh.login import Denied
+from autoalloc.backends.ssh.remote_host import SshShell
 
 _RECORD = "hosts.json"
 _KILLED = "killed"

@@ -14,9 +14,9 @@ from autoalloc.backends.base import (
     Submission,
     Unknown,
 )
-from autoalloc.backends.sbatch import batch_script, option_value, sbatch_command
+from autoalloc.backends.host import Completed, Shell, Unanswered
 from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, with_node_script
-from autoalloc.backends.shell import Completed, Shell, Unanswered
+from autoalloc.backends.slurm.sbatch import batch_script, option_value, sbatch_command
 
 # The request may have reached the controller.
 _UNANSWERED = re.compile(

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Sequence
 
 from autoalloc.backends.base import Order
+from autoalloc.backends.host import Place
 from autoalloc.backends.script import LOG, NODE_SCRIPT
-from autoalloc.backends.shell import Place
 from autoalloc.queue import Queue
 
 # Tasks start steps of their own beside the workers, and no worker's end may end the others.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from autoalloc.backends.base import BackendError
 from autoalloc.backends.environment import outside_any_job
-from autoalloc.backends.shell import COMMAND_TIMEOUT
+from autoalloc.backends.host import COMMAND_TIMEOUT
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import asyncssh
 
 from autoalloc.backends.base import BackendError
-from autoalloc.backends.shell import COMMAND_TIMEOUT, Completed, Unanswered
-from autoalloc.backends.ssh_login import cause, log_in
+from autoalloc.backends.host import COMMAND_TIMEOUT, Completed, Unanswered
+from autoalloc.backends.ssh.login import cause, log_in
 
 _MOST_SESSIONS = 6  # sshd allows ten on a connection, and the relay has one
 MARK = "-- pq's output follows --"  # start-up files may print anything before it

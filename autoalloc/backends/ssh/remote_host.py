@@ -8,9 +8,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from autoalloc.backends.base import BackendError, Home, Order
-from autoalloc.backends.shell import COMMAND_TIMEOUT, LOG_TAIL_BYTES, Completed, Place
-from autoalloc.backends.ssh_host import SshHost
-from autoalloc.backends.tunnel import Entrance, Tunnel
+from autoalloc.backends.host import COMMAND_TIMEOUT, LOG_TAIL_BYTES, Completed, Place
+from autoalloc.backends.ssh.connection import SshHost
+from autoalloc.backends.ssh.tunnel import Entrance, Tunnel
 
 _ACCESS = "access.json"
 _SLOW_LOGIN = 15.0

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import asyncssh
 
-from autoalloc.backends import relay
 from autoalloc.backends.base import BackendError
-from autoalloc.backends.shell import COMMAND_TIMEOUT
-from autoalloc.backends.ssh_host import SshHost, after_mark
-from autoalloc.backends.ssh_login import Denied, cause
+from autoalloc.backends.host import COMMAND_TIMEOUT
+from autoalloc.backends.ssh import relay
+from autoalloc.backends.ssh.connection import SshHost, after_mark
+from autoalloc.backends.ssh.login import Denied, cause
 
 _log = logging.getLogger(__name__)
 

@@ -15,7 +15,6 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoalloc.backends import enclosing, pbsdsh
 from autoalloc.backends.base import (
     Accepted,
     BackendError,
@@ -26,8 +25,10 @@ from autoalloc.backends.base import (
     Submission,
 )
 from autoalloc.backends.environment import GPU_VARIABLES, outside_any_job
+from autoalloc.backends.host import LocalShell
+from autoalloc.backends.local import enclosing
+from autoalloc.backends.pbs import pbsdsh
 from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, seconds
-from autoalloc.backends.shell import LocalShell
 
 _PROCESSES = "processes.json"
 _EXIT_CODES = "exit-codes"

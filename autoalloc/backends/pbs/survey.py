@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autoalloc.backends.base import BackendError
-from autoalloc.survey.partition import Node, Partition, ask, clock_seconds, number
+from autoalloc.backends.partition import Node, Partition, ask, clock_seconds, number
 
 Records = Mapping[str, Mapping[str, Any]]
 

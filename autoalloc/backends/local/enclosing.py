@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autoalloc.backends import pbsdsh
 from autoalloc.backends.base import BackendError, Order
 from autoalloc.backends.environment import outside_any_job
-from autoalloc.backends.sbatch import SRUN
-from autoalloc.backends.shell import Shell
+from autoalloc.backends.host import Shell
+from autoalloc.backends.pbs import pbsdsh
+from autoalloc.backends.slurm.sbatch import SRUN
 
 _LAUNCH_SCRIPT = "launch.sh"
 

@@ -8,8 +8,8 @@ import math
 import shlex
 
 from autoalloc.backends.base import BackendError, Order
+from autoalloc.backends.host import LOG_TAIL_BYTES, Shell
 from autoalloc.backends.script import LOG, NODE_SCRIPT
-from autoalloc.backends.shell import LOG_TAIL_BYTES, Shell
 
 _ENVIRONMENT = "environment"
 _MOST_LOGS = 16

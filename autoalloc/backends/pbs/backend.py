@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 
-from autoalloc.backends import pbsdsh
 from autoalloc.backends.base import (
     Accepted,
     BackendError,
@@ -13,10 +12,11 @@ from autoalloc.backends.base import (
     Submission,
     Unknown,
 )
-from autoalloc.backends.qstat import UTC, read_listing
-from autoalloc.backends.qsub import delivers, qsub_command, read_submission
+from autoalloc.backends.host import Completed, Place, Shell, Unanswered
+from autoalloc.backends.pbs import pbsdsh
+from autoalloc.backends.pbs.qstat import UTC, read_listing
+from autoalloc.backends.pbs.qsub import delivers, qsub_command, read_submission
 from autoalloc.backends.script import NODE_SCRIPT, node_script, with_node_script
-from autoalloc.backends.shell import Completed, Place, Shell, Unanswered
 
 _NO_HISTORY = "not configured to maintain job history"
 _ENDED_ALREADY = re.compile("Unknown Job Id|Job has finished|invalid for state of job")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from autoalloc.backends.base import Backend, BackendError, Listed, Order, Rejected, Submission
-from autoalloc.backends.ssh_login import Denied
-from autoalloc.backends.ssh_shell import SshShell
+from autoalloc.backends.ssh.login import Denied
+from autoalloc.backends.ssh.remote_host import SshShell
 
 
 class ThroughLoginNode:

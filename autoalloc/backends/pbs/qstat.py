@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from autoalloc.backends.base import BackendError, Listed
-from autoalloc.backends.shell import Completed
+from autoalloc.backends.host import Completed
 
 UTC = {"TZ": "UTC0"}  # qstat prints times without a zone
 

@@ -3,9 +3,9 @@
 import shutil
 
 from autoalloc.backends.base import BackendError
-from autoalloc.survey.partition import Partition
-from autoalloc.survey.pbs import pbs_partitions
-from autoalloc.survey.slurm import slurm_partitions
+from autoalloc.backends.partition import Partition
+from autoalloc.backends.pbs.survey import pbs_partitions
+from autoalloc.backends.slurm.survey import slurm_partitions
 
 # Slurm first: it may come with a `qstat` of its own.
 _SYSTEMS = (("slurm", "scontrol", slurm_partitions), ("pbs", "qstat", pbs_partitions))
