@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from pilot.model.options import spelled
+from pilot.model.options import REPEATABLE, spelled
 
 # Keyword, what its value is called (None for a flag), and help.
 SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
@@ -53,7 +53,6 @@ SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
         ("stderr", "PATH", "Likewise."),
     ),
 }
-REPEATABLE = ("resources", "tags", "not_tags", "env", "after", "after_any")
 _PATHS = ("FILE", "FOLDER", "PATH")
 # Our options, each with what somebody used to sbatch would type instead.
 _HABITS = {

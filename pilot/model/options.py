@@ -65,6 +65,10 @@ JOB_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "no_check": values.flag,
 }
 _READERS = TEMPLATE_OPTIONS | JOB_OPTIONS
+KEYWORDS = tuple(_READERS)
+FLAGS = tuple(keyword for keyword, reader in _READERS.items() if reader is values.flag)
+REPEATABLE = ("resources", "tags", "not_tags", "env", "after", "after_any")
+ARRAY_OPTIONS = ("array", "each_line", "from_json")
 _SINGULAR = {"resources": "resource", "tags": "tag", "not_tags": "not_tag"}
 _AS_IN_TEMPLATE = (
     *("env", "priority", "ranks_per_node", "each_node", "tmpdir", "stdout", "stderr"),
@@ -183,7 +187,7 @@ def make_spec(template: int, command: tuple[str, ...], name: str, given: Options
     if not given:
         return JobSpec(template, command, name)
     if ("array" in given) + ("each_line" in given) + ("from_json" in given) > 1:
-        arrays = [spelled(word) for word in ("array", "each_line", "from_json") if word in given]
+        arrays = [spelled(word) for word in ARRAY_OPTIONS if word in given]
         raise Refused(f"{' and '.join(arrays)} each make an array. Give only one.")
     return JobSpec(
         template,

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilot.cli.directives.merge import merged
+from pilot.directives.merge import merged
 from pilot.model.errors import Refused
 from pilot.model.matching import Offer
 

@@ -42,7 +42,7 @@ def prepared(channel: "Channel", words: tuple[str, ...], options: dict[str, Any]
         raise Refused("There is no command. Put one last, as in `pq submit -- hostname`.")
     dialect, notes = None, list[str]()
     if script := _script_with_directives(words[0], options.get("cwd", "")):
-        from pilot.cli.directives.merge import merged
+        from pilot.directives.merge import merged
 
         launcher(words[0], options.get("cwd", ""))  # refuses a script that cannot start at all
         call = partial(channel.call, start=True)

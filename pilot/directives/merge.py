@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from pilot.cli.directives.header import PBS, SBATCH, Header, read_header
-from pilot.cli.directives.own import read_own
-from pilot.cli.job_options import REPEATABLE
+from pilot.directives.header import PBS, SBATCH, Header, read_header
+from pilot.directives.own import read_own
+from pilot.model.options import ARRAY_OPTIONS, REPEATABLE
 from pilot.model.text import decode_text
 
-_ARRAYS = ("array", "each_line", "from_json")
 _BATCH_ID = re.compile(r"\$\{?(SLURM_JOB_?ID|PBS_JOBID)\b")
 
 
@@ -51,33 +50,33 @@ def _batch_options(
     header: Header, winning: Mapping[str, Any], call: Callable[..., Any]
 ) -> dict[str, Any]:
     if header.has(SBATCH):
-        from pilot.cli.directives.slurm import read_slurm
+        from pilot.directives.slurm import read_slurm
 
         needs, submit_folder = read_slurm(header, winning), "SLURM_SUBMIT_DIR"
         for line, mark, text in header.directives:
             if mark == PBS:
                 header.ignore(line, f"{PBS} {text}", f"the {SBATCH} lines count instead")
     else:
-        from pilot.cli.directives.pbs import read_pbs
+        from pilot.directives.pbs import read_pbs
 
         needs, submit_folder = read_pbs(header, winning), "PBS_O_WORKDIR"
     options = dict(needs.options)
     options["env"] = (f"{submit_folder}={os.getcwd()}", *options.get("env", ()))
     if needs.partition or needs.features or needs.gpu_type or len(needs.layouts) > 1:
-        from pilot.cli.directives.site import placed
+        from pilot.directives.site import placed
 
         options |= placed(header, needs, winning, call("recipes"), call("workers", False))
     elif needs.layouts:
         options |= needs.layouts[0]
-    if any(keyword in winning for keyword in _ARRAYS):
+    if any(keyword in winning for keyword in ARRAY_OPTIONS):
         options.pop("max_parallel", None)  # it was part of the array that lost
     return {keyword: value for keyword, value in options.items() if value is not None}
 
 
 def _over(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
     """Repeatable options add up; where they name one thing twice, the later value counts."""
-    replaces_array = any(keyword in stronger for keyword in _ARRAYS)
-    options = {k: v for k, v in weaker.items() if not (replaces_array and k in _ARRAYS)}
+    replaces_array = any(keyword in stronger for keyword in ARRAY_OPTIONS)
+    options = {k: v for k, v in weaker.items() if not (replaces_array and k in ARRAY_OPTIONS)}
     for keyword, value in stronger.items():
         options[keyword] = (*options.get(keyword, ()), *value) if keyword in REPEATABLE else value
     return options

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pilot.cli.directives.header import Header
-from pilot.cli.directives.needs import Needs, Wish
+from pilot.directives.header import Header
+from pilot.directives.needs import Needs, Wish
 from pilot.model.errors import Refused
 from pilot.model.matching import Offer, mismatches
 from pilot.model.options import make_template

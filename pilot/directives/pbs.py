@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pilot.cli.directives.header import PBS, Header, Option
-from pilot.cli.directives.needs import (
+from pilot.directives.header import PBS, Header, Option
+from pilot.directives.needs import (
     SET_BY_QUEUE,
     UNSUPPORTED,
     Needs,
@@ -19,7 +19,7 @@ from pilot.cli.directives.needs import (
 from pilot.model import values
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD
-from pilot.model.options import read_option
+from pilot.model.options import ARRAY_OPTIONS, read_option
 from pilot.model.units import parse_size
 
 _KNOWN = {f"-{letter}": letter for letter in "lNqJtoejvVrpdwAP"}
@@ -166,7 +166,7 @@ def pbs_bytes(text: str) -> int:
 
 
 def _finish_paths(options: dict[str, Any], winning: Mapping[str, Any], join: str) -> None:
-    is_array = any(k in winning or k in options for k in ("array", "each_line", "from_json"))
+    is_array = any(k in winning or k in options for k in ARRAY_OPTIONS)
     for stream, letter in (("stdout", "o"), ("stderr", "e")):
         path = options.get(stream)
         if path and path != DISCARD:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pilot.cli.directives.header import SBATCH, Header, Option
-from pilot.cli.directives.needs import (
+from pilot.directives.header import SBATCH, Header, Option
+from pilot.directives.needs import (
     SET_BY_QUEUE,
     UNSUPPORTED,
     Needs,
@@ -18,7 +18,7 @@ from pilot.cli.directives.needs import (
 from pilot.model import values
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD
-from pilot.model.options import read_option
+from pilot.model.options import ARRAY_OPTIONS, read_option
 from pilot.model.units import counted, parse_size
 
 _SHORT = {
@@ -60,7 +60,7 @@ def read_slurm(header: Header, winning: Mapping[str, Any]) -> Needs:
             header.ignore(option.line, option.typed, UNSUPPORTED)
         else:
             found[option.name] = option  # the last one counts
-    is_array = "array" in found or any(k in winning for k in ("array", "each_line", "from_json"))
+    is_array = "array" in found or any(k in winning for k in ARRAY_OPTIONS)
     for option in found.values():
         with header.at(option.line):
             try:

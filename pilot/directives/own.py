@@ -2,28 +2,26 @@
 
 from typing import Any
 
-from pilot.cli.directives.header import PQ, Header
-from pilot.cli.job_options import REPEATABLE, SECTIONS
+from pilot.directives.header import PQ, Header
 from pilot.model.errors import Refused, did_you_mean
-from pilot.model.options import read_option, spelled
+from pilot.model.options import FLAGS, KEYWORDS, REPEATABLE, read_option, spelled
 
-_KEYWORDS = {spelled(row[0]): row[0] for section in SECTIONS.values() for row in section}
-_FLAGS = {row[0] for section in SECTIONS.values() for row in section if row[1] is None}
+_KEYWORDS = {spelled(keyword): keyword for keyword in KEYWORDS}
 _READ_LATER = ("each_line", "from_json")  # these name files
 
 
 def read_own(header: Header) -> dict[str, Any]:
     options: dict[str, Any] = {}
     lines: dict[str, int] = {}
-    for line, keyword, text, typed in header.options(PQ, _KEYWORDS.get, _FLAGS):
+    for line, keyword, text, typed in header.options(PQ, _KEYWORDS.get, FLAGS):
         with header.at(line):
             if keyword is None:
                 word = typed.replace("=", " ").partition(" ")[0]
                 hint = did_you_mean(word, _KEYWORDS) or " See `pq submit --help`."
                 raise Refused(f"'{word}' is not an option.{hint}")
-            if keyword in _FLAGS and text:
+            if keyword in FLAGS and text:
                 raise Refused(f"{spelled(keyword)} takes no value. Remove '={text}'.")
-            value = True if keyword in _FLAGS else text
+            value = True if keyword in FLAGS else text
             if keyword not in _READ_LATER:
                 read_option(keyword, value)
             if keyword in REPEATABLE:
