@@ -182,30 +182,30 @@ class Allocator:
             account.strikes = 0
             self.changed[allocation] = self.changed[account] = None
 
-    def submitted(self, order: Order, outcome: Submission, now: float) -> None:
+    def submitted(self, order: Order, submission: Submission, now: float) -> None:
         allocation = self.supply.live.get(order.token)
         if allocation is None:
             return
         account = self.supply.account(order.queue.name)
         self.changed[allocation] = None
-        if isinstance(outcome, Accepted):
-            allocation.batch_id = outcome.batch_id
+        if isinstance(submission, Accepted):
+            allocation.batch_id = submission.batch_id
             account.trouble, account.backoff = None, 0.0
             if allocation.state != RUNNING:
                 allocation.state = PENDING
         elif allocation.state == RUNNING:  # a worker has joined already
             return
-        elif isinstance(outcome, Rejected):
+        elif isinstance(submission, Rejected):
             allocation.at_fault = False
-            self._end(allocation, FAILED, outcome.message, now)
-            if not outcome.permanent:
-                self._back_off(account, outcome.message, now)
+            self._end(allocation, FAILED, submission.message, now)
+            if not submission.permanent:
+                self._back_off(account, submission.message, now)
             elif not allocation.is_test and not self.supply.is_outdated(allocation):
-                self._pause(account, f"the request was rejected: {outcome.message}")
+                self._pause(account, f"the request was rejected: {submission.message}")
         else:
             allocation.state = UNKNOWN
             if allocation.released is None:
-                allocation.reason = outcome.message
+                allocation.reason = submission.message
 
     def listed(
         self, request: effects.List, listing: Sequence[Listed] | BackendError, now: float

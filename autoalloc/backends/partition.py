@@ -10,7 +10,7 @@ from autoalloc.backends.host import COMMAND_TIMEOUT
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeSize:
     """The most that one job may have of a node."""
 
     cpus: int
@@ -22,7 +22,7 @@ class Node:
 @dataclass(frozen=True)
 class Partition:
     name: str
-    nodes: tuple[Node, ...]  # empty if the site does not tell
+    nodes: tuple[NodeSize, ...]  # empty if the site does not tell
     is_default: bool = False
     max_time: float | None = None
     min_nodes: int = 1

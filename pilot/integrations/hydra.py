@@ -85,15 +85,15 @@ class TaskLauncher(Launcher):
         return config
 
     def _run_all(self, configs: list[DictConfig], output: str) -> list[JobReturn]:
-        from pilot.integrations._pools import Pools
+        from pilot.integrations._executors import Executors
 
         files = {"stdout": f"{output}.out", "stderr": f"{output}.err"}
         requests = [_options_of(config.hydra.launcher) | files for config in configs]
         run = partial(_run, Singleton.get_state(), self._context, self._function)
         name = self._config.hydra.job.name
-        with pilot.Client() as client, closing(Pools(client, name)) as pools:
+        with pilot.Client() as client, closing(Executors(client, name)) as executors:
             futures = [
-                pools.submit(options, partial(run, config))
+                executors.submit(options, partial(run, config))
                 for options, config in zip(requests, configs, strict=True)
             ]
             return list(map(_result, futures, configs))

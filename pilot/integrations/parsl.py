@@ -10,7 +10,7 @@ from parsl.executors.base import ParslExecutor
 from parsl.executors.errors import InvalidResourceSpecification
 
 from pilot import Client, Refused
-from pilot.integrations._pools import Pools
+from pilot.integrations._executors import Executors
 
 __all__ = ["PqExecutor"]
 
@@ -40,7 +40,7 @@ class PqExecutor(ParslExecutor):
         self.working_dir = working_dir
         self._dir = dir
         self._defaults = _options_of(options)
-        self._running: tuple[Client, Pools] | None = None
+        self._running: tuple[Client, Executors] | None = None
 
     def __repr__(self) -> str:
         return f"PqExecutor(label={self.label!r})"
@@ -48,7 +48,7 @@ class PqExecutor(ParslExecutor):
     def start(self) -> None:
         super().start()
         client = Client(self._dir)
-        self._running = client, Pools(client, f"parsl-{self.label}")
+        self._running = client, Executors(client, f"parsl-{self.label}")
 
     def submit(
         self,

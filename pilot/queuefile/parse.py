@@ -19,7 +19,7 @@ _BATCH_KEYS = ("partition", "constraint", "account", "qos", "extra_args", "submi
 _ONLY_FOR = {**dict.fromkeys(_BATCH_KEYS, BATCH_BACKENDS), "hosts": ("ssh",)}
 
 
-class _Setting(NamedTuple):
+class _Given(NamedTuple):
     line: int
     value: Any  # None for a key left empty, which undoes a default
 
@@ -93,19 +93,19 @@ def _hint(name: str, value: Node, known: Collection[str]) -> str:
     return f" The keys are {', '.join(known)}."
 
 
-def _settings(node: Node, readers: Mapping[str, keys.Reader], place: str) -> dict[str, _Setting]:
+def _settings(node: Node, readers: Mapping[str, keys.Reader], place: str) -> dict[str, _Given]:
     found = {}
     for name, (key, value) in _known(node, readers, place).items():
         try:
             if name in ("setup", "teardown") and keys.is_folded_script(key, value):
                 raise Refused(f"YAML would join these lines into one. Write `{name}: |`.")
-            found[name] = _Setting(key.line, None if is_null(value) else readers[name](value))
+            found[name] = _Given(key.line, None if is_null(value) else readers[name](value))
         except Refused as error:
             raise Fault(key.line, f"{name} of {place}: {error}") from None
     return found
 
 
-def _values(settings: Mapping[str, _Setting]) -> dict[str, Any]:
+def _values(settings: Mapping[str, _Given]) -> dict[str, Any]:
     return {name: each.value for name, each in settings.items() if each.value is not None}
 
 
@@ -124,7 +124,7 @@ def _queue_name(key: Scalar) -> str:
     return name
 
 
-def _queue(key: Scalar, node: Node, defaults: Mapping[str, _Setting]) -> Queue:
+def _queue(key: Scalar, node: Node, defaults: Mapping[str, _Given]) -> Queue:
     name = _queue_name(key)
     place = f"queue {shown(name)}"
     is_keyword = _fold(name) in (*keys.QUEUE_KEYS, *_SECTIONS)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from autoalloc.backends.partition import Node, Partition
+from autoalloc.backends.partition import NodeSize, Partition
 from autoalloc.queue import Queue
 from pilot.model.units import counted, format_duration
 
@@ -96,9 +96,9 @@ def _unless_brief(partition: Partition, others: Sequence[Partition]) -> Partitio
     return partition
 
 
-def _kinds(partition: Partition) -> list[tuple[str, Sequence[Node]]]:
+def _kinds(partition: Partition) -> list[tuple[str, Sequence[NodeSize]]]:
     """The partition's nodes by their GPUs, each kind with the end of its queue's name."""
-    kinds: dict[tuple[int, str], list[Node]] = {}
+    kinds: dict[tuple[int, str], list[NodeSize]] = {}
     for node in partition.nodes:
         kinds.setdefault((node.gpus, node.gpu_type or "gpu"), []).append(node)
     if len(kinds) < 2:
@@ -106,7 +106,7 @@ def _kinds(partition: Partition) -> list[tuple[str, Sequence[Node]]]:
     return [(f"-{kind}x{n}" if n else "", nodes) for (n, kind), nodes in sorted(kinds.items())]
 
 
-def _remarks(partition: Partition, nodes: Sequence[Node]) -> Iterator[str]:
+def _remarks(partition: Partition, nodes: Sequence[NodeSize]) -> Iterator[str]:
     facts = [counted(len(nodes), "node") if nodes else "The size of its nodes is not shown"]
     if partition.is_default:
         facts.append("the site's default")
@@ -117,7 +117,7 @@ def _remarks(partition: Partition, nodes: Sequence[Node]) -> Iterator[str]:
         yield f"Left out, because {partition.closed}."
 
 
-def _keys(partition: Partition, nodes: Sequence[Node]) -> Iterator[str]:
+def _keys(partition: Partition, nodes: Sequence[NodeSize]) -> Iterator[str]:
     yield f"partition: {_quoted(partition.name)}"
     most = min(len(nodes) or _SIZES[-1], partition.max_nodes or _SIZES[-1])
     least = partition.min_nodes

@@ -6,7 +6,8 @@ from datetime import datetime, timezone
 import pytest
 
 from autoalloc.backends.base import Accepted, BackendError, Order, Rejected, Unknown
-from autoalloc.backends.host import Completed, LocalShell, Place, Unanswered
+from autoalloc.backends.host import Completed, Place, Unanswered
+from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.pbs.backend import PbsBackend
 from autoalloc.backends.pbs.qstat import read_listing
 from autoalloc.backends.pbs.qsub import qsub_command, read_submission
@@ -174,17 +175,17 @@ def test_a_listing_that_is_cut_short_proves_nothing():
             read_listing(replace(done, stdout=done.stdout[:length]), ["29.x", "30.x"])
 
 
-class Replay(LocalShell):
+class Replay(LocalHost):
     """Answers PBS's commands in turn: with a recording, or by raising."""
 
     def __init__(self, home):
         super().__init__(home)
-        self.answers, self.calls = [], []
+        self.answers, self.commands = [], []
 
     async def run(self, argv, **options):
         if not argv[0].startswith("q"):
             return await super().run(argv, **options)
-        self.calls.append(argv)
+        self.commands.append(argv)
         answer = self.answers.pop(0)
         if isinstance(answer, Exception):
             raise answer
@@ -194,60 +195,60 @@ class Replay(LocalShell):
 @pytest.fixture
 def site(tmp_path):
     site = Site(tmp_path, lambda home: None)
-    site.shell = Replay(site.home)
-    site.backend = PbsBackend(site.shell)
+    site.host = Replay(site.home)
+    site.backend = PbsBackend(site.host)
     site.recorded_order = replace(site.order("pbs", walltime=600), token="pq-alloc")
     return site
 
 
 def test_a_poll_is_one_command(site):
     other = site.order("pbs", walltime=600)
-    site.shell.answers = ["qsub-ok-multinode", "qsub-ok-stdin", "qstat-plain-x-mixed"]
+    site.host.answers = ["qsub-ok-multinode", "qsub-ok-stdin", "qstat-plain-x-mixed"]
     site.submit(site.recorded_order)
     site.submit(other)
     with pytest.raises(BackendError):  # the recording says nothing of job 1
         site.list([site.recorded_order, other])
-    assert site.shell.calls[2:] == [["qstat", "-x", "-f", "29.pbs-login", "1.pbs-login"]]
+    assert site.host.commands[2:] == [["qstat", "-x", "-f", "29.pbs-login", "1.pbs-login"]]
 
 
 def test_a_submission_that_timed_out_is_found_by_its_name_even_without_history(site):
     order = site.recorded_order
-    site.shell.answers = [Unanswered("no answer"), "qselect-server-down"]
+    site.host.answers = [Unanswered("no answer"), "qselect-server-down"]
     assert site.submit(order) == Unknown("no answer")
     with pytest.raises(BackendError, match="cannot connect"):
         site.list([order])
-    site.shell.answers = ["qselect-x-history-off", "qselect-name-none"]
+    site.host.answers = ["qselect-x-history-off", "qselect-name-none"]
     assert site.list([order]) == []
-    site.shell.answers = ["qselect-name", "qstat-plain-queued"]
+    site.host.answers = ["qselect-name", "qstat-plain-queued"]
     assert [job.batch_id for job in site.list([order])] == ["30.pbs-login"]
-    assert ["-x" in call for call in site.shell.calls[1:]] == [True, True, False, False, False]
+    assert ["-x" in argv for argv in site.host.commands[1:]] == [True, True, False, False, False]
 
 
 def test_without_history_a_running_job_is_still_seen(site):
-    site.shell.answers = ["qsub-ok-multinode", "qstat-plain-x-history-off", "qstat-plain-running"]
+    site.host.answers = ["qsub-ok-multinode", "qstat-plain-x-history-off", "qstat-plain-running"]
     site.submit(site.recorded_order)
     assert [job.state for job in site.list([site.recorded_order])] == ["running"]
 
 
 def test_an_id_that_has_gone_to_another_job_is_neither_listed_nor_deleted(site):
     order = site.order("pbs", walltime=600)
-    site.shell.answers = ["qsub-ok-multinode", "qstat-plain-running", "qselect-name-none"]
+    site.host.answers = ["qsub-ok-multinode", "qstat-plain-running", "qselect-name-none"]
     batch_id = site.submit(order).batch_id
     assert site.list([order]) == []
     site.cancel(order, batch_id)
-    assert [call[0] for call in site.shell.calls] == ["qsub", "qstat", "qselect"]
+    assert [argv[0] for argv in site.host.commands] == ["qsub", "qstat", "qselect"]
 
 
 def test_cancel_fails_only_if_the_job_may_live_on(site):
     for harmless in ("qdel-running", "qdel-finished", "qdel-unknown"):
-        site.shell.answers = ["qselect-name", harmless]
+        site.host.answers = ["qselect-name", harmless]
         site.cancel(site.recorded_order, "29.pbs-login")
-        assert site.shell.calls[-1][:2] == ["qdel", "29.pbs-login"]
-    site.shell.answers = ["qselect-name", "qdel-server-down"]
+        assert site.host.commands[-1][:2] == ["qdel", "29.pbs-login"]
+    site.host.answers = ["qselect-name", "qdel-server-down"]
     with pytest.raises(BackendError, match="connect"):
         site.cancel(site.recorded_order, "29.pbs-login")
 
 
 def test_a_qsub_that_never_started_is_a_rejection(site):
-    site.shell.answers = [BackendError("no route")]
+    site.host.answers = [BackendError("no route")]
     assert site.submit(site.recorded_order) == Rejected("no route", permanent=False)

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from autoalloc.backends.base import Accepted, BackendError, Home, Order, Rejected, Unknown
-from autoalloc.backends.host import Completed, LocalShell, Place, Unanswered
+from autoalloc.backends.host import Completed, Place, Unanswered
+from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.slurm.backend import read_listed, read_submission
 from autoalloc.backends.slurm.sbatch import sbatch_command
 from autoalloc.queue import Queue
@@ -72,6 +73,6 @@ def test_extra_args_win_and_keep_what_pq_must_add():
 
 
 def test_a_hanging_command_is_given_up_with_its_last_words():
-    shell = LocalShell(Home(Path("/"), ("pq",), ("127.0.0.1", 1), lambda *_: ""))
+    host = LocalHost(Home(Path("/"), ("pq",), ("127.0.0.1", 1), lambda *_: ""))
     with pytest.raises(Unanswered, match="within 3s: retrying"):
-        asyncio.run(shell.run(["sh", "-c", "echo retrying >&2; sleep 600; true"], timeout=3))
+        asyncio.run(host.run(["sh", "-c", "echo retrying >&2; sleep 600; true"], timeout=3))

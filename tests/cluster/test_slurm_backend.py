@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from autoalloc.backends.base import Rejected
-from autoalloc.backends.host import LocalShell
+from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.slurm.backend import SlurmBackend
 from tests.backends.probe import Site, option
 from tests.support import until
@@ -14,7 +14,7 @@ from tests.support import until
 
 @pytest.fixture
 def site(lab, tmp_path):
-    class OnLogin(LocalShell):
+    class OnLogin(LocalHost):
         async def run(self, argv, *, env=None, **options):
             argv = [*lab.prefix("login"), *argv]
             return await super().run(argv, env=lab.env | (env or {}), **options)

@@ -17,7 +17,7 @@ import pytest
 from autoalloc.backends import open_backend
 from autoalloc.backends.base import Accepted, BackendError
 from autoalloc.backends.host import Unanswered
-from autoalloc.backends.ssh.remote_host import SshShell
+from autoalloc.backends.ssh.remote_host import RemoteHost
 from tests.backends.probe import Site, option
 from tests.cluster import sshd
 from tests.support import until
@@ -194,24 +194,24 @@ def test_the_tunnel_and_the_key_go_with_a_job_that_is_no_longer_listed(site, lab
 
 
 def test_commands_get_their_words_and_input_unchanged(site, lab):
-    shell = SshShell("cn1", site.home, for_other_nodes=True)
+    host = RemoteHost("cn1", site.home, for_other_nodes=True)
     text = f"{site.hostile}\n\\ é\n}}\n\n"
     script = 'printf "%s|%s|" "$1" "$VALUE"; cat; printf oops >&2; exit 3'
     command = ["sh", "-c", script, "sh", text]
-    done = site.run(shell.run(command, stdin=text, env={"VALUE": text}))
+    done = site.run(host.run(command, stdin=text, env={"VALUE": text}))
     assert (done.code, done.stdout, done.stderr) == (3, f"{text}|{text}|{text}", "oops")
-    assert site.run(shell.run(["no-such-command"])).code == 127
-    assert site.run(shell.run(["sleep", "600"], timeout=1)).code in (-9, 137)
+    assert site.run(host.run(["no-such-command"])).code == 127
+    assert site.run(host.run(["sleep", "600"], timeout=1)).code in (-9, 137)
 
-    running = asyncio.run_coroutine_threadsafe(shell.run(["sleep", "601"]), site.loop)
+    running = asyncio.run_coroutine_threadsafe(host.run(["sleep", "601"]), site.loop)
     until(lambda: sshd.processes(lab, "cn1", "sleep\x00601"), what="the command")
     for pid in sshd.processes(lab, "cn1", "sshd: root"):
         os.kill(pid, 9)
     with pytest.raises(Unanswered):
         running.result()
-    assert site.run(shell.run(["true"])).code == 0
+    assert site.run(host.run(["true"])).code == 0
     lab("kill-node", "cn1")
     with pytest.raises(BackendError):
-        site.run(shell.run(["true"]))
-    site.run(shell.close())
+        site.run(host.run(["true"]))
+    site.run(host.close())
     assert not site.ran_hostile_text()

@@ -25,8 +25,8 @@ from autoalloc.backends.base import (
     Submission,
 )
 from autoalloc.backends.environment import GPU_VARIABLES, outside_any_job
-from autoalloc.backends.host import LocalShell
 from autoalloc.backends.local import enclosing
+from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.pbs import pbsdsh
 from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, seconds
 
@@ -39,7 +39,7 @@ _GRACE = 30.0  # for a worker to end its tasks, and for teardown
 _NOTE_EXIT = 'trap : TERM; "$@"; echo $? >>"$0"'
 
 
-class _Record(NamedTuple):
+class _ProcessRecord(NamedTuple):
     host: str
     boot: str
     started: float
@@ -57,24 +57,24 @@ class _Record(NamedTuple):
 
 class LocalBackend:
     def __init__(self, home: Home) -> None:
-        self._shell = LocalShell(home)
+        self._host = LocalHost(home)
         self._children: set[subprocess.Popen[bytes]] = set()
 
     async def submit(self, order: Order) -> Submission:
         leaders: list[int] = []
         try:
-            await self._shell.prepare(order)
+            await self._host.prepare(order)
             command, script = self.describe(order)
-            await self._shell.write(order, NODE_SCRIPT, script)
+            await self._host.write(order, NODE_SCRIPT, script)
             if order.queue.hosts:
-                commands = [await enclosing.launcher(self._shell, order, command)]
+                commands = [await enclosing.launcher(self._host, order, command)]
             else:
                 commands = [command] * order.nodes
             for each in commands:
                 leaders.append(self._spawn(order, each))
             ticks = [(pid, _start_tick(pid) or 0) for pid in leaders]
-            record = _Record(os.uname().nodename, _boot_id(), time.time(), ticks)
-            await self._shell.write(order, _PROCESSES, json.dumps(record))
+            record = _ProcessRecord(os.uname().nodename, _boot_id(), time.time(), ticks)
+            await self._host.write(order, _PROCESSES, json.dumps(record))
         except (BackendError, OSError) as error:
             _kill_sessions(leaders)
             return Rejected(str(error), permanent=isinstance(error, enclosing.JobEnded))
@@ -91,10 +91,10 @@ class LocalBackend:
             return
         if not record.is_here:
             # Out of reach. Its workers leave when the server turns them away.
-            await self._shell.write(order, _CANCELED, "canceled")
+            await self._host.write(order, _CANCELED, "canceled")
         if not record.alive():
             return
-        if not (order.queue.hosts and await enclosing.ask_to_end(self._shell, order)):
+        if not (order.queue.hosts and await enclosing.ask_to_end(self._host, order)):
             for pid in record.alive():
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGTERM)
@@ -105,17 +105,17 @@ class LocalBackend:
 
     async def logs(self, order: Order) -> str:
         if order.queue.hosts:  # under PBS, each node has a log of its own
-            return await pbsdsh.read_logs(self._shell, self._shell.place(order).folder)
-        return await self._shell.read(order, LOG)
+            return await pbsdsh.read_logs(self._host, self._host.place(order).folder)
+        return await self._host.read(order, LOG)
 
     async def discard(self, order: Order) -> None:
-        await self._shell.remove(order)
+        await self._host.remove(order)
 
     async def close(self) -> None:
-        await self._shell.close()
+        await self._host.close()
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
-        queue, place = order.queue, self._shell.place(order)
+        queue, place = order.queue, self._host.place(order)
         options = [] if queue.hosts else ["--declared"]
         if queue.walltime is not None:
             options += ["--walltime", seconds(queue.walltime)]
@@ -124,7 +124,7 @@ class LocalBackend:
         return ["bash", f"{place.folder}/{NODE_SCRIPT}"], node_script(order, place, options)
 
     def _spawn(self, order: Order, command: Sequence[str]) -> int:
-        folder = self._shell.folder(order)
+        folder = self._host.folder(order)
         if order.queue.hosts:
             environment = enclosing.launch_environment()
         else:
@@ -143,20 +143,20 @@ class LocalBackend:
         self._children.add(child)
         return child.pid
 
-    async def _record(self, order: Order) -> _Record | None:
+    async def _record(self, order: Order) -> _ProcessRecord | None:
         try:
-            return _Record(*json.loads(await self._shell.read(order, _PROCESSES)))
+            return _ProcessRecord(*json.loads(await self._host.read(order, _PROCESSES)))
         except (ValueError, TypeError):  # never written, or emptied by a power cut
             return None
 
-    async def _listed(self, order: Order, record: _Record) -> Listed:
+    async def _listed(self, order: Order, record: _ProcessRecord) -> Listed:
         token, batch_id = order.token, _batch_id(order, record)
         running = Listed(token, batch_id, "running", started=record.started)
         if record.alive():
             return running
-        codes = (await self._shell.read(order, _EXIT_CODES)).split()
+        codes = (await self._host.read(order, _EXIT_CODES)).split()
         if len(codes) < len(record.leaders):
-            if not record.is_here and not await self._shell.read(order, _CANCELED):
+            if not record.is_here and not await self._host.read(order, _CANCELED):
                 return running
             return Listed(
                 token, batch_id, "ended", "killed", interrupted=True, started=record.started
@@ -164,11 +164,11 @@ class LocalBackend:
         failure = next((f"exit code {code}" for code in codes if code != "0"), None)
         ended = None
         with contextlib.suppress(OSError):
-            ended = max(record.started, (self._shell.folder(order) / _EXIT_CODES).stat().st_mtime)
+            ended = max(record.started, (self._host.folder(order) / _EXIT_CODES).stat().st_mtime)
         return Listed(token, batch_id, "ended", failure, started=record.started, ended=ended)
 
 
-def _batch_id(order: Order, record: _Record) -> str:
+def _batch_id(order: Order, record: _ProcessRecord) -> str:
     return (enclosing.job_id() if order.queue.hosts else None) or str(record.leaders[0][0])
 
 

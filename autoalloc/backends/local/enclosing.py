@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from autoalloc.backends.base import BackendError, Order
 from autoalloc.backends.environment import outside_any_job
-from autoalloc.backends.host import Shell
+from autoalloc.backends.host import Host
 from autoalloc.backends.pbs import pbsdsh
 from autoalloc.backends.slurm.sbatch import SRUN
 
@@ -39,20 +39,20 @@ def launch_environment() -> dict[str, str]:
     return outside_any_job(os.environ) | pbs
 
 
-async def launcher(shell: Shell, order: Order, command: Sequence[str]) -> Sequence[str]:
+async def launcher(host: Host, order: Order, command: Sequence[str]) -> Sequence[str]:
     """The command that runs a node script's `command` once on each node."""
     if job := os.environ.get("SLURM_JOB_ID"):
-        return await _srun(shell, order, command, job)
+        return await _srun(host, order, command, job)
     if not job_id():
         raise JobEnded
-    folder = shell.place(order).folder
-    await pbsdsh.save_environment(shell, folder)
-    await shell.write(order, _LAUNCH_SCRIPT, pbsdsh.launch_script(order, folder))
+    folder = host.place(order).folder
+    await pbsdsh.save_environment(host, folder)
+    await host.write(order, _LAUNCH_SCRIPT, pbsdsh.launch_script(order, folder))
     return ["bash", f"{folder}/{_LAUNCH_SCRIPT}"]
 
 
-async def _srun(shell: Shell, order: Order, command: Sequence[str], job: str) -> Sequence[str]:
-    done = await shell.run(["squeue", "-h", "-j", job, "-o", "%e"], env={"SLURM_TIME_FORMAT": "%s"})
+async def _srun(host: Host, order: Order, command: Sequence[str], job: str) -> Sequence[str]:
+    done = await host.run(["squeue", "-h", "-j", job, "-o", "%e"], env={"SLURM_TIME_FORMAT": "%s"})
     end = done.stdout.strip()
     if "Invalid job id" in done.stderr or not (done.code or end):
         raise JobEnded
@@ -65,14 +65,14 @@ async def _srun(shell: Shell, order: Order, command: Sequence[str], job: str) ->
     return [*SRUN, *step, *command, "--batch-id", job, *ends]
 
 
-async def ask_to_end(shell: Shell, order: Order) -> bool:
+async def ask_to_end(host: Host, order: Order) -> bool:
     """Sends the workers SIGTERM, if the launcher would not: srun turns it into SIGKILL."""
     job = os.environ.get("SLURM_JOB_ID")
     if not job:
         return False
     try:
-        steps = await shell.run(["squeue", "-h", "--steps", "-j", job, "-o", "%i %j"])
+        steps = await host.run(["squeue", "-h", "--steps", "-j", job, "-o", "%i %j"])
         ours = re.findall(rf"^(\S+) {order.token}$", steps.stdout, re.MULTILINE)
-        return bool(ours) and not (await shell.run(["scancel", "--signal=TERM", *ours])).code
+        return bool(ours) and not (await host.run(["scancel", "--signal=TERM", *ours])).code
     except BackendError:
         return False

@@ -12,7 +12,7 @@ from autoalloc.backends.base import (
     Submission,
     Unknown,
 )
-from autoalloc.backends.host import Completed, Place, Shell, Unanswered
+from autoalloc.backends.host import Completed, Host, Place, Unanswered
 from autoalloc.backends.pbs import pbsdsh
 from autoalloc.backends.pbs.qstat import UTC, read_listing
 from autoalloc.backends.pbs.qsub import delivers, qsub_command, read_submission
@@ -23,8 +23,8 @@ _ENDED_ALREADY = re.compile("Unknown Job Id|Job has finished|invalid for state o
 
 
 class PbsBackend:
-    def __init__(self, shell: Shell) -> None:
-        self._shell = shell
+    def __init__(self, host: Host) -> None:
+        self._host = host
         # By token. qstat takes only ids, and without any it lists every user's jobs.
         self._batch_ids: dict[str, str] = {}
         self._has_history = True
@@ -32,13 +32,13 @@ class PbsBackend:
 
     async def submit(self, order: Order) -> Submission:
         try:
-            place = await self._shell.prepare(order)
-            await self._shell.write(order, NODE_SCRIPT, node_script(order, place))
-            await pbsdsh.save_environment(self._shell, place.folder)
+            place = await self._host.prepare(order)
+            await self._host.write(order, NODE_SCRIPT, node_script(order, place))
+            await pbsdsh.save_environment(self._host, place.folder)
         except BackendError as error:
             return Rejected(str(error), permanent=False)
         try:
-            done = await self._shell.run(qsub_command(order, place), stdin=_script(order, place))
+            done = await self._host.run(qsub_command(order, place), stdin=_script(order, place))
         except Unanswered as error:
             return Unknown(str(error))
         except BackendError as error:
@@ -62,29 +62,29 @@ class PbsBackend:
     async def cancel(self, order: Order, batch_id: str) -> None:
         # By name: PBS may have given the id to another job since.
         if found := await self._find(order, ended_too=False):
-            done = await self._shell.run(["qdel", *found])
+            done = await self._host.run(["qdel", *found])
             if done.code and not _ENDED_ALREADY.search(done.stderr):
                 raise BackendError(done.message)
 
     async def logs(self, order: Order) -> str:
-        return await pbsdsh.read_logs(self._shell, self._shell.place(order).folder)
+        return await pbsdsh.read_logs(self._host, self._host.place(order).folder)
 
     async def discard(self, order: Order) -> None:
         self._batch_ids.pop(order.token, None)
-        await self._shell.remove(order)
+        await self._host.remove(order)
 
     async def close(self) -> None:
-        await self._shell.close()
+        await self._host.close()
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
-        place = self._shell.place(order)
+        place = self._host.place(order)
         scripts = with_node_script(_script(order, place), node_script(order, place))
         return qsub_command(order, place), scripts
 
     async def _find(self, order: Order, *, ended_too: bool = True) -> Sequence[str]:
         """The ids of this user's jobs that carry the order's token."""
         if self._user is None:
-            done = await self._shell.run(["id", "-un"])
+            done = await self._host.run(["id", "-un"])
             if done.code:
                 raise BackendError(done.message)
             self._user = done.stdout.strip()
@@ -93,7 +93,7 @@ class PbsBackend:
         if ended_too:
             done = await self._with_history("qselect", *options)
         else:
-            done = await self._shell.run(["qselect", *options])
+            done = await self._host.run(["qselect", *options])
         if done.code:
             raise BackendError(done.message)
         return re.findall(r"^\d+\S*$", done.stdout, re.MULTILINE)
@@ -101,11 +101,11 @@ class PbsBackend:
     async def _with_history(self, command: str, *arguments: str) -> Completed:
         """Where PBS keeps no history, -x succeeds and hides even the jobs that run."""
         if self._has_history:
-            done = await self._shell.run([command, "-x", *arguments], env=UTC)
+            done = await self._host.run([command, "-x", *arguments], env=UTC)
             if _NO_HISTORY not in done.stderr:
                 return done
             self._has_history = False
-        return await self._shell.run([command, *arguments], env=UTC)
+        return await self._host.run([command, *arguments], env=UTC)
 
 
 def _script(order: Order, place: Place) -> str:

@@ -8,7 +8,7 @@ import math
 import shlex
 
 from autoalloc.backends.base import BackendError, Order
-from autoalloc.backends.host import LOG_TAIL_BYTES, Shell
+from autoalloc.backends.host import LOG_TAIL_BYTES, Host
 from autoalloc.backends.script import LOG, NODE_SCRIPT
 
 _ENVIRONMENT = "environment"
@@ -127,13 +127,13 @@ def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
     )
 
 
-async def save_environment(shell: Shell, folder: str) -> None:
-    """Gives the workers the environment in which the shell runs commands."""
-    done = await shell.run(["bash", "-c", _SAVE_ENVIRONMENT, "pq", f"{folder}/{_ENVIRONMENT}"])
+async def save_environment(host: Host, folder: str) -> None:
+    """Gives the workers the environment in which the host runs commands."""
+    done = await host.run(["bash", "-c", _SAVE_ENVIRONMENT, "pq", f"{folder}/{_ENVIRONMENT}"])
     if done.code:
         raise BackendError(done.message)
 
 
-async def read_logs(shell: Shell, folder: str) -> str:
+async def read_logs(host: Host, folder: str) -> str:
     """What the nodes printed, and then what the job itself did."""
-    return (await shell.run(["bash", "-c", _TAILS, "pq", folder])).stdout
+    return (await host.run(["bash", "-c", _TAILS, "pq", folder])).stdout

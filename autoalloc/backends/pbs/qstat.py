@@ -55,7 +55,7 @@ def _listed(batch_id: str, job: Mapping[str, str]) -> Listed:
     token, state, comment = job["Job_Name"], job["job_state"], job.get("comment")
     started = _moment(job.get("stime"))
     if state == "F" or (state == "M" and job.get("substate") == _FINISHED_ELSEWHERE):
-        reason, interrupted = _outcome(job)
+        reason, interrupted = _ending(job)
         ended = _moment(job.get("obittime") or job.get("mtime"))
         return Listed(
             token, batch_id, "ended", reason, interrupted=interrupted, started=started, ended=ended
@@ -72,7 +72,7 @@ def _listed(batch_id: str, job: Mapping[str, str]) -> Listed:
     return Listed(token, batch_id, "running", started=started)
 
 
-def _outcome(job: Mapping[str, str]) -> tuple[str, bool]:
+def _ending(job: Mapping[str, str]) -> tuple[str, bool]:
     """How a job ended, and whether that was done to it from outside."""
     status = job.get("Exit_status", "")
     if job.get("substate") == _DELETED or not re.fullmatch(r"-?\d+", status):

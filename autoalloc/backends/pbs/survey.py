@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autoalloc.backends.base import BackendError
-from autoalloc.backends.partition import Node, Partition, ask, clock_seconds, number
+from autoalloc.backends.partition import NodeSize, Partition, ask, clock_seconds, number
 
 Records = Mapping[str, Mapping[str, Any]]
 
@@ -70,7 +70,9 @@ def _restricted(queue: Mapping[str, Any]) -> str | None:
     return f"certain {kinds[0]}s" if kinds else None
 
 
-def _nodes(name: str, queues: Records, nodes: Records, most: Mapping[str, Any]) -> tuple[Node, ...]:
+def _nodes(
+    name: str, queues: Records, nodes: Records, most: Mapping[str, Any]
+) -> tuple[NodeSize, ...]:
     """PBS binds nodes to a queue by their `queue` or, by custom, a `Qlist`; else all serve it."""
     listed = queues[name].get("default_chunk", {}).get("Qlist")
     own = [
@@ -88,9 +90,9 @@ def _nodes(name: str, queues: Records, nodes: Records, most: Mapping[str, Any]) 
     return tuple(found)
 
 
-def _node(available: Mapping[str, Any], most: Mapping[str, Any]) -> Node:
+def _node(available: Mapping[str, Any], most: Mapping[str, Any]) -> NodeSize:
     def amount(resource: str) -> int:
         has, limit = number(available.get(resource)) or 0, number(most.get(resource))
         return has if limit is None else min(has, limit)
 
-    return Node(amount("ncpus"), amount("ngpus"))
+    return NodeSize(amount("ncpus"), amount("ngpus"))

@@ -14,7 +14,7 @@ from autoalloc.backends.base import (
     Submission,
     Unknown,
 )
-from autoalloc.backends.host import Completed, Shell, Unanswered
+from autoalloc.backends.host import Completed, Host, Unanswered
 from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, with_node_script
 from autoalloc.backends.slurm.sbatch import batch_script, option_value, sbatch_command
 
@@ -50,17 +50,17 @@ _LONGEST_ESTIMATE = 300 * 86400  # Slurm says "in a year", or later, when it has
 
 
 class SlurmBackend:
-    def __init__(self, shell: Shell) -> None:
-        self._shell = shell
+    def __init__(self, host: Host) -> None:
+        self._host = host
 
     async def submit(self, order: Order) -> Submission:
         try:
-            place = await self._shell.prepare(order)
-            await self._shell.write(order, NODE_SCRIPT, node_script(order, place))
+            place = await self._host.prepare(order)
+            await self._host.write(order, NODE_SCRIPT, node_script(order, place))
         except BackendError as error:
             return Rejected(str(error), permanent=False)
         try:
-            done = await self._shell.run(
+            done = await self._host.run(
                 sbatch_command(order, place), stdin=batch_script(order, place)
             )
         except Unanswered as error:
@@ -76,7 +76,7 @@ class SlurmBackend:
         tokens = {order.token for order in orders}
         found = []
         for cluster in {_cluster(order) for order in orders}:
-            done = await self._shell.run([*_SQUEUE, *cluster], env={"SLURM_TIME_FORMAT": "%s"})
+            done = await self._host.run([*_SQUEUE, *cluster], env={"SLURM_TIME_FORMAT": "%s"})
             if done.code:
                 raise BackendError(done.message)
             for line in done.stdout.splitlines():
@@ -86,21 +86,21 @@ class SlurmBackend:
 
     async def cancel(self, order: Order, batch_id: str) -> None:
         # By name: Slurm may have given the id to another job since.
-        done = await self._shell.run(["scancel", "--me", *_cluster(order), f"--name={order.token}"])
+        done = await self._host.run(["scancel", "--me", *_cluster(order), f"--name={order.token}"])
         if done.code and not re.search("Invalid job id|already complet", done.stderr):
             raise BackendError(done.message)
 
     async def logs(self, order: Order) -> str:
-        return await self._shell.read(order, LOG)
+        return await self._host.read(order, LOG)
 
     async def discard(self, order: Order) -> None:
-        await self._shell.remove(order)
+        await self._host.remove(order)
 
     async def close(self) -> None:
-        await self._shell.close()
+        await self._host.close()
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
-        place = self._shell.place(order)
+        place = self._host.place(order)
         scripts = with_node_script(batch_script(order, place), node_script(order, place))
         return sbatch_command(order, place), scripts
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from autoalloc.backends.base import BackendError
-from autoalloc.backends.partition import Node, Partition, ask, clock_seconds, number
+from autoalloc.backends.partition import NodeSize, Partition, ask, clock_seconds, number
 
 Record = Mapping[str, str]
 
@@ -56,7 +56,7 @@ def _closed(record: Record) -> str | None:
     return "it needs a reservation" if record.get("ReqResv") == "YES" else None
 
 
-def _node(record: Record, partition: Record) -> Node:
+def _node(record: Record, partition: Record) -> NodeSize:
     total = number(record.get("CPUTot")) or 1
     cores = (number(record.get("Sockets")) or 1) * (number(record.get("CoresPerSocket")) or total)
     threads = max(1, total // cores)  # what Slurm calls a CPU is a thread at most sites
@@ -71,7 +71,7 @@ def _node(record: Record, partition: Record) -> Node:
     gres = re.sub(r"\([^)]*\)", "", record.get("Gres", ""))
     gpus = re.findall(r"(?:^|,)gpu(?::([^:,]+))?:(\d+)(?=,|$)", gres)
     types = {kind for kind, _ in gpus}
-    return Node(
+    return NodeSize(
         cpus,
         gpus=sum(int(count) for _, count in gpus),
         gpu_type=types.pop() or None if len(types) == 1 else None,

@@ -20,10 +20,11 @@ from autoalloc.backends.base import (
     Rejected,
     Submission,
 )
-from autoalloc.backends.host import LOG_TAIL_BYTES, LocalShell, Place
+from autoalloc.backends.host import LOG_TAIL_BYTES, Place
+from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, seconds
 from autoalloc.backends.ssh.login import Denied
-from autoalloc.backends.ssh.remote_host import SshShell
+from autoalloc.backends.ssh.remote_host import RemoteHost
 
 _RECORD = "hosts.json"
 _KILLED = "killed"
@@ -64,7 +65,7 @@ true
 
 
 @dataclass
-class _Record:
+class _HostsRecord:
     hosts: Sequence[str]
     started: float
     codes: dict[str, str] = field(default_factory=dict)  # of the hosts on which it has ended
@@ -83,9 +84,9 @@ class _Record:
 class SshBackend:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._local = LocalShell(home)
-        self._shells: dict[str, SshShell] = {}
-        self._live: dict[str, tuple[Order, _Record]] = {}  # by token
+        self._local = LocalHost(home)
+        self._remotes: dict[str, RemoteHost] = {}
+        self._live: dict[str, tuple[Order, _HostsRecord]] = {}  # by token
         self._failed: dict[str, float] = {}  # when each host was last found unusable
         self._starting: set[str] = set()  # tokens
         self._choosing = asyncio.Lock()
@@ -95,14 +96,14 @@ class SshBackend:
         self._starting.add(order.token)
         try:
             async with self._choosing:
-                record = _Record(await self._choose(order), time.time())
+                record = _HostsRecord(await self._choose(order), time.time())
                 self._live[order.token] = order, record
             await self._local.prepare(order)
             await self._save(order, record)
             starts = (self._start(order, host) for host in record.hosts)
-            for outcome in await asyncio.gather(*starts, return_exceptions=True):
-                if isinstance(outcome, BaseException):
-                    raise outcome
+            for result in await asyncio.gather(*starts, return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
         except BackendError as error:
             with contextlib.suppress(BackendError):
                 await self.cancel(order, "")
@@ -118,14 +119,14 @@ class SshBackend:
         return await asyncio.gather(*(self._listed(order, record) for order, record in known))
 
     async def cancel(self, order: Order, batch_id: str) -> None:
-        async def end(host: str, record: _Record) -> None:
+        async def end(host: str, record: _HostsRecord) -> None:
             # A worker that is out of reach has lost its tunnel too, and leaves by itself.
             with contextlib.suppress(BackendError):
-                shell = self._shell(host)
-                await shell.host.run(_END, [(await shell.locate(order)).folder])
+                remote = self._remote(host)
+                await remote.connection.run(_END, [(await remote.locate(order)).folder])
                 await self._ask(order, record, host)
             record.note_end(host, _KILLED, time.time())
-            self._shell(host).release(order)
+            self._remote(host).release(order)
 
         if (record := await self._record(order)) and record.running:
             await asyncio.gather(*(end(host, record) for host in record.running))
@@ -134,7 +135,7 @@ class SshBackend:
     async def logs(self, order: Order) -> str:
         async def log(host: str, most: int) -> str:
             try:
-                return (await self._shell(host).read(order, LOG))[-most:]
+                return (await self._remote(host).read(order, LOG))[-most:]
             except BackendError as error:
                 return f"pq: no log from {host}. {error}\n"
 
@@ -144,24 +145,24 @@ class SshBackend:
 
     async def discard(self, order: Order) -> None:
         record = await self._record(order)
-        removals = (self._shell(host).remove(order) for host in (record.hosts if record else ()))
+        removals = (self._remote(host).remove(order) for host in (record.hosts if record else ()))
         await asyncio.gather(*removals, return_exceptions=True)
         self._live.pop(order.token, None)
         await self._local.remove(order)
 
     async def close(self) -> None:
-        for shell in self._shells.values():
-            await shell.close()
+        for remote in self._remotes.values():
+            await remote.close()
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
         host = order.queue.hosts[0]
-        place = self._shell(host).place(order)
+        place = self._remote(host).place(order)
         return ["ssh", host, "bash", f"{place.folder}/{NODE_SCRIPT}"], _script(order, place)
 
-    def _shell(self, host: str) -> SshShell:
-        if host not in self._shells:
-            self._shells[host] = SshShell(host, self._home, for_other_nodes=False)
-        return self._shells[host]
+    def _remote(self, host: str) -> RemoteHost:
+        if host not in self._remotes:
+            self._remotes[host] = RemoteHost(host, self._home, for_other_nodes=False)
+        return self._remotes[host]
 
     async def _choose(self, order: Order) -> Sequence[str]:
         """The first free hosts that answer. Those that failed come last: asking them is slow."""
@@ -174,13 +175,13 @@ class SshBackend:
         faults: list[BackendError] = []
         while candidates and (missing := order.nodes - len(chosen)):
             batch, candidates = candidates[:missing], candidates[missing:]
-            outcomes = await asyncio.gather(*(self._try(order, host) for host in batch))
-            chosen += [host for host, fault in zip(batch, outcomes, strict=True) if not fault]
-            faults += filter(None, outcomes)
+            results = await asyncio.gather(*(self._try(order, host) for host in batch))
+            chosen += [host for host, fault in zip(batch, results, strict=True) if not fault]
+            faults += filter(None, results)
         if len(chosen) == order.nodes:
             return chosen
         for host in chosen:
-            self._shell(host).release(order)
+            self._remote(host).release(order)
         usable = len(order.queue.hosts) - sum(isinstance(fault, Denied) for fault in faults)
         message = "\n".join(map(str, faults)) or "Too few of its hosts are free."
         raise Denied(message) if usable < order.nodes else BackendError(message)
@@ -198,27 +199,27 @@ class SshBackend:
         return [host for host in order.queue.hosts if host not in taken]
 
     async def _try(self, order: Order, host: str) -> BackendError | None:
-        shell = self._shell(host)
+        remote = self._remote(host)
         try:
             if host not in order.excluded:
-                await shell.introduce()
-            if host in order.excluded or shell.node_name in order.excluded:
+                await remote.introduce()
+            if host in order.excluded or remote.node_name in order.excluded:
                 raise BackendError(f"{host} is set aside, as tasks kept failing there.")
-            await shell.prepare(order)
+            await remote.prepare(order)
         except BackendError as error:
-            shell.release(order)
+            remote.release(order)
             self._failed[host] = time.time()
             return error
         self._failed.pop(host, None)
         return None
 
     async def _start(self, order: Order, host: str) -> None:
-        shell = self._shell(host)
-        place = shell.place(order)
-        await shell.write(order, NODE_SCRIPT, _script(order, place))
-        await shell.host.output(_START, [place.folder])
+        remote = self._remote(host)
+        place = remote.place(order)
+        await remote.write(order, NODE_SCRIPT, _script(order, place))
+        await remote.connection.output(_START, [place.folder])
 
-    async def _listed(self, order: Order, record: _Record) -> Listed:
+    async def _listed(self, order: Order, record: _HostsRecord) -> Listed:
         async def ask(host: str) -> str | None:
             fault = None
             try:
@@ -226,7 +227,7 @@ class SshBackend:
             except BackendError as error:  # it proves nothing, and must not hide the other hosts
                 fault = str(error)
             if host in record.running:
-                await self._shell(host).serve([order])
+                await self._remote(host).serve([order])
             return fault
 
         running = record.running
@@ -250,23 +251,23 @@ class SshBackend:
             ended=record.ended,
         )
 
-    async def _ask(self, order: Order, record: _Record, host: str) -> None:
-        shell = self._shell(host)
-        place = await shell.locate(order)
-        if answer := (await shell.host.output(_STATUS, [place.folder])).split():
-            await shell.retire(order)
+    async def _ask(self, order: Order, record: _HostsRecord, host: str) -> None:
+        remote = self._remote(host)
+        place = await remote.locate(order)
+        if answer := (await remote.connection.output(_STATUS, [place.folder])).split():
+            await remote.retire(order)
             record.note_end(host, answer[0], time.time() - float(answer[1]))
 
-    async def _record(self, order: Order) -> _Record | None:
+    async def _record(self, order: Order) -> _HostsRecord | None:
         if order.token not in self._live:
             try:
-                record = _Record(**json.loads(await self._local.read(order, _RECORD)))
+                record = _HostsRecord(**json.loads(await self._local.read(order, _RECORD)))
             except (ValueError, TypeError):  # never written, or emptied by a power cut
                 return None
             self._live.setdefault(order.token, (order, record))
         return self._live[order.token][1]
 
-    async def _save(self, order: Order, record: _Record) -> None:
+    async def _save(self, order: Order, record: _HostsRecord) -> None:
         await self._local.write(order, _RECORD, json.dumps(asdict(record)))
 
 

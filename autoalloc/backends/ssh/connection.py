@@ -33,7 +33,7 @@ exit
 """
 
 
-class SshHost:
+class SshConnection:
     def __init__(self, name: str) -> None:
         self.name = name
         self._connection: asyncssh.SSHClientConnection | None = None

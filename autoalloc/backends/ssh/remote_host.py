@@ -1,4 +1,4 @@
-"""A `Shell` on another host, which shares no folder with the server."""
+"""A `Host` on another host, which shares no folder with the server."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from autoalloc.backends.base import BackendError, Home, Order
 from autoalloc.backends.host import COMMAND_TIMEOUT, LOG_TAIL_BYTES, Completed, Place
-from autoalloc.backends.ssh.connection import SshHost
+from autoalloc.backends.ssh.connection import SshConnection
 from autoalloc.backends.ssh.tunnel import Entrance, Tunnel
 
 _ACCESS = "access.json"
@@ -39,12 +39,12 @@ _READ = f'[[ ! -e $1 ]] || tail -c {LOG_TAIL_BYTES} -- "$1"'
 _READ_FIRST = 'for path; do cat -- "$path" 2>/dev/null && break; done; true'
 
 
-class SshShell:
+class RemoteHost:
     """Keeps a tunnel open, and access files current, for the orders that it serves."""
 
     def __init__(self, destination: str, home: Home, *, for_other_nodes: bool) -> None:
         """`for_other_nodes`: workers run beside this host, as on a cluster, and not on it."""
-        self.host = SshHost(destination)
+        self.connection = SshConnection(destination)
         self.node_name: str | None = None  # what the host calls itself
         self._home = home
         self._base: str | None = None
@@ -55,7 +55,9 @@ class SshShell:
         self._published: dict[str, Entrance] = {}
         self._publishing = asyncio.Lock()
         listen_on = "0.0.0.0" if for_other_nodes else "127.0.0.1"
-        self._tunnel = Tunnel(self.host, listen_on, home.address, self._last_port, self._publish)
+        self._tunnel = Tunnel(
+            self.connection, listen_on, home.address, self._last_port, self._publish
+        )
 
     async def run(
         self,
@@ -67,7 +69,7 @@ class SshShell:
     ) -> Completed:
         variables = [f"{name}={value}" for name, value in (env or {}).items()]
         arguments = [str(math.ceil(timeout)), argv[0], *variables, *argv]
-        return await self.host.run(_RUN, arguments, stdin, timeout + _SLOW_LOGIN)
+        return await self.connection.run(_RUN, arguments, stdin, timeout + _SLOW_LOGIN)
 
     def place(self, order: Order) -> Place:
         folder = f"{self._base or '~/.pq/remote'}/{order.token}{self._suffix}"
@@ -81,7 +83,7 @@ class SshShell:
     async def introduce(self) -> None:
         """Learns the host's name, and where pq may keep files there."""
         if self._base is None:
-            answer = await self.host.output(_WHERE)
+            answer = await self.connection.output(_WHERE)
             self.node_name, _, self._base = answer.removesuffix("\n").partition("\n")
 
     async def prepare(self, order: Order) -> Place:
@@ -90,18 +92,18 @@ class SshShell:
         return await self.locate(order)
 
     async def write(self, order: Order, name: str, text: str) -> None:
-        await self.host.output(_WRITE, [f"{(await self.locate(order)).folder}/{name}"], text)
+        await self.connection.output(_WRITE, [f"{(await self.locate(order)).folder}/{name}"], text)
 
     async def read(self, order: Order, name: str) -> str:
-        return await self.host.output(_READ, [f"{(await self.locate(order)).folder}/{name}"])
+        return await self.connection.output(_READ, [f"{(await self.locate(order)).folder}/{name}"])
 
     async def remove(self, order: Order) -> None:
         self.release(order)
-        await self.host.output('rm -rf -- "$1"', [(await self.locate(order)).folder])
+        await self.connection.output('rm -rf -- "$1"', [(await self.locate(order)).folder])
 
     async def close(self) -> None:
         self._tunnel.close()
-        self.host.close()
+        self.connection.close()
 
     async def serve(self, orders: Sequence[Order]) -> None:
         """Lets the workers of these orders in again, as after a restart, once that is possible."""
@@ -124,7 +126,7 @@ class SshShell:
         self.release(order)
         async with self._publishing:
             with contextlib.suppress(BackendError):
-                await self.host.run('rm -f -- "$1"', await self._access_files([order]))
+                await self.connection.run('rm -f -- "$1"', await self._access_files([order]))
 
     async def _access_files(self, orders: Sequence[Order]) -> list[str]:
         return [f"{(await self.locate(order)).folder}/{_ACCESS}" for order in orders]
@@ -133,7 +135,7 @@ class SshShell:
         """On that port workers reconnect soonest, and without a look at their access file."""
         files = await self._access_files([*self._served.values()])
         try:
-            return int(json.loads(await self.host.output(_READ_FIRST, files))["port"])
+            return int(json.loads(await self.connection.output(_READ_FIRST, files))["port"])
         except (ValueError, KeyError, TypeError):
             return 0
 
@@ -142,5 +144,5 @@ class SshShell:
             stale = [o for o in self._served.values() if self._published.get(o.token) != entrance]
             if stale:
                 text = self._home.access(entrance.addresses, entrance.port)
-                await self.host.output(_WRITE, await self._access_files(stale), text)
+                await self.connection.output(_WRITE, await self._access_files(stale), text)
                 self._published |= {o.token: entrance for o in stale if o.token in self._served}

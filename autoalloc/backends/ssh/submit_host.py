@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from autoalloc.backends.base import Backend, BackendError, Listed, Order, Rejected, Submission
 from autoalloc.backends.ssh.login import Denied
-from autoalloc.backends.ssh.remote_host import SshShell
+from autoalloc.backends.ssh.remote_host import RemoteHost
 
 
 class ThroughLoginNode:
     """The batch system's own backend, and a tunnel for as long as any allocation is alive."""
 
-    def __init__(self, batch: Backend, shell: SshShell) -> None:
+    def __init__(self, batch: Backend, host: RemoteHost) -> None:
         self._batch = batch
-        self._shell = shell
+        self._host = host
         self._listed: dict[str, Order] = {}
         self._missing: set[str] = set()  # from the last good listing
         self._gone: set[str] = set()
@@ -20,19 +20,19 @@ class ThroughLoginNode:
 
     async def submit(self, order: Order) -> Submission:
         try:
-            await self._shell.prepare(order)
+            await self._host.prepare(order)
         except BackendError as error:
-            self._shell.release(order)
+            self._host.release(order)
             return Rejected(str(error), permanent=isinstance(error, Denied))
         submission = await self._batch.submit(order)
         if isinstance(submission, Rejected):
-            await self._shell.retire(order)
+            await self._host.retire(order)
         return submission
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
         # An order is dropped only once it was asked for: one may be on its way in meanwhile.
         earlier, self._listed = self._listed, {order.token: order for order in orders}
-        await self._shell.serve([order for order in orders if order.token not in earlier])
+        await self._host.serve([order for order in orders if order.token not in earlier])
         for token in earlier.keys() - self._listed.keys() - self._gone:
             await self._retire(earlier[token])
         listing = await self._batch.list(orders)
@@ -50,7 +50,7 @@ class ThroughLoginNode:
         self._canceled[order.token] = order
 
     async def logs(self, order: Order) -> str:
-        await self._shell.introduce()
+        await self._host.introduce()
         return await self._batch.logs(order)
 
     async def discard(self, order: Order) -> None:
@@ -63,8 +63,8 @@ class ThroughLoginNode:
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
         command, script = self._batch.describe(order)
-        return ["ssh", self._shell.host.name, *command], script
+        return ["ssh", self._host.connection.name, *command], script
 
     async def _retire(self, order: Order) -> None:
         self._canceled.pop(order.token, None)
-        await self._shell.retire(order)
+        await self._host.retire(order)

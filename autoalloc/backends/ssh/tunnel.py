@@ -14,7 +14,7 @@ import asyncssh
 from autoalloc.backends.base import BackendError
 from autoalloc.backends.host import COMMAND_TIMEOUT
 from autoalloc.backends.ssh import relay
-from autoalloc.backends.ssh.connection import SshHost, after_mark
+from autoalloc.backends.ssh.connection import SshConnection, after_mark
 from autoalloc.backends.ssh.login import Denied, cause
 
 _log = logging.getLogger(__name__)
@@ -45,13 +45,13 @@ class Tunnel:
 
     def __init__(
         self,
-        host: SshHost,
+        connection: SshConnection,
         listen_on: str,
         server: tuple[str, int],
         last_port: Callable[[], Awaitable[int]],
         on_built: Callable[[Entrance], Awaitable[None]],
     ) -> None:
-        self._host = host
+        self._connection = connection
         self._listen_on = listen_on
         self._server = server
         self._last_port = last_port
@@ -68,24 +68,24 @@ class Tunnel:
     @property
     def standing(self) -> Entrance | None:
         """The entrance, if the tunnel stands at this moment."""
-        outcome = self._attempt.result() if self._attempt and self._attempt.done() else None
-        return outcome if isinstance(outcome, Entrance) else None
+        result = self._attempt.result() if self._attempt and self._attempt.done() else None
+        return result if isinstance(result, Entrance) else None
 
     async def entrance(self) -> Entrance:
         """Opens the tunnel. If it is broken, this waits for one more attempt."""
         self.open()
         assert self._attempt is not None
         self._hurry.set()
-        outcome = await asyncio.shield(self._attempt)
-        if isinstance(outcome, BackendError):
-            raise outcome
-        return outcome
+        result = await asyncio.shield(self._attempt)
+        if isinstance(result, BackendError):
+            raise result
+        return result
 
     def close(self) -> None:
         if self._keeper is not None:
             self._keeper.cancel()
             self._keeper = None
-            self._fail(BackendError(f"The tunnel to {self._host.name} was closed."))
+            self._fail(BackendError(f"The tunnel to {self._connection.name} was closed."))
 
     def _fail(self, error: BackendError) -> None:
         if self._attempt is not None and not self._attempt.done():
@@ -100,11 +100,11 @@ class Tunnel:
                     process = await asyncio.wait_for(self._build(parts), COMMAND_TIMEOUT)
                     failures = 0
                     await _beat(process)
-                raise BackendError(f"The tunnel to {self._host.name} broke.")
+                raise BackendError(f"The tunnel to {self._connection.name} broke.")
             except BackendError as error:
                 failure = error
             except (asyncssh.Error, OSError, asyncio.TimeoutError) as error:
-                failure = BackendError(f"No tunnel to {self._host.name}: {cause(error)}")
+                failure = BackendError(f"No tunnel to {self._connection.name}: {cause(error)}")
             if failures < 2:
                 _log.warning("%s", failure)
             self._fail(failure)
@@ -116,20 +116,20 @@ class Tunnel:
                 await asyncio.wait_for(self._hurry.wait(), _PAUSE_IF_DENIED if denied else pause)
 
     async def _build(self, parts: contextlib.ExitStack) -> asyncssh.SSHClientProcess[bytes]:
-        connection = await self._host.connect()
+        ssh = await self._connection.connect()
         try:
-            forward = await connection.forward_remote_port("127.0.0.1", 0, *self._server)
+            forward = await ssh.forward_remote_port("127.0.0.1", 0, *self._server)
         except asyncssh.ChannelListenError:
-            if connection.is_closed():
+            if ssh.is_closed():
                 raise OSError("the connection broke") from None
             raise Denied(
-                f"{self._host.name} does not allow port forwarding (sshd's AllowTcpForwarding), "
+                f"{self._connection.name} does not allow port forwarding (sshd's AllowTcpForwarding), "
                 "through which workers reach the server. Run the server there instead."
             ) from None
         parts.callback(forward.close)
         arguments = [sys.executable, forward.get_port(), await self._last_port(), self._listen_on]
         source = Path(relay.__file__).read_text()
-        process = await self._host.start(_START_RELAY, [*map(str, arguments)], source)
+        process = await self._connection.start(_START_RELAY, [*map(str, arguments)], source)
         parts.callback(process.close)
         entrance = await self._read_entrance(process)
         await self._on_built(entrance)
@@ -142,7 +142,9 @@ class Tunnel:
             with contextlib.suppress(ValueError, TypeError):  # from a start-up file
                 return Entrance(**json.loads(line))
         said = after_mark((await process.stderr.read()).decode(errors="replace")).strip()
-        raise BackendError(f"Cannot start the relay on {self._host.name}: {said or 'no answer'}")
+        raise BackendError(
+            f"Cannot start the relay on {self._connection.name}: {said or 'no answer'}"
+        )
 
 
 async def _beat(process: asyncssh.SSHClientProcess[bytes]) -> None:
