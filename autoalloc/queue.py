@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-BATCH_BACKENDS = ("slurm", "pbs")
+BATCH_BACKENDS = ("slurm", "pbs")  # the names in `backends.registry`, which lies above this module
 BACKENDS = (*BATCH_BACKENDS, "ssh", "local")
 
 _LONGEST_STARTUP_MARGIN = 120.0

@@ -1,45 +1,33 @@
 """The places where allocations come from, behind one interface."""
 
-import warnings
 from typing import TYPE_CHECKING
 
-from autoalloc.backends.base import Backend, Home
-
+# Imports wait until `open_backend` needs them. Workers import this package but open no backend,
+# most servers open only one, and asyncio and asyncssh are slow to load.
 if TYPE_CHECKING:
-    from autoalloc.backends.host import Host
+    from autoalloc.backends.base import Backend, Home
 
 
-def open_backend(site: tuple[str, str | None], home: Home) -> Backend:
+def open_backend(site: tuple[str, str | None], home: "Home") -> "Backend":
     """The backend of a `Queue.site`. Opening it runs nothing and connects to nothing."""
-    # Imported on demand: most servers need one backend, and SSH's library is slow to load.
     from autoalloc.backends.local_host import LocalHost
+    from autoalloc.backends.registry import BATCH_SYSTEMS
 
     kind, submit_host = site
     if kind == "local":
         from autoalloc.backends.local.backend import LocalBackend
 
         return LocalBackend(home)
-    if kind != "ssh" and submit_host is None:
-        return _batch_system(kind, LocalHost(home))
-    warnings.filterwarnings("ignore", module="asyncssh")  # about ciphers, and not for users
-    if submit_host is None:
+    if kind == "ssh" and submit_host is None:
         from autoalloc.backends.ssh.backend import SshBackend
 
         return SshBackend(home)
+    if kind not in BATCH_SYSTEMS:
+        raise ValueError(f"no such backend: {kind}")
+    if submit_host is None:
+        return BATCH_SYSTEMS[kind].backend(LocalHost(home))
     from autoalloc.backends.ssh.remote_host import RemoteHost
     from autoalloc.backends.ssh.submit_host import ThroughLoginNode
 
     host = RemoteHost(submit_host, home, for_other_nodes=True)
-    return ThroughLoginNode(_batch_system(kind, host), host)
-
-
-def _batch_system(kind: str, host: "Host") -> Backend:
-    if kind == "pbs":
-        from autoalloc.backends.pbs.backend import PbsBackend
-
-        return PbsBackend(host)
-    if kind == "slurm":
-        from autoalloc.backends.slurm.backend import SlurmBackend
-
-        return SlurmBackend(host)
-    raise ValueError(f"no such backend: {kind}")
+    return ThroughLoginNode(BATCH_SYSTEMS[kind].backend(host), host)

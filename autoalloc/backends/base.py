@@ -75,6 +75,19 @@ class BackendError(Exception):
     """A command failed or timed out, which proves nothing about any allocation."""
 
 
+class JobEnded(BackendError):
+    """The batch job whose nodes a `local` queue stands for has ended.
+
+    The server can outlive that job: one started under salloc runs on the login node.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The allocation in which the server was started has ended. "
+            "Run `pq server restart` in a new one, or `pq init` to let pq buy its own."
+        )
+
+
 class Backend(Protocol):
     """One site. Every call ends in bounded time."""
 

@@ -1,31 +1,13 @@
-"""Keeps the batch job or task that the server runs in out of the allocations that it buys."""
+"""Keeps the variables of an enclosing batch job or pq task out of what is started from inside it.
+
+Each batch system names its own in `BatchSystem.variables`. Those of pq, MPI and torchrun are here.
+"""
 
 from collections.abc import Mapping
 
-# These describe an enclosing job or task, or silently change what a batch command does.
-_PREFIXES = (
-    *("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_", "SINFO_"),
-    *("PBS_", "PQ_", "PMI_", "PMIX_", "PET_", "OMPI_COMM_WORLD_"),
-)
-# These say which cluster to talk to, and who pays.
-_SETTINGS = frozenset(
-    {
-        *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE"),
-        *("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_WCKEY"),
-        *("PBS_CONF_FILE", "PBS_DEFAULT", "PBS_EXEC", "PBS_HOME", "PBS_SERVER"),
-    }
-)
-_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "PQ_JOB_ID")
-# Set by a job for its own nodes. Outside a job they are the user's choice, and stay.
-_SET_BY_JOBS = frozenset(
-    {
-        *("TMPDIR", "ENVIRONMENT", "NCPUS", "OMP_NUM_THREADS", "MASTER_ADDR", "MASTER_PORT"),
-        *("HYDRA_BOOTSTRAP", "HYDRA_HOST_FILE", "HYDRA_LAUNCHER", "HYDRA_LAUNCHER_EXEC"),
-        *("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP", "OMPI_MCA_plm"),
-        *("OMPI_MCA_plm_rsh_agent", "OMPI_MCA_plm_slurm_args", "PRTE_MCA_plm_slurm_args"),
-    }
-)
-# Ids of this host's devices, which mean nothing on another.
+from autoalloc.backends.registry import BATCH_SYSTEMS
+
+# These hold ids of this host's devices, which mean nothing on another.
 GPU_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
@@ -34,13 +16,66 @@ GPU_VARIABLES = (
     "ZE_AFFINITY_MASK",
 )
 
+_SYSTEMS = [system.variables for system in BATCH_SYSTEMS.values()]
+
+_JOB_IDS = ("PQ_JOB_ID", *(system.job_id for system in _SYSTEMS))
+_JOB_PREFIXES = (
+    *("PQ_", "PMI_", "PMIX_", "PET_", "OMPI_COMM_WORLD_"),
+    *(prefix for system in _SYSTEMS for prefix in system.job_prefixes),
+)
+_COMMAND_PREFIXES = tuple(prefix for system in _SYSTEMS for prefix in system.command_prefixes)
+_LAUNCHER_PREFIXES = tuple(prefix for system in _SYSTEMS for prefix in system.launcher_prefixes)
+_KEPT_FOR_COMMANDS = {name for system in _SYSTEMS for name in system.kept_for_commands}
+_KEPT_FOR_TASKS = {"PQ_DIR", "PQ_HOST", *(n for system in _SYSTEMS for n in system.kept_for_tasks)}
+
+# A job sets the next two groups for its own nodes. Outside a job they are the user's, and stay.
+_JOB_OTHERS = {
+    *("TMPDIR", "MASTER_ADDR", "MASTER_PORT"),
+    *(name for system in _SYSTEMS for name in system.job_others),
+}
+_PARALLEL_SETTINGS = {
+    *("OMP_NUM_THREADS", "HYDRA_BOOTSTRAP", "HYDRA_HOST_FILE", "HYDRA_LAUNCHER"),
+    *("HYDRA_LAUNCHER_EXEC", "HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP", "OMPI_MCA_plm"),
+    *("OMPI_MCA_plm_rsh_agent", "OMPI_MCA_plm_slurm_args", "PRTE_MCA_plm_slurm_args"),
+}
+
 
 def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
-    """The environment as it would be in a plain login shell."""
-    in_job = any(name in environment for name in _JOB_IDS)
-    dropped = {*GPU_VARIABLES, *(_SET_BY_JOBS if in_job else ())}
+    """The environment as it would be in a plain login shell, for batch commands and workers."""
+    dropped = set(GPU_VARIABLES)
+    if _is_in_job(environment):
+        dropped |= _JOB_OTHERS | _PARALLEL_SETTINGS
+    prefixes = _JOB_PREFIXES + _COMMAND_PREFIXES
     return {
         name: value
         for name, value in environment.items()
-        if name in _SETTINGS or not (name in dropped or name.startswith(_PREFIXES))
+        if name in _KEPT_FOR_COMMANDS or not (name in dropped or name.startswith(prefixes))
     }
+
+
+def for_launcher(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment of the command that starts workers on the enclosing job's nodes."""
+    needed = {n: value for n, value in environment.items() if n.startswith(_LAUNCHER_PREFIXES)}
+    return outside_any_job(environment) | needed
+
+
+def for_submitted_task(environment: Mapping[str, str]) -> dict[str, str]:
+    """A submitter's environment without what describes the job that the submitter runs in."""
+    if not _is_in_job(environment):
+        return dict(environment)
+    kept = {
+        name: value
+        for name, value in environment.items()
+        if name in _KEPT_FOR_TASKS or not (name in _JOB_OTHERS or name.startswith(_JOB_PREFIXES))
+    }
+    threads = environment.get("OMP_NUM_THREADS")
+    for system in BATCH_SYSTEMS.values():
+        if system.variables.job_id in environment and threads == system.default_threads(
+            environment
+        ):
+            kept.pop("OMP_NUM_THREADS", None)
+    return kept
+
+
+def _is_in_job(environment: Mapping[str, str]) -> bool:
+    return any(name in environment for name in _JOB_IDS)

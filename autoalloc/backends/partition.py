@@ -1,12 +1,12 @@
-"""A partition as either batch system reports it, and the way to ask."""
+"""A partition as a batch system reports it, and helpers for reading such reports."""
 
-import os
-import subprocess
 from dataclasses import dataclass
+from typing import Protocol
 
-from autoalloc.backends.base import BackendError
-from autoalloc.backends.environment import outside_any_job
-from autoalloc.backends.host import COMMAND_TIMEOUT
+
+class Ask(Protocol):
+    def __call__(self, *argv: str) -> str:
+        """Runs a command and returns its output. Raises `BackendError` if it fails."""
 
 
 @dataclass(frozen=True)
@@ -29,25 +29,6 @@ class Partition:
     max_nodes: int | None = None
     closed: str | None = None  # why it starts no job
     restricted: str | None = None  # who alone may use it
-
-
-def ask(*argv: str) -> str:
-    try:
-        done = subprocess.run(
-            argv,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env=outside_any_job(os.environ),
-            timeout=COMMAND_TIMEOUT,
-        )
-    except OSError as error:
-        raise BackendError(f"Cannot run {argv[0]}: {error.strerror}") from None
-    except subprocess.TimeoutExpired:
-        raise BackendError(f"{argv[0]} gave no answer within {COMMAND_TIMEOUT:g}s") from None
-    if done.returncode:
-        words = (done.stderr or done.stdout).decode(errors="replace").strip()
-        raise BackendError(f"`{' '.join(argv)}` failed: {words or f'exit code {done.returncode}'}")
-    return done.stdout.decode(errors="replace")
 
 
 def number(value: object) -> int | None:

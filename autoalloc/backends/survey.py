@@ -1,25 +1,47 @@
-"""What a cluster says of its partitions, for a first queue file."""
+"""Asks the cluster for its partitions, for a first queue file."""
 
+import os
 import shutil
+import subprocess
 
 from autoalloc.backends.base import BackendError
+from autoalloc.backends.environment import outside_any_job
+from autoalloc.backends.host import COMMAND_TIMEOUT
 from autoalloc.backends.partition import Partition
-from autoalloc.backends.pbs.survey import pbs_partitions
-from autoalloc.backends.slurm.survey import slurm_partitions
-
-# Slurm first: it may come with a `qstat` of its own.
-_SYSTEMS = (("slurm", "scontrol", slurm_partitions), ("pbs", "qstat", pbs_partitions))
+from autoalloc.backends.registry import BATCH_SYSTEMS
 
 
 def survey() -> tuple[str, list[Partition]] | None:
-    """The backend and its partitions; None without Slurm and PBS, `BackendError` if they fail."""
+    """The name and partitions of the first batch system that answers.
+
+    None if no system is installed. Raises `BackendError` if all that are installed fail.
+    """
     failures = []
-    for backend, command, partitions in _SYSTEMS:
-        if shutil.which(command):
+    for system in BATCH_SYSTEMS.values():
+        if shutil.which(system.installation.survey_command):
             try:
-                return backend, partitions()
+                return system.name, system.partitions(_ask)
             except BackendError as error:
                 failures.append(str(error))
     if failures:
         raise BackendError("\n".join(failures))
     return None
+
+
+def _ask(*argv: str) -> str:
+    try:
+        done = subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=outside_any_job(os.environ),
+            timeout=COMMAND_TIMEOUT,
+        )
+    except OSError as error:
+        raise BackendError(f"Cannot run {argv[0]}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise BackendError(f"{argv[0]} gave no answer within {COMMAND_TIMEOUT:g}s") from None
+    if done.returncode:
+        words = (done.stderr or done.stdout).decode(errors="replace").strip()
+        raise BackendError(f"`{' '.join(argv)}` failed: {words or f'exit code {done.returncode}'}")
+    return done.stdout.decode(errors="replace")

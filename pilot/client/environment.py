@@ -13,14 +13,8 @@ _OF_THE_HOST = frozenset((
     "SSH_CONNECTION", "SSH_TTY",
 ))  # fmt: skip
 _HOST_PREFIXES = ("XDG_SESSION_",)
-
-_OF_A_JOB = frozenset(("TMPDIR", "ENVIRONMENT", "NCPUS", "MASTER_ADDR", "MASTER_PORT"))
-_JOB_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "PQ_", "PET_", "PMI_", "PMIX_", "OMPI_COMM_WORLD_")
-# These describe the site or the user's choices, wherever they are set.
-_SETTINGS = frozenset((
-    "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_MPI_TYPE", "SLURM_TIME_FORMAT", "PBS_CONF_FILE",
-    "PBS_DEFAULT", "PBS_EXEC", "PBS_HOME", "PBS_SERVER", "PQ_DIR", "PQ_HOST",
-))  # fmt: skip
+# Every job has its id in a variable that ends so. Outside one, a submit loads no batch system.
+_JOB_ID_ENDINGS = ("JOB_ID", "JOBID")
 
 _captured: dict[tuple[str, bool], tuple[dict[bytes, bytes], bytes]] = {}
 
@@ -45,10 +39,10 @@ def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:
         for name, value in environ.items()
         if name not in _OF_THE_HOST and not name.startswith(_HOST_PREFIXES)
     }
-    if any(name in environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "PQ_JOB_ID")):
-        kept = {name: value for name, value in kept.items() if not _is_of_a_job(name)}
-    if "PBS_JOBID" in environ and environ.get("OMP_NUM_THREADS") == environ.get("NCPUS"):
-        kept.pop("OMP_NUM_THREADS", None)  # PBS's, for all of the job's CPUs on that node
+    if any(name.endswith(_JOB_ID_ENDINGS) for name in environ):
+        from autoalloc.backends.environment import for_submitted_task
+
+        kept = for_submitted_task(kept)
     if "PQ_JOB_ID" in environ and environ.get("OMP_NUM_THREADS") == _cpus_per_rank(environ):
         kept.pop("OMP_NUM_THREADS", None)  # pq's, for the task that submits
     if clean:
@@ -63,7 +57,3 @@ def _cpus_per_rank(environ: Mapping[str, str]) -> str | None:
         return str(max(cpus // int(environ["PQ_NUM_RANKS"]), 1))
     except (KeyError, ValueError, ZeroDivisionError):
         return None
-
-
-def _is_of_a_job(name: str) -> bool:
-    return name not in _SETTINGS and (name in _OF_A_JOB or name.startswith(_JOB_PREFIXES))

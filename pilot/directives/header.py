@@ -7,11 +7,10 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pilot.directives import MARKS, PQ_MARK
 from pilot.model.errors import Refused
 
-PQ, SBATCH, PBS = "#PQ", "#SBATCH", "#PBS"
-
-_DIRECTIVE = re.compile(r"\s*(#(?:PQ|SBATCH|PBS))([\s-].*|)", re.IGNORECASE)
+_DIRECTIVE = re.compile(rf"\s*({'|'.join(MARKS)})([\s-].*|)", re.IGNORECASE)
 _WORD = re.compile(r"""(?:[^\s'"\\]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*")+|['"]""")
 _MOST_NOTES = 12
 
@@ -81,7 +80,7 @@ def read_header(script: str, text: str) -> Header:
             continue  # an ordinary comment
         if ended:
             header.ignore(number, line.strip(), "it follows the first command")
-        elif not exact and mark != PQ:
+        elif not exact and mark != PQ_MARK:
             header.ignore(number, line.strip(), f"it does not start with {mark}")
         else:
             header.directives.append(Directive(number, mark, rest))

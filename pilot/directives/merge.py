@@ -1,11 +1,14 @@
 """One set of options from a script and the command line."""
 
+import importlib
 import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from pilot.directives.header import PBS, SBATCH, Header, read_header
+from pilot.directives import BATCH_MARKS, PQ_MARK
+from pilot.directives.header import Header, read_header
+from pilot.directives.needs import Needs
 from pilot.directives.own import read_own
 from pilot.model.options import ARRAY_OPTIONS, REPEATABLE
 from pilot.model.text import decode_text
@@ -27,9 +30,9 @@ def merged(script: str, data: bytes, typed: Mapping[str, Any], call: Callable[..
     text = decode_text(data)
     header = read_header(script, text)
     options = _over(read_own(header), typed)
-    dialect = "slurm" if header.has(SBATCH) else "pbs" if header.has(PBS) else None
+    dialect = next((name for name, mark in BATCH_MARKS.items() if header.has(mark)), None)
     if dialect:
-        options = _over(_batch_options(header, options, call), options)
+        options = _over(_batch_options(dialect, header, options, call), options)
     return Merged(options, dialect, header.notes() + _shared_id_warning(script, text))
 
 
@@ -47,21 +50,15 @@ def _shared_id_warning(script: str, text: str) -> list[str]:
 
 
 def _batch_options(
-    header: Header, winning: Mapping[str, Any], call: Callable[..., Any]
+    dialect: str, header: Header, winning: Mapping[str, Any], call: Callable[..., Any]
 ) -> dict[str, Any]:
-    if header.has(SBATCH):
-        from pilot.directives.slurm import read_slurm
-
-        needs, submit_folder = read_slurm(header, winning), "SLURM_SUBMIT_DIR"
-        for line, mark, text in header.directives:
-            if mark == PBS:
-                header.ignore(line, f"{PBS} {text}", f"the {SBATCH} lines count instead")
-    else:
-        from pilot.directives.pbs import read_pbs
-
-        needs, submit_folder = read_pbs(header, winning), "PBS_O_WORKDIR"
+    reader = importlib.import_module(f"pilot.directives.{dialect}")
+    needs: Needs = reader.read_needs(header, winning)
+    for line, mark, text in header.directives:
+        if mark not in (PQ_MARK, BATCH_MARKS[dialect]):
+            header.ignore(line, f"{mark} {text}", f"the {BATCH_MARKS[dialect]} lines count instead")
     options = dict(needs.options)
-    options["env"] = (f"{submit_folder}={os.getcwd()}", *options.get("env", ()))
+    options["env"] = (f"{needs.submit_folder}={os.getcwd()}", *options.get("env", ()))
     if needs.partition or needs.features or needs.gpu_type or len(needs.layouts) > 1:
         from pilot.directives.site import placed
 

@@ -21,6 +21,7 @@ class Wish(NamedTuple):
 
 @dataclass
 class Needs:
+    submit_folder: str  # the variable in which the script expects the submitter's folder
     options: dict[str, Any] = field(default_factory=dict)  # as for `submit`
     layouts: list[dict[str, Any]] = field(default_factory=list)  # more of them; the best first
     partition: Wish | None = None

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from pilot.directives.header import PQ, Header
+from pilot.directives import PQ_MARK
+from pilot.directives.header import Header
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.options import FLAGS, KEYWORDS, REPEATABLE, read_option, spelled
 
@@ -13,7 +14,7 @@ _READ_LATER = ("each_line", "from_json")  # these name files
 def read_own(header: Header) -> dict[str, Any]:
     options: dict[str, Any] = {}
     lines: dict[str, int] = {}
-    for line, keyword, text, typed in header.options(PQ, _KEYWORDS.get, FLAGS):
+    for line, keyword, text, typed in header.options(PQ_MARK, _KEYWORDS.get, FLAGS):
         with header.at(line):
             if keyword is None:
                 word = typed.replace("=", " ").partition(" ")[0]

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pilot.directives.header import PBS, Header, Option
+from pilot.directives import BATCH_MARKS
+from pilot.directives.header import Header, Option
 from pilot.directives.needs import (
     SET_BY_QUEUE,
     UNSUPPORTED,
@@ -43,9 +44,9 @@ class _Chunks:
     exclusive: bool = False
 
 
-def read_pbs(header: Header, winning: Mapping[str, Any]) -> Needs:
-    needs, chunks, join = Needs(), _Chunks(), ""
-    for option in header.options(PBS, _KNOWN.get, _FLAGS):
+def read_needs(header: Header, winning: Mapping[str, Any]) -> Needs:
+    needs, chunks, join = Needs("PBS_O_WORKDIR"), _Chunks(), ""
+    for option in header.options(BATCH_MARKS["pbs"], _KNOWN.get, _FLAGS):
         with header.at(option.line):
             try:
                 if option.name == "l":

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pilot.directives.header import SBATCH, Header, Option
+from pilot.directives import BATCH_MARKS
+from pilot.directives.header import Header, Option
 from pilot.directives.needs import (
     SET_BY_QUEUE,
     UNSUPPORTED,
@@ -51,11 +52,11 @@ def _name_of(spelling: str) -> str | None:
     return completions[0] if len(completions) == 1 and len(name) > 2 else None
 
 
-def read_slurm(header: Header, winning: Mapping[str, Any]) -> Needs:
+def read_needs(header: Header, winning: Mapping[str, Any]) -> Needs:
     """`winning` holds pq's own options, which change what the others come to."""
-    needs, amounts = Needs(), dict[str, int]()
+    needs, amounts = Needs("SLURM_SUBMIT_DIR"), dict[str, int]()
     found: dict[str, Option] = {}
-    for option in header.options(SBATCH, _name_of, _FLAGS):
+    for option in header.options(BATCH_MARKS["slurm"], _name_of, _FLAGS):
         if option.name is None:
             header.ignore(option.line, option.typed, UNSUPPORTED)
         else:

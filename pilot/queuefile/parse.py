@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from autoalloc.backends.registry import BATCH_SYSTEMS
 from autoalloc.queue import BACKENDS, BATCH_BACKENDS, Queue
 from pilot.model import limits
 from pilot.model.config import Config, ServerSettings
@@ -12,7 +13,7 @@ from pilot.model.units import counted, format_size
 from pilot.model.values import shown
 from pilot.queuefile import keys
 from pilot.queuefile.document import Fault, Node, Scalar, Table, is_null, read_document
-from pilot.queuefile.extra_args import check_extra_args, pbs_syntax_fault
+from pilot.queuefile.extra_args import check_extra_args
 
 _SECTIONS = ("queues", "defaults", "server")
 _BATCH_KEYS = ("partition", "constraint", "account", "qos", "extra_args", "submit_host")
@@ -167,7 +168,8 @@ def _conflict(queue: Queue, given: Collection[str]) -> tuple[str, str] | None:
     if queue.backend == "ssh" and queue.nodes[-1] > len(queue.hosts):
         hosts = counted(len(queue.hosts), "host")
         return "nodes", f"{queue.nodes[-1]} is more than its {hosts}. Lower it, or add hosts."
-    if queue.backend not in BATCH_BACKENDS:
+    system = BATCH_SYSTEMS.get(queue.backend)
+    if system is None:
         return None
     if queue.walltime is None:
         return "walltime", f"a {queue.backend} queue needs one. Add it, as in `walltime: 2h`."
@@ -177,10 +179,10 @@ def _conflict(queue: Queue, given: Collection[str]) -> tuple[str, str] | None:
             "without `cpus`, pq would buy whole nodes. "
             "Add `cpus`, or write `exclusive: true` if you mean to pay for those.",
         )
-    if queue.backend == "pbs" and (fault := pbs_syntax_fault(queue)):
+    if fault := system.queue_fault(queue, shown):
         return fault
     try:
-        check_extra_args(queue.backend, queue.extra_args)
+        check_extra_args(system, queue.extra_args)
     except Refused as error:
         return "extra_args", str(error)
     return None

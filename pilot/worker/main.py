@@ -25,7 +25,7 @@ from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.log import log
 from pilot.worker.io.peers import Peers
 from pilot.worker.machine import WorkerMachine
-from pilot.worker.node.batch_job import SLURM, BatchJob, ask_end, read_batch_job
+from pilot.worker.node.batch_job import BatchJob, ask_end, read_batch_job
 from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import NodeResources, detect_resources
 from pilot.worker.node.options import WorkerOptions
@@ -155,7 +155,7 @@ def _first_connection(locate: Callable[[], Access]) -> Connection:
 
 def _services(plan: _Plan, uid: str) -> Services:
     options, loop = plan.options, EventLoop()
-    steps = f"{plan.scratch}/steps" if plan.batch_job.system == SLURM else None
+    steps = f"{plan.scratch}/steps" if plan.batch_job.has_srun else None
     if steps:
         os.mkdir(steps)
     supervisor = Supervisor(loop, plan.marks, steps)

@@ -69,13 +69,13 @@ def test_many_kinds_of_request_do_not_pile_up_threads(pq):
     pq.worker("--cpus", 1)
     script = """
         import threading, pilot
-        from pilot.integrations._pools import Pools
-        pools = Pools(pilot.Client(), "many")
+        from pilot.integrations._executors import Executors
+        executors = Executors(pilot.Client(), "many")
         for priority in range(20):
-            assert pools.submit({"priority": priority}, int).result() == 0
+            assert executors.submit({"priority": priority}, int).result() == 0
         for thread in [t for t in threading.enumerate() if t.name == "pq-executor"][:-5]:
             thread.join()
-        pools.close()
+        executors.close()
     """
     run(pq, "python", write(pq, "many.py", script))
 

@@ -2,14 +2,17 @@
 
 import pytest
 
+from autoalloc.backends.registry import BATCH_SYSTEMS
 from pilot.hardware import cpus, gpus
 from pilot.hardware.cpus import Core
 from pilot.hardware.gpus import AMD, NVIDIA, Gpus
 from pilot.model.errors import Refused
-from pilot.worker.node.batch_job import BatchJob, parse_pbs_end, read_batch_job
+from pilot.worker.node.batch_job import BatchJob, read_batch_job
 from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import choose_cpus, choose_gpus
 from pilot.worker.node.options import WorkerOptions
+
+SLURM, PBS = BATCH_SYSTEMS["slurm"], BATCH_SYSTEMS["pbs"]
 
 HIP = "HIP_VISIBLE_DEVICES"
 WHOLE = "GPU 0: NVIDIA A100 (UUID: GPU-aa)\nGPU 1: NVIDIA A100 (UUID: GPU-bb)\n"
@@ -73,7 +76,7 @@ def test_a_count_of_gpus_stays_within_a_visible_list():
 
 def test_a_slurm_job_without_gpus_offers_none_of_the_node_s():
     present = Gpus(NVIDIA, ("0", "1"), False)
-    assert choose_gpus(WorkerOptions(), BatchJob("slurm", "7", 8), present) == ()
+    assert choose_gpus(WorkerOptions(), BatchJob(SLURM, "7", 8), present) == ()
     assert choose_gpus(WorkerOptions(), BatchJob(), present) == ("0", "1")
 
 
@@ -101,10 +104,10 @@ def test_a_cpu_is_a_physical_core_unless_asked_otherwise(system):
         (WorkerOptions(cpus=4), BatchJob(), 4, False),
         (WorkerOptions(cpus=64), BatchJob(), 64, False),
         (WorkerOptions(cpus=8, declared=True), BatchJob(), 8, False),
-        (WorkerOptions(), BatchJob("slurm", "7", 16), 8, True),
-        (WorkerOptions(), BatchJob("slurm", "7", 4), 2, False),
-        (WorkerOptions(), BatchJob("pbs", "7", 4), 4, False),
-        (WorkerOptions(allocation="a"), BatchJob("pbs", "7", 1), 8, True),
+        (WorkerOptions(), BatchJob(SLURM, "7", 16), 8, True),
+        (WorkerOptions(), BatchJob(SLURM, "7", 4), 2, False),
+        (WorkerOptions(), BatchJob(PBS, "7", 4), 4, False),
+        (WorkerOptions(allocation="a"), BatchJob(PBS, "7", 1), 8, True),
     ],
 )
 def test_it_pins_only_to_cores_that_are_all_its_own(system, options, batch_job, count, pins):
@@ -129,10 +132,16 @@ def test_core_sets_are_disjoint_and_within_a_socket_where_possible(system):
 
 def test_what_a_batch_job_grants():
     job = {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "4"}
-    assert read_batch_job(job | {"SLURM_MEM_PER_CPU": "512"}) == ("slurm", "7", 4, 2 << 30)
-    assert read_batch_job(job | {"SLURM_MEM_PER_NODE": "0"}) == ("slurm", "7", 4, None)
+    assert read_batch_job(job | {"SLURM_MEM_PER_CPU": "512"}) == (SLURM, "7", 4, 2 << 30)
+    assert read_batch_job(job | {"SLURM_MEM_PER_NODE": "0"}) == (SLURM, "7", 4, None)
     assert read_batch_job({"SLURM_JOB_ID": "7"}) == BatchJob()
-    assert read_batch_job({"PBS_JOBID": "7.head", "NCPUS": "2"}) == ("pbs", "7.head", 2, None)
+    assert read_batch_job({"PBS_JOBID": "7.head", "NCPUS": "2"}) == (PBS, "7.head", 2, None)
+
+
+def test_a_pbs_job_ends_its_walltime_after_its_start():
     listing = "Job Id: 7\n    stime = Fri Jan  9 10:00:00 2026\n    Resource_List.walltime = {}\n"
-    ends = [parse_pbs_end(listing.format(limit)) for limit in ("00:00:00", "30:01:02")]
-    assert ends[1] - ends[0] == 30 * 3600 + 62
+
+    def end(limit):
+        return PBS.end_time("7", {}, lambda *_: listing.format(limit))
+
+    assert end("30:01:02") - end("00:00:00") == 30 * 3600 + 62

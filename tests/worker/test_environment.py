@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from autoalloc.backends.registry import BATCH_SYSTEMS
+from autoalloc.backends.system import JobShape
 from pilot.worker.environment import mpi_variables
 from pilot.worker.environment.hostfiles import Part
 from pilot.worker.environment.setup_diff import apply_changes, find_changes
@@ -108,9 +110,11 @@ def test_batch_variables_describe_the_task_alone():
         **{"SLURM_NTASKS_PER_NODE": None, "SLURM_CPUS_PER_TASK": "4", "SLURM_JOB_GPUS": "0,1"},
         **{"SLURM_NODEID": "1", "SLURM_MEM_PER_NODE": "1024"},
     }
-    assert picked(mpi_variables.for_slurm(parts, 1, 1 << 30, "/work"), expected) == expected
+    shape = JobShape(parts, 1, 1 << 30, "/work", "/hosts")
+    assert picked(BATCH_SYSTEMS["slurm"].job_variables(shape), expected) == expected
     expected = {"PBS_NODEFILE": "/hosts", "PBS_NP": "5", "NCPUS": "4", "PBS_O_WORKDIR": "/work"}
-    assert picked(mpi_variables.for_pbs(parts, 2, "/hosts", "/work"), expected) == expected
+    shape = shape._replace(node_rank=2)
+    assert picked(BATCH_SYSTEMS["pbs"].job_variables(shape), expected) == expected
 
 
 def test_a_node_s_cpus_reach_srun_as_ranges():

@@ -13,21 +13,23 @@ import signal
 import subprocess
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from autoalloc.backends.base import (
     Accepted,
     BackendError,
     Home,
+    JobEnded,
     Listed,
     Order,
     Rejected,
     Submission,
 )
-from autoalloc.backends.environment import GPU_VARIABLES, outside_any_job
-from autoalloc.backends.local import enclosing
+from autoalloc.backends.environment import GPU_VARIABLES, for_launcher, outside_any_job
 from autoalloc.backends.local_host import LocalHost
-from autoalloc.backends.pbs import pbsdsh
+from autoalloc.backends.logs import read_node_logs
+from autoalloc.backends.registry import current_job
 from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, seconds
 
 _PROCESSES = "processes.json"
@@ -67,7 +69,7 @@ class LocalBackend:
             command, script = self.describe(order)
             await self._host.write(order, NODE_SCRIPT, script)
             if order.queue.hosts:
-                commands = [await enclosing.launcher(self._host, order, command)]
+                commands = [await self._launch_command(order, command)]
             else:
                 commands = [command] * order.nodes
             for each in commands:
@@ -77,7 +79,7 @@ class LocalBackend:
             await self._host.write(order, _PROCESSES, json.dumps(record))
         except (BackendError, OSError) as error:
             _kill_sessions(leaders)
-            return Rejected(str(error), permanent=isinstance(error, enclosing.JobEnded))
+            return Rejected(str(error), permanent=isinstance(error, JobEnded))
         return Accepted(_batch_id(order, record))
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
@@ -94,7 +96,7 @@ class LocalBackend:
             await self._host.write(order, _CANCELED, "canceled")
         if not record.alive():
             return
-        if not (order.queue.hosts and await enclosing.ask_to_end(self._host, order)):
+        if not (order.queue.hosts and await self._signal_through_system(order)):
             for pid in record.alive():
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGTERM)
@@ -104,8 +106,8 @@ class LocalBackend:
         _kill_sessions(record.alive())
 
     async def logs(self, order: Order) -> str:
-        if order.queue.hosts:  # under PBS, each node has a log of its own
-            return await pbsdsh.read_logs(self._host, self._host.place(order).folder)
+        if order.queue.hosts:
+            return await read_node_logs(self._host, order)
         return await self._host.read(order, LOG)
 
     async def discard(self, order: Order) -> None:
@@ -119,14 +121,28 @@ class LocalBackend:
         options = [] if queue.hosts else ["--declared"]
         if queue.walltime is not None:
             options += ["--walltime", seconds(queue.walltime)]
-        if queue.hosts:
-            order = enclosing.as_granted(order)
+        if queue.hosts:  # the job's nodes may differ, so each worker counts its own CPUs
+            order = replace(order, queue=replace(queue, cpus=None))
         return ["bash", f"{place.folder}/{NODE_SCRIPT}"], node_script(order, place, options)
+
+    async def _launch_command(self, order: Order, command: Sequence[str]) -> Sequence[str]:
+        """The command that runs `command` once on each node of the enclosing batch job."""
+        if not (enclosing := current_job(os.environ)):
+            raise JobEnded
+        system, job = enclosing
+        return await system.launch_command(self._host, order, job, command)
+
+    async def _signal_through_system(self, order: Order) -> bool:
+        """Has the enclosing job's batch system send the workers SIGTERM. False if it did not."""
+        if not (enclosing := current_job(os.environ)):
+            return False
+        system, job = enclosing
+        return await system.signal_workers(self._host, order, job)
 
     def _spawn(self, order: Order, command: Sequence[str]) -> int:
         folder = self._host.folder(order)
         if order.queue.hosts:
-            environment = enclosing.launch_environment()
+            environment = for_launcher(os.environ)
         else:
             devices = {name: os.environ[name] for name in GPU_VARIABLES if name in os.environ}
             environment = outside_any_job(os.environ) | devices
@@ -169,7 +185,8 @@ class LocalBackend:
 
 
 def _batch_id(order: Order, record: _ProcessRecord) -> str:
-    return (enclosing.job_id() if order.queue.hosts else None) or str(record.leaders[0][0])
+    enclosing = current_job(os.environ) if order.queue.hosts else None
+    return enclosing[1] if enclosing else str(record.leaders[0][0])
 
 
 def _boot_id() -> str:

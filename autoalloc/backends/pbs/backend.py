@@ -13,6 +13,7 @@ from autoalloc.backends.base import (
     Unknown,
 )
 from autoalloc.backends.host import Completed, Host, Place, Unanswered
+from autoalloc.backends.logs import read_node_logs
 from autoalloc.backends.pbs import pbsdsh
 from autoalloc.backends.pbs.qstat import UTC, read_listing
 from autoalloc.backends.pbs.qsub import delivers, qsub_command, read_submission
@@ -67,7 +68,7 @@ class PbsBackend:
                 raise BackendError(done.message)
 
     async def logs(self, order: Order) -> str:
-        return await pbsdsh.read_logs(self._host, self._host.place(order).folder)
+        return await read_node_logs(self._host, order)
 
     async def discard(self, order: Order) -> None:
         self._batch_ids.pop(order.token, None)

@@ -8,11 +8,11 @@ import math
 import shlex
 
 from autoalloc.backends.base import BackendError, Order
-from autoalloc.backends.host import LOG_TAIL_BYTES, Host
+from autoalloc.backends.host import Host
 from autoalloc.backends.script import LOG, NODE_SCRIPT
 
 _ENVIRONMENT = "environment"
-_MOST_LOGS = 16
+_LAUNCH_SCRIPT = "launch.sh"
 
 # Through a private file: `qsub -V` shows every value in qstat, and mangles shell functions.
 # The umask goes along, or PBS's own would hide what tasks write from the user's group.
@@ -104,14 +104,6 @@ if [[ ! $job =~ \.place\ =\ [[:graph:]]*excl && $job =~ \ exec_host\ =\ ([[:grap
 fi
 """
 
-_TAILS = f"""\
-cd "$1" 2>/dev/null || exit 0
-logs=()
-for log in {LOG}.* {LOG}; do [[ -s $log ]] && logs+=("$log"); done
-((${{#logs[@]}} <= {_MOST_LOGS})) || logs=("${{logs[@]: -{_MOST_LOGS}}}")
-for log in "${{logs[@]}}"; do tail -c $(({LOG_TAIL_BYTES} / ${{#logs[@]}})) "$log"; done
-"""
-
 
 def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
     """For the job's first node. The workers end with the order's walltime or the job's."""
@@ -134,6 +126,9 @@ async def save_environment(host: Host, folder: str) -> None:
         raise BackendError(done.message)
 
 
-async def read_logs(host: Host, folder: str) -> str:
-    """What the nodes printed, and then what the job itself did."""
-    return (await host.run(["bash", "-c", _TAILS, "pq", folder])).stdout
+async def prepare_launch(host: Host, order: Order) -> list[str]:
+    """Writes the launch script for the job that the server runs in, and returns its command."""
+    folder = host.place(order).folder
+    await save_environment(host, folder)
+    await host.write(order, _LAUNCH_SCRIPT, launch_script(order, folder))
+    return ["bash", f"{folder}/{_LAUNCH_SCRIPT}"]

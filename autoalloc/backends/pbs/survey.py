@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from autoalloc.backends.base import BackendError
-from autoalloc.backends.partition import NodeSize, Partition, ask, clock_seconds, number
+from autoalloc.backends.partition import Ask, NodeSize, Partition, clock_seconds, number
 
 Records = Mapping[str, Mapping[str, Any]]
 
 
-def pbs_partitions() -> list[Partition]:
+def partitions(ask: Ask) -> list[Partition]:
     queues = ask("qstat", "-Qf", "-F", "json")
-    return read_partitions(queues, _if_allowed("qstat", "-Bf"), _if_allowed("pbsnodes", "-a"))
+    server, nodes = _if_allowed(ask, "qstat", "-Bf"), _if_allowed(ask, "pbsnodes", "-a")
+    return read_partitions(queues, server, nodes)
 
 
-def _if_allowed(*argv: str) -> str:
+def _if_allowed(ask: Ask, *argv: str) -> str:
     try:
         return ask(*argv, "-F", "json")
     except BackendError:

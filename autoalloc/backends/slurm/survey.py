@@ -4,25 +4,25 @@ import re
 from collections.abc import Mapping, Sequence
 
 from autoalloc.backends.base import BackendError
-from autoalloc.backends.partition import NodeSize, Partition, ask, clock_seconds, number
+from autoalloc.backends.partition import Ask, NodeSize, Partition, clock_seconds, number
 
 Record = Mapping[str, str]
 
 _LEAST_REAL_MEMORY = 256  # megabytes; a site that does not schedule memory leaves it at 1
 
 
-def slurm_partitions() -> list[Partition]:
-    partitions = ask("scontrol", "--oneliner", "show", "partition")
+def partitions(ask: Ask) -> list[Partition]:
+    listing = ask("scontrol", "--oneliner", "show", "partition")
     try:
         nodes = ask("scontrol", "--oneliner", "show", "node")
     except BackendError:  # PrivateData=nodes
         nodes = ""
-    return read_partitions(partitions, nodes)
+    return read_partitions(listing, nodes)
 
 
-def read_partitions(partitions: str, nodes: str) -> list[Partition]:
-    node_records = _records(nodes, "NodeName")
-    return [_partition(record, node_records) for record in _records(partitions, "PartitionName")]
+def read_partitions(partition_text: str, node_text: str) -> list[Partition]:
+    nodes = _records(node_text, "NodeName")
+    return [_partition(record, nodes) for record in _records(partition_text, "PartitionName")]
 
 
 def _records(text: str, first: str) -> list[Record]:

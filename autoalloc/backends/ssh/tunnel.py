@@ -123,8 +123,9 @@ class Tunnel:
             if ssh.is_closed():
                 raise OSError("the connection broke") from None
             raise Denied(
-                f"{self._connection.name} does not allow port forwarding (sshd's AllowTcpForwarding), "
-                "through which workers reach the server. Run the server there instead."
+                f"{self._connection.name} does not allow port forwarding "
+                "(sshd's AllowTcpForwarding), through which workers reach the server. "
+                "Run the server there instead."
             ) from None
         parts.callback(forward.close)
         arguments = [sys.executable, forward.get_port(), await self._last_port(), self._listen_on]

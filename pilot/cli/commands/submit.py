@@ -71,12 +71,11 @@ def _script_with_directives(program: str, cwd: str) -> bytes | None:
     path = find_script(program, cwd)
     if path is None:
         return None
+    from pilot.directives import may_have_directives
+
     try:
         with open(os.path.join(cwd, path), "rb") as file:
             data = file.read(_SCRIPT_BYTES)
     except OSError:
         return None  # a program may be executable without being readable
-    lower = data.lower()
-    has_marks = b"#pq" in lower or b"#sbatch" in lower or b"#pbs" in lower
-    is_text = b"#" in data[:4] or b"\0" not in data[:512]
-    return data if has_marks and is_text else None
+    return data if may_have_directives(data) else None

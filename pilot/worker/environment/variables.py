@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from autoalloc.backends.environment import GPU_VARIABLES
+from autoalloc.backends.registry import BATCH_SYSTEMS
+from autoalloc.backends.system import BatchSystem, JobShape
 from pilot.model.job import Template
 from pilot.protocol.messages import Run
 from pilot.worker.environment import mpi_variables
 from pilot.worker.environment.hostfiles import HostFiles, Part, parts_of, write_host_files
 from pilot.worker.environment.setup_diff import Changes, apply_changes, parse_environment
-from pilot.worker.node.batch_job import PBS, SLURM
 from pilot.worker.process.spawn import Environment
 
 _REMEMBERED = 256
@@ -22,9 +23,9 @@ _WHITE_SPACE = re.compile(r"\s")
 # A launcher's agent carries the first node's environment to the others, but for these.
 _OF_ONE_NODE = frozenset(map(str.encode, (
     *GPU_VARIABLES, "PQ_WORKER_ID", "PQ_NODE_RANK", "PQ_CPUS", "PQ_HOSTFILE", "PQ_NODEFILE",
-    "PQ_SLOTFILE", "PQ_AGENT", "PQ_AGENT_PYTHON", "PET_NODE_RANK", "SLURMD_NODENAME",
-    "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "PBS_NODEFILE",
-    "PBS_NODENUM", "OMPI_MCA_plm_rsh_agent", "OMPI_MCA_orte_default_hostfile",
+    "PQ_SLOTFILE", "PQ_AGENT", "PQ_AGENT_PYTHON", "PET_NODE_RANK",
+    *(name for system in BATCH_SYSTEMS.values() for name in system.variables.per_node),
+    "OMPI_MCA_plm_rsh_agent", "OMPI_MCA_orte_default_hostfile",
     "PRTE_MCA_plm_ssh_agent", "PRTE_MCA_prte_default_hostfile", "HYDRA_LAUNCHER_EXEC",
     "HYDRA_HOST_FILE", "I_MPI_HYDRA_BOOTSTRAP_EXEC", "I_MPI_HYDRA_HOST_FILE", "PQ_AGENT_LIBRARIES",
 )))  # fmt: skip
@@ -37,7 +38,7 @@ class NodeEnvironment(NamedTuple):
     scratch: str
     agent: str
     gpu_variable: str
-    system: str | None  # the batch system that it runs under
+    system: BatchSystem | None  # of the batch job that the worker runs in
     own: Mapping[str, str]  # the worker's environment
     changes: Changes
     fixed: Mapping[str, str]
@@ -96,25 +97,22 @@ class Environments:
         found |= given
         found.setdefault("OMP_NUM_THREADS", str(own.cpus_per_rank))
         advice = mpi_variables.for_mpi(parts, files.hostfile, here.agent, template.tmpdir)
-        job_names = []
-        if SLURM in (here.system, template.dialect):
-            advice |= mpi_variables.for_slurm(
-                parts, run.node_rank, template.request.mem, template.cwd
+        # A task sees the variables of its allocation's batch system, and those of its script's.
+        names = (here.system and here.system.name, template.dialect)
+        systems = [system for system in BATCH_SYSTEMS.values() if system.name in names]
+        for system in systems:
+            nodes = parts if run.nodes else self._as_named_by(system, parts)
+            advice |= system.job_variables(
+                JobShape(nodes, run.node_rank, template.request.mem, template.cwd, files.hostfile)
             )
-            job_names.append("SLURM_JOB_NAME")
-        if PBS in (here.system, template.dialect):
-            advice |= mpi_variables.for_pbs(parts, run.node_rank, files.hostfile, template.cwd)
-            job_names.append("PBS_JOBNAME")
-        if here.system == SLURM and not run.nodes:
-            advice |= mpi_variables.for_slurm_nodes([here.own.get("SLURMD_NODENAME", here.host)])
         needs_port = template.nodes_given or bool(run.gpus) or own.ranks > 1
         if needs_port:
             advice |= mpi_variables.for_torchrun(parts, run.node_rank)
         found |= advice | given
-        if here.system == SLURM:
-            found |= mpi_variables.for_srun(here.own, found.get("PATH", os.defpath))
-        elif here.system == PBS:
-            found |= mpi_variables.of_pbs_job(here.own)
+        if here.system:
+            found |= {n: here.own[n] for n in here.system.variables.inherited if n in here.own}
+            if here.system.has_srun:
+                found |= mpi_variables.for_srun(here.own, found.get("PATH", os.defpath))
         found |= here.fixed
         found |= {
             "PWD": template.cwd,
@@ -129,8 +127,16 @@ class Environments:
         }
         if template.nodes_given or own.ranks > 1:
             found |= {f"PQ_{kind.upper()}": path for kind, path in files._asdict().items()}
-        names = [name.encode() for name in job_names if name not in given]
-        return Setting(encoded(found), files, needs_port, names)
+        job_names = [system.variables.job_name for system in systems]
+        unset = [name.encode() for name in job_names if name not in given]
+        return Setting(encoded(found), files, needs_port, unset)
+
+    def _as_named_by(self, system: BatchSystem, parts: list[Part]) -> list[Part]:
+        """A single-node run's part, with the name that `system` has for this node."""
+        variable = system.variables.node_name if system is self.node.system else None
+        if variable is None or variable not in self.node.own:
+            return parts
+        return [parts[0]._replace(host=self.node.own[variable])]
 
 
 def _move_to_this_account(found: dict[str, str], own: Mapping[str, str]) -> None:
@@ -152,8 +158,8 @@ def variables_for(run: Run, template: Template, setting: Setting) -> Environment
         found[b"PQ_ENTRY"] = _encode(run.entry)
     for name in setting.job_names:
         found[name] = _encode(run.name)
-    if template.dialect:
-        found |= encoded(mpi_variables.for_array(template.dialect, run))
+    if template.dialect and run.array and (system := BATCH_SYSTEMS.get(template.dialect)):
+        found |= encoded(system.array_variables(run.job, run.task, run.array))
     return found
 
 

@@ -8,7 +8,7 @@ from pilot.hardware import cpus, gpus, memory
 from pilot.hardware.cpus import Core
 from pilot.model.errors import Refused
 from pilot.model.units import counted
-from pilot.worker.node.batch_job import PBS, SLURM, BatchJob
+from pilot.worker.node.batch_job import BatchJob
 from pilot.worker.node.options import WorkerOptions
 
 
@@ -48,17 +48,16 @@ def choose_cpus(
 
     With fewer, others may be using the rest, and nothing says which are whose.
     """
-    granted = batch_job.cpus
-    if options.declared or (batch_job.system == PBS and options.allocation):
-        granted = None  # an exclusive PBS node says NCPUS=1
+    system, granted = batch_job.system, batch_job.cpus
+    if options.declared or (options.allocation and system and not system.counts_exclusive_cpus):
+        granted = None
     if options.cpus is not None:
         count = min(options.cpus, granted) if granted and options.allocation else options.cpus
         return count, count == len(cores) and not options.declared
     threads = sum(len(core.threads) for core in cores)
     if granted is None or granted == threads:
         return len(cores), True
-    counts_threads = batch_job.system == SLURM and environment.get("SLURM_THREADS_PER_CORE") != "1"
-    if granted < threads and counts_threads:
+    if granted < threads and system and system.counts_threads(environment):
         return max(granted * len(cores) // threads, 1), False
     return granted, granted == len(cores)
 
@@ -67,7 +66,8 @@ def choose_gpus(options: WorkerOptions, batch_job: BatchJob, found: gpus.Gpus) -
     if options.gpu_ids is not None:
         return options.gpu_ids
     if options.gpus is None:
-        return () if batch_job.system == SLURM and not found.restricted else found.ids
+        names_gpus = batch_job.system and batch_job.system.names_gpus
+        return () if names_gpus and not found.restricted else found.ids
     if options.gpus <= len(found.ids):
         return found.ids[: options.gpus]
     if found.restricted and not options.declared:

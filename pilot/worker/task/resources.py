@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from autoalloc.backends.slurm.system import node_list_variables
 from pilot.hardware.cpus import Core
 from pilot.model.job import Template
 from pilot.model.units import format_size
@@ -94,7 +95,7 @@ class RunResources:
         self.variables[b"SLURM_PQ_SHARES"] = os.fsencode(";".join(lines))
         if len(lines) > 1:
             names = [line.partition("|")[0] for line in lines]
-            self.variables |= encoded(mpi_variables.for_slurm_nodes(names))
+            self.variables |= encoded(node_list_variables(names))
 
     def spawn(
         self,

@@ -1,0 +1,152 @@
+"""PBS as a `BatchSystem`."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from autoalloc.backends.system import (
+    BatchSystem,
+    EnclosingJob,
+    Grant,
+    Installation,
+    JobShape,
+    Query,
+    Reserved,
+    Variables,
+    positive_number,
+)
+
+if TYPE_CHECKING:
+    from autoalloc.backends.base import Backend, Order
+    from autoalloc.backends.host import Host
+    from autoalloc.backends.partition import Ask, Partition
+    from autoalloc.queue import Queue
+
+_SITE_SETTINGS = ("PBS_CONF_FILE", "PBS_DEFAULT", "PBS_EXEC", "PBS_HOME", "PBS_SERVER")
+
+_VARIABLES = Variables(
+    job_id="PBS_JOBID",
+    job_name="PBS_JOBNAME",
+    job_prefixes=("PBS_",),
+    job_others=("ENVIRONMENT", "NCPUS"),
+    command_prefixes=(),
+    kept_for_commands=_SITE_SETTINGS,
+    kept_for_tasks=_SITE_SETTINGS,
+    launcher_prefixes=("PBS_",),  # pbsdsh finds its job through them
+    inherited=(
+        *("PBS_JOBID", "PBS_QUEUE", "PBS_ENVIRONMENT", "PBS_JOBDIR", "PBS_ACCOUNT"),
+        *("PBS_CONF_FILE", "PBS_O_HOME", "PBS_O_HOST", "PBS_O_LOGNAME", "PBS_O_QUEUE"),
+    ),
+    per_node=("PBS_NODEFILE", "PBS_NODENUM"),
+)
+
+# Options of qsub, and resources after its -l.
+_RESERVED_OPTIONS: dict[str, Reserved] = {
+    **dict.fromkeys(["select", "nodes", "nodect"], "nodes"),
+    "walltime": "walltime",
+    "-N": "name",
+    **dict.fromkeys(["-I", "-J", "-z"], "one job"),
+}
+
+
+class Pbs(BatchSystem):
+    name = "pbs"
+    variables = _VARIABLES
+    installation = Installation(
+        submit_command="qsub",
+        survey_command="qstat",
+        files=("/etc/pbs.conf",),
+        variable_prefix="PBS_",
+    )
+    has_srun = False
+    names_gpus = False  # only where the site has the cgroups hook
+    counts_exclusive_cpus = False  # NCPUS is 1 on an exclusive node of any size
+
+    def backend(self, host: Host) -> Backend:
+        from autoalloc.backends.pbs.backend import PbsBackend
+
+        return PbsBackend(host)
+
+    def partitions(self, ask: Ask) -> list[Partition]:
+        from autoalloc.backends.pbs import survey
+
+        return survey.partitions(ask)
+
+    def reserved_by(self, word: str, previous: str) -> Reserved | None:
+        options = [word[:2]] if word.startswith("-") else []
+        if previous == "-l" or word.startswith("-l"):
+            resources = word.removeprefix("-l").split(",")
+            options += [resource.partition("=")[0].strip().lower() for resource in resources]
+        return next(filter(None, map(_RESERVED_OPTIONS.get, options)), None)
+
+    def queue_fault(self, queue: Queue, quoted: Callable[[str], str]) -> tuple[str, str] | None:
+        # These values become part of a -l option, where punctuation starts a chunk or a resource.
+        pair = r"[\w-]+=[^:+,]+"
+        if queue.constraint and not re.fullmatch(rf"{pair}(:{pair})*", queue.constraint):
+            fault = "is not a list of chunk resources. Write it like model=rom:scratch=100gb."
+            return "constraint", f"{quoted(queue.constraint)} {fault}"
+        for key, value in (("qos", queue.qos), ("gpu_type", queue.gpu_type)):
+            if value and (mark := re.search("[:+,=]", value)):
+                return key, f"qsub would split {quoted(value)} at '{mark[0]}'. Give one plain name."
+        return None
+
+    def enclosing_job(self, environment: Mapping[str, str]) -> EnclosingJob | None:
+        if not environment.get("PBS_JOBID"):
+            return None
+        try:
+            with open(environment.get("PBS_NODEFILE", ""), errors="replace") as file:
+                hosts = tuple(dict.fromkeys(file.read().split()))
+        except OSError:
+            return None
+        return EnclosingJob(hosts) if hosts else None
+
+    async def launch_command(
+        self, host: Host, order: Order, job: str, command: Sequence[str]
+    ) -> Sequence[str]:
+        from autoalloc.backends.pbs import pbsdsh
+
+        return await pbsdsh.prepare_launch(host, order)
+
+    async def signal_workers(self, host: Host, order: Order, job: str) -> bool:
+        return False  # the launch script passes the signal on
+
+    def grant(self, environment: Mapping[str, str]) -> Grant | None:
+        cpus = positive_number(environment, "NCPUS") or positive_number(environment, "PBS_NUM_PPN")
+        return Grant(cpus)
+
+    def counts_threads(self, environment: Mapping[str, str]) -> bool:
+        return False
+
+    def end_time(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
+        listing = query(["qstat", "-f", job], environment)
+        started = re.search(r"^\s+(?:stime|start_time) = (.+)$", listing, re.MULTILINE)
+        limit = re.search(r"^\s+Resource_List.walltime = (\d+):(\d+):(\d+)$", listing, re.MULTILINE)
+        if not started or not limit:
+            return None
+        try:
+            start = time.mktime(time.strptime(started[1].strip()))
+        except ValueError:
+            return None
+        hours, minutes, seconds = map(int, limit.groups())
+        return start + hours * 3600 + minutes * 60 + seconds
+
+    def job_variables(self, shape: JobShape) -> dict[str, str]:
+        own = shape.nodes[shape.node_rank]
+        return {
+            "PBS_NODEFILE": shape.hostfile,
+            "PBS_NODENUM": str(shape.node_rank),
+            "PBS_O_WORKDIR": shape.folder,
+            "NCPUS": str(own.cpus),
+            "PBS_NUM_NODES": str(len(shape.nodes)),
+            "PBS_NUM_PPN": str(own.ranks),
+            "PBS_NP": str(sum(node.ranks for node in shape.nodes)),
+        }
+
+    def array_variables(self, job: int, task: int, array: tuple[int, int, int]) -> dict[str, str]:
+        return {"PBS_ARRAY_INDEX": str(task), "PBS_ARRAYID": str(task), "PBS_ARRAY_ID": f"{job}[]"}
+
+    def default_threads(self, environment: Mapping[str, str]) -> str | None:
+        return environment.get("NCPUS")  # all of the job's CPUs on that node

@@ -1,0 +1,183 @@
+"""Slurm as a `BatchSystem`."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from autoalloc.backends.system import (
+    BatchSystem,
+    EnclosingJob,
+    Grant,
+    Installation,
+    JobShape,
+    Query,
+    Reserved,
+    Variables,
+    positive_number,
+)
+
+if TYPE_CHECKING:
+    from autoalloc.backends.base import Backend, Order
+    from autoalloc.backends.host import Host
+    from autoalloc.backends.partition import Ask, Partition
+    from autoalloc.queue import Queue
+
+_SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_MPI_TYPE")
+
+_VARIABLES = Variables(
+    job_id="SLURM_JOB_ID",
+    job_name="SLURM_JOB_NAME",
+    job_prefixes=("SLURM_", "SLURMD_"),
+    job_others=("ENVIRONMENT",),
+    command_prefixes=("SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_", "SINFO_"),
+    # These say which cluster to talk to, and who pays.
+    kept_for_commands=(
+        *(*_SITE_SETTINGS, "SLURM_CLUSTERS", "SLURM_JWT"),
+        *("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_WCKEY"),
+    ),
+    kept_for_tasks=(*_SITE_SETTINGS, "SLURM_TIME_FORMAT"),
+    # The server's own variables may describe a step, and would then shape the workers' step.
+    launcher_prefixes=(),
+    inherited=(
+        *("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_CLUSTER_NAME", "SLURM_CONF", "SLURM_CONF_SERVER"),
+        *("SLURM_JOB_PARTITION", "SLURM_JOB_ACCOUNT", "SLURM_JOB_QOS", "SLURM_JOB_USER"),
+        *("SLURM_JOB_UID", "SLURM_JOB_GID", "SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"),
+        *("SLURM_WORKING_CLUSTER", "SLURM_SUBMIT_HOST", "SLURMD_NODENAME"),
+    ),
+    per_node=(
+        *("SLURMD_NODENAME", "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE"),
+        "SLURM_JOB_GPUS",
+    ),
+    node_name="SLURMD_NODENAME",
+)
+
+_RESERVED_OPTIONS: dict[str, Reserved] = {
+    **dict.fromkeys(["-N", "--nodes"], "nodes"),
+    **dict.fromkeys(["-t", "--time"], "walltime"),
+    **dict.fromkeys(["-J", "--job-name"], "name"),
+    **dict.fromkeys(["-a", "--array", "-W", "--wait", "--wrap", "--test-only"], "one job"),
+}
+
+
+class Slurm(BatchSystem):
+    name = "slurm"
+    variables = _VARIABLES
+    installation = Installation(
+        submit_command="sbatch",
+        survey_command="scontrol",
+        files=("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf"),
+        variable_prefix="SLURM_",
+    )
+    has_srun = True
+    names_gpus = True
+    counts_exclusive_cpus = True
+
+    def backend(self, host: Host) -> Backend:
+        from autoalloc.backends.slurm.backend import SlurmBackend
+
+        return SlurmBackend(host)
+
+    def partitions(self, ask: Ask) -> list[Partition]:
+        from autoalloc.backends.slurm import survey
+
+        return survey.partitions(ask)
+
+    def reserved_by(self, word: str, previous: str) -> Reserved | None:
+        # sbatch accepts any start of a long option, and short ones run together, as in -HN2.
+        options = []
+        if long := re.match(r"--[\w-]+", word):
+            options = [name for name in _RESERVED_OPTIONS if name.startswith(long[0])]
+        elif short := re.match(r"-([HOQsvW]*\w)", word):
+            options = [f"-{letter}" for letter in short[1]]
+        return next(filter(None, map(_RESERVED_OPTIONS.get, options)), None)
+
+    def queue_fault(self, queue: Queue, quoted: Callable[[str], str]) -> tuple[str, str] | None:
+        return None  # each value reaches sbatch as an argument of its own
+
+    def enclosing_job(self, environment: Mapping[str, str]) -> EnclosingJob | None:
+        from autoalloc.backends.slurm import enclosing
+
+        return enclosing.read_job(environment)
+
+    async def launch_command(
+        self, host: Host, order: Order, job: str, command: Sequence[str]
+    ) -> Sequence[str]:
+        from autoalloc.backends.slurm import enclosing
+
+        return await enclosing.srun_command(host, order, job, command)
+
+    async def signal_workers(self, host: Host, order: Order, job: str) -> bool:
+        from autoalloc.backends.slurm import enclosing
+
+        return await enclosing.signal_step(host, order, job)
+
+    def grant(self, environment: Mapping[str, str]) -> Grant | None:
+        def number(name: str) -> int:
+            return positive_number(environment, name) or 0
+
+        cpus = number("SLURM_CPUS_ON_NODE")
+        if not cpus:
+            return None  # as in the shell that salloc starts on the login node
+        megabytes = (
+            number("SLURM_MEM_PER_NODE")
+            or number("SLURM_MEM_PER_CPU") * cpus
+            or number("SLURM_MEM_PER_GPU") * number("SLURM_GPUS_ON_NODE")
+        )
+        return Grant(cpus, megabytes << 20 or None)
+
+    def counts_threads(self, environment: Mapping[str, str]) -> bool:
+        return environment.get("SLURM_THREADS_PER_CORE") != "1"
+
+    def end_time(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
+        plain = {n: value for n, value in environment.items() if not n.startswith("SQUEUE_")}
+        end = environment.get("SLURM_JOB_END_TIME") or query(
+            ["squeue", "-h", "-j", job, "-o", "%e"], plain | {"SLURM_TIME_FORMAT": "%s"}
+        )
+        return float(end) if end.isdecimal() else None
+
+    def job_variables(self, shape: JobShape) -> dict[str, str]:
+        nodes, own = shape.nodes, shape.nodes[shape.node_rank]
+        tasks = str(sum(node.ranks for node in nodes))
+        found = {
+            "SLURM_NNODES": str(len(nodes)),
+            "SLURM_JOB_NUM_NODES": str(len(nodes)),
+            "SLURM_NTASKS": tasks,
+            "SLURM_NPROCS": tasks,
+            "SLURM_TASKS_PER_NODE": _repeated(node.ranks for node in nodes),
+            "SLURM_JOB_CPUS_PER_NODE": _repeated(node.cpus for node in nodes),
+            "SLURM_CPUS_PER_TASK": str(min(node.cpus_per_rank for node in nodes)),
+            "SLURM_CPUS_ON_NODE": str(own.cpus),
+            "SLURM_NODEID": str(shape.node_rank),
+            "SLURM_PROCID": str(shape.node_rank),
+            "SLURM_LOCALID": "0",
+            "SLURM_SUBMIT_DIR": shape.folder,
+        } | node_list_variables([node.host for node in nodes])
+        if len({node.ranks for node in nodes}) == 1:
+            found["SLURM_NTASKS_PER_NODE"] = str(own.ranks)
+        if own.gpus:
+            found["SLURM_GPUS_ON_NODE"] = str(len(own.gpus))
+            found["SLURM_JOB_GPUS"] = ",".join(own.gpus)
+        if shape.mem:
+            found["SLURM_MEM_PER_NODE"] = str(-(-shape.mem >> 20))  # megabytes, rounded up
+        return found
+
+    def array_variables(self, job: int, task: int, array: tuple[int, int, int]) -> dict[str, str]:
+        names = ("JOB_ID", "TASK_ID", "TASK_MIN", "TASK_MAX", "TASK_COUNT")
+        pairs = zip(names, (job, task, *array), strict=True)
+        return {f"SLURM_ARRAY_{name}": str(value) for name, value in pairs}
+
+    def default_threads(self, environment: Mapping[str, str]) -> str | None:
+        return None
+
+
+def node_list_variables(names: Sequence[str]) -> dict[str, str]:
+    return dict.fromkeys(("SLURM_NODELIST", "SLURM_JOB_NODELIST"), ",".join(names))
+
+
+def _repeated(counts: Iterable[int]) -> str:
+    """Counts per node in Slurm's short form, such as `8(x2),4`."""
+    runs = ((count, len(list(same))) for count, same in itertools.groupby(counts))
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)

@@ -1,0 +1,175 @@
+"""`BatchSystem`: all that pq knows of one batch system, and the plain values that it answers with.
+
+Workers, and clients inside a batch job, import every system's `system.py`. Those files therefore
+import nothing slow: what only the server or `pq init` needs, they import in the method that needs
+it. The methods for workers must not do that, as an upgrade may replace a running worker's files.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:  # their dataclasses are slow to load
+    from autoalloc.backends.base import Backend, Order
+    from autoalloc.backends.host import Host
+    from autoalloc.backends.partition import Ask, Partition
+    from autoalloc.queue import Queue
+
+# What pq must set itself in a batch command. "one job": that it queues one job, with pq's script.
+Reserved = Literal["nodes", "walltime", "name", "one job"]
+
+# Runs a command in the given environment. Returns its output, which is empty if it gave none.
+Query = Callable[[Sequence[str], Mapping[str, str]], str]
+
+
+class Variables(NamedTuple):
+    """The names of a batch system's environment variables, by what pq does with them."""
+
+    # Set inside a job. It must end in JOB_ID or JOBID, which is how clients notice a job cheaply.
+    job_id: str
+    job_name: str
+    # These describe a job. They go neither into new allocations nor into tasks submitted from it.
+    job_prefixes: tuple[str, ...]
+    job_others: tuple[str, ...]
+    # These silently change what the batch commands do, so pq runs its own without them.
+    command_prefixes: tuple[str, ...]
+    # The user's or the site's settings, which stay despite their prefix.
+    kept_for_commands: tuple[str, ...]
+    kept_for_tasks: tuple[str, ...]
+    # What the system's launcher needs in order to start workers in the enclosing job.
+    launcher_prefixes: tuple[str, ...]
+    # A task gets these from its allocation, unchanged.
+    inherited: tuple[str, ...]
+    # These differ between the nodes of a job.
+    per_node: tuple[str, ...]
+    # The system's name for this node, if that may differ from the host name.
+    node_name: str | None = None
+
+
+class Installation(NamedTuple):
+    """Signs that the system is installed on this machine."""
+
+    submit_command: str
+    survey_command: str  # the one that `BatchSystem.partitions` needs
+    files: tuple[str, ...]
+    variable_prefix: str
+
+
+class EnclosingJob(NamedTuple):
+    """What each node has in the batch job that the user started the server in."""
+
+    hosts: tuple[str, ...]  # empty if only this machine can be reached
+    cpus: int | None = None  # None if only the workers can tell
+    gpus: int | None = None  # None for as many as this machine has
+    mem: int | None = None
+
+
+class Grant(NamedTuple):
+    """What a batch job has on this node. None stands for unknown."""
+
+    cpus: int | None  # as the system counts them, so perhaps hardware threads
+    mem: int | None = None
+
+
+class NodeShare(Protocol):
+    """What a job has on one of its nodes."""
+
+    @property
+    def host(self) -> str: ...
+    @property
+    def cpus(self) -> int: ...
+    @property
+    def gpus(self) -> Sequence[str]: ...
+    @property
+    def ranks(self) -> int: ...
+    @property
+    def cpus_per_rank(self) -> int: ...
+
+
+class JobShape(NamedTuple):
+    """A job of some size, as seen from one of its nodes."""
+
+    nodes: Sequence[NodeShare]
+    node_rank: int  # this node's index in `nodes`
+    mem: int  # bytes per node, or 0 if none were asked for
+    folder: str  # where it was submitted
+    hostfile: str  # a file with a line per rank
+
+
+class BatchSystem(ABC):
+    name: str  # the `backend` of its queues
+    variables: Variables
+    installation: Installation
+    has_srun: bool  # tasks can start ranks with srun, through the worker's wrapper
+    names_gpus: bool  # a job that has GPUs always finds them in CUDA_VISIBLE_DEVICES or its like
+    counts_exclusive_cpus: bool  # `Grant.cpus` is right on an exclusive node too
+
+    # Buying allocations.
+
+    @abstractmethod
+    def backend(self, host: Host) -> Backend:
+        """Submits, lists and cancels allocations, with commands that run on `host`."""
+
+    # The queue file.
+
+    @abstractmethod
+    def partitions(self, ask: Ask) -> list[Partition]:
+        """What the cluster reports of itself, for a first queue file. May raise `BackendError`."""
+
+    @abstractmethod
+    def reserved_by(self, word: str, previous: str) -> Reserved | None:
+        """What this word of `extra_args`, after `previous`, would take out of pq's hands."""
+
+    @abstractmethod
+    def queue_fault(self, queue: Queue, quoted: Callable[[str], str]) -> tuple[str, str] | None:
+        """A key whose value the system would misread, and a message that uses `quoted` on it."""
+
+    # A server that runs inside the user's own batch job, and uses that job's nodes.
+
+    @abstractmethod
+    def enclosing_job(self, environment: Mapping[str, str]) -> EnclosingJob | None:
+        """The live job that `environment` belongs to, if there is one."""
+
+    @abstractmethod
+    async def launch_command(
+        self, host: Host, order: Order, job: str, command: Sequence[str]
+    ) -> Sequence[str]:
+        """The command that runs the node script's `command` once on each node of `job`."""
+
+    @abstractmethod
+    async def signal_workers(self, host: Host, order: Order, job: str) -> bool:
+        """Sends SIGTERM to the workers so launched. False if the launcher is to get it instead."""
+
+    # A worker inside a batch job.
+
+    @abstractmethod
+    def grant(self, environment: Mapping[str, str]) -> Grant | None:
+        """What the job of `environment` has here. None if this machine is not one of its nodes."""
+
+    @abstractmethod
+    def counts_threads(self, environment: Mapping[str, str]) -> bool:
+        """True if `Grant.cpus` counts hardware threads, not cores."""
+
+    @abstractmethod
+    def end_time(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
+        """When the job's walltime ends, in seconds since the epoch, if that can be learned."""
+
+    @abstractmethod
+    def job_variables(self, shape: JobShape) -> dict[str, str]:
+        """The variables that the system would set for a job of this shape."""
+
+    @abstractmethod
+    def array_variables(self, job: int, task: int, array: tuple[int, int, int]) -> dict[str, str]:
+        """Those for one task of an array. `array` is its first id, last id and number of tasks."""
+
+    @abstractmethod
+    def default_threads(self, environment: Mapping[str, str]) -> str | None:
+        """The OMP_NUM_THREADS that the system sets by itself in this job, if it sets one."""
+
+
+def positive_number(environment: Mapping[str, str], name: str) -> int | None:
+    """A variable's value, or None if it is unset, zero or not a number."""
+    value = environment.get(name, "")
+    return int(value) or None if value.isdecimal() else None
