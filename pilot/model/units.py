@@ -1,6 +1,7 @@
-"""Durations, sizes and amounts, as users write and read them."""
+"""Durations, sizes, amounts and signals, as users write and read them."""
 
 import re
+import signal
 
 from pilot.model import limits
 from pilot.model.errors import Refused
@@ -98,3 +99,11 @@ def format_size(size: int) -> str:
 def counted(count: float, noun: str) -> str:
     """Such as `1 node` or `2 nodes`."""
     return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def signal_name(number: int) -> str:
+    """Such as `SIGTERM`, or `signal 40` for one that has no name."""
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -10,6 +10,7 @@ from pilot.model.units import (
     format_size,
     parse_duration,
     parse_size,
+    signal_name,
     to_parts,
 )
 
@@ -78,3 +79,7 @@ def test_a_printed_size_reads_back_nearly(size):
 def test_equal_shares_fit_in_one():
     assert all(count * to_parts(1 / count) <= PARTS for count in range(1, 200))
     assert [to_parts(n / 100) for n in range(101)] == list(range(0, PARTS + 1, PARTS // 100))
+
+
+def test_a_signal_without_a_name_is_shown_by_number():
+    assert (signal_name(15), signal_name(40)) == ("SIGTERM", "signal 40")

@@ -1,13 +1,12 @@
 """The server's views as the cells of tables."""
 
-import signal
 import time
 from collections.abc import Mapping
 
 from pilot.cli.render.bars import task_bar
 from pilot.cli.render.table import RED, Line, Styled, state_cell
 from pilot.model.job import ENDED_STATES, FAILED, RUNNING, STATES
-from pilot.model.units import format_duration
+from pilot.model.units import format_duration, signal_name
 from pilot.protocol.views import AllocationView, JobView, TaskView
 
 _BAR_WIDTH = 14
@@ -92,13 +91,6 @@ def task_row(task: TaskView) -> list[object]:
         elapsed(task["started"], task["ended"]),
         reason or None,
     ]
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def allocation_note(allocation: AllocationView) -> str | None:
