@@ -1,1 +1,1 @@
-"""Buys and releases allocations for work it knows only as demand. Private."""
+"""Buys and releases allocations to meet a demand, and knows the batch systems. Not public."""

@@ -13,7 +13,7 @@ ENDING = "ending"  # shown for any live allocation that has been released
 ENDED = "ended"
 FAILED = "failed"
 
-# A queue's name and an allocation size. A test allocation goes by its own id instead.
+# A queue's name and an allocation size. A test allocation has its own id in place of the name.
 Route = tuple[str, int]
 
 _MOST_SAMPLES = 240
@@ -28,7 +28,7 @@ class Usage:
     samples: list[tuple[float, float]] = field(default_factory=list)  # time, node-seconds by then
 
     def sample(self, now: float, node_seconds: float) -> None:
-        """Samples grow sparser with age, so that their number is bounded."""
+        """Records the use so far. Samples are thinned out over time, to bound their number."""
         if len(self.samples) >= _MOST_SAMPLES:
             del self.samples[1::2]
         if self.samples and now - self.samples[-1][0] < (now - self.samples[0][0]) / _MOST_SAMPLES:
@@ -38,35 +38,37 @@ class Usage:
 
 @dataclass(eq=False)
 class Allocation:
+    """One batch job that pq bought, or its like on another backend."""
+
     order: Order
     submitted: float
     is_test: bool = False
     state: str = SUBMITTING
     batch_id: str | None = None
     reason: str | None = None  # why it pends, or how it ended
-    hopeless: bool = False
+    hopeless: bool = False  # it pends for a reason that waiting does not cure
     estimated_start: float | None = None
     started: float | None = None
     ended: float | None = None
     released: float | None = None
-    joined: int = 0  # workers, ever
+    joined: int = 0  # how many workers have ever joined
     worked: bool = False  # a task has started in it
-    at_fault: bool = True  # if it ends without having worked
+    at_fault: bool = True  # ending before any task has started counts as a strike
     usage: Usage = field(default_factory=Usage)
 
     # The rest is not stored.
-    workers: int = 0
+    workers: int = 0  # connected now
     idle_since: float | None = None  # None while a task runs
     last_needed: float = 0.0
     last_seen: float | None = None
-    adopted: float = 0.0  # when, if an earlier server bought it
-    misses: int = 0  # good listings in a row without it
+    adopted: float = 0.0  # when this server took it over from an earlier one, else 0
+    misses: int = 0  # successful listings in a row that did not show it
     cancel_at: float | None = None
-    canceled: bool = False  # by pq, so that being canceled excuses nothing
+    canceled: bool = False  # pq canceled it, so that is no interruption from outside
 
     @property
     def queue(self) -> Queue:
-        """As it was when this allocation was bought."""
+        """Its queue's definition at the time of buying."""
         return self.order.queue
 
     @property
@@ -82,14 +84,14 @@ class Allocation:
         return ENDING if self.is_live and self.released is not None else self.state
 
     def is_coming(self, now: float, grace: float) -> bool:
-        """Whether workers that have yet to join can be counted on."""
+        """True if more of its workers are still expected to join."""
         if not self.is_live or self.released is not None or self.joined >= self.order.nodes:
             return False
         return self.started is None or now < max(self.started, self.adopted) + grace
 
     @property
     def was_missed(self) -> bool:
-        """Whether it may have given up for want of a server."""
+        """True if it was adopted and never seen since: its workers may have found no server."""
         return bool(self.adopted) and self.last_seen is None and self.released is None
 
     def seconds_paid(self, now: float) -> float:
@@ -98,23 +100,24 @@ class Allocation:
         return max((now if self.ended is None else self.ended) - self.started, 0.0)
 
     def node_hours_committed(self, now: float) -> float:
+        """What it will have cost if it runs to the end of its walltime."""
         return self.order.nodes * max(self.queue.walltime or 0.0, self.seconds_paid(now)) / 3600
 
 
 @dataclass(eq=False)
 class Account:
-    """One queue's standing. It outlives the queue's removal, as numbers and budgets must."""
+    """The state of one queue. It outlives the queue, so that numbering and budgets carry on."""
 
     name: str
-    recipe: Queue | None = None  # the definition that the fields below were found out about
+    recipe: Queue | None = None  # the definition to which `paused`, `strikes`, `cpus`, `mem` apply
     last_number: int = 0
     spent: float = 0.0  # node-hours, by ended allocations
     paused: str | None = None  # the reason
     paused_by_user: bool = False
-    strikes: int = 0
+    strikes: int = 0  # allocations in a row that ended without starting a task
     cpus: int | None = None  # learned from workers
     mem: int | None = None
-    excluded: tuple[str, ...] = ()
+    excluded: tuple[str, ...] = ()  # hosts that were set aside
 
     # The rest is not stored.
     trouble: str | None = None  # what the batch system last said, while pq backs off

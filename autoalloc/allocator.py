@@ -1,10 +1,10 @@
 """The life of allocations, without I/O: events and the time go in, effects come out.
 
 Rules:
-- A submission is accepted, rejected or unknown. An unknown one is settled by looking.
-- A failed listing proves nothing; two good ones without an allocation prove that it is gone.
+- A submission is accepted, rejected or unknown. Later listings settle an unknown one.
+- A failed listing proves nothing; an allocation missing from two successful ones is gone.
 - An allocation is released whole: its workers are dismissed, then the batch job is canceled.
-- Three in a row that start none of their work pause their queue.
+- A queue pauses after three allocations in a row that start none of their work.
 """
 
 import math
@@ -35,15 +35,18 @@ _MISSES_THAT_PROVE = 2
 _LOCAL_POLL = 0.5
 _TEARDOWN_GRACE = 60.0
 _LONGEST_BACKOFF = 600.0
-_LATE_ARRIVAL = 3600.0  # how long a written-off submission is still looked for
+_LATE_ARRIVAL = 3600.0  # how long listings still look for a submission that was given up on
 _TEST_WALLTIME = 600.0
 _TEST_PATIENCE = 30.0
 _TAIL_LINES = 15
 
 
 class Allocator:
-    """After each batch of events, store `changed`, stop the workers of `dismissed`, and then
-    carry out `effects`."""
+    """Buys, tracks and releases allocations.
+
+    After each batch of events, its owner must store `changed`, stop the workers of `dismissed`,
+    and then carry out `effects`.
+    """
 
     def __init__(self, owner: str) -> None:
         self.supply = Supply(owner)
@@ -72,7 +75,7 @@ class Allocator:
                 self.release(allocation, "its queue was changed", now)
 
     def adopt(self, allocation: Allocation, now: float) -> None:
-        """One that an earlier server stored."""
+        """Takes over an allocation that an earlier server stored."""
         if not allocation.is_live:
             self.supply.past.append(allocation)
             return
@@ -120,14 +123,14 @@ class Allocator:
         if allocation.released is not None or not allocation.is_live:
             return
         allocation.released, allocation.reason, allocation.at_fault = now, why, at_fault
-        # Workers that are told to stop run `teardown` in peace, and the batch job ends by itself.
+        # If all its workers can be told to stop, give `teardown` time: the job then ends by itself.
         whole = allocation.workers >= allocation.order.nodes
         allocation.cancel_at = now + _TEARDOWN_GRACE if whole else now
         self.dismissed.append(allocation)
         self.changed[allocation] = None
 
     def hasten(self, allocation: Allocation, now: float) -> None:
-        """Cancel a released one without waiting for it to end by itself."""
+        """Cancels a released allocation without waiting for it to end by itself."""
         if not allocation.canceled:
             allocation.cancel_at = now
 
@@ -144,7 +147,7 @@ class Allocator:
         self.changed[account] = None
 
     def exclude(self, allocation: Allocation, host: str) -> None:
-        """From later allocations of any queue at this site."""
+        """Keeps `host` out of later allocations of every queue at this allocation's site."""
         for queue in self.supply.queues.values():
             account = self.supply.account(queue.name)
             same_site = queue.site == allocation.queue.site and queue.backend != "local"
@@ -229,7 +232,7 @@ class Allocator:
                 self.effects.append(effects.Cancel(order, entry.batch_id))
 
     def canceled(self, order: Order, done: bool, now: float, for_good: bool = False) -> None:
-        """`for_good` if no later listing will tell how it ended."""
+        """The result of a `Cancel`. With `for_good` it counts as ended, as no listing follows."""
         if allocation := self.supply.live.get(order.token):
             interval = self.supply.settings.poll_interval
             allocation.cancel_at = now + (max(2 * interval, _TEARDOWN_GRACE) if done else interval)
@@ -297,6 +300,7 @@ class Allocator:
         return None if allocation.released is None else allocation.reason
 
     def _miss(self, allocation: Allocation, now: float) -> None:
+        """Notes that a successful listing did not show this allocation."""
         allocation.misses += 1
         if allocation.misses < _MISSES_THAT_PROVE:
             return
@@ -333,6 +337,7 @@ class Allocator:
                 self.effects.append(effects.ReadLogs(allocation.order))
 
     def _keep_files(self, allocation: Allocation) -> None:
+        """Adds an ended allocation to those whose files are kept, and discards the oldest."""
         past = self.supply.past
         past.append(allocation)
         name, state = allocation.queue.name, allocation.state

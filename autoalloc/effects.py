@@ -1,4 +1,4 @@
-"""What the allocator asks for. None of it may happen before its cause has been stored."""
+"""What the allocator wants done. Store its changes before carrying out any of these."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,32 +9,34 @@ Site = tuple[str, str | None]
 
 
 class Submit(NamedTuple):
-    """Answer with `Allocator.submitted`."""
+    """Submit an allocation, and pass the result to `Allocator.submitted`."""
 
     order: Order
 
 
 class List(NamedTuple):
-    """Answer with `Allocator.listed`."""
+    """List a site's allocations, and pass the result to `Allocator.listed`."""
 
     site: Site
     orders: Sequence[Order]
 
 
 class Cancel(NamedTuple):
-    """Answer with `Allocator.canceled`."""
+    """Cancel an allocation, and pass the result to `Allocator.canceled`."""
 
     order: Order
     batch_id: str
 
 
 class ReadLogs(NamedTuple):
-    """Answer with `Allocator.logs_read`."""
+    """Read an allocation's logs, and pass them to `Allocator.logs_read`."""
 
     order: Order
 
 
 class Discard(NamedTuple):
+    """Remove the files of an allocation that has ended."""
+
     order: Order
 
 

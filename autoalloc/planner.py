@@ -1,7 +1,8 @@
-"""Decides what to buy, over all queues at once. Planning again changes nothing.
+"""Decides what to buy, over all queues at once. A second plan for the same demand buys nothing.
 
-Allocations on their way absorb waiting work first, and only the rest is bought for. One that has
-pended past `hedge_after` absorbs work for its own queue alone, so a task's next queue buys too.
+Waiting work is first counted against the allocations that are on their way, and only the rest is
+bought for. An allocation that has pended past `hedge_after` still keeps its own queue from buying
+for that work, but no longer the other queues that the work could use.
 """
 
 from collections import Counter, defaultdict
@@ -16,11 +17,11 @@ from autoalloc.supply import Supply
 
 @dataclass(eq=False)
 class Want:
-    """Equal runnable tasks that live workers will not take soon."""
+    """A group of equal runnable tasks that live workers will not take soon."""
 
     count: int
     routes: Sequence[Route]  # in order of preference
-    since: float
+    since: float  # when they began to wait
 
 
 class Absorbed(NamedTuple):
@@ -30,16 +31,16 @@ class Absorbed(NamedTuple):
 
 class Demand(Protocol):
     def wants(self, now: float) -> Sequence[Want]:
-        """The most constrained first."""
+        """The waiting work, the most constrained first."""
 
     def absorb(self, queue: Queue, nodes: int, work: Sequence[tuple[Want, int]]) -> Absorbed:
-        """How many of each a fresh allocation would take soon."""
+        """How many tasks of each want a new allocation would soon take, and how full it gets."""
 
 
 @dataclass
 class Plan:
     bought: list[Allocation] = field(default_factory=list)
-    wanted: set[Route] = field(default_factory=set)
+    wanted: set[Route] = field(default_factory=set)  # those that waiting work could use
     underused: dict[Route, float] = field(default_factory=dict)  # held back by `min_utilization`
 
 
@@ -77,6 +78,7 @@ class _Planner:
         return self._plan
 
     def _is_doubtful(self, allocation: Allocation) -> bool:
+        """True if it has not started and is overdue, hopeless, or of a queue that has changed."""
         if allocation.started is not None or allocation.is_test:
             return False
         queue = self._supply.queues.get(allocation.queue.name, allocation.queue)
@@ -84,6 +86,7 @@ class _Planner:
         return overdue or allocation.hopeless or self._supply.is_outdated(allocation)
 
     def _count_on(self, allocation: Allocation) -> None:
+        """Counts the work that an allocation on its way will take, so none is bought twice."""
         taken, _ = self._fill(allocation.queue, allocation.route)
         if taken:
             allocation.last_needed = self._now
@@ -117,6 +120,7 @@ class _Planner:
         return {want: n for (want, _), n in zip(work, counts, strict=True) if n}, utilization
 
     def _uncovered(self, want: Want, route: Route) -> int:
+        """How many of these tasks this route may still buy for."""
         return self._left[want] - self._covered[route][want]
 
     def _deduct(self, taken: dict[Want, int]) -> None:

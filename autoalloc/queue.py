@@ -47,12 +47,12 @@ class Queue:
 
     @property
     def site(self) -> tuple[str, str | None]:
-        """Queues of one site share a backend, and so one listing."""
+        """The backend's name and submit host. Queues of one site are listed in one command."""
         return self.backend, self.submit_host
 
     @property
     def task_time(self) -> float | None:
-        """The walltime offered to tasks. Without a margin, none that long would ever start."""
+        """The longest task that fits: the walltime, less a margin for the workers to start."""
         if self.walltime is None:
             return None
         return self.walltime - min(self.walltime / 10, _LONGEST_STARTUP_MARGIN)

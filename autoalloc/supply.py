@@ -17,12 +17,12 @@ MOST_STRIKES = 3
 class Settings:
     max_allocations: int | None = None
     poll_interval: float = 30.0
-    startup_grace: float = 600.0  # for `setup`, until a running allocation's workers must join
+    startup_grace: float = 600.0  # the time for `setup`, by when a first worker must have joined
 
 
 class Supply:
     def __init__(self, owner: str) -> None:
-        """`owner` is random, and tells this server's batch jobs from all others."""
+        """`owner` is a random text that makes the names of this server's batch jobs unique."""
         self.queues: Mapping[str, Queue] = {}
         self.settings = Settings()
         self.accounts: dict[str, Account] = {}
@@ -39,7 +39,7 @@ class Supply:
         return [allocation for allocation in self.live.values() if allocation.queue.name == name]
 
     def is_outdated(self, allocation: Allocation) -> bool:
-        """Whether its queue has since been redefined or removed."""
+        """True if its queue has been redefined or removed since it was bought."""
         queue = self.queues.get(allocation.queue.name)
         if queue is allocation.queue:
             return False
@@ -56,7 +56,7 @@ class Supply:
         return allocation
 
     def budget_left(self, queue: Queue, now: float) -> float | None:
-        """In node-hours, with each live allocation counted to the end of its walltime."""
+        """The node-hours left, with each live allocation counted to the end of its walltime."""
         if queue.budget is None:
             return None
         committed = sum(each.node_hours_committed(now) for each in self.live_in(queue.name))

@@ -30,7 +30,7 @@ class Home:
     folder: Path  # $PQ_DIR
     pq_command: tuple[str, ...]  # the server's own pq, by absolute path
     address: tuple[str, int]  # where the server listens, as seen from its own host
-    # The text of an access file (a secret) that names the given addresses and port instead.
+    # Makes the secret text of an access file that sends workers to the given addresses and port.
     access: Callable[[Sequence[str], int], str]
 
 
@@ -41,7 +41,7 @@ class Accepted:
 
 @dataclass(frozen=True)
 class Rejected:
-    """Certainly not queued. A permanent rejection pauses the queue; any other backs off."""
+    """The order was not queued. If that is permanent its queue pauses, else it backs off."""
 
     message: str  # the batch system's own words
     permanent: bool
@@ -49,7 +49,7 @@ class Rejected:
 
 @dataclass(frozen=True)
 class Unknown:
-    """It may have been queued; later listings settle it by its token."""
+    """The order may or may not have been queued. Later listings look for its token."""
 
     message: str
 
@@ -67,7 +67,7 @@ class Listed:
     reason: str | None = None  # why it pends or how it ended, in the batch system's words
     hopeless: bool = False  # pending for a reason that waiting does not cure
     interrupted: bool = False  # ended by preemption, a dead node or someone's cancel
-    started: float | None = None  # while pending, the estimate
+    started: float | None = None  # an estimate while it is pending
     ended: float | None = None
 
 
@@ -89,27 +89,27 @@ class JobEnded(BackendError):
 
 
 class Backend(Protocol):
-    """One site. Every call ends in bounded time."""
+    """Submits, lists and cancels the allocations of one site. No method can hang."""
 
     async def submit(self, order: Order) -> Submission: ...
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
-        """Those of these orders that the site knows, in one listing, or `BackendError`.
+        """The state of those orders that the site knows. Raises `BackendError` if it fails.
 
-        After a restart this is also where a backend learns what is alive.
+        After a restart, this is also how a backend learns which allocations are alive.
         """
 
     async def cancel(self, order: Order, batch_id: str) -> None:
-        """Harmless if it has ended already. May raise `BackendError`."""
+        """Ends the allocation, unless it has ended already. May raise `BackendError`."""
 
     async def logs(self, order: Order) -> str:
         """What the allocation's script and workers printed, or the end of it."""
 
     async def discard(self, order: Order) -> None:
-        """Remove the files of an allocation that has ended."""
+        """Removes the files of an allocation that has ended."""
 
     async def close(self) -> None:
-        """Drop connections, and leave allocations running."""
+        """Drops connections, and leaves allocations running."""
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
         """The command and the script that `submit` would use, without running anything."""

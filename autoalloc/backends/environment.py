@@ -68,11 +68,9 @@ def for_submitted_task(environment: Mapping[str, str]) -> dict[str, str]:
         for name, value in environment.items()
         if name in _KEPT_FOR_TASKS or not (name in _JOB_OTHERS or name.startswith(_JOB_PREFIXES))
     }
-    threads = environment.get("OMP_NUM_THREADS")
     for system in BATCH_SYSTEMS.values():
-        if system.variables.job_id in environment and threads == system.default_threads(
-            environment
-        ):
+        is_default = environment.get("OMP_NUM_THREADS") == system.default_threads(environment)
+        if is_default and system.variables.job_id in environment:
             kept.pop("OMP_NUM_THREADS", None)
     return kept
 

@@ -28,16 +28,19 @@ class Completed:
 
 @dataclass(frozen=True)
 class Place:
-    """Absolute paths, as an allocation's nodes see them."""
+    """Where an allocation's files and pq are, as absolute paths on its nodes."""
 
     folder: str  # private to the allocation
     pq_dir: str
-    pq_command: tuple[str, ...]  # unless the queue has its own
-    access: str | None = None  # an access file, where `pq_dir` is not the server's
+    pq_command: tuple[str, ...]  # used unless the queue has its own
+    access: str | None = None  # the workers' access file, if they do not see the server's folder
 
 
 class Host(Protocol):
-    """Any method may raise `BackendError`. Unless that is `Unanswered`, no command was started."""
+    """The machine that runs a site's batch commands and holds its allocations' files.
+
+    Any method may raise `BackendError`. Unless that is `Unanswered`, no command was started.
+    """
 
     async def run(
         self,

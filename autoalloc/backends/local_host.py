@@ -14,7 +14,7 @@ from autoalloc.backends.host import COMMAND_TIMEOUT, LOG_TAIL_BYTES, Completed, 
 
 
 class LocalHost:
-    """The server's own host. File calls use threads, as a shared file system may stall."""
+    """The server's own host. Files are used from threads, as a shared file system may stall."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -44,7 +44,7 @@ class LocalHost:
         try:
             output = await asyncio.wait_for(asyncio.shield(talk), timeout)
         except (asyncio.TimeoutError, asyncio.CancelledError) as interruption:
-            # The whole group: sites wrap these commands in scripts.
+            # Kill the whole group, as sites wrap these commands in scripts.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             if isinstance(interruption, asyncio.CancelledError):
@@ -76,7 +76,7 @@ class LocalHost:
     async def write(self, order: Order, name: str, text: str) -> None:
         path = self.folder(order) / name
         try:
-            await asyncio.to_thread(_write_whole, path, text)
+            await asyncio.to_thread(_write_atomically, path, text)
         except OSError as error:
             raise BackendError(f"Cannot write {path}: {error.strerror}") from None
 
@@ -96,7 +96,7 @@ class LocalHost:
         """There is no connection to drop."""
 
 
-def _write_whole(path: Path, text: str) -> None:
+def _write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(os.fsencode(text))

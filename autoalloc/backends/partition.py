@@ -32,12 +32,12 @@ class Partition:
 
 
 def number(value: object) -> int | None:
-    """None for a limit that is not set, however that is spelled."""
+    """A whole number, or None for anything else, such as UNLIMITED."""
     return int(str(value)) if str(value).isdecimal() else None
 
 
 def clock_seconds(value: object) -> float | None:
-    """From `[DAYS-]HH:MM:SS`."""
+    """The seconds in `[DAYS-]HH:MM:SS`, or None for anything else."""
     days, _, clock = str(value).rpartition("-")
     fields = [days or "0", *clock.split(":")]
     if len(fields) != 4 or not all(map(str.isdecimal, fields)):

@@ -12,7 +12,7 @@ from autoalloc.backends.host import Place
 NODE_SCRIPT = "node.sh"
 LOG = "log"
 
-# A launcher passes on the HOSTNAME of the node that it runs on.
+# HOSTNAME is set anew, as a launcher passes on that of the node where it was started.
 _START = """\
 #!/bin/bash
 pq_options=("$@")
@@ -34,15 +34,15 @@ declare -F conda >/dev/null || conda() {
 }
 """
 
-# The worker passes on to tasks what differs from this.
+# Saves the environment before `setup`, so that the worker can pass on to tasks what it changed.
 _BASELINE = """\
 pq_baseline=$(mktemp 2>/dev/null || mktemp -p /tmp) || exit
 trap 'command -p rm -f -- "$pq_baseline"' EXIT
 env -0 >"$pq_baseline" || exit
 """
 
-# Unlike `set -e`, this spares commands inside functions and sourced files: those of
-# `module` and `conda` fail as a matter of course.
+# Stops at the first line of `setup` that fails. Unlike `set -e`, it ignores failures inside
+# functions and sourced files, which are normal in `module` and `conda`.
 _SETUP = """\
 pq_failed() {{
     [[ $3 == "$pq_depth" ]] || return 0
@@ -65,7 +65,7 @@ if [[ ! -x $pq_program ]]; then
 fi
 """
 
-# In a process group of its own, so that a signal reaches it through any `pq_command`.
+# The worker gets a process group of its own, so that signals reach it through any `pq_command`.
 _WORKER = """\
 set -m
 (
@@ -87,9 +87,9 @@ trap '' TERM INT HUP
 
 
 def node_script(order: Order, place: Place, options: Sequence[str] = ()) -> str:
-    """The script's own arguments go to the worker, after these `options`.
+    """The text of the node script, which gives the worker `options` and then its own arguments.
 
-    They are for what is known only once the allocation starts: `--batch-id` and `--ends-at`.
+    Those arguments hold what is known only once the allocation starts: `--batch-id`, `--ends-at`.
     """
     queue = order.queue
     pq = queue.pq_command.strip() if queue.pq_command else shlex.join(place.pq_command)

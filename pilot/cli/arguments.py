@@ -16,7 +16,7 @@ _FORMS = "Give an id, a range such as 3-7, last or all."
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    """Read by a function that raises `Refused`."""
+    """A type of click parameter, whose text is read by a function that may raise `Refused`."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from falling between making something and learning what to clean up."""
+"""Defers Ctrl-C while a command creates something that it must clean up if interrupted."""
 
 import contextlib
 import signal
@@ -9,7 +9,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextlib.contextmanager
 def interrupts_held() -> Iterator[None]:
-    """The first interrupt is raised on the way out. A second one does not wait."""
+    """Defers a first SIGINT or SIGTERM to the end of the block. A second is raised at once."""
     held: list[int] = []
 
     def hold(number: int, _frame: object) -> None:

@@ -96,7 +96,7 @@ def given(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class JobCommand(click.Command):
-    """Takes these options, up to a command that may have options of its own."""
+    """A command with the job options. They end at the user's command, which has its own."""
 
     allow_interspersed_args = False
 

@@ -20,7 +20,7 @@ _captured: dict[tuple[str, bool], tuple[dict[bytes, bytes], bytes]] = {}
 
 
 def capture_own(folder: str, clean: bool) -> bytes:
-    """This process's, with `PQ_DIR` set so that a task reaches the server that runs it."""
+    """This process's environment, with `PQ_DIR` set so that tasks reach their own server."""
     # Reading `os.environ` decodes every variable, which takes longer than the rest of a submit.
     undecoded = getattr(os.environ, "_data", None)
     known = _captured.get((folder, clean))
@@ -33,7 +33,7 @@ def capture_own(folder: str, clean: bool) -> bytes:
 
 
 def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:
-    """As `Template.environment` holds it."""
+    """What a task gets of `environ`, encoded for `Template.environment`."""
     kept = {
         name: value
         for name, value in environ.items()
@@ -44,7 +44,7 @@ def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:
 
         kept = for_submitted_task(kept)
     if "PQ_JOB_ID" in environ and environ.get("OMP_NUM_THREADS") == _cpus_per_rank(environ):
-        kept.pop("OMP_NUM_THREADS", None)  # pq's, for the task that submits
+        kept.pop("OMP_NUM_THREADS", None)  # pq set it for the task that submits
     if clean:
         kept = {name: kept[name] for name in _MINIMAL if name in kept}
     joined = "\0".join(f"{name}={value}" for name, value in sorted(kept.items()))

@@ -23,13 +23,15 @@ class Directive(NamedTuple):
 
 class Option(NamedTuple):
     line: int
-    name: str | None  # None if it is not one of those asked for
+    name: str | None  # None if the reader does not know it
     value: str
-    typed: str
+    typed: str  # the option as written, for messages
 
 
 @dataclass
 class Header:
+    """A script's directives, and notes on what is ignored in them."""
+
     script: str
     directives: list[Directive] = field(default_factory=list)
     ignored: list[tuple[int, str]] = field(default_factory=list)
@@ -49,7 +51,7 @@ class Header:
 
     @contextlib.contextmanager
     def at(self, line: int) -> Iterator[None]:
-        """Refusals within name this line."""
+        """Puts the script's name and this line before any `Refused` that the block raises."""
         try:
             yield
         except Refused as error:
@@ -58,7 +60,11 @@ class Header:
     def options(
         self, mark: str, name_of: Callable[[str], str | None], flags: Container[str]
     ) -> Iterator[Option]:
-        """`name_of` knows a spelling such as `-N` or `--nodes`; `flags` take no separate value."""
+        """The options in the lines that start with `mark`.
+
+        `name_of` maps a spelling, such as `-N` or `--nodes`, to the option's name. The options
+        named in `flags` take no separate value.
+        """
         for line, found, text in self.directives:
             if found == mark:
                 with self.at(line):
@@ -67,7 +73,7 @@ class Header:
 
 
 def read_header(script: str, text: str) -> Header:
-    """As in Slurm and PBS, the header ends with the first command."""
+    """Finds a script's directives. As in Slurm and PBS, they end at its first command."""
     header, ended = Header(script), False
     for number, line in enumerate(text.split("\n"), 1):
         found = _DIRECTIVE.fullmatch(line)

@@ -18,14 +18,15 @@ _BATCH_ID = re.compile(r"\$\{?(SLURM_JOB_?ID|PBS_JOBID)\b")
 
 class Merged(NamedTuple):
     options: dict[str, Any]
-    dialect: str | None
+    dialect: str | None  # the batch system whose directives were read
     notes: list[str]
 
 
 def merged(script: str, data: bytes, typed: Mapping[str, Any], call: Callable[..., Any]) -> Merged:
-    """The command line wins over `#PQ` lines, and both over the others.
+    """The options of a script's directives, together with those `typed` on the command line.
 
-    `call` reaches the server, which is asked only if the result depends on its queues.
+    The command line wins over `#PQ` lines, and both over a batch system's. `call` sends the
+    server a request, which happens only if the result depends on its queues.
     """
     text = decode_text(data)
     header = read_header(script, text)
@@ -37,7 +38,10 @@ def merged(script: str, data: bytes, typed: Mapping[str, Any], call: Callable[..
 
 
 def _shared_id_warning(script: str, text: str) -> list[str]:
-    """Tasks that name their scratch folder after the batch job would remove each other's."""
+    """A warning if the script uses the batch job's id, which an allocation's tasks share.
+
+    Tasks that name their scratch folders after it would remove each other's.
+    """
     for number, line in enumerate(text.split("\n"), 1):
         found = _BATCH_ID.search(line)
         only_prints = line.lstrip().startswith(("echo ", "printf ")) and ">" not in line
@@ -50,10 +54,10 @@ def _shared_id_warning(script: str, text: str) -> list[str]:
 
 
 def _batch_options(
-    dialect: str, header: Header, winning: Mapping[str, Any], call: Callable[..., Any]
+    dialect: str, header: Header, overrides: Mapping[str, Any], call: Callable[..., Any]
 ) -> dict[str, Any]:
     reader = importlib.import_module(f"pilot.directives.{dialect}")
-    needs: Needs = reader.read_needs(header, winning)
+    needs: Needs = reader.read_needs(header, overrides)
     for line, mark, text in header.directives:
         if mark not in (PQ_MARK, BATCH_MARKS[dialect]):
             header.ignore(line, f"{mark} {text}", f"the {BATCH_MARKS[dialect]} lines count instead")
@@ -62,16 +66,16 @@ def _batch_options(
     if needs.partition or needs.features or needs.gpu_type or len(needs.layouts) > 1:
         from pilot.directives.site import placed
 
-        options |= placed(header, needs, winning, call("recipes"), call("workers", False))
+        options |= placed(header, needs, overrides, call("recipes"), call("workers", False))
     elif needs.layouts:
         options |= needs.layouts[0]
-    if any(keyword in winning for keyword in ARRAY_OPTIONS):
-        options.pop("max_parallel", None)  # it was part of the array that lost
+    if any(keyword in overrides for keyword in ARRAY_OPTIONS):
+        options.pop("max_parallel", None)  # it belonged to the array that is overridden
     return {keyword: value for keyword, value in options.items() if value is not None}
 
 
 def _over(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
-    """Repeatable options add up; where they name one thing twice, the later value counts."""
+    """Both sets of options, where `stronger` wins. Repeatable ones add up, `stronger` last."""
     replaces_array = any(keyword in stronger for keyword in ARRAY_OPTIONS)
     options = {k: v for k, v in weaker.items() if not (replaces_array and k in ARRAY_OPTIONS)}
     for keyword, value in stronger.items():

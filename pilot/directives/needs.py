@@ -8,7 +8,7 @@ from pilot.model.errors import Refused
 UNSUPPORTED = "pq has no such option"
 SET_BY_QUEUE = "the queue file decides that"
 
-_MOST_NODES = 10_000  # of the counts that are tried
+_MOST_NODES = 10_000  # the largest node count that is tried
 
 
 class Wish(NamedTuple):
@@ -21,9 +21,11 @@ class Wish(NamedTuple):
 
 @dataclass
 class Needs:
+    """A batch script's request. Each layout is one way to spread it over nodes, as options."""
+
     submit_folder: str  # the variable in which the script expects the submitter's folder
     options: dict[str, Any] = field(default_factory=dict)  # as for `submit`
-    layouts: list[dict[str, Any]] = field(default_factory=list)  # more of them; the best first
+    layouts: list[dict[str, Any]] = field(default_factory=list)  # alternatives, the best first
     partition: Wish | None = None
     features: list[Wish] = field(default_factory=list)
     gpu_type: Wish | None = None
@@ -34,7 +36,7 @@ def divisors(number: int) -> list[int]:
 
 
 def array_options(text: str) -> dict[str, Any]:
-    """From ranges that may end in a limit, such as `1-100%4`."""
+    """pq's options for an array's ranges, which may end in a limit, as in `1-100%4`."""
     ranges, limited, limit = text.partition("%")
     if limited and not limit:
         raise Refused(f"'{text}' has no limit after its %. Give one, as in 1-100%4.")

@@ -30,7 +30,7 @@ _WORD_BYTES = 8
 
 @dataclass
 class _Chunks:
-    """Equal shares of a node. Unless told to scatter them, PBS may put several on one."""
+    """A job's chunks, all alike. Unless told to scatter them, PBS may put several on a node."""
 
     count: int = 1
     cpus: int = 1
@@ -44,7 +44,8 @@ class _Chunks:
     exclusive: bool = False
 
 
-def read_needs(header: Header, winning: Mapping[str, Any]) -> Needs:
+def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
+    """What the script asks for. `overrides` are pq's own options, which shape the layouts."""
     needs, chunks, join = Needs("PBS_O_WORKDIR"), _Chunks(), ""
     for option in header.options(BATCH_MARKS["pbs"], _KNOWN.get, _FLAGS):
         with header.at(option.line):
@@ -60,9 +61,9 @@ def read_needs(header: Header, winning: Mapping[str, Any]) -> Needs:
                     read_option(keyword, value)
             except Refused as error:
                 raise Refused(f"in {option.typed}, {error}") from None
-    _finish_paths(needs.options, winning, join)
+    _finish_paths(needs.options, overrides, join)
     if chunks != _Chunks():
-        needs.layouts = _layouts(chunks, winning)
+        needs.layouts = _layouts(chunks, overrides)
     return needs
 
 
@@ -118,7 +119,7 @@ def _read_resource(header: Header, line: int, item: str, needs: Needs, chunks: _
 
 
 def _read_chunks(line: int, text: str, needs: Needs, chunks: _Chunks) -> None:
-    """From `2:ncpus=8:mpiprocs=4` or Torque's `2:ppn=8:gpus=1:feature`."""
+    """Reads `2:ncpus=8:mpiprocs=4` or Torque's `2:ppn=8:gpus=1:feature`."""
     kinds, chunks.count = set(), 0
     for part in text.split("+"):
         terms = part.split(":")
@@ -152,7 +153,7 @@ def _read_chunk_term(key: str, value: str, needs: Needs, chunks: _Chunks) -> boo
 
 
 def pbs_seconds(text: str) -> int:
-    """From `[[hours:]minutes:]seconds`."""
+    """The seconds in `[[hours:]minutes:]seconds`."""
     if not re.fullmatch(r"\d{1,9}(:\d{1,9}){0,2}(\.\d*)?", text, re.ASCII):
         raise Refused(f"'{text}' is not a time for PBS. Write it like 02:30:00.")
     fields = reversed(text.partition(".")[0].split(":"))
@@ -160,33 +161,33 @@ def pbs_seconds(text: str) -> int:
 
 
 def pbs_bytes(text: str) -> int:
-    """A bare number is bytes, and `w` stands for words."""
+    """A size in bytes. To PBS a bare number is bytes, and `w` stands for words."""
     if text[-1:] in ("w", "W"):
         return parse_size(f"{text[:-1]}b") * _WORD_BYTES
     return parse_size(f"{text}b" if text[-1:].isdigit() else text)
 
 
-def _finish_paths(options: dict[str, Any], winning: Mapping[str, Any], join: str) -> None:
-    is_array = any(k in winning or k in options for k in ARRAY_OPTIONS)
+def _finish_paths(options: dict[str, Any], overrides: Mapping[str, Any], join: str) -> None:
+    is_array = any(k in overrides or k in options for k in ARRAY_OPTIONS)
     for stream, letter in (("stdout", "o"), ("stderr", "e")):
         path = options.get(stream)
         if path and path != DISCARD:
             if path.endswith("/") or os.path.isdir(path):
                 path = os.path.join(path, f"{{name}}.{letter}{{job}}" + ".{task}" * is_array)
-            # Unlike sbatch, qsub reads these from where it was called.
+            # Unlike sbatch, qsub takes these paths as relative to the submitter's folder.
             options[stream] = os.path.abspath(path) if "cwd" in options else path
     joined = {"oe": ("stdout", "stderr"), "eo": ("stderr", "stdout")}.get(join)
     if joined:
         kept, merged = joined
         default = "pq-{job}" + ".{task}" * is_array + ".out"
-        path = winning.get(kept) or options.get(kept) or (None if is_array else default)
+        path = overrides.get(kept) or options.get(kept) or (None if is_array else default)
         options[kept] = options[merged] = path
 
 
-def _layouts(chunks: _Chunks, winning: Mapping[str, Any]) -> list[dict[str, Any]]:
-    if "nodes" in winning:
-        return [_layout(chunks, read_option("nodes", winning["nodes"]), 1)]
-    # Chunks of a single CPU only count ranks; larger ones are meant as nodes.
+def _layouts(chunks: _Chunks, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if "nodes" in overrides:
+        return [_layout(chunks, read_option("nodes", overrides["nodes"]), 1)]
+    # Chunks of one CPU stand for ranks, so pack them. Larger ones stand for nodes, so spread them.
     shares = divisors(chunks.count)[:: -1 if chunks.cpus == 1 and not chunks.exclusive else 1]
     if chunks.scatter or chunks.pack:
         shares = [1 if chunks.scatter else chunks.count]
@@ -194,7 +195,7 @@ def _layouts(chunks: _Chunks, winning: Mapping[str, Any]) -> list[dict[str, Any]
 
 
 def _layout(chunks: _Chunks, nodes: int, share: int) -> dict[str, Any]:
-    """With `share` chunks on each node."""
+    """pq's options for `nodes` nodes with `share` chunks on each."""
     ranks = chunks.ranks * share
     mem = chunks.mem * share or math.ceil(chunks.job_mem / nodes) or chunks.mem_per_rank * ranks
     return {

@@ -18,20 +18,20 @@ _TIMES = ("time", "min_time", "signal")
 def placed(
     header: Header,
     needs: Needs,
-    winning: Mapping[str, Any],
+    overrides: Mapping[str, Any],
     recipes: Sequence[Recipe],
     workers: Sequence[WorkerView],
 ) -> dict[str, Any]:
-    """The first layout that fits somewhere, pinned to the queues that the script means."""
+    """The first layout that fits a queue, with options that pin it to the queues meant."""
     chosen: dict[str, Any] = {}
-    if "alloc" in winning:
-        names = winning["alloc"].replace(",", " ").split()
+    if "alloc" in overrides:
+        names = overrides["alloc"].replace(",", " ").split()
         meant = [recipe for recipe in recipes if recipe["name"] in names]
     else:
         meant = _meant(header, needs, recipes, workers, chosen)
     layouts = needs.layouts or [{}]
     for layout in layouts:
-        if fitting := _least_wasteful(meant, {**needs.options, **layout, **winning}):
+        if fitting := _least_wasteful(meant, {**needs.options, **layout, **overrides}):
             break
     else:
         layout, fitting = layouts[0], meant  # so that the server gives its reasons
@@ -47,7 +47,11 @@ def _meant(
     workers: Sequence[WorkerView],
     chosen: dict[str, Any],
 ) -> list[Recipe]:
-    """A wish is refused if the queues all name something else, and ignored if they are silent."""
+    """The queues that have the script's partition, features and type of GPU.
+
+    A wish that only hand-started workers meet becomes an option in `chosen`. One that nothing
+    meets is refused if the queues name something else in its place, and else ignored.
+    """
     meant = list(recipes)
     if wish := needs.partition:
         if found := _in_partition(wish, meant):
@@ -93,7 +97,10 @@ def _unmet(header: Header, wish: Wish, others: list[str]) -> None:
 
 
 def _least_wasteful(recipes: Sequence[Recipe], options: Mapping[str, Any]) -> list[Recipe]:
-    """As routing chooses for an unpinned task, so that small ones stay off large allocations."""
+    """The fitting queues that waste least, so that small tasks stay off large allocations.
+
+    The server chooses in the same way for a task that names no queue.
+    """
     asked = {keyword: options.get(keyword) for keyword in (*_AMOUNTS, *_TIMES)}
     request = make_template(asked, "/", b"").request
     waste = {}

@@ -44,7 +44,7 @@ _NO_LIMIT = ("unlimited", "infinite", "-1")
 
 
 def _name_of(spelling: str) -> str | None:
-    """sbatch takes any unambiguous start of a long name, such as `--part`."""
+    """An option's long name. Like sbatch, this takes any unambiguous start, such as `--part`."""
     if not spelling.startswith("--"):
         return _SHORT.get(spelling)
     name = _OLD_NAMES.get(spelling[2:], spelling[2:])
@@ -52,8 +52,8 @@ def _name_of(spelling: str) -> str | None:
     return completions[0] if len(completions) == 1 and len(name) > 2 else None
 
 
-def read_needs(header: Header, winning: Mapping[str, Any]) -> Needs:
-    """`winning` holds pq's own options, which change what the others come to."""
+def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
+    """What the script asks for. `overrides` are pq's own options, which shape the layouts."""
     needs, amounts = Needs("SLURM_SUBMIT_DIR"), dict[str, int]()
     found: dict[str, Option] = {}
     for option in header.options(BATCH_MARKS["slurm"], _name_of, _FLAGS):
@@ -61,7 +61,7 @@ def read_needs(header: Header, winning: Mapping[str, Any]) -> Needs:
             header.ignore(option.line, option.typed, UNSUPPORTED)
         else:
             found[option.name] = option  # the last one counts
-    is_array = "array" in found or any(k in winning for k in ARRAY_OPTIONS)
+    is_array = "array" in found or any(k in overrides for k in ARRAY_OPTIONS)
     for option in found.values():
         with header.at(option.line):
             try:
@@ -72,12 +72,12 @@ def read_needs(header: Header, winning: Mapping[str, Any]) -> Needs:
             except Refused as error:
                 raise Refused(f"in {option.typed}, {error}") from None
     if "stdout" in needs.options:
-        needs.options.setdefault("stderr", winning.get("stdout", needs.options["stdout"]))
+        needs.options.setdefault("stderr", overrides.get("stdout", needs.options["stdout"]))
     if amounts:
         with header.at(min(o.line for name, o in found.items() if name in (*amounts, "gres"))):
-            needs.layouts = _layouts(amounts, winning)
+            needs.layouts = _layouts(amounts, overrides)
     for kind in ("cpus", "gpus"):
-        if (each := amounts.get(f"{kind}-per-task")) and kind not in winning:
+        if (each := amounts.get(f"{kind}-per-task")) and kind not in overrides:
             variable = f"SLURM_{kind.upper()}_PER_TASK={each}"
             needs.options["env"] = (*needs.options.get("env", ()), variable)
     return needs
@@ -110,7 +110,7 @@ def _read_amount(header: Header, option: Option, needs: Needs, amounts: dict[str
 
 
 def _gpu_count(option: Option, text: str, needs: Needs) -> int:
-    """From `2`, `a100:2`, `a100` or nothing."""
+    """The GPUs in `2`, `a100:2`, `a100` or an empty text. Any type goes into `needs`."""
     model, _, count = text.rpartition(":")
     if not model and not count[:1].isdigit():
         model, count = count, "1"
@@ -147,7 +147,7 @@ def _read_setting(header: Header, option: Option, needs: Needs, is_array: bool) 
 
 
 def slurm_seconds(text: str) -> int:
-    """Rounded up to minutes, as Slurm does; 0 for no limit."""
+    """A time limit in seconds, rounded up to minutes as Slurm does; 0 for no limit."""
     if text.lower() in _NO_LIMIT:
         return 0
     found = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text, re.ASCII)
@@ -178,14 +178,17 @@ def _path(header: Header, option: Option, is_array: bool) -> str:
     return re.sub(r"%(\d*)([AajJxntsuN%])", replace, option.value)
 
 
-def _layouts(amounts: Mapping[str, int], winning: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Slurm counts tasks and GPUs over the whole job; pq gives every node the same."""
-    ranks = read_option("ranks_per_node", winning.get("ranks_per_node"))
+def _layouts(amounts: Mapping[str, int], overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The ways to spread the job evenly over nodes, the fewest nodes first.
+
+    Slurm counts tasks and GPUs over the whole job, whereas pq gives every node the same.
+    """
+    ranks = read_option("ranks_per_node", overrides.get("ranks_per_node"))
     tasks = None if ranks else amounts.get("ntasks")
     ranks = ranks or amounts.get("ntasks-per-node")
-    gpus = None if "gpus" in winning else amounts.get("gpus")
-    if "nodes" in winning:
-        counts = [read_option("nodes", winning["nodes"])]
+    gpus = None if "gpus" in overrides else amounts.get("gpus")
+    if "nodes" in overrides:
+        counts = [read_option("nodes", overrides["nodes"])]
     elif "nodes" in amounts:
         least = min(amounts["nodes"], tasks or amounts["nodes"])
         counts = list(range(least, amounts["most-nodes"] + 1)[:1000])
@@ -200,11 +203,11 @@ def _layouts(amounts: Mapping[str, int], winning: Mapping[str, Any]) -> list[dic
             f"{uneven} cannot be shared evenly by {counted(counts[0], 'node')}, and pq gives each "
             "the same. Change the counts, or give --ranks-per-node and --gpus."
         )
-    return [_layout(amounts, winning, n, tasks // n if tasks else ranks or 1) for n in even]
+    return [_layout(amounts, overrides, n, tasks // n if tasks else ranks or 1) for n in even]
 
 
 def _layout(
-    amounts: Mapping[str, int], winning: Mapping[str, Any], nodes: int, ranks: int
+    amounts: Mapping[str, int], overrides: Mapping[str, Any], nodes: int, ranks: int
 ) -> dict[str, Any]:
     gpus = (
         amounts.get("gpus-per-node")
@@ -212,7 +215,7 @@ def _layout(
         or amounts.get("gpus-per-task", 0) * ranks
     )
     cpus = max(ranks * amounts.get("cpus-per-task", 1), gpus * amounts.get("cpus-per-gpu", 0))
-    cpus = read_option("cpus", winning.get("cpus")) or cpus
+    cpus = read_option("cpus", overrides.get("cpus")) or cpus
     mem = (
         amounts.get("mem")
         or amounts.get("mem-per-cpu", 0) * cpus

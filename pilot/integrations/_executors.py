@@ -1,4 +1,4 @@
-"""Function calls that each have their own options, where an executor has one set for all."""
+"""Runs function calls that each have their own options, with an executor per set of options."""
 
 import os
 import threading
@@ -10,7 +10,7 @@ from pilot import Client, ServerUnavailable
 
 T = TypeVar("T")
 
-_KEPT = 16  # each has a thread and a connection, so beyond these the idle ones go
+_KEPT = 16  # beyond this many, idle executors are closed: each has a thread and a connection
 
 
 class _Entry(NamedTuple):
@@ -23,7 +23,7 @@ class Executors:
 
     def __init__(self, client: Client, name: str) -> None:
         self._client = client
-        self._name = f"{name}-{os.urandom(3).hex()}"  # by which `close` knows its own jobs
+        self._name = f"{name}-{os.urandom(3).hex()}"  # unique, so `close` can find its jobs
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
         self._closed = False

@@ -71,7 +71,7 @@ class PqScheduler(BashCliScheduler):
             "mem": job_tmpl.max_memory_kb and f"{job_tmpl.max_memory_kb}K",
             "time": job_tmpl.max_wallclock_seconds and f"{job_tmpl.max_wallclock_seconds}s",
             "priority": job_tmpl.priority,
-            # A second start would find the first one's files in its folder.
+            # A restarted calculation would find the files of its first attempt in its folder.
             "max-restarts": None if job_tmpl.rerunnable else "0",
             "stdout": stdout,
             "stderr": stdout if job_tmpl.sched_join_files else job_tmpl.sched_error_path,
@@ -93,7 +93,7 @@ class PqScheduler(BashCliScheduler):
         if retval == _REFUSED:  # AiiDA's only code for a submission that it need not repeat
             code: ExitCode = CalcJob.exit_codes.ERROR_SCHEDULER_INVALID_ACCOUNT
             return code._replace(message=f"pq refused the job. {stderr.strip()}")
-        job = stdout.strip().rpartition("\n")[2]  # login scripts may speak first
+        job = stdout.strip().rpartition("\n")[2]  # login scripts may print before it
         if retval or not job.isdecimal():
             raise _failure("submit", retval, stdout, stderr)
         if stderr.strip():
@@ -107,7 +107,7 @@ class PqScheduler(BashCliScheduler):
         return f"pq jobs {selector} --state waiting,running --json"
 
     def _parse_joblist_output(self, retval: int, stdout: str, stderr: str) -> list[JobInfo]:
-        """AiiDA takes a job that is not listed as done, so anything but a listing must raise."""
+        """The listed jobs. Raises on any failure, as AiiDA takes an unlisted job as done."""
         rows = None if retval else _rows(stdout)
         if rows is None:
             raise _failure("jobs", retval, stdout, stderr)
@@ -125,7 +125,7 @@ class PqScheduler(BashCliScheduler):
         return f"pq tasks {int(job_id)} --json"
 
     def get_detailed_job_info(self, job_id: str) -> dict[str, Any]:
-        """Raises without a server, so that AiiDA asks again and does not miss a failure."""
+        """The job's tasks. Raises without a server, so that AiiDA asks again and misses nothing."""
         info: dict[str, Any] = super().get_detailed_job_info(job_id)
         if info["retval"] not in (0, _REFUSED):
             raise _failure("tasks", **info)

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class LauncherOptions:
-    """`hydra.launcher`. Where a name says "per task", the amount is the whole run's."""
+    """The keys of `hydra.launcher`. An amount "per task" is for all of a run's nodes together."""
 
     _target_: str = "hydra_plugins.pq_launcher.PqLauncher"
     alloc: Any = None  # a name or a list, like `tags` and `not_tags`
@@ -53,7 +53,7 @@ class LauncherOptions:
 
 class TaskLauncher(Launcher):
     def __init__(self, **_options: Any) -> None:
-        """The options are read from each run's config, since they may refer to swept values."""
+        """Ignores the options: each run's config gives them, as they may use swept values."""
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
@@ -100,7 +100,7 @@ class TaskLauncher(Launcher):
 
 
 def _options_of(launcher: DictConfig) -> dict[str, Any]:
-    """As `Client.executor` takes them, where amounts are per node."""
+    """The launcher's options as `Client.executor` takes them, with amounts per node."""
     given: Any = OmegaConf.to_container(launcher, resolve=True)
     nodes = given["nodes_per_task"]
     options = {
@@ -136,7 +136,7 @@ def _options_of(launcher: DictConfig) -> dict[str, Any]:
 def _run(
     singletons: Any, context: HydraContext, function: TaskFunction, config: DictConfig
 ) -> JobReturn:
-    """On the node."""
+    """Runs one configuration of the sweep, on a worker."""
     Singleton.set_state(singletons)
     setup_globals()
     result = run_job(
@@ -151,7 +151,7 @@ def _run(
 
 
 def _result(future: Future[JobReturn], config: DictConfig) -> JobReturn:
-    """One run's failure is for the sweeper to judge."""
+    """A run's result. A failure is returned, not raised, so that the sweeper can judge it."""
     try:
         return future.result()
     except CancelledError:

@@ -68,7 +68,7 @@ class PqExecutor(ParslExecutor):
             raise InvalidResourceSpecification(set(resource_specification), str(error)) from None
 
     def shutdown(self) -> None:
-        """As with Parsl's other remote executors, apps that have not ended are stopped."""
+        """Stops the apps that have not ended, as Parsl's other remote executors do."""
         running, self._running = self._running, None
         if running:
             with running[0]:
@@ -89,5 +89,5 @@ def _options_of(specification: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_mpi_prefix(options: dict[str, Any]) -> dict[str, Any]:
-    """Parsl's MPI apps begin with this variable. In a task the launcher needs no arguments."""
+    """Sets the variable that Parsl's MPI apps start with. In a task, plain mpiexec will do."""
     return options | {"env": {"PARSL_MPI_PREFIX": "mpiexec", **(options.get("env") or {})}}

@@ -12,7 +12,7 @@ from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 from snakemake_interface_executor_plugins.jobs import JobExecutorInterface
 from snakemake_interface_executor_plugins.settings import CommonSettings
 
-import pilot  # whose names load at their first use: every Snakemake command imports this module
+import pilot  # its names load lazily, which matters as every Snakemake command imports this
 
 common_settings = CommonSettings(
     non_local_exec=True,
@@ -23,7 +23,7 @@ common_settings = CommonSettings(
 )
 
 _LOGS = ".snakemake/pq_logs"
-_JOBS_PER_SECOND = 1000  # of the status call's rows
+_JOBS_PER_SECOND = 1000  # each such number of active jobs adds a second between status checks
 
 
 class Executor(RemoteExecutor):
@@ -63,7 +63,7 @@ class Executor(RemoteExecutor):
     async def check_active_jobs(
         self, active_jobs: list[SubmittedJobInfo]
     ) -> AsyncIterator[SubmittedJobInfo]:
-        # Snakemake's ten seconds spare a batch system. pq's server needs less.
+        # Snakemake waits ten seconds, to spare a batch system. pq's server can be asked more often.
         self.next_seconds_between_status_checks = min(
             self.workflow.remote_execution_settings.seconds_between_status_checks,
             1 + len(active_jobs) / _JOBS_PER_SECOND,
@@ -87,7 +87,7 @@ class Executor(RemoteExecutor):
         self._client.close()
 
     def _settle(self, remaining: dict[int, SubmittedJobInfo]) -> None:
-        """Reports and removes those that have ended. Without a server, none has."""
+        """Reports the jobs that have ended, and removes them. Does nothing without a server."""
         try:
             live = self._client.jobs(list(remaining), state=("waiting", "running"))
             for ended in sorted(remaining.keys() - {job.id for job in live}):
@@ -101,7 +101,7 @@ class Executor(RemoteExecutor):
             self._server_is_away = False
 
     def _report(self, job: "pilot.Job", info: SubmittedJobInfo) -> bool:
-        """False if `pq retry` has revived it meanwhile."""
+        """Tells Snakemake how a job ended. False if `pq retry` has revived it meanwhile."""
         try:
             (task,) = job.tasks()
         except pilot.Refused as error:

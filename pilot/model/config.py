@@ -19,6 +19,6 @@ class ServerSettings:
 class Config:
     queues: dict[str, Queue] = field(default_factory=dict)  # in file order
     server: ServerSettings = ServerSettings()
-    # Without a file there is one queue, `local`, and the kind of place decides what it takes:
-    # a machine without a batch system, a login node, or an allocation that the user made.
+    # Without a file there is one queue, `local`. Which tasks it takes depends on where the server
+    # runs: a machine without a batch system, a login node, or a batch job of the user's own.
     origin: Literal["file", "machine", "login", "allocation"] = "file"

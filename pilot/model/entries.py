@@ -12,7 +12,7 @@ from pilot.model.values import argument, shown
 
 
 def lines(source: bytes | Iterable[Any]) -> tuple[str, ...]:
-    """From a file's bytes, or from the lines themselves."""
+    """The non-blank lines of a file's bytes, or of a list of lines."""
     if isinstance(source, bytes):
         found = []
         for number, line in enumerate(decode_text(source).split("\n"), 1):
@@ -25,7 +25,7 @@ def lines(source: bytes | Iterable[Any]) -> tuple[str, ...]:
 
 
 def items(source: bytes | Iterable[Any]) -> tuple[str, ...]:
-    """From a file's bytes, or from the items themselves."""
+    """Each item as JSON text, from a JSON file's bytes or from a list of items."""
     try:
         found = _parsed(source) if isinstance(source, bytes) else _listed(source)
         encode = json.JSONEncoder(ensure_ascii=False).encode

@@ -82,7 +82,7 @@ def spelled(keyword: str) -> str:
 
 
 def read_option(keyword: str, value: Any, file: str | None = None) -> Any:
-    """`file` names where the value was read from."""
+    """One option's checked value. `file` is where it was read from, for messages."""
     if keyword not in _READERS:
         raise Refused(f"There is no option '{keyword}'.{did_you_mean(keyword, _READERS)}")
     try:
@@ -98,7 +98,7 @@ def _read(options: Options) -> dict[str, Any]:
 
 
 def make_template(options: Options, cwd: str, environment: bytes) -> Template:
-    """From `TEMPLATE_OPTIONS`, and the submitter's folder and environment."""
+    """A template from `TEMPLATE_OPTIONS`, and the submitter's folder and environment."""
     given = _read(options)
     if given.get("max_fails") == 0:
         given["max_fails"] = 1  # "tolerate none" and "stop at the first" are the same wish
@@ -183,7 +183,7 @@ def default_name(program: str) -> str:
 
 
 def make_spec(template: int, command: tuple[str, ...], name: str, given: Options) -> JobSpec:
-    """From `JOB_OPTIONS` that have been read. `name` is used unless they hold one."""
+    """A job from `JOB_OPTIONS` that have been read. `name` is used unless they hold one."""
     if not given:
         return JobSpec(template, command, name)
     if ("array" in given) + ("each_line" in given) + ("from_json" in given) > 1:
@@ -203,7 +203,7 @@ def make_spec(template: int, command: tuple[str, ...], name: str, given: Options
 
 
 def hints(spec: JobSpec) -> list[str]:
-    """For placeholders that stay as typed, though the user may expect otherwise."""
+    """Notes on placeholders that will not be replaced, though the user may expect it."""
     variables = {"task": "PQ_TASK_ID", "entry": "PQ_ENTRY", "hostfile": "PQ_HOSTFILE"}
     found = {}
     for word in spec.command:

@@ -2,7 +2,7 @@
 
 import codecs
 
-# UTF-32 first: its little-endian mark starts like UTF-16's.
+# Byte order marks. UTF-32 is first, as its little-endian mark starts like UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -30,7 +30,7 @@ def _wide_or_marked(data: bytes) -> str | None:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
-    # Unmarked UTF-16 shows in the zero half of its ASCII characters.
+    # UTF-16 without a mark is told by the zero byte in each of its ASCII characters.
     even, odd = data[:400:2].count(0), data[1:400:2].count(0)
     if max(even, odd) * 4 > len(data[:400]):
         return "utf-16-le" if odd > even else "utf-16-be"

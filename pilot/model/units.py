@@ -78,7 +78,7 @@ def from_parts(parts: int) -> int | float:
 
 
 def format_duration(seconds: float) -> str:
-    """Such as `2h30m`; `parse_duration` reads it back, to the second."""
+    """A duration as text, such as `2h30m`. `parse_duration` reads it back, to the second."""
     if 0 < seconds < 10:
         return f"{round(seconds, 2):g}s"
     left, terms = max(round(seconds), 0), []
@@ -97,12 +97,12 @@ def format_size(size: int) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    """Such as `1 node` or `2 nodes`."""
+    """A count with its noun, such as `1 node` or `2 nodes`."""
     return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def signal_name(number: int) -> str:
-    """Such as `SIGTERM`, or `signal 40` for one that has no name."""
+    """A signal's name, such as `SIGTERM`, or `signal 40` for one that has no name."""
     try:
         return signal.Signals(number).name
     except ValueError:

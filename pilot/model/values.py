@@ -17,6 +17,7 @@ from pilot.model.units import PARTS, parse_duration, parse_size, to_parts
 
 
 def shown(value: object) -> str:
+    """A value quoted for a message, and cut if it is long."""
     quoted = repr(value)
     return quoted if len(quoted) <= 80 else f"{quoted[:77]}..."
 
@@ -72,7 +73,7 @@ def task_id(value: Any) -> int:
 
 
 def job_id(value: Any) -> int:
-    """From a job, or from its id."""
+    """A job's id, from the job or from the id itself."""
     try:
         return whole(getattr(value, "id", value))
     except Refused:
@@ -84,7 +85,7 @@ def priority(value: Any) -> int:
 
 
 def amount(value: Any) -> int:
-    """In parts."""
+    """An amount of GPUs or of a resource, in `PARTS` of one."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -119,7 +120,7 @@ def size(value: Any) -> int:
 
 
 def several(value: Any) -> list[Any]:
-    """One value stands for a list of one."""
+    """The value as a list. A single value stands for a list of one."""
     if type(value) is list:
         return value
     single = isinstance(value, str | bytes) or not isinstance(value, Iterable)
@@ -127,7 +128,7 @@ def several(value: Any) -> list[Any]:
 
 
 def names(value: Any) -> tuple[str, ...]:
-    """In their order, each once. Commas separate names too."""
+    """Names in the order given, each once. Commas separate names too."""
     words = (word.strip() for item in several(value) for word in text(item).split(","))
     return tuple(dict.fromkeys(map(label, words)))
 

@@ -20,7 +20,7 @@ _QUOTE_IT = "If that is part of a value, put the whole value in quotes."
 
 
 class Fault(Exception):
-    """Something wrong on one line."""
+    """An error in the queue file, with its line."""
 
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
@@ -48,7 +48,7 @@ class Table:
     merged: tuple[tuple[Scalar, "Node"], ...] = ()  # by `<<`; the first of a key counts
 
     def entries(self, fold: Callable[[str], str] = str) -> dict[str, tuple[Scalar, "Node"]]:
-        """By key, after `fold` has made the spellings of one key equal."""
+        """The pairs by key. `fold` maps all spellings of a key to one."""
         found: dict[str, tuple[Scalar, Node]] = {}
         for key, value in self.pairs:
             if first := found.get(fold(key.text)):
@@ -84,12 +84,12 @@ def read_document(text: str) -> Node:
         return _Composer(iter(loader.get_event, None)).document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_fault(error, lines) from None
-    except (ValueError, OverflowError):  # how PyYAML meets an escape such as \U99999999
+    except (ValueError, OverflowError):  # PyYAML raises these for an escape such as \U99999999
         raise Fault(loader.line + 1, "a number or escape is out of range. Correct it.") from None
 
 
 def _tidy(line: str) -> str:
-    """Without blanks at its end, and without the no-break spaces of text copied from the web."""
+    """Drops trailing blanks, and replaces the no-break spaces of text copied from the web."""
     line = line.rstrip(" \t\xa0")
     if "\xa0" not in line:
         return line

@@ -31,7 +31,7 @@ def _texts(node: Node) -> list[str]:
 
 
 def _words(node: Node) -> list[str]:
-    """Commas separate too, as on the command line."""
+    """The items of a list, further split at commas as on the command line."""
     return [word.strip() for text in _texts(node) for word in text.split(",")]
 
 
@@ -172,7 +172,10 @@ def _arguments(node: Node) -> tuple[str, ...]:
 
 
 def is_folded_script(key: Scalar, node: Node) -> bool:
-    """Lines under a key with no `|`. Programs fold long values too, but begin beside the key."""
+    """True for several lines under a key that lacks its `|`, which YAML joins into one.
+
+    A long value that a program has wrapped does not count: it begins on the key's own line.
+    """
     return isinstance(node, Scalar) and node.is_folded and node.line > key.line
 
 

@@ -21,12 +21,14 @@ _ONLY_FOR = {**dict.fromkeys(_BATCH_KEYS, BATCH_BACKENDS), "hosts": ("ssh",)}
 
 
 class _Given(NamedTuple):
+    """A key's value, and the line that gives it."""
+
     line: int
     value: Any  # None for a key left empty, which undoes a default
 
 
 def parse_config(text: str, source: str) -> Config:
-    """`source` names the text in messages."""
+    """Reads a queue file's text, or raises `Refused`. `source` is its name in messages."""
     if len(text) > limits.QUEUE_FILE_BYTES:
         limit = format_size(limits.QUEUE_FILE_BYTES)
         raise Refused(f"{source} is over {limit}, the limit of a queue file. Is it the right file?")
@@ -151,6 +153,7 @@ def _queue(key: Scalar, node: Node, defaults: Mapping[str, _Given]) -> Queue:
 
 
 def _without_effect(given: Mapping[str, Any]) -> dict[str, str]:
+    """The given keys that this queue has no use for, each with the reason."""
     found = {
         key: f"it is for {' and '.join(backends)} queues. Remove it, or change the backend."
         for key, backends in _ONLY_FOR.items()
@@ -162,7 +165,7 @@ def _without_effect(given: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _conflict(queue: Queue, given: Collection[str]) -> tuple[str, str] | None:
-    """The key to change, and why."""
+    """If the queue's keys do not go together: the key to change, and why."""
     if queue.backend == "ssh" and not queue.hosts:
         return "hosts", "an ssh queue needs machines. Add them, as in `hosts: [cn1, cn2]`."
     if queue.backend == "ssh" and queue.nodes[-1] > len(queue.hosts):

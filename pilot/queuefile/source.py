@@ -27,7 +27,7 @@ def read_queue_file(path: str) -> str:
 
 
 def queue_file_path(folder: Folder) -> str:
-    """The file last loaded, else `queues.yaml`. It may not exist."""
+    """The path of the file last loaded, else of `queues.yaml`. It may not exist."""
     try:
         with open(f"{folder.path}/{_POINTER}", "rb") as file:
             return os.path.join(folder.path, os.fsdecode(file.read()))
@@ -36,7 +36,7 @@ def queue_file_path(folder: Folder) -> str:
 
 
 def remember(folder: Folder, text: str, path: str | None) -> None:
-    """Makes this the file for later starts. Text that no file holds is kept in the folder."""
+    """Makes later servers use this queue file. Text without a lasting file is saved first."""
     if path is None or not _lasts(path):
         path = f"{folder.path}/{_KEPT_TEXT}"
         write_private(path, text.encode())
@@ -46,7 +46,7 @@ def remember(folder: Folder, text: str, path: str | None) -> None:
 
 
 def _lasts(path: str) -> bool:
-    """False for a pipe, such as /dev/stdin or the shell's `<(...)`."""
+    """True for a regular file. False for a pipe, such as /dev/stdin or the shell's `<(...)`."""
     try:
         return stat.S_ISREG(os.stat(path).st_mode) and not path.startswith(("/dev/fd", "/dev/std"))
     except OSError:

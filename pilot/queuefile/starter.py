@@ -65,7 +65,7 @@ def cluster_file(backend: str, partitions: Sequence[Partition]) -> str:
     lines = [_HEAD, _BATCH_HEAD.format(backend=backend)]
     names: set[str] = set()
     for partition in sorted(
-        (_unless_brief(each, partitions) for each in partitions),
+        (_closed_if_brief(each, partitions) for each in partitions),
         key=lambda p: (bool(p.closed), bool(p.restricted), not p.is_default),
     ):
         for suffix, nodes in _kinds(partition):
@@ -81,8 +81,11 @@ def cluster_file(backend: str, partitions: Sequence[Partition]) -> str:
     return "\n".join(lines)
 
 
-def _unless_brief(partition: Partition, others: Sequence[Partition]) -> Partition:
-    """Tasks without `--time` would move to a debug partition, and fail at its walltime."""
+def _closed_if_brief(partition: Partition, others: Sequence[Partition]) -> Partition:
+    """Marks a short partition as closed if another offers the same nodes for longer.
+
+    Otherwise tasks without `--time` could land in a debug partition, and fail at its walltime.
+    """
 
     def is_brief(each: Partition) -> bool:
         return (each.max_time or _BRIEF) < _BRIEF
@@ -97,7 +100,7 @@ def _unless_brief(partition: Partition, others: Sequence[Partition]) -> Partitio
 
 
 def _kinds(partition: Partition) -> list[tuple[str, Sequence[NodeSize]]]:
-    """The partition's nodes by their GPUs, each kind with the end of its queue's name."""
+    """The partition's nodes grouped by their GPUs, each group with a suffix for its name."""
     kinds: dict[tuple[int, str], list[NodeSize]] = {}
     for node in partition.nodes:
         kinds.setdefault((node.gpus, node.gpu_type or "gpu"), []).append(node)
@@ -123,7 +126,7 @@ def _keys(partition: Partition, nodes: Sequence[NodeSize]) -> Iterator[str]:
     least = partition.min_nodes
     yield f"nodes: {[least, *(size for size in _SIZES if least < size <= most)]}"
     if nodes:
-        # What every one of them has, so that any may serve.
+        # Ask for no more than the smallest node has, so that any of them may serve.
         yield f"cpus: {min(node.cpus for node in nodes)}"
         if nodes[0].gpus:
             yield f"gpus: {nodes[0].gpus}"

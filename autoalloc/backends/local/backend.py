@@ -37,11 +37,13 @@ _EXIT_CODES = "exit-codes"
 _CANCELED = "canceled"
 _GRACE = 30.0  # for a worker to end its tasks, and for teardown
 
-# Nobody may be there to wait for the process, so it notes its own end.
+# The server may be gone when the process ends, so the process writes down its own exit code.
 _NOTE_EXIT = 'trap : TERM; "$@"; echo $? >>"$0"'
 
 
 class _ProcessRecord(NamedTuple):
+    """An allocation's processes, as stored in its folder."""
+
     host: str
     boot: str
     started: float
@@ -92,7 +94,7 @@ class LocalBackend:
         if record is None:
             return
         if not record.is_here:
-            # Out of reach. Its workers leave when the server turns them away.
+            # They run on another host, and cannot be signalled. They leave once turned away.
             await self._host.write(order, _CANCELED, "canceled")
         if not record.alive():
             return

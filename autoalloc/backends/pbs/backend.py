@@ -26,7 +26,7 @@ _ENDED_ALREADY = re.compile("Unknown Job Id|Job has finished|invalid for state o
 class PbsBackend:
     def __init__(self, host: Host) -> None:
         self._host = host
-        # By token. qstat takes only ids, and without any it lists every user's jobs.
+        # Batch ids by token. qstat takes only ids, and without any it lists every user's jobs.
         self._batch_ids: dict[str, str] = {}
         self._has_history = True
         self._user: str | None = None
@@ -61,7 +61,7 @@ class PbsBackend:
         return [listed for listed in read_listing(done, asked) if listed.token in tokens]
 
     async def cancel(self, order: Order, batch_id: str) -> None:
-        # By name: PBS may have given the id to another job since.
+        # Find it by name, as PBS may have given the id to another job since.
         if found := await self._find(order, ended_too=False):
             done = await self._host.run(["qdel", *found])
             if done.code and not _ENDED_ALREADY.search(done.stderr):
@@ -100,7 +100,10 @@ class PbsBackend:
         return re.findall(r"^\d+\S*$", done.stdout, re.MULTILINE)
 
     async def _with_history(self, command: str, *arguments: str) -> Completed:
-        """Where PBS keeps no history, -x succeeds and hides even the jobs that run."""
+        """Runs the command with -x, which includes ended jobs, if the site keeps a history.
+
+        Where it keeps none, the command succeeds with -x, but hides even the running jobs.
+        """
         if self._has_history:
             done = await self._host.run([command, "-x", *arguments], env=UTC)
             if _NO_HISTORY not in done.stderr:

@@ -14,8 +14,8 @@ from autoalloc.backends.script import LOG, NODE_SCRIPT
 _ENVIRONMENT = "environment"
 _LAUNCH_SCRIPT = "launch.sh"
 
-# Through a private file: `qsub -V` shows every value in qstat, and mangles shell functions.
-# The umask goes along, or PBS's own would hide what tasks write from the user's group.
+# The environment travels in a private file, as `qsub -V` shows every value in qstat and mangles
+# shell functions. So does the umask: PBS's own would hide tasks' files from the user's group.
 _SAVE_ENVIRONMENT = """\
 unset HOSTNAME TMPDIR NCPUS OMP_NUM_THREADS PWD OLDPWD SHLVL
 mask=$(umask -p)
@@ -106,7 +106,7 @@ fi
 
 
 def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
-    """For the job's first node. The workers end with the order's walltime or the job's."""
+    """The script for the job's first node. Workers end by the queue's walltime or the job's."""
     walltime = order.queue.walltime
     return _LAUNCH.format(
         folder=shlex.quote(folder),
@@ -120,7 +120,7 @@ def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
 
 
 async def save_environment(host: Host, folder: str) -> None:
-    """Gives the workers the environment in which the host runs commands."""
+    """Saves the environment in which `host` runs commands, for the workers to load."""
     done = await host.run(["bash", "-c", _SAVE_ENVIRONMENT, "pq", f"{folder}/{_ENVIRONMENT}"])
     if done.code:
         raise BackendError(done.message)

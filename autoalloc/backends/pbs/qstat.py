@@ -1,4 +1,4 @@
-"""Reads `qstat -f`. Not its JSON, which is invalid in some releases and drops jobs in others."""
+"""Reads the text of `qstat -f`. Its JSON is invalid in some releases and drops jobs in others."""
 
 import calendar
 import re
@@ -27,7 +27,7 @@ _DELETED = "91"  # a substate
 
 
 def read_listing(done: Completed, asked: Sequence[str]) -> list[Listed]:
-    """The jobs that exist. Exit codes say nothing, so qstat must account for each id."""
+    """The listed jobs. qstat's exit code is no guide, so it must mention every id in `asked`."""
     jobs = _read_jobs(done.stdout)
     gone = {unknown or finished for unknown, finished in _GONE.findall(done.stderr)}
     answered = {_number(batch_id) for batch_id in jobs} | gone
@@ -44,7 +44,7 @@ def _read_jobs(text: str) -> dict[str, dict[str, str]]:
     jobs = {}
     # Long values go on after a newline and a tab.
     for block in re.split(r"^Job Id: ", text.replace("\n\t", ""), flags=re.MULTILINE)[1:]:
-        # The first value counts: a variable may hold lines that look like attributes.
+        # An attribute's first value counts: a variable may hold lines that look like attributes.
         job = dict(reversed(re.findall(r"^    (\S+) = (.*?) *$", block, re.MULTILINE)))
         if "Job_Name" in job and "job_state" in job:
             jobs[block.partition("\n")[0].strip()] = job
@@ -73,7 +73,7 @@ def _listed(batch_id: str, job: Mapping[str, str]) -> Listed:
 
 
 def _ending(job: Mapping[str, str]) -> tuple[str, bool]:
-    """How a job ended, and whether that was done to it from outside."""
+    """How a job ended, and whether it was interrupted from outside."""
     status = job.get("Exit_status", "")
     if job.get("substate") == _DELETED or not re.fullmatch(r"-?\d+", status):
         return "deleted", True

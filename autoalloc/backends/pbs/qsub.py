@@ -9,15 +9,16 @@ from autoalloc.backends.host import Completed, Place
 from autoalloc.backends.script import LOG
 
 _NOT_CONNECTED = re.compile(r"(cannot|couldn't) connect to", re.IGNORECASE)
-# The request may have reached the server.
+# Errors after which the request may still have reached the PBS server.
 _UNANSWERED = re.compile(
     r"End of File|Premature end|protocol|timed? ?out|Connection reset|Broken pipe|System error"
     r"|Internal server error|Error \(\d+\) submitting|daemon",
     re.IGNORECASE,
 )
-# qsub's own codes lie above 128 too, so only these say that a wrapper's child was signalled.
+# A wrapper's exit codes when qsub was killed by a signal. Other codes above 128 are qsub's own.
 _SIGNALLED = (129, 130, 137, 139, 141, 143)
-_PASSING = re.compile(
+# Errors that go away by themselves.
+_TEMPORARY = re.compile(
     r"would exceed|Maximum number of jobs|Queue is not enabled|shutting down|No free connections"
     r"|temporarily|try again",
     re.IGNORECASE,
@@ -25,7 +26,7 @@ _PASSING = re.compile(
 
 
 def qsub_command(order: Order, place: Place) -> list[str]:
-    """Of two values for one option or resource, qsub takes the last."""
+    """The whole command. `extra_args` come last, as qsub takes the last of two values."""
     queue = order.queue
     assert queue.walltime is not None, "the queue file requires it"
     minutes, seconds = divmod(math.ceil(queue.walltime), 60)
@@ -46,7 +47,7 @@ def qsub_command(order: Order, place: Place) -> list[str]:
 
 
 def delivers(place: Place) -> bool:
-    """Whether PBS can be told to put the job's output there.
+    """True if PBS can be told to put the job's output in the allocation's folder.
 
     qsub refuses a path that is not ASCII, and scp may hand it to a shell.
     """
@@ -63,7 +64,7 @@ def read_submission(done: Completed) -> Submission:
         return Rejected(message, permanent=False)
     if done.code < 0 or done.code in _SIGNALLED or _UNANSWERED.search(message):
         return Unknown(message)
-    return Rejected(message, permanent=not _PASSING.search(message))
+    return Rejected(message, permanent=not _TEMPORARY.search(message))
 
 
 def _select(order: Order) -> str:

@@ -74,7 +74,11 @@ def _restricted(queue: Mapping[str, Any]) -> str | None:
 def _nodes(
     name: str, queues: Records, nodes: Records, most: Mapping[str, Any]
 ) -> tuple[NodeSize, ...]:
-    """PBS binds nodes to a queue by their `queue` or, by custom, a `Qlist`; else all serve it."""
+    """The nodes that serve a queue.
+
+    Those are the ones bound to it by their `queue` or, as many sites do, by a `Qlist` resource.
+    If there are none, they are the ones bound to no queue.
+    """
     listed = queues[name].get("default_chunk", {}).get("Qlist")
     own = [
         node

@@ -18,22 +18,23 @@ from autoalloc.backends.host import Completed, Host, Unanswered
 from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, with_node_script
 from autoalloc.backends.slurm.sbatch import batch_script, option_value, sbatch_command
 
-# The request may have reached the controller.
+# Errors after which the request may still have reached the controller.
 _UNANSWERED = re.compile(
     r"timed out|Zero Bytes|Unexpected (missing socket|message)|Connection reset"
     r"|(send|receive|shutdown) failure|Insane message length",
     re.IGNORECASE,
 )
-# Limits on one job's size, and spent grants. Limits on the number of jobs pass by themselves.
+# Limits that waiting does not lift: those on one job's size, and used-up budgets of minutes.
 _NEVER_ALLOWED = r"PerJob|PerNode|QOSMin|(Assoc|QOS)Grp\w*(?<!Run)Minutes"
-_PASSING = re.compile(
+# Errors that go away by themselves, such as limits on the number of jobs.
+_TEMPORARY = re.compile(
     r"Submit(Job)?s?\w*(Limit|PerAccount)|violates accounting/QOS policy|too many jobs"
     r"|Unable to contact|connect(ion)? failure|temporarily|standby mode|try again"
     r"|authentication|munge|configuration source|I/O error"
     r"|partition not available|node not available|nodes are busy",
     re.IGNORECASE,
 )
-# Not `PartitionDown`: partitions come back from maintenance.
+# Reasons for pending that waiting does not cure. `PartitionDown` is none: maintenance ends.
 _HOPELESS = re.compile(
     r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|MaxMemPerLimit"
     rf"|(Account|QOS)NotAllowed|DependencyNeverSatisfied|requeued.held|{_NEVER_ALLOWED}"
@@ -85,7 +86,7 @@ class SlurmBackend:
         return found
 
     async def cancel(self, order: Order, batch_id: str) -> None:
-        # By name: Slurm may have given the id to another job since.
+        # Cancel by name, as Slurm may have given the id to another job since.
         done = await self._host.run(["scancel", "--me", *_cluster(order), f"--name={order.token}"])
         if done.code and not re.search("Invalid job id|already complet", done.stderr):
             raise BackendError(done.message)
@@ -113,8 +114,8 @@ def read_submission(done: Completed) -> Submission:
     killed = done.code < 0 or 128 < done.code < 255
     if killed or _UNANSWERED.search(done.stderr):
         return Unknown(done.message)
-    passing = _PASSING.search(done.stderr) and not re.search(_NEVER_ALLOWED, done.stderr)
-    return Rejected(done.message, permanent=not passing)
+    temporary = _TEMPORARY.search(done.stderr) and not re.search(_NEVER_ALLOWED, done.stderr)
+    return Rejected(done.message, permanent=not temporary)
 
 
 def read_listed(line: str, now: float) -> Listed:
@@ -129,7 +130,7 @@ def read_listed(line: str, now: float) -> Listed:
         hopeless = bool(_HOPELESS.search(words))
         return Listed(token, batch_id, "pending", reason, hopeless=hopeless, started=estimate)
     if state not in _ENDED:
-        # COMPLETING too, as it does not tell yet how the job ended.
+        # COMPLETING counts as running, as it does not tell yet how the job ended.
         return Listed(token, batch_id, "running", started=started)
     return Listed(
         token,

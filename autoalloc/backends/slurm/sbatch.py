@@ -10,7 +10,8 @@ from autoalloc.backends.host import Place
 from autoalloc.backends.script import LOG, NODE_SCRIPT
 from autoalloc.queue import Queue
 
-# Tasks start steps of their own beside the workers, and no worker's end may end the others.
+# Starts the workers. Tasks' own steps must be able to run beside them, and when one worker ends
+# the others must go on.
 SRUN = (
     *("srun", "--ntasks-per-node=1", "--overlap", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
     *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=none"),
@@ -24,9 +25,9 @@ _THREAD_OPTIONS = ("--hint", "--threads-per-core", "--ntasks-per-core", "-B", "-
 _GPU_OPTIONS = ("-G", "--gpus", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 _MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 
-# Slurm before 23.02 has no SLURM_JOB_END_TIME. It may end the job early (--time-min),
-# and rounds a walltime up to whole minutes. The trap keeps the script, and so srun and the
-# workers' output, alive until they have ended their tasks.
+# The workers end at the earlier of the queue's walltime and the job's, since Slurm may shorten a
+# job (--time-min) or round it up to whole minutes. Before 23.02 only squeue tells the job's end.
+# The trap keeps the script, and so srun and the workers' output, alive while they end their tasks.
 _BATCH_SCRIPT = """\
 #!/bin/bash
 ends=$(($(date +%s) + {walltime}))
@@ -52,7 +53,7 @@ def option_value(arguments: Sequence[str], *names: str) -> str | None:
 
 
 def sbatch_command(order: Order, place: Place) -> list[str]:
-    """Options go on the command line, where they beat `SBATCH_*` variables. The last one wins."""
+    """The whole command. Its options beat `SBATCH_*` variables; of two alike, the last wins."""
     queue = order.queue
     named = {
         "--partition": queue.partition,
@@ -62,7 +63,7 @@ def sbatch_command(order: Order, place: Place) -> list[str]:
     }
     command = ["sbatch", "--parsable", "--ignore-pbs", "--no-requeue", "--no-kill", "--export=ALL"]
     command += [f"--job-name={order.token}", f"--chdir={place.folder}"]
-    command.append(f"--output={_not_a_pattern(place.folder)}/{LOG}")
+    command.append(f"--output={_escaped_path(place.folder)}/{LOG}")
     command += [f"--nodes={order.nodes}", f"--time={math.ceil(_walltime(queue) / 60)}"]
     command += [f"{name}={value}" for name, value in named.items() if value is not None]
     if not _overridden(queue, *_TASK_OPTIONS):
@@ -75,7 +76,7 @@ def sbatch_command(order: Order, place: Place) -> list[str]:
         command.append("--exclusive")
     if queue.mem is not None and not _overridden(queue, *_MEMORY_OPTIONS):
         command.append(f"--mem={math.ceil(queue.mem / 2**20)}M")
-    # These two hold the user's own values as well, so they go after them.
+    # --gres and --exclude include the values from `extra_args`, so they come last and win.
     return [*command, *queue.extra_args, *_gres(queue), *_exclusions(order)]
 
 
@@ -90,8 +91,8 @@ def batch_script(order: Order, place: Place) -> str:
     )
 
 
-def _not_a_pattern(path: str) -> str:
-    """Slurm replaces `%j` and the like. A backslash turns that off, and is dropped."""
+def _escaped_path(path: str) -> str:
+    """Escapes a path for --output, which expands `%j` and the like unless it has a backslash."""
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 

@@ -26,7 +26,7 @@ def read_partitions(partition_text: str, node_text: str) -> list[Partition]:
 
 
 def _records(text: str, first: str) -> list[Record]:
-    # The first of a name counts: free text, such as a node's reason, comes last.
+    # A key's first value counts. Free text, such as a node's reason, comes last and may mimic keys.
     lines = (line for line in text.splitlines() if line.startswith(f"{first}="))
     return [dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", line))) for line in lines]
 

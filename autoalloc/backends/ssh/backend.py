@@ -29,7 +29,7 @@ from autoalloc.backends.ssh.remote_host import RemoteHost
 _RECORD = "hosts.json"
 _KILLED = "killed"
 
-# Returns once the new process has noted its id and let go of the connection.
+# Starts the node script. Returns once it has written its pid and let go of the connection.
 _START = f"""\
 _=$(setsid bash -c '
     echo $$ >"$1/pid"
@@ -40,7 +40,7 @@ _=$(setsid bash -c '
 [[ -s $1/pid ]]
 """
 
-# Ids are reused, so the process must also have the folder among its arguments.
+# Defines `alive`. Pids are reused, so the process must also have the folder among its arguments.
 _ALIVE = """\
 pid=$(cat -- "$1/pid" 2>/dev/null)
 folder=$1
@@ -66,10 +66,12 @@ true
 
 @dataclass
 class _HostsRecord:
+    """An allocation's hosts, as stored in its folder on the server's host."""
+
     hosts: Sequence[str]
     started: float
-    codes: dict[str, str] = field(default_factory=dict)  # of the hosts on which it has ended
-    ended: float | None = None  # on the last of those
+    codes: dict[str, str] = field(default_factory=dict)  # exit codes, by host
+    ended: float | None = None  # the latest time at which one of those ended
 
     @property
     def running(self) -> list[str]:
@@ -113,7 +115,7 @@ class SshBackend:
         return Accepted(record.hosts[0])
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
-        # All records first: a submission must see their hosts as taken while others are asked.
+        # Load all records before asking any host, so that a submission sees which hosts are taken.
         records = [(order, await self._record(order)) for order in orders]
         known = [(o, record) for o, record in records if record and o.token not in self._starting]
         return await asyncio.gather(*(self._listed(order, record) for order, record in known))
@@ -165,7 +167,7 @@ class SshBackend:
         return self._remotes[host]
 
     async def _choose(self, order: Order) -> Sequence[str]:
-        """The first free hosts that answer. Those that failed come last: asking them is slow."""
+        """The first free hosts that answer. Any that failed before are slow, so are tried last."""
         await self._recall(order)
         if len(self._free(order)) < order.nodes:
             # The server may have heard of an end before a listing showed it.
@@ -187,7 +189,7 @@ class SshBackend:
         raise Denied(message) if usable < order.nodes else BackendError(message)
 
     async def _recall(self, order: Order) -> None:
-        """After a restart, an order may come before the listing that names the live ones."""
+        """Loads all stored records once: after a restart, an order may precede any listing."""
         if not self._has_recalled:
             paths = self._local.folder(order).parent.glob(f"*/{_RECORD}")
             for path in await asyncio.to_thread(sorted, paths):
@@ -224,7 +226,7 @@ class SshBackend:
             fault = None
             try:
                 await self._ask(order, record, host)
-            except BackendError as error:  # it proves nothing, and must not hide the other hosts
+            except BackendError as error:  # proves nothing; the other hosts are still asked
                 fault = str(error)
             if host in record.running:
                 await self._remote(host).serve([order])

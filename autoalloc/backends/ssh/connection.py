@@ -41,7 +41,7 @@ class SshConnection:
         self._sessions = asyncio.Semaphore(_MOST_SESSIONS)
 
     async def connect(self) -> asyncssh.SSHClientConnection:
-        """Callers share one attempt, so that a dead host costs them one time-out together."""
+        """The live connection. Callers share one login, so a dead host times out only once."""
         if self._connection is not None and not self._connection.is_closed():
             return self._connection
         if self._login is None or self._login.done():
@@ -52,7 +52,10 @@ class SshConnection:
     async def start(
         self, script: str, arguments: Sequence[str] = (), stdin: str = ""
     ) -> asyncssh.SSHClientProcess[bytes]:
-        """The script finds `stdin` in `$input`, and may call `in_login_shell SCRIPT ARG...`."""
+        """Starts a script, which finds `stdin` in `$input`.
+
+        It may use the function `in_login_shell SCRIPT ARG...`.
+        """
         connection = await self.connect()
         try:
             process: asyncssh.SSHClientProcess[bytes] = await asyncio.wait_for(

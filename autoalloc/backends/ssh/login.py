@@ -21,11 +21,11 @@ _MOST_JUMPS = 8
 
 
 class Denied(BackendError):
-    """Only the user or the host's owner can put this right."""
+    """A refusal that only the user or the host's owner can put right, so retrying is useless."""
 
 
 async def log_in(destination: str) -> asyncssh.SSHClientConnection:
-    """`destination` is `[user@]host[:port]`."""
+    """Connects to `[user@]host[:port]`, through any jump hosts."""
     return await _log_in_through(None, destination, _MOST_JUMPS)
 
 
@@ -35,7 +35,7 @@ async def _log_in_through(
     try:
         try:
             options, hops = await asyncio.to_thread(_read_configuration, destination)
-            # Not left to asyncssh, which may skip the check of a jump host's key.
+            # Jump by hand, as asyncssh may skip the check of a jump host's key.
             for hop in hops if jump is None else ():
                 if not jumps_left:
                     raise ValueError("ProxyJump leads in a circle")
@@ -73,7 +73,7 @@ def _read_configuration(destination: str) -> tuple[dict[str, Any], list[str]]:
     def paths(name: str, default: Iterable[str] = ()) -> Iterable[str]:
         return cast(Iterable[str], config.get(name, default))
 
-    # OpenSSH passes over files that are missing. Given none, asyncssh would trust any key.
+    # Skip missing files, as OpenSSH does. Given no file at all, asyncssh would trust any key.
     known = [path for each in _KNOWN_HOSTS_FILES.items() for path in _readable(paths(*each))]
     options["known_hosts"] = asyncssh.read_known_hosts(known or [os.devnull])
     options["client_keys"] = _readable(paths("IdentityFile"))

@@ -1,7 +1,7 @@
-"""Runs on the far host, and joins a steady port there to the SSH tunnel's passing one.
+"""Runs on the far host, and forwards a fixed port there to the SSH tunnel's changing one.
 
-sshd listens only on loopback, where compute nodes cannot reach it, and holds on to its port long
-after a connection has silently died. This ends as soon as the server falls silent.
+Workers cannot use the tunnel's port directly: sshd listens only on loopback, and keeps that port
+long after a connection has silently died. The relay exits as soon as the server falls silent.
 
 It is run by the host's own Python, which may be as old as 3.6. It holds no key.
 Arguments: the tunnel's port, the port to prefer (or 0), and the address to listen on.

@@ -1,4 +1,4 @@
-"""A `Host` on another host, which shares no folder with the server."""
+"""A `Host` that is reached over SSH, and shares no folder with the server."""
 
 import asyncio
 import contextlib
@@ -19,8 +19,8 @@ _WHERE = """\
 in_login_shell 'cd && printf "%s\\n" "$(uname -n)" && realpath -ms -- "${PQ_DIR:-.pq}/remote"'
 """
 
-# Sites put the batch commands on the PATH of login shells. The command's own time-out keeps it
-# from having its effect long after the server gave up on it.
+# Runs a command in a login shell, as sites put the batch commands on that one's PATH. `timeout`
+# keeps it from taking effect long after the server has given up on it.
 _RUN = """\
 printf %s "$input" | in_login_shell '
     unset "${!SQUEUE_@}" "${!SCANCEL_@}" "${!PQ_@}"
@@ -43,12 +43,12 @@ class RemoteHost:
     """Keeps a tunnel open, and access files current, for the orders that it serves."""
 
     def __init__(self, destination: str, home: Home, *, for_other_nodes: bool) -> None:
-        """`for_other_nodes`: workers run beside this host, as on a cluster, and not on it."""
+        """`for_other_nodes` is true for a login node, whose workers run on other machines."""
         self.connection = SshConnection(destination)
         self.node_name: str | None = None  # what the host calls itself
         self._home = home
         self._base: str | None = None
-        # The machines of a pool may share their home folders.
+        # Each machine of a pool gets a folder of its own, as they may share their home folders.
         digest = hashlib.sha256(destination.encode(errors="replace")).hexdigest()[:8]
         self._suffix = "" if for_other_nodes else f".{digest}"
         self._served: dict[str, Order] = {}
@@ -76,7 +76,7 @@ class RemoteHost:
         return Place(folder, folder, self._home.pq_command, f"{folder}/{_ACCESS}")
 
     async def locate(self, order: Order) -> Place:
-        """The order's place in fact."""
+        """The order's real place. Unlike `place`, this asks the host if need be."""
         await self.introduce()
         return self.place(order)
 
@@ -106,23 +106,23 @@ class RemoteHost:
         self.connection.close()
 
     async def serve(self, orders: Sequence[Order]) -> None:
-        """Lets the workers of these orders in again, as after a restart, once that is possible."""
+        """Keeps the tunnel open for these orders, as after a restart. Does not wait for it."""
         for order in orders:
             self._served[order.token] = order
             self._tunnel.open()
-        if entrance := self._tunnel.standing:
+        if entrance := self._tunnel.current:
             with contextlib.suppress(BackendError):
                 await self._publish(entrance)
 
     def release(self, order: Order) -> None:
-        """The order has no workers any more."""
+        """Stops serving an order, and closes the tunnel if it was the last."""
         self._served.pop(order.token, None)
         self._published.pop(order.token, None)
         if not self._served:
             self._tunnel.close()
 
     async def retire(self, order: Order) -> None:
-        """Releases an order that has ended, and takes its key away. Its log stays."""
+        """Releases an order that has ended, and removes its access file. Its log stays."""
         self.release(order)
         async with self._publishing:
             with contextlib.suppress(BackendError):
@@ -132,7 +132,7 @@ class RemoteHost:
         return [f"{(await self.locate(order)).folder}/{_ACCESS}" for order in orders]
 
     async def _last_port(self) -> int:
-        """On that port workers reconnect soonest, and without a look at their access file."""
+        """The relay's earlier port, or 0. Workers reconnect soonest if it is used again."""
         files = await self._access_files([*self._served.values()])
         try:
             return int(json.loads(await self.connection.output(_READ_FIRST, files))["port"])
@@ -140,6 +140,7 @@ class RemoteHost:
             return 0
 
     async def _publish(self, entrance: Entrance) -> None:
+        """Writes the tunnel's entrance into each access file that does not have it yet."""
         async with self._publishing:
             stale = [o for o in self._served.values() if self._published.get(o.token) != entrance]
             if stale:

@@ -14,7 +14,7 @@ class ThroughLoginNode:
         self._batch = batch
         self._host = host
         self._listed: dict[str, Order] = {}
-        self._missing: set[str] = set()  # from the last good listing
+        self._missing: set[str] = set()  # not in the last successful listing
         self._gone: set[str] = set()
         self._canceled: dict[str, Order] = {}  # and not yet seen to have ended
 
@@ -30,13 +30,13 @@ class ThroughLoginNode:
         return submission
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
-        # An order is dropped only once it was asked for: one may be on its way in meanwhile.
+        # Retire only orders that an earlier listing asked for: others may be being submitted now.
         earlier, self._listed = self._listed, {order.token: order for order in orders}
         await self._host.serve([order for order in orders if order.token not in earlier])
         for token in earlier.keys() - self._listed.keys() - self._gone:
             await self._retire(earlier[token])
         listing = await self._batch.list(orders)
-        # Where ended jobs are not listed, the second miss is the last that is heard of one.
+        # Some sites do not list ended jobs, so one that is missing twice in a row has ended too.
         missing = self._listed.keys() - {listed.token for listed in listing}
         gone, self._missing = missing & self._missing, missing
         gone |= {listed.token for listed in listing if listed.state == "ended"}

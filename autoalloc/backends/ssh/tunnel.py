@@ -23,7 +23,7 @@ _HEARTBEAT = relay.SILENCE / 5
 _LONGEST_PAUSE = 10.0
 _PAUSE_IF_DENIED = 300.0  # hosts ban an address after a few failed logins
 
-# The source travels in a variable, so that `ps` shows the host's keepers a short, telling line.
+# The source travels in a variable, so that `ps` shows administrators a short, telling line.
 _START_RELAY = """\
 for python in /usr/bin/python3 /usr/libexec/platform-python python3 "$1"; do
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 6))' 2>/dev/null </dev/null &&
@@ -34,14 +34,14 @@ echo "python3 is missing" >&2
 
 
 class Entrance(NamedTuple):
-    """Where workers dial."""
+    """The addresses and port on the far host to which workers connect."""
 
     addresses: list[str]
     port: int
 
 
 class Tunnel:
-    """From `open` until `close`, it rebuilds itself whenever it breaks."""
+    """A tunnel to one host. Between `open` and `close`, it is rebuilt whenever it breaks."""
 
     def __init__(
         self,
@@ -66,13 +66,13 @@ class Tunnel:
             self._keeper = asyncio.create_task(self._keep())
 
     @property
-    def standing(self) -> Entrance | None:
-        """The entrance, if the tunnel stands at this moment."""
+    def current(self) -> Entrance | None:
+        """The entrance, if the tunnel is up at this moment."""
         result = self._attempt.result() if self._attempt and self._attempt.done() else None
         return result if isinstance(result, Entrance) else None
 
     async def entrance(self) -> Entrance:
-        """Opens the tunnel. If it is broken, this waits for one more attempt."""
+        """Opens the tunnel and returns its entrance. If it is down, tries once more first."""
         self.open()
         assert self._attempt is not None
         self._hurry.set()
@@ -149,7 +149,7 @@ class Tunnel:
 
 
 async def _beat(process: asyncssh.SSHClientProcess[bytes]) -> None:
-    """Returns when the relay or the connection has ended."""
+    """Sends the relay heartbeats, until it or the connection ends."""
     ended = asyncio.ensure_future(process.channel.wait_closed())
     try:
         while not ended.done():

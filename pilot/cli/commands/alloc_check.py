@@ -73,7 +73,7 @@ def _lines(config: Config, folder: Folder) -> Iterator[str]:
 
 
 def _no_access(*_address: object) -> str:
-    """Without a server there are no keys, and a description shows none."""
+    """Stands in for `Home.access`. There are no keys without a server, and none are shown."""
     return ""
 
 

@@ -55,7 +55,10 @@ def _first_file() -> str:
 
 
 def _put_to_use(folder: Folder, text: str) -> str:
-    """A refused `pq submit` points here, and has left a server that knows no queue."""
+    """Loads the new file into the server, if one runs, and returns what to tell the user.
+
+    One often does: a refused `pq submit` starts a server without queues, and suggests `pq init`.
+    """
     if (loaded := queue_file_path(folder)) != folder.queue_file:
         return f"pq still uses {loaded}. To change over: pq alloc load {folder.queue_file}"
     try:

@@ -13,10 +13,10 @@ from pilot.cli.connection import connect, outlasting
 from pilot.cli.follow import ProgressDisplay
 from pilot.cli.interrupts import interrupts_held
 from pilot.cli.job_options import JobCommand, given
-from pilot.cli.render.rows import signal_name
 from pilot.cli.render.terminal import drop_output, is_terminal, note
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import FAILED, FINISHED
+from pilot.model.units import signal_name
 from pilot.output.reader import Reader
 from pilot.protocol.rpc import Api, list_tasks
 from pilot.protocol.views import OutputView, Progress

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pilot.cli.render.table import CYAN, DIM, GREEN, RED, YELLOW, Line, Styled, can_draw
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 
-# Each differs in shape as well, for terminals without colour: in Unicode, and in ASCII.
+# Each state's Unicode character, ASCII character and colour. Shapes tell them apart without colour.
 _LOOKS = {
     FINISHED: ("━=", GREEN),
     FAILED: ("×x", RED),  # noqa: RUF001
@@ -25,7 +25,7 @@ def use_bar(used: float, total: float, width: int) -> Line:
 
 
 def _bar(parts: Sequence[tuple[float, str, str]], width: int) -> Line:
-    """Whatever is there at all gets a cell, so that one failure in a million shows."""
+    """A bar of these parts. Any above zero gets a cell, so one failure in a million shows."""
     present = [part for part in parts if part[0] > 0] or [parts[-1]]
     total = sum(amount for amount, _, _ in present) or 1
     cells = [max(1, round(amount / total * width)) for amount, _, _ in present]

@@ -33,7 +33,7 @@ def _cells(hours: Hours) -> list[str | None]:
 
 
 def amount(hours: float, whole: float) -> str:
-    """As exact as its whole needs: a trial of a few seconds should not look like nothing."""
+    """Hours as text, with more decimals if `whole` is under one, so that seconds still show."""
     return f"{hours:.4f}" if 0 < whole < 1 else f"{hours:,.2f}"
 
 

@@ -23,7 +23,7 @@ _TABLE_FRAME = 2  # a blank line and the headers
 
 
 def overview(status: Status, height: int, width: int | None) -> list[Line]:
-    """`width` is a terminal's; without one, nothing is cut and no bar is drawn."""
+    """The screen's lines. Without a terminal's `width`, nothing is cut and no bar is drawn."""
     lines = _summary(status, bars=width is not None)
     warnings = _warnings(status["warnings"], width)
     room = height - len(lines) - len(warnings)
@@ -94,7 +94,7 @@ def _more(count: int, command: str) -> list[Line]:
 
 
 def _warnings(warnings: Sequence[str], width: int | None) -> list[Line]:
-    """Wrapped rather than cut, since each ends with the next step."""
+    """The warnings' lines. They are wrapped, not cut, since each ends with what to do next."""
     import textwrap
 
     lines: list[Line] = [[]] if warnings else []

@@ -176,7 +176,7 @@ def _bar(allocation: AllocationUse, axis: _Axis, top: float, height: float) -> s
         allocation["reason"],
     )
     bottom = top + height
-    # One outline for all steps: neighbouring rectangles would show seams.
+    # One outline for the whole timeline: neighbouring rectangles would show seams.
     steps = "".join(
         f"V{bottom:.1f}H{axis.x(since):g}V{bottom - min(share, 1) * height:.1f}H{axis.x(until):g}"
         for since, until, share in allocation["timeline"]

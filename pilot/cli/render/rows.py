@@ -14,7 +14,7 @@ _PROGRESS = 3  # the bar's column
 
 
 def brief_duration(seconds: float) -> str:
-    """To two units, such as `2h30m`."""
+    """A duration rounded to two units, such as `2h30m`."""
     step = 3600 if seconds >= 86400 else 60 if seconds >= 3600 else 1 if seconds >= 1 else 0.1
     return format_duration(round(seconds / step) * step)
 
@@ -24,7 +24,7 @@ def elapsed(started: float | None, ended: float | None) -> str | None:
 
 
 def first_line(text: str | None) -> str | None:
-    """Of a queue's reason, which may go on with the end of a log."""
+    """The first line of a text, such as a queue's reason that goes on with the end of a log."""
     return one_line(text and text.strip().partition("\n")[0])
 
 
@@ -33,7 +33,7 @@ def one_line(text: str | None) -> str | None:
 
 
 def counts_line(counts: Mapping[str, int]) -> Line:
-    """Such as `3 running, 12 finished`."""
+    """Counts by state, such as `3 running, 12 finished`."""
     line: Line = []
     for state in STATES:
         if counts.get(state):

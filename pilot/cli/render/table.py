@@ -61,7 +61,7 @@ def cropped(line: Line, width: int) -> Line:
 
 
 def can_draw() -> bool:
-    """Whether characters beyond ASCII reach the terminal."""
+    """True if stdout can take characters beyond ASCII."""
     return sys.stdout.encoding.lower().startswith("utf")
 
 
@@ -81,10 +81,10 @@ def _line_of(cell: object) -> Line:
 def table_lines(
     headers: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None
 ) -> list[Line]:
-    """A cell is a value, a `Styled` or a `Line`. A header that starts with `>` aligns right.
+    """The lines of a table, whose cells are each a value, a `Styled` or a `Line`.
 
-    The widest columns are cut until all fit in `width`. The last column holds notes, and is left
-    out if there are none.
+    A header that starts with `>` aligns right. The widest columns are cut until all fit in
+    `width`. The last column holds notes, and is left out if there are none.
     """
     cells = list(rows)
     grid = [[[Styled(header.lstrip(">"), BOLD)] for header in headers]]
@@ -127,7 +127,7 @@ def print_lines(lines: Iterable[Line]) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Cut to a terminal's width; whole and plain in a pipe."""
+    """Prints a table: cut to the width of a terminal, or whole and plain into a pipe."""
     remaining, skip = iter(rows), 0
     while (batch := list(islice(remaining, _ROWS_AT_ONCE))) or not skip:
         if is_terminal(sys.stdout):

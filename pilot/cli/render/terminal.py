@@ -44,12 +44,12 @@ def has_colour(stream: TextIO) -> bool:
 
 
 def say(text: str) -> None:
-    """A result, on stdout."""
+    """Prints a result, on stdout."""
     print(printable_lines(text))
 
 
 def note(text: str) -> None:
-    """Anything that is not a result, on stderr."""
+    """Prints anything that is not a result, on stderr."""
     print(printable_lines(text), file=sys.stderr, flush=True)
 
 
@@ -59,7 +59,7 @@ def complain(text: str) -> None:
 
 
 def drop_output(stream: TextIO) -> None:
-    """After a failed write; or Python would try it once more on its way out, and complain."""
+    """Discards a stream after a failed write, which Python would retry and report at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -68,7 +68,7 @@ def print_json(value: object) -> None:
 
 
 def print_json_rows(rows: Iterable[Mapping[str, Any]]) -> None:
-    """A list of the server's views, one to a line, without holding it in memory."""
+    """Prints a JSON list of the server's views, one to a line, without holding it in memory."""
     opening = "[\n"
     for row in rows:
         sys.stdout.write(opening + json.dumps(with_iso_times(row)))

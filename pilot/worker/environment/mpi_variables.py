@@ -13,7 +13,7 @@ PROGRAMS = f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/bin"
 
 def for_mpi(parts: Sequence[Part], hostfile: str, agent: str, has_tmpdir: bool) -> dict[str, str]:
     found = {
-        # Open MPI up to 4. It would otherwise bind outside the CPUs that it inherits.
+        # Open MPI up to 4. Its binding is off, as it would bind outside the CPUs that it inherits.
         "OMPI_MCA_plm": "rsh",
         "OMPI_MCA_plm_rsh_agent": agent,
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
@@ -29,7 +29,7 @@ def for_mpi(parts: Sequence[Part], hostfile: str, agent: str, has_tmpdir: bool) 
         "PRTE_MCA_prte_set_default_slots": "1",
         "PRTE_MCA_ras": "^slurm,tm,pbs",
         "PRTE_MCA_hwloc_default_binding_policy": "none",
-        # MPICH. The agent carries the environment; Hydra would put this node's GPUs on top.
+        # MPICH. The agent passes the environment on. Hydra would give all nodes this one's GPU ids.
         "HYDRA_LAUNCHER": "rsh",
         "HYDRA_LAUNCHER_EXEC": agent,
         "HYDRA_HOST_FILE": hostfile,
@@ -44,10 +44,10 @@ def for_mpi(parts: Sequence[Part], hostfile: str, agent: str, has_tmpdir: bool) 
     }
     if any(part.cpus > part.ranks for part in parts):  # for `--cpus 4 mpirun -n 4`
         found["OMPI_MCA_rmaps_base_oversubscribe"] = "1"
-        # By core, its default, it would put all ranks on the first node.
+        # Open MPI 5 maps by core by default, which would put all ranks on the first node.
         found["PRTE_MCA_rmaps_default_mapping_policy"] = "slot:oversubscribe"
     if len({part.gpus for part in parts}) > 1 or (has_tmpdir and len(parts) > 1):
-        found["I_MPI_GTOOL"] = f"{PROGRAMS}/own-node:all"  # it has no HYDRA_ENV=none
+        found["I_MPI_GTOOL"] = f"{PROGRAMS}/own-node:all"  # Intel MPI has no HYDRA_ENV=none
     return found
 
 
@@ -62,7 +62,10 @@ def for_torchrun(parts: Sequence[Part], rank: int) -> dict[str, str]:
 
 
 def for_srun(worker: Mapping[str, str], path: str) -> dict[str, str]:
-    """What `bin/srun` needs. Slurm passes variables on even under --export=NONE if named so."""
+    """The variables that put `bin/srun` in front of the real srun.
+
+    Their names start with SLURM_, as Slurm passes those on even under --export=NONE.
+    """
     found = {}
     if real := shutil.which("srun", path=path) or shutil.which("srun", path=worker.get("PATH")):
         found["PATH"] = f"{PROGRAMS}:{path}"
@@ -81,7 +84,7 @@ def srun_share(
 
 @functools.lru_cache(1024)
 def _spans(ids: tuple[int, ...]) -> str:
-    """Such as `0-63,128-191`. One variable holds all nodes', and Linux bounds its length."""
+    """CPU ids as ranges, such as `0-63,128-191`, since all nodes' must fit in one variable."""
     runs = itertools.groupby(enumerate(sorted(ids)), lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)
     return ",".join(f"{span[0]}-{span[-1]}" for span in spans)

@@ -20,7 +20,7 @@ from pilot.worker.process.spawn import Environment
 _REMEMBERED = 256
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(task|entry|hostfile)\}")
 _WHITE_SPACE = re.compile(r"\s")
-# A launcher's agent carries the first node's environment to the others, but for these.
+# mpirun's remote ranks get the first node's environment, except for these, which are their node's.
 _OF_ONE_NODE = frozenset(map(str.encode, (
     *GPU_VARIABLES, "PQ_WORKER_ID", "PQ_NODE_RANK", "PQ_CPUS", "PQ_HOSTFILE", "PQ_NODEFILE",
     "PQ_SLOTFILE", "PQ_AGENT", "PQ_AGENT_PYTHON", "PET_NODE_RANK",
@@ -50,7 +50,7 @@ class Setting(NamedTuple):
     variables: Environment
     files: HostFiles
     needs_port: bool
-    job_names: Sequence[bytes]  # the variables that hold it
+    job_names: Sequence[bytes]  # the variables that are to hold the job's name
 
 
 class Environments:
@@ -65,7 +65,7 @@ class Environments:
         self._settings.clear()
 
     def setting(self, run: Run, template: Template) -> Setting:
-        """That of a multi-node run is to be given to `discard` afterwards."""
+        """The run's variables and host files. After a multi-node run, pass them to `discard`."""
         key = (template, run.cpus, run.gpus, run.alloc)
         if not run.nodes and (known := self._settings.get(key)):
             return known
@@ -140,7 +140,7 @@ class Environments:
 
 
 def _move_to_this_account(found: dict[str, str], own: Mapping[str, str]) -> None:
-    """For a task that was submitted on a machine with other accounts and folders."""
+    """Puts in the worker's account, for a task whose submitter's home does not exist here."""
     for name in "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR":
         found.pop(name, None)
         if name in own:
@@ -166,7 +166,7 @@ def variables_for(run: Run, template: Template, setting: Setting) -> Environment
 def carried_over(
     theirs: Mapping[bytes, bytes], ours: Mapping[bytes, bytes], has_tmpdir: bool
 ) -> Environment:
-    """The environment of a launcher on another node, as it must be on this one."""
+    """`theirs`, the environment of a launcher on another node, with this node's own values."""
     names = _OF_ONE_NODE | {b"TMPDIR"} if has_tmpdir else _OF_ONE_NODE
     own = {name: ours[name] for name in names if name in ours}
     found = {name: value for name, value in theirs.items() if name not in names} | own
