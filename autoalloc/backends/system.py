@@ -5,8 +5,6 @@ import nothing slow: what only the server or `pq init` needs, they import in the
 it. The methods for workers must not do that, as an upgrade may replace a running worker's files.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
@@ -109,13 +107,13 @@ class BatchSystem(ABC):
     # Buying allocations.
 
     @abstractmethod
-    def backend(self, host: Host) -> Backend:
+    def backend(self, host: "Host") -> "Backend":
         """Submits, lists and cancels allocations, with commands that run on `host`."""
 
     # The queue file.
 
     @abstractmethod
-    def partitions(self, ask: Ask) -> list[Partition]:
+    def partitions(self, ask: "Ask") -> "list[Partition]":
         """What the cluster reports of itself, for a first queue file. May raise `BackendError`."""
 
     @abstractmethod
@@ -123,7 +121,7 @@ class BatchSystem(ABC):
         """What this word of `extra_args`, after `previous`, would take out of pq's hands."""
 
     @abstractmethod
-    def queue_fault(self, queue: Queue, quoted: Callable[[str], str]) -> tuple[str, str] | None:
+    def queue_fault(self, queue: "Queue", quoted: Callable[[str], str]) -> tuple[str, str] | None:
         """A key whose value the system would misread, and a message that uses `quoted` on it."""
 
     # A server that runs inside the user's own batch job, and uses that job's nodes.
@@ -134,12 +132,12 @@ class BatchSystem(ABC):
 
     @abstractmethod
     async def launch_command(
-        self, host: Host, order: Order, job: str, command: Sequence[str]
+        self, host: "Host", order: "Order", job: str, command: Sequence[str]
     ) -> Sequence[str]:
         """The command that runs the node script's `command` once on each node of `job`."""
 
     @abstractmethod
-    async def signal_workers(self, host: Host, order: Order, job: str) -> bool:
+    async def signal_workers(self, host: "Host", order: "Order", job: str) -> bool:
         """Sends SIGTERM to the workers so launched. False if the launcher is to get it instead."""
 
     # A worker inside a batch job.

@@ -19,6 +19,7 @@ from autoalloc.backends.ssh.login import Denied, cause
 
 _log = logging.getLogger(__name__)
 
+_RELAY_SOURCE = Path(relay.__file__).read_text()  # now, as an upgrade may replace the file
 _HEARTBEAT = relay.SILENCE / 5
 _LONGEST_PAUSE = 10.0
 _PAUSE_IF_DENIED = 300.0  # hosts ban an address after a few failed logins
@@ -129,8 +130,7 @@ class Tunnel:
             ) from None
         parts.callback(forward.close)
         arguments = [sys.executable, forward.get_port(), await self._last_port(), self._listen_on]
-        source = Path(relay.__file__).read_text()
-        process = await self._connection.start(_START_RELAY, [*map(str, arguments)], source)
+        process = await self._connection.start(_START_RELAY, [*map(str, arguments)], _RELAY_SOURCE)
         parts.callback(process.close)
         entrance = await self._read_entrance(process)
         await self._on_built(entrance)
