@@ -11,7 +11,8 @@ from pilot.upgraded import refuse_if_upgraded
 refuse_if_upgraded()  # a program may import this module long after the rest
 # ruff: noqa: E402
 
-# The modules that use `launch` and `entries` import them late, which may be after an upgrade.
+# The imports marked F401 are otherwise made when first needed, which may be after an upgrade.
+from autoalloc.backends import environment  # noqa: F401
 from pilot.client import launch  # noqa: F401
 from pilot.client.background import log
 from pilot.client.events import EventFeed

@@ -3,7 +3,7 @@
 import importlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pilot.directives import BATCH_MARKS, PQ_MARK
@@ -12,6 +12,7 @@ from pilot.directives.needs import Needs
 from pilot.directives.own import read_own
 from pilot.model.options import ARRAY_OPTIONS, REPEATABLE
 from pilot.model.text import decode_text
+from pilot.protocol.rpc import Api
 
 _BATCH_ID = re.compile(r"\$\{?(SLURM_JOB_?ID|PBS_JOBID)\b")
 
@@ -22,18 +23,18 @@ class Merged(NamedTuple):
     notes: list[str]
 
 
-def merged(script: str, data: bytes, typed: Mapping[str, Any], call: Callable[..., Any]) -> Merged:
+def merged(script: str, data: bytes, typed: Mapping[str, Any], server: Api) -> Merged:
     """The options of a script's directives, together with those `typed` on the command line.
 
-    The command line wins over `#PQ` lines, and both over a batch system's. `call` sends the
-    server a request, which happens only if the result depends on its queues.
+    The command line wins over `#PQ` lines, and both over a batch system's. The server is
+    asked only if the result depends on its queues.
     """
     text = decode_text(data)
     header = read_header(script, text)
     options = _over(read_own(header), typed)
     dialect = next((name for name, mark in BATCH_MARKS.items() if header.has(mark)), None)
     if dialect:
-        options = _over(_batch_options(dialect, header, options, call), options)
+        options = _over(_batch_options(dialect, header, options, server), options)
     return Merged(options, dialect, header.notes() + _shared_id_warning(script, text))
 
 
@@ -54,7 +55,7 @@ def _shared_id_warning(script: str, text: str) -> list[str]:
 
 
 def _batch_options(
-    dialect: str, header: Header, overrides: Mapping[str, Any], call: Callable[..., Any]
+    dialect: str, header: Header, overrides: Mapping[str, Any], server: Api
 ) -> dict[str, Any]:
     reader = importlib.import_module(f"pilot.directives.{dialect}")
     needs: Needs = reader.read_needs(header, overrides)
@@ -66,7 +67,7 @@ def _batch_options(
     if needs.partition or needs.features or needs.gpu_type or len(needs.layouts) > 1:
         from pilot.directives.site import placed
 
-        options |= placed(header, needs, overrides, call("recipes"), call("workers", False))
+        options |= placed(header, needs, overrides, server.recipes(), server.workers(False))
     elif needs.layouts:
         options |= needs.layouts[0]
     if any(keyword in overrides for keyword in ARRAY_OPTIONS):

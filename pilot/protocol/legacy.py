@@ -6,9 +6,9 @@ That release differs from all later ones in three ways:
 - Its processes import some of pq's modules late, and after an upgrade they get this release's.
   So this module also runs inside them, where it may use only names that 0.1.0 had.
 
-Two more things serve it. `pilot/worker/calls/pool.py` is the path at which its workers find
-`ReturningPool`. And they run `pilot/worker/bin/*`, `pilot/worker/agent.py` and
-`pilot/worker/calls/runner.py` by path, so those keep their paths and their arguments.
+Two modules exist only because it imports their paths: `pilot/worker/calls/pool.py` and
+`pilot/integrations/_pools.py`. Its workers also run `pilot/worker/bin/*`, `pilot/worker/agent.py`
+and `pilot/worker/calls/runner.py` by path, so those keep their paths and their arguments.
 """
 
 from __future__ import annotations

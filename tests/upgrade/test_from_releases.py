@@ -64,7 +64,8 @@ def test_what_an_old_driver_imports_later_works_or_says_why_not(pq, installed):
     assert driver("client.submit(['echo', '{entry}'], each_line=['a']).wait(60)") == "finished"
     assert driver("client.load_queues({'queues': {}})") is None
     assert driver("[len(each) for each in (client.workers(), job.tasks())]") == [1, 1]
-    for line in ("client.executor()", "pilot.AsyncClient"):
+    driver("from pilot.integrations._pools import Pools")  # as its Hydra launcher does
+    for line in ("client.executor()", "pilot.AsyncClient", "Pools(client, 'a').submit({}, int)"):
         assert "pq was upgraded" in driver(line)
     pq("server", "stop")
     assert driver("client.submit(['true']).id") == 3  # it starts a server of the new release
@@ -127,3 +128,12 @@ def test_an_old_worker_of_a_folder_that_was_replaced_is_told_so(pq, installed, f
     worker.wait(60)
     assert fate in log.read_text()
     assert (pq.task(job)["state"], pq.task(job)["attempt"]) == ("waiting", 0)
+
+
+def test_a_purchase_that_the_old_server_could_not_make_is_made_after_the_restart(pq, installed):
+    pq.start("{queues: {here: {backend: local, cpus: 1}}, server: {poll_interval: 1s}}")
+    installed.upgrade()
+    job = pq.submit("true")
+    until(pq.allocations, what="the old server's try")
+    pq("server", "restart")
+    pq("wait", job)

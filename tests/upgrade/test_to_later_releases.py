@@ -74,7 +74,7 @@ def test_a_restart_works_across_protocol_versions(pq):
         (("pilot/server/state.py", "import os", "import os, missing"), "did not start"),
         (("pilot/server/store/format.py", "FORMAT_VERSION = ", "FORMAT_VERSION = 1 + "), "format"),
         (("pilot/server/store/reader.py", "FROM accounts", "FROM missing"), "cannot read"),
-        (("autoalloc/backends/__init__.py", "Backend:\n", "Backend:\n    import x\n"), "backend"),
+        (("autoalloc/backends/local/backend.py", "import os", "import missing"), "backend"),
     ],
     ids=["import", "format", "store", "backend"],
 )
@@ -95,6 +95,7 @@ client = Client()
 for path in glob.glob({env["PYTHONPATH"]!r} + "/**/*.py", recursive=True):
     if not path.endswith("asynchronous.py"):
         open(path, "w").write("raise SystemExit('imported late')")
+os.environ["SLURM_JOB_ID"] = "1"
 job = client.submit(["echo", "{{entry}}"], each_line=["word"])
 client.load_queues({{"queues": {{}}}})
 print(job.wait(), job.logs(), end="")

@@ -1,7 +1,6 @@
 """`pq submit`. Engines call it in loops, so it imports little."""
 
 import os
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pilot.cli.base import command
@@ -45,8 +44,7 @@ def prepared(channel: "Channel", words: tuple[str, ...], options: dict[str, Any]
         from pilot.directives.merge import merged
 
         launcher(words[0], options.get("cwd", ""))  # refuses a script that cannot start at all
-        call = partial(channel.call, start=True)
-        options, dialect, notes = merged(words[0], script, options, call)
+        options, dialect, notes = merged(words[0], script, options, channel.starting_api)
     for keyword in ("after", "after_any"):
         if keyword in options:
             from pilot.cli.arguments import selectors

@@ -1,10 +1,9 @@
 """`pq why`: what became of a job or task. `waiting.py` explains those that have yet to start."""
 
-import signal
 from collections.abc import Iterator
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
-from pilot.model.units import counted, format_duration, format_size
+from pilot.model.units import counted, format_duration, format_size, signal_name
 from pilot.protocol import messages as m
 from pilot.protocol.views import Explanation
 from pilot.server.api.views.jobs import so_far, untouched
@@ -112,7 +111,7 @@ def _failure(job: Job, task: int, outcome: Outcome, answer: Explanation) -> str:
     if outcome.reason == m.EXIT:
         how = f"exit code {outcome.exit_code}"
         if outcome.signal:
-            how = f"signal {_signal_name(outcome.signal)} ({how})"
+            how = f"signal {signal_name(outcome.signal).removeprefix('signal ')} ({how})"
     elif outcome.reason == m.TIMEOUT and not cause:
         cause = f"It reached its --time of {format_duration(request.time or 0.0)}"
     elif outcome.reason == m.MEMORY and not cause:
@@ -134,13 +133,6 @@ def _next_steps(job: Job, task: int, outcome: Outcome) -> Iterator[str]:
         yield "No shell is involved: give the command as separate words, or as `sh -c '...'`."
     else:
         yield _REMEDIES.get(outcome.reason or "") or f"`pq retry {job.id}` runs it again."
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return str(number)
 
 
 def _cancel_cause(state: State, job: Job, reason: str | None, answer: Explanation) -> str:
