@@ -174,6 +174,8 @@ class Sessions:
         if reason is None:
             return False
         if worker:
+            worker.leaving = reason
+            self._reconcile(worker, hello, now)  # so that runs which it never got cost no restart
             self.lose(worker, reason, now)
         if not any(type(message) is m.Leaving for message in frame.messages):
             # The write also makes a replaced server notice that, before it can stop anyone.
