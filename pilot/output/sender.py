@@ -39,8 +39,8 @@ class _Write(NamedTuple):
 class Sender:
     """Has one `relay_output` call in flight at most, and repeats it after a lost connection."""
 
-    def __init__(self, call: Callable[[Sequence[FileOperation]], object], folder: str) -> None:
-        self._call, self._folder = call, folder
+    def __init__(self, send: Callable[[Sequence[FileOperation]], object], folder: str) -> None:
+        self._send, self._folder = send, folder
         self._spool: IO[bytes] | None = None
         self._spooled = self._delivered = 0  # bytes, ever
         self._spool_start = 0
@@ -100,7 +100,7 @@ class Sender:
             requests.append(FileOperation(WRITE, file.path, 0, file.inode, offset, data))
             size += length
         self._in_flight = (len(self._questions), len(requests) - len(self._questions))
-        self._call(requests)
+        self._send(requests)
 
     def answered(self, answers: Sequence[Any] | str) -> None:
         """With the value of the call in flight, or with the error that it met."""

@@ -51,10 +51,10 @@ class _Plan(NamedTuple):
     environment: Mapping[str, str]
     changes: Changes
     batch_job: BatchJob
-    supply: NodeResources
+    resources: NodeResources
     deadline: float | None
     scratch: str
-    marks: int
+    mark_prefix: int
 
 
 def run_worker(options: WorkerOptions) -> int:
@@ -65,16 +65,25 @@ def run_worker(options: WorkerOptions) -> int:
     folder = Folder()
     locate = _locator(options, folder)
     batch_job = BatchJob() if options.declared else read_batch_job(environment)
-    supply = detect_resources(options, batch_job, environment)
+    resources = detect_resources(options, batch_job, environment)
     changes = _changes(options, environment)
     deadline = _deadline(options, batch_job, environment, began)
-    marks = int.from_bytes(os.urandom(4), "big") >> 2 | 1
+    mark_prefix = int.from_bytes(os.urandom(4), "big") >> 2 | 1
     scratch = make_scratch()
     plan = _Plan(
-        options, folder, locate, environment, changes, batch_job, supply, deadline, scratch, marks
+        options,
+        folder,
+        locate,
+        environment,
+        changes,
+        batch_job,
+        resources,
+        deadline,
+        scratch,
+        mark_prefix,
     )
     try:
-        return run_with_watchdog(partial(_work, plan), marks)
+        return run_with_watchdog(partial(_work, plan), mark_prefix)
     finally:
         remove_scratch(scratch)
 
@@ -125,7 +134,7 @@ def _deadline(
 
 def _work(plan: _Plan, lifeline: int) -> int:
     options = plan.options
-    _allow_enough_files(plan.supply.cpus)
+    _allow_enough_files(plan.resources.cpus)
     zmq.Context.instance().set(zmq.MAX_SOCKETS, _MOST_SOCKETS)
     uid = os.urandom(8).hex()
     try:
@@ -158,16 +167,18 @@ def _services(plan: _Plan, uid: str) -> Services:
     steps = f"{plan.scratch}/steps" if plan.batch_job.has_srun else None
     if steps:
         os.mkdir(steps)
-    supervisor = Supervisor(loop, plan.marks, steps)
-    agents = AgentServer(loop, supervisor, plan.scratch)
-    fixed = agents.variables | {"PQ_BATCH_ID": options.batch_id or plan.batch_job.batch_id or ""}
+    supervisor = Supervisor(loop, plan.mark_prefix, steps)
+    agent_server = AgentServer(loop, supervisor, plan.scratch)
+    fixed = agent_server.variables | {
+        "PQ_BATCH_ID": options.batch_id or plan.batch_job.batch_id or ""
+    }
     if not options.access:
         fixed["PQ_DIR"] = plan.folder.path
     node = NodeEnvironment(
-        os.uname().nodename, plan.scratch, agents.program, plan.supply.gpu_variable,
+        os.uname().nodename, plan.scratch, agent_server.program, plan.resources.gpu_variable,
         plan.batch_job.system, plan.environment, plan.changes, fixed,
     )  # fmt: skip
-    cores, outputs = FreeCores(plan.supply.cores), Outputs(loop, uid)
+    cores, outputs = FreeCores(plan.resources.cores), Outputs(loop, uid)
     environments, peers = Environments(node), _peers(plan, loop)
     return Services(loop, supervisor, cores, environments, outputs, peers, not options.access)
 
@@ -190,14 +201,14 @@ def _peers(plan: _Plan, loop: EventLoop) -> Peers:
 
 
 def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
-    options, supply = plan.options, plan.supply
+    options, resources = plan.options, plan.resources
     return Profile(
         uid=uid,
         host=os.uname().nodename,
         pid=os.getpid(),
-        cpus=supply.cpus,
-        gpus=supply.gpus,
-        mem=supply.mem,
+        cpus=resources.cpus,
+        gpus=resources.gpus,
+        mem=resources.mem,
         resources=options.resources,
         tags=options.tags,
         allocs=options.allocs,
@@ -206,7 +217,7 @@ def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
         allocation=options.allocation,
         batch_id=options.batch_id or plan.batch_job.batch_id,
         idle_timeout=options.idle_timeout,
-        cpu_ids=tuple(sorted(thread_ids(supply.cores))),
+        cpu_ids=tuple(sorted(thread_ids(resources.cores))),
         contact=contact,
         version=__version__,
         features=tuple(sorted(features.OF_THIS_RELEASE)),

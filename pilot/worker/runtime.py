@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pilot.worker.calls.call_processes import CallProcesses
 
 _TICK = 0.1
-_REST = 2.0
+_CLOSE_PACKS_EVERY = 2.0
 _RELAY_CALL = 1  # one is in flight at a time; 0 is `dial`'s ping
 
 
@@ -60,7 +60,7 @@ class Runtime:
 
         loop.watch(lifeline, lose_parent)
         self._tick()
-        self._rest()
+        self._close_packs()
         if connection:
             self._link.adopt(connection)
         else:
@@ -72,7 +72,7 @@ class Runtime:
             self._calls.close()
         while self._services.supervisor.is_busy:
             loop.turn()
-        self._services.outputs.rest()
+        self._services.outputs.close_packs()
         if self._sender and self._sender.backlog:
             log("Some output is lost: it had not reached the server.")
         return self._exit
@@ -130,9 +130,9 @@ class Runtime:
         if self._calls:
             self._calls.tick(now)
 
-    def _rest(self) -> None:
-        self._loop.after(_REST, self._rest)
-        self._services.outputs.rest()
+    def _close_packs(self) -> None:
+        self._loop.after(_CLOSE_PACKS_EVERY, self._close_packs)
+        self._services.outputs.close_packs()
 
     def _act(self) -> decisions.Exit | None:
         self._carry_out()

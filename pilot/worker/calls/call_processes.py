@@ -52,15 +52,15 @@ class CallProcesses:
             process.signal(number)
 
     def tick(self, now: float) -> None:
-        self._dismiss(lambda process: now - process.idle_since > _IDLE_SECONDS)
+        self._end_idle(lambda process: now - process.idle_since > _IDLE_SECONDS)
 
     def make_room(self, run: m.Run, template: Template) -> None:
         """For a command. The server counts what idle processes hold as free."""
         if self._idle and (run.gpus or template.request.mem):
-            self._dismiss(lambda process: _compete(process, run, template))
+            self._end_idle(lambda process: _compete(process, run, template))
 
     def close(self) -> None:
-        self._dismiss(lambda _: True)
+        self._end_idle(lambda _: True)
         for process in list(self._busy.values()):
             process.end()
 
@@ -74,12 +74,12 @@ class CallProcesses:
     def _launch(self, run: m.Run, template: Template) -> WarmProcess | OwnProcess:
         # Shares of one GPU may stay side by side, for as long as they fit.
         holders = [p for p in self._warm() if not set(p.first_run.gpus).isdisjoint(run.gpus)]
-        shares = sum(min(p.request.gpus or PARTS, PARTS) for p in holders)
-        if template.request.mem or shares + (template.request.gpus or PARTS) > PARTS:
+        parts_held = sum(min(p.request.gpus or PARTS, PARTS) for p in holders)
+        if template.request.mem or parts_held + (template.request.gpus or PARTS) > PARTS:
             self.make_room(run, template)
         idle = sorted(self._idle_processes(), key=lambda process: process.idle_since)
         surplus = idle[: max(len(idle) + len(self._busy) + 1 - self._most, 0)]
-        self._dismiss(surplus.__contains__)
+        self._end_idle(surplus.__contains__)
         if run.nodes or template.tmpdir:
             return OwnProcess(self._services, run, template, self._ended)
         return WarmProcess(self._services, run, template, self._ended, self._forget)
@@ -92,7 +92,7 @@ class CallProcesses:
         self._report(ended)
 
     def _forget(self, process: WarmProcess) -> None:
-        self._dismiss(lambda other: other is process)
+        self._end_idle(lambda other: other is process)
 
     def _idle_processes(self) -> list[WarmProcess]:
         return [process for idle in self._idle.values() for process in idle]
@@ -101,7 +101,7 @@ class CallProcesses:
         busy = [process for process in self._busy.values() if isinstance(process, WarmProcess)]
         return busy + self._idle_processes()
 
-    def _dismiss(self, is_unwanted: Callable[[WarmProcess], bool]) -> None:
+    def _end_idle(self, is_unwanted: Callable[[WarmProcess], bool]) -> None:
         unwanted = list(filter(is_unwanted, self._idle_processes()))
         for process in unwanted:
             self._idle[_key(process.first_run)].remove(process)

@@ -30,54 +30,56 @@ class WarmProcess:
         self._on_gone = on_gone
         self._run: m.Run | None = None  # until its outcome is known
         self._was_told_to_end = False
-        self._line = RunnerSocket(services.loop, template.interpreter, self._answered, self._retire)
-        command, descriptor = runner_command(template.interpreter), self._line.far_end.fileno()
+        self._socket = RunnerSocket(
+            services.loop, template.interpreter, self._answered, self._retire
+        )
+        command, descriptor = runner_command(template.interpreter), self._socket.far_end.fileno()
         try:
-            self._resident = LongLivedProcess(
+            self._process = LongLivedProcess(
                 services, run, template, command, descriptor, report, self._gone
             )
         except BaseException:
-            self._line.close()
+            self._socket.close()
             raise
-        self._line.handed_over()
+        self._socket.handed_over()
 
     def begin(self, run: m.Run) -> None:
         self._run = run
-        self._resident.begin(run, self._ready)
+        self._process.begin(run, self._ready)
 
     def end(self) -> None:
         self._was_told_to_end = True
         self._retire()
 
     def signal(self, number: int) -> None:
-        self._resident.signal(number)
+        self._process.signal(number)
 
     def _ready(self, error: str | None) -> None:
         if self._run is None or not self.is_usable:
             return
         if error is None:
-            self._line.send(self._run)
+            self._socket.send(self._run)
         else:
             self._answered(m.Ended(self._run.id, m.LAUNCH, message=error))
 
     def _answered(self, ended: m.Ended) -> None:
         if not self._was_told_to_end:  # else the call is over only when nothing of it is left
             self._run = None
-            self._resident.finish(ended)
+            self._process.finish(ended)
 
     def _retire(self) -> None:
         if self.is_usable:
             self.is_usable = False
-            self._resident.end()
+            self._process.end()
 
     def _gone(self, ended: m.Ended) -> None:
         self.is_usable = False
         self._on_gone(self)
-        self._line.drain()
-        self._line.close()
+        self._socket.drain()
+        self._socket.close()
         run, self._run = self._run, None
         if run:
-            self._resident.finish(_unanswered(ended._replace(run=run.id), self._was_told_to_end))
+            self._process.finish(_unanswered(ended._replace(run=run.id), self._was_told_to_end))
 
 
 class OwnProcess:
@@ -90,29 +92,31 @@ class OwnProcess:
         self._report = report
         self._answer: m.Ended | None = None
         self._was_told_to_end = False
-        self._line = RunnerSocket(services.loop, template.interpreter, self._answered, lambda: None)
+        self._socket = RunnerSocket(
+            services.loop, template.interpreter, self._answered, lambda: None
+        )
         as_command = run._replace(command=runner_command(template.interpreter), entry=None)
-        descriptor = self._line.far_end.fileno()
-        self._attempt = FirstNode(services, as_command, template, self._ended, fd=descriptor)
+        descriptor = self._socket.far_end.fileno()
+        self._first_node = FirstNode(services, as_command, template, self._ended, fd=descriptor)
 
     def begin(self, run: m.Run) -> None:
-        self._line.send(run)
-        self._attempt.start()
+        self._socket.send(run)
+        self._first_node.start()
 
     def end(self) -> None:
         self._was_told_to_end = True
-        self._attempt.end()
+        self._first_node.end()
 
     def signal(self, number: int) -> None:
-        self._attempt.signal(number)
+        self._first_node.signal(number)
 
     def _answered(self, answer: m.Ended) -> None:
         self._answer = answer
-        self._line.close()  # at which the runner exits
+        self._socket.close()  # at which the runner exits
 
     def _ended(self, ended: m.Ended) -> None:
-        self._line.drain()
-        self._line.close()
+        self._socket.drain()
+        self._socket.close()
         if self._answer and ended.reason == m.EXIT:
             self._report(self._answer._replace(cpu_time=ended.cpu_time, peak_mem=ended.peak_mem))
         else:

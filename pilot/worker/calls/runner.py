@@ -18,7 +18,7 @@ from typing import Any
 DESCRIPTOR = 3
 # First comes a line of JSON: the submitter's version and `sys.path`, and the largest result.
 CALL = struct.Struct("<QQQI")  # job, task, attempt, and the length of the call that follows
-# The outcome, CPU seconds, peak bytes, and the lengths of the three parts that follow.
+# The status, CPU seconds, peak bytes, and the lengths of the three parts that follow.
 ANSWER = struct.Struct("<BdQIII")  # the parts: a message, a traceback and a value
 RETURNED, FAILED, UNFIT = range(3)
 
@@ -48,14 +48,14 @@ def main() -> None:
             named = (job, attempt)
             os.environ.update(PQ_JOB_ID=str(job), PQ_ATTEMPT=str(attempt))
         call = calls.read(size)
-        outcome, message, trace, value = (UNFIT, problem, "", b"") if problem else _run(call, limit)
+        status, message, trace, value = (UNFIT, problem, "", b"") if problem else _run(call, limit)
         if os.getpid() != pid:  # the function forked, and its child returned too
             os._exit(0)
         own = resource.getrusage(resource.RUSAGE_SELF)
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         before, spent = spent, own[0] + own[1] + children[0] + children[1]
         parts = (message.encode(errors="replace"), trace.encode(errors="replace"), value)
-        header = ANSWER.pack(outcome, spent - before, own.ru_maxrss * 1024, *map(len, parts))
+        header = ANSWER.pack(status, spent - before, own.ru_maxrss * 1024, *map(len, parts))
         _send(b"".join((header, *parts)))
         del call, value, parts
 

@@ -104,22 +104,22 @@ class RunnerSocket:
         received, start = self._received, runner.ANSWER.size
         if len(received) < start:
             return True
-        outcome, cpu_time, peak_mem, *sizes = runner.ANSWER.unpack_from(received)
+        status, cpu_time, peak_mem, *sizes = runner.ANSWER.unpack_from(received)
         end = start + sum(sizes)
-        sound = outcome <= runner.UNFIT and 0 <= cpu_time < 1e15 and peak_mem < limits.SIZE_BYTES
-        if self._run is None or not sound or not len(received) <= end < 2 * limits.RESULT_BYTES:
+        is_valid = status <= runner.UNFIT and 0 <= cpu_time < 1e15 and peak_mem < limits.SIZE_BYTES
+        if self._run is None or not is_valid or not len(received) <= end < 2 * limits.RESULT_BYTES:
             return False
         if len(received) < end:
             return True
         ended = m.Ended(
             self._run,
-            m.LAUNCH if outcome == runner.UNFIT else m.EXIT,
-            (0, 1, None)[outcome],
+            m.LAUNCH if status == runner.UNFIT else m.EXIT,
+            (0, 1, None)[status],
             cpu_time=cpu_time,
             peak_mem=peak_mem,
             value=bytes(memoryview(received)[end - sizes[2] :]) or None,
         )
-        if outcome != runner.RETURNED:
+        if status != runner.RETURNED:
             texts = received[start : end - sizes[2]]
             ended = ended._replace(
                 message=texts[: sizes[0]].decode(errors="replace"),

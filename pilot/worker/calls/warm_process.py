@@ -33,38 +33,40 @@ class LongLivedProcess:
         self._report, self._on_gone = report, on_gone
         self._output: Output | None = None
         self._serving: m.Run | None = None
-        self._outcome: Ending | None = None
+        self._ending: Ending | None = None
         self._status: int | None = None
         self._pipes: Sequence[Pipe] = ()
-        share = self._share = RunResources(services, run, template)
-        share.take_cpus()
+        resources = self._resources = RunResources(services, run, template)
+        resources.take_cpus()
         try:
-            share.prepare()
+            resources.prepare()
             self._pipes = open_pipes(services.loop, STREAMS, self._write)
             descriptors = [*(pipe.inlet for pipe in self._pipes), fd]
-            self._pid = share.spawn(argv, descriptors, self._exited)
+            self._pid = resources.spawn(argv, descriptors, self._exited)
         except LaunchError:
-            share.release(self._close_pipes)
+            resources.release(self._close_pipes)
             raise
         for pipe in self._pipes:
             pipe.hand_over()
-        share.free_cpus()
-        share.family.on_excess = lambda: self._settle(Ending(m.MEMORY, message=share.excess()))
+        resources.free_cpus()
+        resources.processes.on_memory_exceeded = lambda: self._settle(
+            Ending(m.MEMORY, message=resources.describe_memory_excess())
+        )
 
     def begin(self, run: m.Run, ready: Callable[[str | None], object]) -> None:
         """`ready` gets None or an error message; mostly at once. `finish` must follow anyway."""
         self._run = self._serving = run
-        share, before = self._share, self._share.cpus
-        share.take_cpus()
-        if share.cpus and share.cpus != before:
-            procfs.pin(share.family.members(), share.cpus)
+        resources, before = self._resources, self._resources.cpus
+        resources.take_cpus()
+        if resources.cpus and resources.cpus != before:
+            procfs.pin(resources.processes.scan(), resources.cpus)
         self._services.outputs.open(run, self._template, partial(self._opened, run, ready))
 
     def finish(self, ended: m.Ended) -> None:
         for pipe in self._pipes:
             pipe.drain()
         output, self._output, self._serving = self._output, None, None
-        self._share.free_cpus()
+        self._resources.free_cpus()
         if output is None:
             self._report(ended)
             return
@@ -99,17 +101,17 @@ class LongLivedProcess:
         self._status = status
         self._settle(Ending(m.EXIT))
 
-    def _settle(self, outcome: Ending) -> None:
-        if not self._outcome:
-            self._outcome = outcome
-            self._share.release(self._gone)
+    def _settle(self, ending: Ending) -> None:
+        if not self._ending:
+            self._ending = ending
+            self._resources.release(self._gone)
 
     def _close_pipes(self) -> None:
         for pipe in self._pipes:
             pipe.close()
 
     def _gone(self) -> None:
-        assert self._outcome
+        assert self._ending
         self._close_pipes()
-        family, outcome = self._share.family, self._outcome._replace(status=self._status)
-        self._on_gone(outcome.ended(self._run.id, 0.0, family.peak))
+        processes, ending = self._resources.processes, self._ending._replace(status=self._status)
+        self._on_gone(ending.ended(self._run.id, 0.0, processes.peak))

@@ -26,9 +26,9 @@ class EventLoop:
         self._order = itertools.count()
         self._ready: deque[Callback] = deque()
         self._handlers: dict[int, Callback] = {}
-        self._alarm, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(self._bell, warn_on_full_buffer=False)
-        self.watch(self._alarm, self._woken)
+        self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wake_writer, warn_on_full_buffer=False)
+        self.watch(self._wake_reader, self._woken)
 
     def watch(self, descriptor: int, callback: Callback, writable: bool = False) -> None:
         """The descriptor must not block: the callback may be called with nothing to do."""
@@ -57,14 +57,14 @@ class EventLoop:
         """`work` must use absolute paths: starting a task changes the whole process's folder."""
 
         def run() -> None:
-            outcome: T | Exception
+            result: T | Exception
             try:
-                outcome = work()
+                result = work()
             except Exception as error:
-                outcome = error
-            self._ready.append(lambda: then(outcome))
+                result = error
+            self._ready.append(lambda: then(result))
             with contextlib.suppress(BlockingIOError):
-                os.write(self._bell, b"\0")
+                os.write(self._wake_writer, b"\0")
 
         threading.Thread(target=run, daemon=True).start()
 
@@ -83,6 +83,6 @@ class EventLoop:
             ready.popleft()()
 
     def _woken(self) -> None:
-        for number in set(os.read(self._alarm, 65536)):
+        for number in set(os.read(self._wake_reader, 65536)):
             if handler := self._handlers.get(number):
                 handler()

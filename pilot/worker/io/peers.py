@@ -30,7 +30,7 @@ ENDING, DONE, HEARTBEAT = "ending", "done", "heartbeat"
 _FORGET_AFTER = 3600.0  # a join whose run never came
 
 
-class JoinedRun(NamedTuple):
+class RunCallbacks(NamedTuple):
     """The callbacks of a run that this worker does not lead."""
 
     on_join: Callable[[bytes], object]  # with the route to its first node
@@ -46,27 +46,27 @@ class Peers:
 
     def __init__(self, loop: EventLoop, address: str | None) -> None:
         public, secret = (key.decode() for key in zmq.curve_keypair())
-        guest_public, guest_secret = (key.decode() for key in zmq.curve_keypair())
+        client_public, client_secret = (key.decode() for key in zmq.curve_keypair())
         self._loop = loop
-        self._listener = listener = Listener(secret, guest_public, address)
+        self._listener = listener = Listener(secret, client_public, address)
         host, addresses = os.uname().nodename, tuple(listener.addresses)
         self.contact = wire.pack(
-            Access(public, guest_public, guest_secret, host, addresses, listener.port, 0)
+            Access(public, client_public, client_secret, host, addresses, listener.port, 0)
         )
-        self._guests: dict[int, JoinedRun] = {}
+        self._joinable: dict[int, RunCallbacks] = {}
         self._runs: dict[bytes, int] = {}  # by route
         self._early: dict[int, tuple[bytes, float]] = {}  # joins that came before their run
         loop.watch(listener.socket.fileno(), self._drain)
         loop.soon(self._drain)
 
-    def expect(self, run: int, guest: JoinedRun) -> None:
-        self._guests[run] = guest
+    def expect(self, run: int, callbacks: RunCallbacks) -> None:
+        self._joinable[run] = callbacks
         if early := self._early.pop(run, None):
             self._runs[early[0]] = run
-            guest.on_join(early[0])
+            callbacks.on_join(early[0])
 
     def forget(self, run: int, peer: bytes | None) -> None:
-        del self._guests[run]
+        del self._joinable[run]
         self._runs.pop(peer or b"", None)
 
     def send(self, peer: bytes, kind: str, *fields: object) -> bool:
@@ -88,15 +88,15 @@ class Peers:
         elif kind == JOIN:
             self._join(peer, *read(tuple[int], fields))
         elif peer in self._runs:
-            self._guests[self._runs[peer]].on_frame(kind, fields)
+            self._joinable[self._runs[peer]].on_frame(kind, fields)
         elif kind == DISMISS:
             self._early = {run: early for run, early in self._early.items() if early[0] != peer}
             self.send(peer, DONE, 0.0, 0)
 
     def _join(self, peer: bytes, run: int) -> None:
-        if guest := self._guests.get(run):
+        if callbacks := self._joinable.get(run):
             self._runs[peer] = run
-            guest.on_join(peer)
+            callbacks.on_join(peer)
             return
         now = time.monotonic()
         self._early = {

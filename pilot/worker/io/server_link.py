@@ -24,13 +24,13 @@ class ServerLink:
     def __init__(self, loop: EventLoop, locate: Callable[[], Access], owner: Owner) -> None:
         """`locate` is asked before each try, since a new server may be anywhere."""
         self._loop, self._locate, self._owner = loop, locate, owner
-        self._line: LoopConnection | None = None
+        self._connection: LoopConnection | None = None
         self._dialling = False
         self._pause, self._patience = _FIRST_PAUSE, _FIRST_PATIENCE
         self._complaint = ""
 
     def adopt(self, connection: Connection) -> None:
-        self._line = LoopConnection(self._loop, connection, self._owner.received, self.redial)
+        self._connection = LoopConnection(self._loop, connection, self._owner.received, self.redial)
         self._dialling = False
         self._pause, self._patience = _FIRST_PAUSE, _FIRST_PATIENCE
         self._complaint = ""
@@ -38,7 +38,7 @@ class ServerLink:
 
     def redial(self) -> None:
         """Drops the connection, and with it whatever stale orders it may still hold."""
-        if self._line:
+        if self._connection:
             self.close()
             self._owner.disconnected()
         if not self._dialling:
@@ -46,24 +46,24 @@ class ServerLink:
             self._try()
 
     def send(self, kind: str, *fields: object) -> None:
-        if self._line:
-            self._line.send(kind, *fields)
+        if self._connection:
+            self._connection.send(kind, *fields)
 
     def close(self) -> None:
-        if self._line:
-            self._line.close()
-            self._line = None
+        if self._connection:
+            self._connection.close()
+            self._connection = None
 
     def _try(self) -> None:
         self._loop.in_thread(lambda: dial(self._locate(), self._patience), self._tried)
 
-    def _tried(self, outcome: Connection | Exception) -> None:
-        if isinstance(outcome, Connection):
-            self.adopt(outcome)
+    def _tried(self, result: Connection | Exception) -> None:
+        if isinstance(result, Connection):
+            self.adopt(result)
             return
-        if not isinstance(outcome, PilotError | OSError):
-            raise outcome
-        complaint = "No server answers." if isinstance(outcome, ServerUnavailable) else str(outcome)
+        if not isinstance(result, PilotError | OSError):
+            raise result
+        complaint = "No server answers." if isinstance(result, ServerUnavailable) else str(result)
         if complaint != self._complaint:
             self._complaint = complaint
             log(f"{complaint} Tasks carry on while this worker keeps looking.")

@@ -1,4 +1,4 @@
-"""What a worker offers: what it was told, else what its batch job granted, else the machine."""
+"""What a worker offers: what it was told, else what its batch job allocated, else the machine."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -48,18 +48,18 @@ def choose_cpus(
 
     With fewer, others may be using the rest, and nothing says which are whose.
     """
-    system, granted = batch_job.system, batch_job.cpus
+    system, allocated = batch_job.system, batch_job.cpus
     if options.declared or (options.allocation and system and not system.counts_exclusive_cpus):
-        granted = None
+        allocated = None
     if options.cpus is not None:
-        count = min(options.cpus, granted) if granted and options.allocation else options.cpus
+        count = min(options.cpus, allocated) if allocated and options.allocation else options.cpus
         return count, count == len(cores) and not options.declared
     threads = sum(len(core.threads) for core in cores)
-    if granted is None or granted == threads:
+    if allocated is None or allocated == threads:
         return len(cores), True
-    if granted < threads and system and system.counts_threads(environment):
-        return max(granted * len(cores) // threads, 1), False
-    return granted, granted == len(cores)
+    if allocated < threads and system and system.counts_threads(environment):
+        return max(allocated * len(cores) // threads, 1), False
+    return allocated, allocated == len(cores)
 
 
 def choose_gpus(options: WorkerOptions, batch_job: BatchJob, found: gpus.Gpus) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ class Process(NamedTuple):
     parent: int
     group: int
     cpu_time: float  # with that of the children it has waited for
-    resident: int
+    rss: int
     is_zombie: bool
 
 
@@ -43,8 +43,8 @@ def describe(pid: int) -> Process | None:
     fields = tail.split()
     cpu_time = sum(map(int, fields[11:15])) / _TICKS
     is_zombie = fields[0] in b"ZX" and fields[17] == b"1"  # its other threads may live on
-    parent, group, resident = int(fields[1]), int(fields[2]), int(fields[21]) * _PAGE
-    return Process(pid, head.partition(b"(")[2], parent, group, cpu_time, resident, is_zombie)
+    parent, group, rss = int(fields[1]), int(fields[2]), int(fields[21]) * _PAGE
+    return Process(pid, head.partition(b"(")[2], parent, group, cpu_time, rss, is_zombie)
 
 
 def children(pid: int) -> list[int]:
@@ -88,11 +88,11 @@ def proportional_size(process: Process) -> int:
     found = re.search(rb"^Pss: +(\d+)", _read(f"/proc/{process.pid}/smaps_rollup"), re.MULTILINE)
     if found:
         return int(found[1]) * 1024
-    return process.resident if describe(process.pid) else 0
+    return process.rss if describe(process.pid) else 0
 
 
-def pin(members: Iterable[Process], cpus: Iterable[int]) -> None:
-    for process in members:
+def pin(processes: Iterable[Process], cpus: Iterable[int]) -> None:
+    for process in processes:
         for thread in threads(process.pid):
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(thread, cpus)

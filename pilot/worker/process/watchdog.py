@@ -13,11 +13,11 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _KILL_PATIENCE = 60.0
 
 
-def run_with_watchdog(work: Callable[[int], int], marks: int) -> int:
+def run_with_watchdog(work: Callable[[int], int], mark_prefix: int) -> int:
     """Runs `work` in a child, and returns its exit code once no descendant is left.
 
     `work` gets a descriptor that becomes readable when this process is gone. It starts with the
-    ending signals blocked. `marks` is the upper half of the marks that it gives its tasks.
+    ending signals blocked. `mark_prefix` is the upper half of the marks that it gives its tasks.
     """
     # As under nohup, a hang-up that is being ignored stays so.
     forwarded = [n for n in ENDING_SIGNALS if n != signal.SIGHUP or not _is_ignored(n)]
@@ -28,7 +28,7 @@ def run_with_watchdog(work: Callable[[int], int], marks: int) -> int:
     worker = os.fork()
     if not worker:
         os.close(held)
-        os._exit(_work_apart(work, lifeline))
+        os._exit(_work_in_child(work, lifeline))
     for number in forwarded:
         signal.signal(number, lambda number, _: procfs.send(worker, number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING_SIGNALS)
@@ -37,7 +37,7 @@ def run_with_watchdog(work: Callable[[int], int], marks: int) -> int:
         signal.signal(number, signal.SIG_IGN)
     if code < 0:
         log(f"Killed by signal {-code}. Ending its tasks.")
-    _end_leftovers(marks if code else None)
+    _end_leftovers(mark_prefix if code else None)
     return code if code >= 0 else 128 - code
 
 
@@ -55,7 +55,7 @@ def _is_ignored(number: int) -> bool:
     return signal.getsignal(number) == signal.SIG_IGN
 
 
-def _work_apart(work: Callable[[int], int], lifeline: int) -> int:
+def _work_in_child(work: Callable[[int], int], lifeline: int) -> int:
     try:
         os.setpgid(0, 0)  # so that killing one process group cannot take both
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # and it may still write to the terminal
@@ -68,10 +68,10 @@ def _work_apart(work: Callable[[int], int], lifeline: int) -> int:
         return 1
 
 
-def _end_leftovers(marks: int | None) -> None:
-    warned: set[int] = set()
+def _end_leftovers(mark_prefix: int | None) -> None:
+    terminated: set[int] = set()
     began = time.monotonic()
-    while left := _leftovers(marks):
+    while left := _leftovers(mark_prefix):
         waited = time.monotonic() - began
         if waited > procfs.GRACE + _KILL_PATIENCE:
             log(f"These processes outlive SIGKILL: {' '.join(str(each.pid) for each in left)}.")
@@ -79,19 +79,19 @@ def _end_leftovers(marks: int | None) -> None:
         if waited > procfs.GRACE:
             for process in left:
                 procfs.send(process.pid, signal.SIGKILL)
-        for group in {process.group for process in left} - warned - {os.getpgrp()}:
-            warned.add(group)
+        for group in {process.group for process in left} - terminated - {os.getpgrp()}:
+            terminated.add(group)
             procfs.send(-group, signal.SIGTERM)
             procfs.send(-group, signal.SIGCONT)
         time.sleep(0.05)
 
 
-def _leftovers(marks: int | None) -> list[procfs.Process]:
+def _leftovers(mark_prefix: int | None) -> list[procfs.Process]:
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
     ours = procfs.children(os.getpid())
-    marked = procfs.all_marked() if marks else ()  # srun's ranks are Slurm's children
-    steps = [pid for pid, mark in marked if mark >> procfs.MARK_BITS == marks]
+    marked = procfs.all_marked() if mark_prefix else ()  # srun's ranks are Slurm's children
+    steps = [pid for pid, mark in marked if mark >> procfs.MARK_BITS == mark_prefix]
     found = procfs.trees([*ours, *steps])
     return [process for process in found if process.pid in ours or not process.is_zombie]

@@ -19,10 +19,10 @@ _CREDENTIALS = struct.Struct("iII")
 class AgentRequest:
     """A launcher's wish to run shell code on a node."""
 
-    def __init__(self, connection: socket.socket, request: bytes, launcher: int) -> None:
+    def __init__(self, connection: socket.socket, data: bytes, launcher: int) -> None:
         self._connection = connection
         self.launcher = launcher  # its process id
-        host, code, cwd, *variables = request.split(b"\0")
+        host, code, cwd, *variables = data.split(b"\0")
         self.host, self.code, self.cwd = os.fsdecode(host), os.fsdecode(code), os.fsdecode(cwd)
         pairs = (variable.partition(b"=") for variable in variables)
         self.environment = {name: value for name, _, value in pairs if name}
@@ -75,22 +75,24 @@ class AgentServer:
         connection.setblocking(False)
         self._loop.watch(connection.fileno(), partial(self._read, connection, pid, bytearray()))
 
-    def _read(self, connection: socket.socket, pid: int, request: bytearray) -> None:
+    def _read(self, connection: socket.socket, pid: int, received: bytearray) -> None:
         try:
             if data := connection.recv(1 << 20):
-                request += data
+                received += data
                 return
         except BlockingIOError:
             return
         except OSError:
-            request.clear()
+            received.clear()
         self._loop.unwatch(connection.fileno())
-        agent, family = procfs.describe(pid), self._supervisor.family_of(pid)
-        if agent is None or request.count(0) < 3:
+        agent, processes = procfs.describe(pid), self._supervisor.process_set_of(pid)
+        if agent is None or received.count(0) < 3:
             connection.close()
             return
-        call = AgentRequest(connection, bytes(request), agent.parent)
-        if family and family.on_agent:
-            family.on_agent(call)
+        request = AgentRequest(connection, bytes(received), agent.parent)
+        if processes and processes.on_agent:
+            processes.on_agent(request)
         else:
-            call.answer(255, f"Only a command on a task's first node can launch on {call.host}.")
+            request.answer(
+                255, f"Only a command on a task's first node can launch on {request.host}."
+            )

@@ -33,8 +33,8 @@ class FirstNode:
     """The first cause of its end is the one that counts."""
 
     __slots__ = (
-        *("_copies", "_crew", "_extra", "_leader", "_outcome", "_output", "_pending", "_pipes"),
-        *("_report", "_run", "_share", "_services", "_status", "_template"),
+        *("_copies", "_others", "_extra", "_pid", "_ending", "_output", "_pending", "_pipes"),
+        *("_report", "_run", "_resources", "_services", "_status", "_template"),
     )
 
     def __init__(
@@ -48,29 +48,29 @@ class FirstNode:
         """The command gets `fd` as number 3; keep it open until the report."""
         self._services, self._run, self._template, self._report = services, run, template, report
         self._extra = () if fd is None else (fd,)
-        self._share = RunResources(services, run, template)
-        self._crew: RemoteNodes | None = None
+        self._resources = RunResources(services, run, template)
+        self._others: RemoteNodes | None = None
         self._output: Output | None = None
         self._pipes: Sequence[Pipe] = ()
-        self._outcome: Ending | None = None
-        self._leader: int | None = None
+        self._ending: Ending | None = None
+        self._pid: int | None = None
         self._status: int | None = None
         self._copies = len(run.nodes) if template.each_node and run.nodes else 1
         self._pending = 2  # the opening of the output, and the end of the processes
 
     def start(self) -> None:
-        share = self._share
-        share.take_cpus()
-        share.family.on_excess = self._exceeded
-        share.family.on_agent = self._agent_called
+        resources = self._resources
+        resources.take_cpus()
+        resources.processes.on_memory_exceeded = self._exceeded
+        resources.processes.on_agent = self._agent_asked
         self._services.outputs.open(self._run, self._template, self._opened)
 
     def end(self, reason: str = m.KILLED) -> None:
         self._settle(Ending(reason))
 
     def signal(self, number: int) -> None:
-        if self._leader:
-            procfs.send(-self._leader, number)
+        if self._pid:
+            procfs.send(-self._pid, number)
 
     def fail(self, reason: str, message: str | None) -> None:
         self._settle(Ending(reason, message=message))
@@ -78,25 +78,25 @@ class FirstNode:
     def write(self, stream: int, data: bytes) -> None:
         assert self._output
         self._output.write(stream, data)
-        if self._output.error and not self._outcome:
+        if self._output.error and not self._ending:
             self._services.loop.soon(lambda: self.fail(m.LAUNCH, None))
 
     def launch(self) -> None:
         """Starts the command; on several nodes, once the crew is ready."""
-        if self._outcome:
+        if self._ending:
             return
-        share = self._share
+        resources = self._resources
         try:
             self._pipes, descriptors = connect(self._services, self._output, self.write)
-            argv = arguments_for(self._run, share.hostfile)
-            self._leader = share.spawn(argv, (*descriptors, *self._extra), self._exited)
+            argv = arguments_for(self._run, resources.hostfile)
+            self._pid = resources.spawn(argv, (*descriptors, *self._extra), self._exited)
         except LaunchError as error:
             self.fail(m.LAUNCH, str(error))
             return
         for pipe in self._pipes:
             pipe.hand_over()
-        if self._crew and self._template.each_node:
-            self._crew.start_copies()
+        if self._others and self._template.each_node:
+            self._others.start_copies()
 
     def copy_exited(self, status: int, host: str | None = None) -> None:
         self._copies -= 1
@@ -107,7 +107,7 @@ class FirstNode:
     def _opened(self, output: Output | Exception) -> None:
         if isinstance(output, Output):
             self._output = output
-            if not self._outcome:
+            if not self._ending:
                 self._prepare()
         elif isinstance(output, Unreachable):
             self.fail(m.RETURNED, None)
@@ -117,41 +117,43 @@ class FirstNode:
 
     def _prepare(self) -> None:
         try:
-            self._share.prepare()
+            self._resources.prepare()
         except LaunchError as error:
             self.fail(m.LAUNCH, str(error))
             return
         if len(self._run.nodes) > 1:
-            self._crew = RemoteNodes(self._services, self._run, self._template, self._share, self)
+            self._others = RemoteNodes(
+                self._services, self._run, self._template, self._resources, self
+            )
         else:
             self.launch()
 
     def _exited(self, status: int) -> None:
-        self._leader, self._status = None, status
-        is_copy = self._crew and self._template.each_node
+        self._pid, self._status = None, status
+        is_copy = self._others and self._template.each_node
         self.copy_exited(status, self._run.nodes[0].host if is_copy else None)
 
     def _exceeded(self) -> None:
-        self.fail(m.MEMORY, self._share.excess())
+        self.fail(m.MEMORY, self._resources.describe_memory_excess())
 
-    def _agent_called(self, call: AgentRequest) -> None:
-        if self._crew:
-            self._crew.forward(call)
+    def _agent_asked(self, request: AgentRequest) -> None:
+        if self._others:
+            self._others.forward(request)
         else:
-            self.fail(m.LAUNCH, call.refuse([self._services.environments.node.host]))
+            self.fail(m.LAUNCH, request.refuse([self._services.environments.node.host]))
 
-    def _settle(self, outcome: Ending) -> None:
-        if self._outcome:
+    def _settle(self, ending: Ending) -> None:
+        if self._ending:
             return
-        self._outcome = outcome
-        if self._crew:
+        self._ending = ending
+        if self._others:
             self._pending += 1
-            self._share.family.is_ending_elsewhere = True
-            self._crew.dismiss(self._crew_gone, patient=outcome.reason == m.EXIT)
-        self._share.release(self._step, gently=outcome.status == 0)
+            self._resources.processes.is_ending_elsewhere = True
+            self._others.dismiss(self._others_gone, patient=ending.reason == m.EXIT)
+        self._resources.release(self._step, gently=ending.status == 0)
 
-    def _crew_gone(self) -> None:
-        self._share.family.is_ending_elsewhere = False
+    def _others_gone(self) -> None:
+        self._resources.processes.is_ending_elsewhere = False
         self._step()
 
     def _step(self) -> None:
@@ -166,23 +168,23 @@ class FirstNode:
             self._finish()
 
     def _finish(self) -> None:
-        assert self._outcome
-        outcome, output, family = self._outcome, self._output, self._share.family
-        cpu_time, peak, tail = family.cpu_time, family.peak, None
-        if outcome.status is None:
-            outcome = outcome._replace(status=self._status)
-        if self._crew:
-            cpu_time, peak = cpu_time + self._crew.cpu_time, max(peak, self._crew.peak)
+        assert self._ending
+        ending, output, processes = self._ending, self._output, self._resources.processes
+        cpu_time, peak, tail = processes.cpu_time, processes.peak, None
+        if ending.status is None:
+            ending = ending._replace(status=self._status)
+        if self._others:
+            cpu_time, peak = cpu_time + self._others.cpu_time, max(peak, self._others.peak)
             # The command's failure is most likely the doing of what befell another node.
-            if self._crew.trouble and outcome.reason == m.EXIT and outcome.status:
-                reason, message = self._crew.trouble
-                outcome = outcome._replace(reason=reason, message=message)
-        if output and output.error and not outcome.message:
-            reason = m.LAUNCH if outcome.reason == m.EXIT else outcome.reason
-            outcome = outcome._replace(reason=reason, message=output.error)
-        if output and (outcome.status or outcome.reason != m.EXIT):
+            if self._others.trouble and ending.reason == m.EXIT and ending.status:
+                reason, message = self._others.trouble
+                ending = ending._replace(reason=reason, message=message)
+        if output and output.error and not ending.message:
+            reason = m.LAUNCH if ending.reason == m.EXIT else ending.reason
+            ending = ending._replace(reason=reason, message=output.error)
+        if output and (ending.status or ending.reason != m.EXIT):
             tail = output.stderr_tail()
-        self._report(outcome.ended(self._run.id, cpu_time, peak, tail))
+        self._report(ending.ended(self._run.id, cpu_time, peak, tail))
 
 
 def connect(

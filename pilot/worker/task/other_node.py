@@ -32,7 +32,7 @@ class OtherNode:
         report: Callable[[m.Ended], object],
     ) -> None:
         self._services, self._run, self._template, self._report = services, run, template, report
-        self._share = RunResources(services, run, template)
+        self._resources = RunResources(services, run, template)
         self._peer: bytes | None = None
         self._pipes: list[Pipe] = []
         self._unwritten = 0
@@ -41,15 +41,17 @@ class OtherNode:
         self._is_ending = self._is_gone = False
 
     def start(self) -> None:
-        share = self._share
-        share.take_cpus()
-        share.family.on_excess = lambda: self._trouble(m.MEMORY, share.excess())
+        resources = self._resources
+        resources.take_cpus()
+        resources.processes.on_memory_exceeded = lambda: self._trouble(
+            m.MEMORY, resources.describe_memory_excess()
+        )
         failure = None
         try:
-            share.prepare()
+            resources.prepare()
         except LaunchError as error:
             failure = str(error)
-        self._services.peers.expect(self._run.id, peers.JoinedRun(self._joined, self._received))
+        self._services.peers.expect(self._run.id, peers.RunCallbacks(self._joined, self._received))
         if failure:
             self._trouble(m.LAUNCH, failure)
 
@@ -61,7 +63,7 @@ class OtherNode:
             self._finish()
         elif not self._is_ending:
             self._send(peers.TROUBLE, reason, message)
-            self._wind_up()
+            self._release()
 
     def signal(self, number: int) -> None:
         if self._copy:
@@ -69,14 +71,14 @@ class OtherNode:
 
     def _trouble(self, reason: str, message: str) -> None:
         if self._send(peers.TROUBLE, reason, message):
-            self._wind_up()
+            self._release()
         else:
             self.end(reason, message)
 
     def _joined(self, peer: bytes) -> None:
         self._peer = peer
         if not self._is_ending:
-            self._send(peers.JOINED, self._share.srun_share())
+            self._send(peers.JOINED, self._resources.srun_line())
             self._services.loop.after(_HEARTBEAT, self._beat)
 
     def _beat(self) -> None:
@@ -101,19 +103,19 @@ class OtherNode:
         elif kind == peers.LAUNCH:
             self._launch(*fields)
         elif kind == peers.DISMISS:
-            self._wind_up()
+            self._release()
 
-    def _start_copy(self, port: int, srun_shares: Sequence[str]) -> None:
-        share = self._share
-        share.set_port(port)
+    def _start_copy(self, port: int, srun_lines: Sequence[str]) -> None:
+        resources = self._resources
+        resources.set_port(port)
         if self._services.supervisor.steps:
-            share.set_srun_shares(srun_shares)
-        self._copy = self._spawn(0, arguments_for(self._run, share.hostfile))
+            resources.set_srun_lines(srun_lines)
+        self._copy = self._spawn(0, arguments_for(self._run, resources.hostfile))
 
     def _launch(
         self, number: int, code: str, theirs: Mapping[bytes, bytes], cwd: str, agent: str
     ) -> None:
-        environment = carried_over(theirs, self._share.variables, self._template.tmpdir)
+        environment = carried_over(theirs, self._resources.variables, self._template.tmpdir)
         # Open MPI's helper insists on finding the agent that its arguments name.
         code = code.replace(agent, self._services.environments.node.agent)
         self._spawn(number, ["/bin/sh", "-c", code], environment, cwd if os.path.isdir(cwd) else "")
@@ -125,7 +127,7 @@ class OtherNode:
             pipes = open_pipes(self._services.loop, STREAMS, self._forward)
             self._pipes = [*(pipe for pipe in self._pipes if not pipe.is_closed), *pipes]
             inlets, on_exit = [pipe.inlet for pipe in pipes], partial(self._exited, number, pipes)
-            pid = self._share.spawn(argv, inlets, on_exit, variables, cwd)
+            pid = self._resources.spawn(argv, inlets, on_exit, variables, cwd)
         except LaunchError as error:
             self._trouble(m.LAUNCH, str(error))
             return None
@@ -147,16 +149,16 @@ class OtherNode:
             pipe.drain()
         self._send(peers.EXITED, number, status)
 
-    def _wind_up(self) -> None:
+    def _release(self) -> None:
         if not self._is_ending:
             self._is_ending = True
             self._send(peers.ENDING)
-            self._share.release(self._gone)
+            self._resources.release(self._gone)
 
     def _gone(self) -> None:
         for pipe in self._pipes:
             pipe.close()
-        self._send(peers.DONE, self._share.family.cpu_time, self._share.family.peak)
+        self._send(peers.DONE, self._resources.processes.cpu_time, self._resources.processes.peak)
         self._is_gone = True
         if self._ended:
             self._finish()
@@ -164,7 +166,7 @@ class OtherNode:
     def _finish(self) -> None:
         assert self._ended
         self._services.peers.forget(self._run.id, self._peer)
-        self._report(self._ended._replace(peak_mem=self._share.family.peak))
+        self._report(self._ended._replace(peak_mem=self._resources.processes.peak))
 
     def _send(self, kind: str, *fields: object) -> bool:
         return self._peer is not None and self._services.peers.send(self._peer, kind, *fields)

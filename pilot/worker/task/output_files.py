@@ -1,4 +1,4 @@
-"""Opens the places that a run's stdout and stderr go to."""
+"""Opens the targets that a run's stdout and stderr go to."""
 
 import contextlib
 import itertools
@@ -52,7 +52,7 @@ class _PackFile:
             self._unflushed = False
             os.close(os.dup(self._descriptor))
 
-    def rest(self) -> None:
+    def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             try:
@@ -103,60 +103,60 @@ class _Plain:
         return b""
 
 
-_Place = _Pack | _Plain | RemoteFile | None
+_Target = _Pack | _Plain | RemoteFile | None
 
 
 class Output:
     """A run's two streams."""
 
-    __slots__ = ("_places", "_run", "_sender", "_tail", "_wrote", "error")
+    __slots__ = ("_run", "_sender", "_tail", "_targets", "_wrote", "error")
 
-    def __init__(self, run: Run, places: Sequence[_Place], sender: Sender | None) -> None:
-        self._run, self._places, self._sender = run, places, sender
+    def __init__(self, run: Run, targets: Sequence[_Target], sender: Sender | None) -> None:
+        self._run, self._targets, self._sender = run, targets, sender
         self._tail = b""
         self._wrote = False
         self.error: str | None = None  # why some of it was lost
 
     @property
     def is_merged(self) -> bool:
-        first, second = self._places
+        first, second = self._targets
         return first is second and type(first) is not _Pack
 
     def descriptor(self, stream: int, null: int) -> int | None:
         """For the command to write to; None if the stream must go through `write`."""
-        place = self._places[stream]
-        return null if place is None else place.descriptor if type(place) is _Plain else None
+        target = self._targets[stream]
+        return null if target is None else target.descriptor if type(target) is _Plain else None
 
     def write(self, stream: int, data: bytes) -> None:
-        place = self._places[stream]
-        if place is None or self.error:
+        target = self._targets[stream]
+        if target is None or self.error:
             return
         if stream == STDERR or self.is_merged:
             self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         self._wrote = True
         try:
-            if isinstance(place, _Pack):
-                place.write(self._run, stream, data)
-            elif isinstance(place, _Plain):
-                write_all(place.descriptor, data)
+            if isinstance(target, _Pack):
+                target.write(self._run, stream, data)
+            elif isinstance(target, _Plain):
+                write_all(target.descriptor, data)
             else:
-                place.append(data)
+                target.append(data)
         except OSError as error:
             self._failed(error)
 
     def stderr_tail(self) -> str | None:
-        place = self._places[STDERR]
-        tail = place.tail() if isinstance(place, _Plain) else self._tail
+        target = self._targets[STDERR]
+        tail = target.tail() if isinstance(target, _Plain) else self._tail
         return tail.decode(errors="replace") or None
 
     def close(self, then: Callable[[], object]) -> None:
         """Calls `then` once readers can see all of it."""
-        for place in self._places[:1] if self._places[0] is self._places[1] else self._places:
+        for target in self._targets[:1] if self._targets[0] is self._targets[1] else self._targets:
             try:
-                if isinstance(place, _Plain):
-                    os.close(place.descriptor)
-                elif self._wrote and isinstance(place, _Pack):
-                    place.flush()
+                if isinstance(target, _Plain):
+                    os.close(target.descriptor)
+                elif self._wrote and isinstance(target, _Pack):
+                    target.flush()
             except OSError as error:
                 self._failed(error)
         if self._sender and self._wrote:
@@ -165,9 +165,9 @@ class Output:
             then()
 
     def _delivered(self, then: Callable[[], object]) -> None:
-        for place in self._places:
-            if isinstance(place, _Pack | RemoteFile) and place.error:
-                self._failed(place.error)
+        for target in self._targets:
+            if isinstance(target, _Pack | RemoteFile) and target.error:
+                self._failed(target.error)
         then()
 
     def _failed(self, cause: OSError | str) -> None:
@@ -199,14 +199,14 @@ class Outputs:
                 then(LaunchError(f"enter the folder {template.cwd}", "there is no such folder"))
         else:
             look = relay.FileOperation(relay.LOOK, template.cwd)
-            self.sender.ask(look, partial(self._looked, run, template, then))
+            self.sender.ask(look, partial(self._folder_compared, run, template, then))
 
-    def rest(self) -> None:
+    def close_packs(self) -> None:
         """Call every few seconds: closes the packed files, which shows their news on NFS."""
         while self._opened:
-            self._opened.pop().rest()
+            self._opened.pop().close()
 
-    def _looked(self, run: Run, template: Template, then: Opened, theirs: Any) -> None:
+    def _folder_compared(self, run: Run, template: Template, then: Opened, theirs: Any) -> None:
         if theirs is UNANSWERED:
             then(Unreachable())
             return
@@ -220,32 +220,32 @@ class Outputs:
         run: Run,
         template: Template,
         sender: Sender | None,
-        places: list[_Place],
+        targets: list[_Target],
         then: Opened,
     ) -> None:
-        for stream in STREAMS[len(places) :]:
+        for stream in STREAMS[len(targets) :]:
             given = template.stderr if stream == STDERR else template.stdout
             if given == DISCARD:
-                places.append(None)
+                targets.append(None)
             elif given is None and run.array:
                 try:
-                    places.append(self._pack(template.cwd, run.job, sender))
+                    targets.append(self._pack(template.cwd, run.job, sender))
                 except OSError as error:
                     folder = paths.packed_folder(template.cwd, run.job)
-                    self._give_up(run, places, LaunchError(f"write in {folder}", error), then)
+                    self._give_up(run, targets, LaunchError(f"write in {folder}", error), then)
                     return
             else:
                 pattern = given or paths.default_pattern(stream)
-                self._open_plain(run, template, sender, places, then, pattern)
+                self._open_plain(run, template, sender, targets, then, pattern)
                 return
-        then(Output(run, places, sender))
+        then(Output(run, targets, sender))
 
     def _open_plain(
         self,
         run: Run,
         template: Template,
         sender: Sender | None,
-        places: list[_Place],
+        targets: list[_Target],
         then: Opened,
         pattern: str,
     ) -> None:
@@ -255,18 +255,18 @@ class Outputs:
 
         def opened(found: Any) -> None:
             if found is UNANSWERED:
-                self._give_up(run, places, Unreachable(), then)
+                self._give_up(run, targets, Unreachable(), then)
             elif isinstance(found, OSError | str):
-                self._give_up(run, places, LaunchError(f"write {path}", found), then)
+                self._give_up(run, targets, LaunchError(f"write {path}", found), then)
             elif isinstance(found, Exception):
-                self._give_up(run, places, LaunchError(f"write {path}", str(found)), then)
+                self._give_up(run, targets, LaunchError(f"write {path}", str(found)), then)
             else:
                 if isinstance(found, tuple) and sender:
                     inode, size = found
                     found = RemoteFile(sender, path, inode, relay.ANYWHERE if shared else size)
-                self._open_next(run, template, sender, [*places, found], then)
+                self._open_next(run, template, sender, [*targets, found], then)
 
-        first = places[0] if places else None
+        first = targets[0] if targets else None
         if isinstance(first, _Plain | RemoteFile) and _is_same(first.path, path):
             opened(first)
         elif sender:
@@ -280,8 +280,8 @@ class Outputs:
                 found = error
             opened(found)
 
-    def _give_up(self, run: Run, places: list[_Place], error: Exception, then: Opened) -> None:
-        Output(run, [*places, None, None][:2], None).close(partial(then, error))
+    def _give_up(self, run: Run, targets: list[_Target], error: Exception, then: Opened) -> None:
+        Output(run, [*targets, None, None][:2], None).close(partial(then, error))
 
     def _pack(self, cwd: str, job: int, sender: Sender | None) -> _Pack:
         pack = self._packs.get((cwd, job))
@@ -289,7 +289,7 @@ class Outputs:
             if len(self._packs) >= _REMEMBERED:
                 del self._packs[next(iter(self._packs))]
             if len(self._opened) >= _MOST_OPEN:
-                self.rest()
+                self.close_packs()
             writer = f"{self._uid}-{next(self._serials)}"
             stem = packed.stem(paths.packed_folder(cwd, job), self.store, writer)
             make = partial(RemoteFile, sender) if sender else partial(_PackFile, self._opened)

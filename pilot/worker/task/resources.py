@@ -23,13 +23,13 @@ class RunResources:
 
     __slots__ = (
         *("_cores", "_port", "_run", "_setting", "_services", "_template", "_tmpdir", "cpus"),
-        *("_holds_cores", "family", "hostfile", "variables"),
+        *("_holds_cores", "processes", "hostfile", "variables"),
     )
 
     def __init__(self, services: Services, run: Run, template: Template) -> None:
         self._services, self._run, self._template = services, run, template
-        self.family = services.supervisor.new_family()
-        self.family.limit = template.request.mem
+        self.processes = services.supervisor.new_process_set()
+        self.processes.mem_limit = template.request.mem
         self._cores: Sequence[Core] = ()
         self._holds_cores = False
         self.cpus: Sequence[int] = ()
@@ -41,9 +41,9 @@ class RunResources:
 
     def take_cpus(self) -> None:
         """The same as the last time, if those are free."""
-        pool = self._services.cores
-        if not (self._cores and pool.take_these(self._cores)):
-            self._cores = pool.take(self._run.cpus)
+        free = self._services.cores
+        if not (self._cores and free.take_these(self._cores)):
+            self._cores = free.take(self._run.cpus)
             self.cpus = thread_ids(self._cores) if self._cores else ()
         self._holds_cores = bool(self._cores)
 
@@ -69,7 +69,7 @@ class RunResources:
         except OSError as error:
             raise LaunchError(f"prepare {error.filename or 'the task'}", error) from None
         if services.supervisor.steps:
-            self.set_srun_shares([self.srun_share()])
+            self.set_srun_lines([self.srun_line()])
 
     @property
     def port(self) -> int:
@@ -82,15 +82,18 @@ class RunResources:
             {"MASTER_PORT": text, "PET_MASTER_PORT": given.get("PET_MASTER_PORT", text)}
         )
 
-    def srun_share(self) -> str:
+    def srun_line(self) -> str:
         services = self._services
-        here, sign = services.environments.node, f"{services.supervisor.steps}/{self.family.mark}"
+        here, mark_file = (
+            services.environments.node,
+            f"{services.supervisor.steps}/{self.processes.mark}",
+        )
         name = here.own.get("SLURMD_NODENAME", here.host)
         cpus = tuple(self.cpus) or services.supervisor.spawner.affinity
-        line = mpi_variables.srun_share(name, here.gpu_variable, self._run.gpus, cpus, sign)
+        line = mpi_variables.srun_share(name, here.gpu_variable, self._run.gpus, cpus, mark_file)
         return f"{line}|{self._tmpdir or ''}"
 
-    def set_srun_shares(self, lines: Sequence[str]) -> None:
+    def set_srun_lines(self, lines: Sequence[str]) -> None:
         """Of all nodes, in their order."""
         self.variables[b"SLURM_PQ_SHARES"] = os.fsencode(";".join(lines))
         if len(lines) > 1:
@@ -114,19 +117,19 @@ class RunResources:
             environment[b"PWD"] = os.fsencode(cwd)
         launch = Launch(argv, environment, cwd, descriptors)
         return self._services.supervisor.spawn(
-            self.family, launch, self._run.job, self.cpus, on_exit
+            self.processes, launch, self._run.job, self.cpus, on_exit
         )
 
-    def excess(self) -> str:
+    def describe_memory_excess(self) -> str:
         return (
-            f"It used {format_size(self.family.peak)} of memory on "
+            f"It used {format_size(self.processes.peak)} of memory on "
             f"{self._services.environments.node.host}; "
-            f"--mem allows {format_size(self.family.limit)}."
+            f"--mem allows {format_size(self.processes.mem_limit)}."
         )
 
     def release(self, then: Callable[[], object], gently: bool = False) -> None:
         """Ends all its processes. Only then is the rest given back."""
-        self.family.end(partial(self._give_back, then), gently)
+        self.processes.end(partial(self._give_back, then), gently)
 
     def _give_back(self, then: Callable[[], object]) -> None:
         self.free_cpus()
