@@ -17,7 +17,7 @@ class Core(NamedTuple):
 def cores(
     hyperthreads: bool = False, ids: Iterable[int] | None = None, system: str = _SYSTEM
 ) -> list[Core]:
-    """Those of `ids`, or of the affinity mask. With `hyperthreads`, each thread is one."""
+    """The cores of `ids`, or of the affinity mask. With `hyperthreads`, each thread is a core."""
     siblings: dict[tuple[int, str], list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0) if ids is None else ids):
         topology = f"{system}/cpu{cpu}/topology"

@@ -15,13 +15,13 @@ _SMI_PATIENCE = 60  # without a persistence daemon it wakes each device first
 class Gpus(NamedTuple):
     variable: str  # the one that confines a process to some of them
     ids: tuple[str, ...]
-    restricted: bool  # by a visible list, so that there are no others to use
+    restricted: bool  # a variable listed the ids, so no other GPU may be used
 
 
 def detect(environment: Mapping[str, str], root: str = "") -> Gpus:
-    """`root` is where /proc and /sys are."""
+    """The GPUs that this process may use. `root` is where /proc and /sys are."""
     amd, nvidia = _amd_count(root), _nvidia_count(root)
-    # Slurm sets every vendor's variable, so they settle the vendor only where no driver does.
+    # Slurm sets every vendor's variable, so the drivers decide the vendor wherever they can.
     only_amd_listed = NVIDIA not in environment and (AMD in environment or _HIP in environment)
     if (amd and not nvidia) or (only_amd_listed and (amd or not nvidia)):
         return _amd(environment, amd)
@@ -31,7 +31,7 @@ def detect(environment: Mapping[str, str], root: str = "") -> Gpus:
 
 
 def parse_smi(listing: str) -> tuple[str, ...]:
-    """From `nvidia-smi -L`. A GPU that is split into MIG devices counts as those."""
+    """The ids in the output of `nvidia-smi -L`. A split GPU is replaced by its MIG devices."""
     found: list[tuple[str, str, list[str]]] = []
     for line in listing.splitlines():
         if gpu := re.match(r"GPU (\d+):.*\(UUID: ([^)]+)\)", line):
@@ -58,7 +58,7 @@ def _amd(environment: Mapping[str, str], count: int) -> Gpus:
 
 
 def _listed(text: str) -> tuple[str, ...]:
-    """As in the runtimes, the list ends at the first word that is no id, such as -1."""
+    """The ids in a variable. As in CUDA, the list ends at the first word that is no id, like -1."""
     ids = []
     for word in map(str.strip, text.split(",")):
         if not (word.isdecimal() or word.startswith(("GPU-", "MIG-"))):
@@ -91,7 +91,7 @@ def _nvidia_count(root: str) -> int:
 
 
 def _amd_count(root: str) -> int:
-    """The driver lists CPUs too, and hides the properties of GPUs that are not ours."""
+    """The number of usable AMD GPUs. The driver also lists CPUs, and unreadable GPUs of others."""
     nodes, count = f"{root}/sys/class/kfd/kfd/topology/nodes", 0
     for node in _entries(nodes):
         with contextlib.suppress(OSError), open(f"{nodes}/{node}/properties") as file:

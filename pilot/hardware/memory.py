@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 def total() -> int:
-    """The machine's, or the limit of a control group around this process."""
+    """The machine's memory in bytes, or the lowest limit of a control group around this process."""
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_limits()])
 
 

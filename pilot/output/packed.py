@@ -43,7 +43,7 @@ class Packer:
         index(_HEADER.pack(_MAGIC, VERSION))
 
     def write(self, task: int, attempt: int, stream: int, data: bytes) -> None:
-        """After an `OSError` the files may end in a torn write: start new ones."""
+        """Appends a chunk. After an `OSError` the files may end in a torn write: start new ones."""
         self._data(data)
         self._index(_RECORD.pack(task, stream, attempt, self._size, len(data)))
         self._size += len(data)
@@ -65,7 +65,7 @@ class Unpacker:
         chunks.sort()
         for chunk in chunks:
             if chunk.attempt < self._latest.get(chunk.task, 1):
-                continue  # superseded, and its successor has been shown
+                continue  # a later attempt's output has been shown already
             behind = self._waiting and self._waiting[-1].task == chunk.task
             data = b"" if behind else _content(chunk)
             if len(data) < chunk.length:  # a network file system may show the index first

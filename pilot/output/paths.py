@@ -8,12 +8,12 @@ _PLACEHOLDER = re.compile(r"\{(job|task|attempt|name)\}")
 
 
 def default_pattern(stream: int) -> str:
-    """For a job's only task. An array's default is packed."""
+    """The default file name of a job with one task. An array's output is packed by default."""
     return "pq-{job}.err" if stream == STDERR else "pq-{job}.out"
 
 
 def plain_path(pattern: str, cwd: str, job: int, task: int, attempt: int, name: str) -> str:
-    # A name is text: it must not lead into another folder.
+    # A slash in the job's name must not lead into another folder.
     values = {"job": job, "task": task, "attempt": attempt, "name": name.replace("/", "_")}
     return os.path.join(cwd, _PLACEHOLDER.sub(lambda found: str(values[found[1]]), pattern))
 

@@ -26,7 +26,7 @@ def mode_for(pattern: str, shared: bool, attempt: int, overlap: bool) -> Mode:
 
 
 def open_plain(path: str, mode: Mode) -> int:
-    """A descriptor that appends. Missing folders are made."""
+    """Opens `path` for appending, and returns the descriptor. Missing folders are made."""
     if mode == Mode.FENCE:
         _replace_by_copy(os.path.realpath(path))
     flags = _FLAGS | os.O_TRUNC if mode == Mode.FRESH else _FLAGS

@@ -1,4 +1,4 @@
-"""The server's end of the output that workers without the job's folder send to it.
+"""The server's end of the relay: it writes output for workers that lack the job's folder.
 
 It keeps no state, and every request may be repeated, so a restart loses nothing.
 """
@@ -24,7 +24,7 @@ class FileOperation(NamedTuple):
 
 
 def receive(value: Any) -> list[Any]:
-    """An answer to each of these requests: an error in words, or else
+    """Performs a worker's `FileOperation`s. The answer to each is an error in words, or else
 
     - to look: the folder's `fingerprint`;
     - to open: the file's inode and size;
@@ -37,7 +37,7 @@ def receive(value: Any) -> list[Any]:
 
 
 def fingerprint(folder: str) -> tuple[int, int] | None:
-    """Equal on two hosts only if they share the folder. None if there is none."""
+    """A value that is equal on two hosts only if they share the folder. None if it is missing."""
     try:
         found = os.stat(folder)
     except OSError:
@@ -76,6 +76,6 @@ def _write(request: FileOperation) -> None:
             write_all(descriptor, request.data)
         elif request.inode in (0, found.st_ino) and found.st_size >= request.offset:
             write_all(descriptor, request.data[found.st_size - request.offset :])
-        # Otherwise a later attempt has fenced this one off.
+        # Otherwise a later attempt has replaced the file, and this output is dropped.
     finally:
         os.close(descriptor)

@@ -15,7 +15,7 @@ UNANSWERED = object()
 
 
 class RemoteFile:
-    """A file that the server writes. With `inode` 0, whichever has that path."""
+    """A file that the server writes for this worker. `inode` 0 means any file at that path."""
 
     def __init__(self, sender: "Sender", path: str, inode: int = 0, size: int = 0) -> None:
         self._sender, self.path, self.inode, self._size = sender, path, inode, size
@@ -37,7 +37,7 @@ class _Write(NamedTuple):
 
 
 class Sender:
-    """Has one `relay_output` call in flight at most, and repeats it after a lost connection."""
+    """Sends file operations in batches, one at a time. Writes are resent after a reconnect."""
 
     def __init__(self, send: Callable[[Sequence[FileOperation]], object], folder: str) -> None:
         self._send, self._folder = send, folder
@@ -47,7 +47,7 @@ class Sender:
         self._writes: deque[_Write] = deque()
         self._questions: deque[tuple[FileOperation, Callable[[Any], object]]] = deque()
         self._waiters: deque[tuple[int, Callable[[], object]]] = deque()
-        self._in_flight: tuple[int, int] | None = None  # so many questions and writes
+        self._in_flight: tuple[int, int] | None = None  # how many questions and writes
         self._connected = False
 
     @property
@@ -55,7 +55,10 @@ class Sender:
         return self._spooled - self._delivered
 
     def ask(self, request: FileOperation, then: Callable[[Any], object]) -> None:
-        """Never repeated, since the run may have moved on: `then` gets `UNANSWERED` instead."""
+        """Sends an operation. `then` gets the answer, or `UNANSWERED` if the connection breaks.
+
+        It is never resent, since another attempt may have the file by then.
+        """
         if self._connected:
             self._questions.append((request, then))
         else:
@@ -71,7 +74,7 @@ class Sender:
         self._spooled += len(data)
 
     def when_delivered(self, then: Callable[[], object]) -> None:
-        """Calls `then` once the server has all that is spooled now, or is out of reach."""
+        """Runs `then` once the server has all that is spooled now, or is out of reach."""
         if self._connected and self.backlog:
             self._waiters.append((self._spooled, then))
         else:
@@ -103,7 +106,7 @@ class Sender:
         self._send(requests)
 
     def answered(self, answers: Sequence[Any] | str) -> None:
-        """With the value of the call in flight, or with the error that it met."""
+        """Takes the server's answers to the batch in flight, or one error for all of it."""
         if self._in_flight is None:
             return
         (questions, writes), self._in_flight = self._in_flight, None

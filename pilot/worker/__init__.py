@@ -1,1 +1,1 @@
-"""The worker: a state machine and the shell that runs its tasks. Private."""
+"""The worker: a state machine, and the runtime that carries out its decisions. Private."""

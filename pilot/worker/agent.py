@@ -1,7 +1,10 @@
 """What MPI launchers run instead of ssh: `pq-agent [OPTIONS] HOST COMMAND...`.
 
-It hands the command to this node's worker, and exits with its code. One runs for each node of a
-task, so it imports next to nothing.
+It hands the command to this node's worker, and exits with the command's code. One agent runs for
+each node of a task, so it imports next to nothing.
+
+Running workers of earlier releases start this file by its path, so its place, its arguments and
+what it says to the worker must not change.
 """
 
 import os
@@ -14,17 +17,17 @@ _OPTIONS_WITH_VALUE = ("-o", "-l", "-p", "-i", "-F")
 
 
 def main(libraries: str, words: list[str]) -> int:
-    """`libraries` is the launcher's `LD_LIBRARY_PATH=...`, or empty: `bin/pq-agent` changed it."""
+    """`libraries` is the launcher's `LD_LIBRARY_PATH=...`, which `bin/pq-agent` has replaced."""
     while words and words[0].startswith("-"):
         del words[: 2 if words[0] in _OPTIONS_WITH_VALUE else 1]
     if len(words) < 2:
         print("usage: pq-agent HOST COMMAND...", file=sys.stderr)
         return _FAILED
-    # A task's --signal reaches its whole process group.
+    # A task's --signal reaches its whole process group, and must not end the agent.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM}:
         signal.signal(number, signal.SIG_IGN)
     host = words[0].rpartition("@")[2]
-    with open("/proc/self/environ", "rb") as file:  # before Python has changed the locale
+    with open("/proc/self/environ", "rb") as file:  # Python has changed `os.environ`'s locale
         variables = os.fsdecode(file.read()).split("\0")
     kept = (variable for variable in variables if not variable.startswith("LD_LIBRARY_PATH="))
     fields = [host, " ".join(words[1:]), os.getcwd(), *kept, libraries]

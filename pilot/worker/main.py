@@ -58,7 +58,10 @@ class _Plan(NamedTuple):
 
 
 def run_worker(options: WorkerOptions) -> int:
-    """Returns the exit code. It forks, so call it before any thread or socket exists."""
+    """Runs a worker until it leaves, and returns its exit code.
+
+    It forks, so no thread or socket may exist yet.
+    """
     began = time.monotonic()
     with open("/proc/self/environ", "rb") as file:  # Python has changed `os.environ`'s locale
         environment = parse_environment(file.read())
@@ -97,7 +100,7 @@ def _locator(options: WorkerOptions, folder: Folder) -> Callable[[], Access]:
         first = read_access_file(path)
 
         def reread() -> Access:
-            """The user may have put a later server's in its place."""
+            """Reads the file again, since the user may have replaced it with a newer server's."""
             try:
                 return read_access_file(path) if os.path.isfile(path) else first
             except Refused:
@@ -138,7 +141,7 @@ def _work(plan: _Plan, lifeline: int) -> int:
     zmq.Context.instance().set(zmq.MAX_SOCKETS, _MOST_SOCKETS)
     uid = os.urandom(8).hex()
     try:
-        # An allocation outwaits a server's absence; someone at a terminal wants to know.
+        # In an allocation, wait for a server however long it takes. Started by hand, fail early.
         connection = None if options.allocation else _first_connection(plan.locate)
         services = _services(plan, uid)
     except PilotError as error:
@@ -184,7 +187,7 @@ def _services(plan: _Plan, uid: str) -> Services:
 
 
 def _peers(plan: _Plan, loop: EventLoop) -> Peers:
-    """Listens no more widely than need be."""
+    """Listens for other workers: on `PQ_HOST`, on loopback if all is local, or everywhere."""
     if address := plan.environment.get("PQ_HOST"):
         with contextlib.suppress(OSError):  # it may be meant for the server's host
             return Peers(loop, address)
@@ -225,7 +228,7 @@ def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
 
 
 def _allow_enough_files(cpus: int) -> None:
-    """No more than that, since tasks inherit the limit."""
+    """Raises the limit on open files, but only as far as needed, since tasks inherit it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096 + 4 * cpus, hard)), hard))
 

@@ -47,7 +47,7 @@ class Runtime:
         self._has_greeted = False
 
     def run(self, connection: Connection | None, lifeline: int) -> decisions.Exit:
-        """Until the worker leaves. `lifeline` becomes readable if its parent is killed."""
+        """Runs until the worker leaves. `lifeline` becomes readable if the watchdog is killed."""
         loop = self._loop
         for number in ENDING_SIGNALS:
             loop.on_signal(number, self._ender(f"it got {number.name}"))

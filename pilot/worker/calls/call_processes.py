@@ -2,7 +2,7 @@
 
 A process serves one job, and so one interpreter and environment, on one set of GPUs. Two jobs never
 share one, since a module that it has imported may have been edited between them. An idle process
-goes after a while, or sooner if what it holds is wanted.
+is ended after a minute, or sooner if another run needs its GPU or its memory.
 """
 
 import os
@@ -55,7 +55,7 @@ class CallProcesses:
         self._end_idle(lambda process: now - process.idle_since > _IDLE_SECONDS)
 
     def make_room(self, run: m.Run, template: Template) -> None:
-        """For a command. The server counts what idle processes hold as free."""
+        """Ends idle processes that hold GPUs or memory which the server has given to `run`."""
         if self._idle and (run.gpus or template.request.mem):
             self._end_idle(lambda process: _compete(process, run, template))
 
@@ -72,7 +72,7 @@ class CallProcesses:
         return None
 
     def _launch(self, run: m.Run, template: Template) -> WarmProcess | OwnProcess:
-        # Shares of one GPU may stay side by side, for as long as they fit.
+        # Processes that each use a fraction of one GPU may stay, while the fractions fit in it.
         holders = [p for p in self._warm() if not set(p.first_run.gpus).isdisjoint(run.gpus)]
         parts_held = sum(min(p.request.gpus or PARTS, PARTS) for p in holders)
         if template.request.mem or parts_held + (template.request.gpus or PARTS) > PARTS:

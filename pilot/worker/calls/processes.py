@@ -28,7 +28,7 @@ class WarmProcess:
         self.is_usable = True
         self.idle_since = 0.0
         self._on_gone = on_gone
-        self._run: m.Run | None = None  # until its outcome is known
+        self._run: m.Run | None = None  # the call in progress
         self._was_told_to_end = False
         self._socket = RunnerSocket(
             services.loop, template.interpreter, self._answered, self._retire
@@ -63,7 +63,7 @@ class WarmProcess:
             self._answered(m.Ended(self._run.id, m.LAUNCH, message=error))
 
     def _answered(self, ended: m.Ended) -> None:
-        if not self._was_told_to_end:  # else the call is over only when nothing of it is left
+        if not self._was_told_to_end:  # a call that is being ended is reported from `_gone`
             self._run = None
             self._process.finish(ended)
 
@@ -83,7 +83,7 @@ class WarmProcess:
 
 
 class OwnProcess:
-    """For a call that needs what only a whole attempt has: other nodes, or a fresh TMPDIR."""
+    """Runs one call as a command of its own, for a call that needs other nodes or `--tmpdir`."""
 
     def __init__(
         self, services: Services, run: m.Run, template: Template, report: Callable[[m.Ended], None]
@@ -112,7 +112,7 @@ class OwnProcess:
 
     def _answered(self, answer: m.Ended) -> None:
         self._answer = answer
-        self._socket.close()  # at which the runner exits
+        self._socket.close()  # which makes the runner exit
 
     def _ended(self, ended: m.Ended) -> None:
         self._socket.drain()
@@ -124,7 +124,7 @@ class OwnProcess:
 
 
 def _unanswered(ended: m.Ended, on_purpose: bool) -> m.Ended:
-    """A call whose process went without an answer has failed, whatever the exit code."""
+    """The report of a call whose process ended without answering: a failure, even with code 0."""
     if ended.reason != m.EXIT:
         return ended
     if ended.signal:

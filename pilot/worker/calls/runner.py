@@ -3,6 +3,9 @@
 It runs under the submitter's Python, which may be older than pq supports and may not have pq. So
 it imports nothing of pq's, and keeps to the syntax of Python 3.6, to be able to say what is wrong.
 `pilot.client.pickling` describes calls and values.
+
+Running workers of earlier releases start this file by its path, so its place and what it reads and
+writes on the descriptor must not change.
 """
 
 import json
@@ -33,7 +36,7 @@ def main() -> None:
     os.set_inheritable(DESCRIPTOR, False)
     calls = os.fdopen(DESCRIPTOR, "rb", closefd=False)
     version, path, limit = json.loads(calls.readline())
-    # The first entry is this file's folder. The rest serves where the submitter's is missing.
+    # The submitter's path comes first, then this Python's own without this file's folder.
     sys.path[:] = path + [entry for entry in sys.path[1:] if entry not in path]
     problem = _problem(version)
     pid, spent = os.getpid(), 0.0

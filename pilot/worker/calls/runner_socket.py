@@ -16,7 +16,7 @@ _READ_BYTES = 1 << 16
 
 
 def runner_command(interpreter: Interpreter) -> tuple[str, ...]:
-    """A node without the submitter's Python tries the worker's, which may be of that version."""
+    """The command that starts a runner: with the submitter's Python, or else the worker's."""
     found = os.access(interpreter.executable, os.X_OK)
     python = interpreter.executable if found else sys.executable
     # Unbuffered, so that output goes to the call that wrote it, and survives a crash.
@@ -57,7 +57,7 @@ class RunnerSocket:
         self._write(data)
 
     def drain(self) -> None:
-        """Reads what a process wrote before it went."""
+        """Reads all that the runner wrote before it ended."""
         while self._open and self._read():
             pass
 
@@ -100,7 +100,10 @@ class RunnerSocket:
         return True
 
     def _take_answer(self) -> bool:
-        """False for what no runner writes: a function may have used the descriptor."""
+        """Passes on the answer, if it is whole. False if the data is no answer at all.
+
+        That happens when a function writes to the runner's descriptor.
+        """
         received, start = self._received, runner.ANSWER.size
         if len(received) < start:
             return True

@@ -1,4 +1,4 @@
-"""A process that outlives a run, to serve one after another."""
+"""A process that serves several runs, one after another."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from pilot.worker.task.services import Services
 
 
 class LongLivedProcess:
-    """It holds CPUs and an output only from `begin` to `finish`."""
+    """The process and its resources. It holds CPUs and an output only from `begin` to `finish`."""
 
     def __init__(
         self,
@@ -54,7 +54,10 @@ class LongLivedProcess:
         )
 
     def begin(self, run: m.Run, ready: Callable[[str | None], object]) -> None:
-        """`ready` gets None or an error message; mostly at once. `finish` must follow anyway."""
+        """Takes CPUs and opens the output for `run`. `finish` must follow, even after an error.
+
+        `ready` gets None or an error message, usually before this returns.
+        """
         self._run = self._serving = run
         resources, before = self._resources, self._resources.cpus
         resources.take_cpus()

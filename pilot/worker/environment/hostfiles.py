@@ -49,7 +49,7 @@ def write_host_files(stem: str, parts: list[Part]) -> HostFiles:
         "".join(f"{part.host}\n" for part in parts),
         "".join(f"{part.host} slots={part.ranks}\n" for part in parts),
     )
-    # A site's cleaner of /tmp may have taken the folder of a worker that was idle for long.
+    # A /tmp cleaner may have removed the folder while the worker was idle.
     os.makedirs(os.path.dirname(stem), 0o700, exist_ok=True)
     for path, text in zip(files, texts, strict=True):
         with open(path, "w") as file:

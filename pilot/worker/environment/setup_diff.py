@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 _OF_THE_SHELL = frozenset({"_", "SHLVL", "PWD", "OLDPWD"})
-# Lists, even where `setup` left them with a single entry.
+# Always treated as colon-separated lists, even if `setup` left only one entry in them.
 _SEARCH_PATHS = frozenset((
     "PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "LD_RUN_PATH", "CPATH", "C_INCLUDE_PATH",
     "CPLUS_INCLUDE_PATH", "PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH", "PYTHONPATH", "PERL5LIB",
@@ -14,7 +14,7 @@ Changes = dict[str, tuple[str | None, str | None]]  # each variable before and a
 
 
 def parse_environment(data: bytes) -> dict[str, str]:
-    """From NAME=VALUE joined by NUL."""
+    """The variables in NAME=VALUE entries that are joined by NUL."""
     pairs = (item.partition("=") for item in data.decode(errors="surrogateescape").split("\0"))
     return {name: value for name, equals, value in pairs if name and equals}
 
@@ -41,6 +41,7 @@ def _is_list(name: str, before: str, after: str) -> bool:
 
 
 def _merged(before: str, after: str, own: str) -> str:
+    """The task's `own` list, with the entries that `setup` prepended, appended or removed."""
     old, new = _entries(before), _entries(after)
     front, kept, back = f":{after}:".rpartition(f":{before}:")
     if before and kept:

@@ -14,7 +14,7 @@ _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class LoopConnection:
-    """Frames arrive in order and none is missing, until `on_broken`, after which it is closed."""
+    """Delivers frames in order and without gaps. If it breaks, it closes and runs `on_broken`."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class LoopConnection:
     def send(self, kind: str, *fields: object) -> None:
         if self._open:
             self._connection.send(kind, *fields)
-            # ZeroMQ's descriptor signals only changes, and sending may have used one up.
+            # ZeroMQ's descriptor is edge-triggered, and a send can swallow an incoming edge.
             if self._socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                 self._loop.soon(self._drain)
 
@@ -55,7 +55,7 @@ class LoopConnection:
         while self._open and self._socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             try:
                 frame = self._connection.receive()
-            except PilotError:  # unreadable; dialling anew says why
+            except PilotError:  # an unreadable frame; the next dial reports the cause
                 self._break()
                 return
             if frame:

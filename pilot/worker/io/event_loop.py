@@ -17,7 +17,7 @@ Callback = Callable[[], object]
 
 
 class EventLoop:
-    """Everything runs in the main thread, but for `in_thread`'s work."""
+    """Runs callbacks for descriptors, timers and signals, all in the main thread."""
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
@@ -31,7 +31,7 @@ class EventLoop:
         self.watch(self._wake_reader, self._woken)
 
     def watch(self, descriptor: int, callback: Callback, writable: bool = False) -> None:
-        """The descriptor must not block: the callback may be called with nothing to do."""
+        """Runs `callback` when the descriptor is ready, or spuriously, so it must not block."""
         events = select.EPOLLIN | select.EPOLLOUT if writable else select.EPOLLIN
         if descriptor in self._watchers:
             self._epoll.modify(descriptor, events)
@@ -54,7 +54,10 @@ class EventLoop:
         signal.signal(number, lambda *_: None)  # the number arrives through the wake-up pipe
 
     def in_thread(self, work: Callable[[], T], then: Callable[[T | Exception], object]) -> None:
-        """`work` must use absolute paths: starting a task changes the whole process's folder."""
+        """Runs `work` in a new thread, and gives its result or exception to `then` in the loop.
+
+        `work` must use absolute paths: starting a task changes the whole process's folder.
+        """
 
         def run() -> None:
             result: T | Exception
@@ -72,7 +75,7 @@ class EventLoop:
         """Waits for something to happen, and handles all that has. Needs a timer to be set."""
         timers, ready = self._timers, self._ready
         events = self._epoll.poll(0 if ready else max(timers[0][0] - time.monotonic(), 0))
-        # Timers go first: after a stall, they find that what waits in the sockets is stale.
+        # Timers go first, so that after a stall the worker redials before it reads stale orders.
         now = time.monotonic()
         while timers and timers[0][0] <= now:
             heapq.heappop(timers)[2]()

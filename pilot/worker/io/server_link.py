@@ -1,4 +1,4 @@
-"""Finds the server, again and again, without ever holding up the tasks."""
+"""The connection to the server, which is redialled in the background whenever it breaks."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -14,15 +14,15 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _FIRST_PATIENCE, _LONGEST_PATIENCE = 2.0, 10.0
 
 
-class Owner(Protocol):
+class LinkHandler(Protocol):
     def connected(self) -> None: ...
     def disconnected(self) -> None: ...
     def received(self, kind: str, fields: tuple[Any, ...]) -> None: ...
 
 
 class ServerLink:
-    def __init__(self, loop: EventLoop, locate: Callable[[], Access], owner: Owner) -> None:
-        """`locate` is asked before each try, since a new server may be anywhere."""
+    def __init__(self, loop: EventLoop, locate: Callable[[], Access], owner: LinkHandler) -> None:
+        """`locate` finds the server before each dial, since a new one may be anywhere."""
         self._loop, self._locate, self._owner = loop, locate, owner
         self._connection: LoopConnection | None = None
         self._dialling = False

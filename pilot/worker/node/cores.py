@@ -13,7 +13,7 @@ class FreeCores:
             self._free.setdefault(core.socket, []).append(core)
 
     def take(self, count: int) -> list[Core]:
-        """None at all if there are not enough, as in the pool of a worker that does not pin."""
+        """Takes `count` cores, or none if too few are free, as when the worker does not pin."""
         sockets = self._free.values()
         if sum(map(len, sockets)) < count:
             return []
@@ -27,6 +27,7 @@ class FreeCores:
         return taken
 
     def take_these(self, cores: Sequence[Core]) -> bool:
+        """Takes exactly these cores, if all of them are free."""
         if not all(core in self._free[core.socket] for core in cores):
             return False
         for core in cores:

@@ -1,4 +1,4 @@
-"""What a worker offers: what it was told, else what its batch job allocated, else the machine."""
+"""What a worker offers: what its options say, else its batch job's part, else the whole node."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from pilot.worker.node.options import WorkerOptions
 
 class NodeResources(NamedTuple):
     cpus: int
-    cores: Sequence[Core]  # to pin tasks to; none if that would be wrong
+    cores: Sequence[Core]  # to pin tasks to; empty if the worker does not pin
     gpus: tuple[str, ...]
     gpu_variable: str
     mem: int
@@ -44,9 +44,10 @@ def choose_cpus(
     cores: Sequence[Core],
     environment: Mapping[str, str],
 ) -> tuple[int, bool]:
-    """How many, and whether they are exactly these cores.
+    """The number of CPUs to offer, and whether to pin tasks to `cores`.
 
-    With fewer, others may be using the rest, and nothing says which are whose.
+    A worker that offers only some of the cores does not pin: other jobs may be using the rest,
+    and nothing says which are whose.
     """
     system, allocated = batch_job.system, batch_job.cpus
     if options.declared or (options.allocation and system and not system.counts_exclusive_cpus):

@@ -1,16 +1,16 @@
-"""Rendezvous ports, each of one task alone."""
+"""Reserves a TCP port for one task, as its `MASTER_PORT`."""
 
 import errno
 import random
 import socket
 
-# Below those that the kernel gives to outgoing connections, which could take ours meanwhile.
+# Below the kernel's ephemeral range, so that no outgoing connection takes the port meanwhile.
 _RANGE = range(20_000, 29_500)
 _TRIES = 100
 
 
 class Port:
-    """An abstract socket named after the port keeps this host's other workers off it."""
+    """A free port. An abstract socket named after it keeps this host's other workers off it."""
 
     def __init__(self) -> None:
         for _ in range(_TRIES):

@@ -12,7 +12,7 @@ _PLACES_FOR_A_LINK = ("/tmp", "/dev/shm", "/var/tmp")
 
 
 def make_scratch() -> str:
-    """The folder is within `$TMPDIR`. If that path is awkward, this is a plain link to it."""
+    """Makes the folder in `$TMPDIR`. Returns its path, or a link to it if the path is not plain."""
     folder = os.path.abspath(tempfile.mkdtemp(prefix="pq-"))
     if not _PLAIN.fullmatch(folder):
         for place in _PLACES_FOR_A_LINK:

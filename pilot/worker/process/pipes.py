@@ -7,10 +7,12 @@ from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.process.spawn import LaunchError
 
 _CHUNK = 1 << 16
-_MOST_LEFT = 32  # chunks in the largest pipe; any more come from a writer that escaped
+_MOST_LEFT = 32  # chunks that fill the largest pipe; bounds a drain while a writer lives on
 
 
 class Pipe:
+    """The process writes to `inlet`, and `sink` gets the stream's number and the data."""
+
     __slots__ = ("_inlet", "_loop", "_outlet", "_sink", "_stream")
 
     def __init__(self, loop: EventLoop, stream: int, sink: Callable[[int, bytes], object]) -> None:
@@ -23,7 +25,7 @@ class Pipe:
         return self._inlet
 
     def hand_over(self) -> None:
-        """The process has its end now."""
+        """Closes the worker's copy of `inlet`, once the process has its own, and starts reading."""
         os.close(self._inlet)
         self._inlet = -1
         self.resume()
@@ -74,7 +76,7 @@ class Pipe:
 def open_pipes(
     loop: EventLoop, streams: Sequence[int], sink: Callable[[int, bytes], object]
 ) -> list[Pipe]:
-    """All or, with a `LaunchError`, none."""
+    """Opens a pipe for each stream. If one fails, closes the others and raises `LaunchError`."""
     pipes: list[Pipe] = []
     try:
         for stream in streams:

@@ -32,7 +32,7 @@ class Process(NamedTuple):
 
 
 def become_subreaper() -> None:
-    """Orphans among our descendants then become our children, not init's."""
+    """Makes orphaned descendants children of this process, instead of init."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -73,7 +73,7 @@ def trees(roots: Iterable[int]) -> list[Process]:
 
 
 def mark_of(pid: int) -> int:
-    """0 if it has none."""
+    """The mark of a process, or 0 if it has none."""
     found = re.search(rb"Max file locks +(\d+)", _read(f"/proc/{pid}/limits"))
     return int(found[1]) if found else 0
 
@@ -84,7 +84,7 @@ def all_marked() -> Iterator[tuple[int, int]]:
 
 
 def proportional_size(process: Process) -> int:
-    """Its memory, with each shared page split among those who share it. Slow."""
+    """The memory of a process, with each shared page split among its users (PSS). Slow."""
     found = re.search(rb"^Pss: +(\d+)", _read(f"/proc/{process.pid}/smaps_rollup"), re.MULTILINE)
     if found:
         return int(found[1]) * 1024
@@ -99,7 +99,7 @@ def pin(processes: Iterable[Process], cpus: Iterable[int]) -> None:
 
 
 def send(pid: int, number: int) -> None:
-    """A negative `pid` is a process group."""
+    """Sends a signal, if the process still exists. A negative `pid` is a process group."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 

@@ -15,7 +15,7 @@ _REMEMBERED_PROGRAMS = 256
 
 
 class LaunchError(Exception):
-    """Its text names the host and the cause."""
+    """A task could not be started. The text names the host and the cause."""
 
     def __init__(self, what: str, cause: OSError | str) -> None:
         why = cause if isinstance(cause, str) else cause.strerror
@@ -26,11 +26,15 @@ class Launch(NamedTuple):
     argv: Sequence[str]
     environment: Environment
     cwd: str
-    descriptors: Sequence[int]  # which become its 1, 2 and so on
+    descriptors: Sequence[int]  # become the process's descriptors 1, 2 and so on
 
 
 class Spawner:
-    """`posix_spawn` sets no folder, affinity or limit, so the worker takes them on for a moment."""
+    """Starts processes with `posix_spawn`.
+
+    That cannot set a child's folder, affinity or limits, so the worker sets its own for a moment,
+    and the child inherits them.
+    """
 
     def __init__(self) -> None:
         self.null = os.open(os.devnull, os.O_RDWR)
@@ -43,7 +47,7 @@ class Spawner:
         _keep_descriptors_from_children()
 
     def spawn(self, launch: Launch, job: int, mark: int, cpus: Sequence[int]) -> int:
-        """The process leads a new group, in our session, where a batch system can find it."""
+        """Returns the pid. It leads a new group in our session, where a batch system finds it."""
         try:
             os.chdir(launch.cwd)
         except OSError as error:
@@ -88,7 +92,7 @@ class Spawner:
         )
 
     def _find(self, name: str, environment: Mapping[bytes, bytes], job: int) -> str:
-        """On the task's `PATH`, or else in its folder."""
+        """The path of a program: on the task's `PATH`, or else in the task's folder."""
         if path := self._programs.get((job, name)):
             return path
         search = os.fsdecode(environment.get(b"PATH", os.defpath.encode()))
@@ -107,7 +111,7 @@ def _is_binary(path: str) -> bool:
 
 
 def _keep_descriptors_from_children() -> None:
-    """Such as the PMI socket of the srun that started us."""
+    """Keeps tasks from inheriting what the worker inherited, such as its srun's PMI socket."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2 and os.path.lexists(f"/proc/self/fd/{descriptor}"):
             os.set_inheritable(descriptor, False)

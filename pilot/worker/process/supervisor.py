@@ -23,7 +23,7 @@ _ONE_PAGE = 4000  # /proc answers a read with about a page at most
 
 
 class ProcessSet:
-    """The processes that bear one mark."""
+    """All the processes of one run on this node. They bear the same mark; see `procfs`."""
 
     __slots__ = (
         *(
@@ -51,7 +51,7 @@ class ProcessSet:
         self.mark = mark
         self.roots: set[int] = set()  # those that are the worker's own children
         self.cpu_time = 0.0
-        self.step_times: dict[int, float] = {}
+        self.step_times: dict[int, float] = {}  # CPU time of srun's ranks, by pid
         self.peak = 0
         self.mem_limit = 0
         self.is_ending_elsewhere = False  # other nodes still have processes of the run
@@ -60,10 +60,13 @@ class ProcessSet:
         self._sampled = time.monotonic()
         self._on_gone: Callable[[], object] | None = None
         self._term_at = 0.0
-        self._terminated: set[int] = set()  # processes, and groups as negative numbers
+        self._terminated: set[int] = set()  # already sent SIGTERM; a group is negative
 
     def end(self, on_gone: Callable[[], object], gently: bool = False) -> None:
-        """SIGTERM, the grace, then SIGKILL. `on_gone` may be called at once."""
+        """Sends SIGTERM, then SIGKILL after `GRACE`. `gently` first waits for a moment.
+
+        `on_gone` runs when no process is left, which may be at once.
+        """
         now = time.monotonic()
         self._on_gone = on_gone
         self._term_at = now + _SETTLE if gently else now
@@ -73,7 +76,7 @@ class ProcessSet:
         return [*procfs.trees(self.roots), *self._steps()]
 
     def advance(self, now: float) -> None:
-        """Takes the ending further, if it has begun."""
+        """After `end`: sends the signals that are due, or runs `on_gone` if nothing is left."""
         if self._on_gone is None:
             return
         steps = self._steps()
@@ -91,6 +94,7 @@ class ProcessSet:
         on_gone()
 
     def sample(self, now: float) -> None:
+        """Measures the memory in use, if that is due, and checks it against the limit."""
         if now - self._sampled < (_SAMPLE_LIMITED if self.mem_limit else _SAMPLE_OTHERS):
             return
         self._sampled = now
@@ -107,8 +111,8 @@ class ProcessSet:
             for process in found:
                 procfs.send(process.pid, signal.SIGKILL)
             return
-        # A whole group at once misses no fork. But srun answers SIGTERM by killing its ranks
-        # outright, so it is spared while they may be using their grace.
+        # Signal whole groups, so that no process escapes by forking. But srun answers SIGTERM
+        # by killing its ranks outright, so it is spared while they may be using their grace.
         sruns = {process.pid: process.group for process in found if process.name == b"srun"}
         groups = {process.group for process in found if -process.group not in self._terminated}
         mixed = groups & {os.getpgrp(), *sruns.values()}
@@ -133,7 +137,7 @@ class ProcessSet:
             for pid in marked
             if pid not in ours and (process := procfs.describe(pid)) and not process.is_zombie
         }
-        # Slurm collects their usage, so the last look is all that we get.
+        # Slurm reaps them, so their CPU time is known only as of the last scan.
         totals: dict[int, float] = {}
         for process in found.values():
             top = process
@@ -186,7 +190,7 @@ class Supervisor:
         cpus: Sequence[int],
         on_exit: Callable[[int], object],
     ) -> int:
-        """`on_exit` gets the exit code, or the negative number of a signal."""
+        """Starts a process. `on_exit` gets its exit code, or the negative number of a signal."""
         pid = self.spawner.spawn(launch, job, processes.mark, cpus)
         self._children[pid] = (processes, on_exit)
         self._first_groups.setdefault(processes.mark, pid)
@@ -194,7 +198,7 @@ class Supervisor:
         return pid
 
     def process_set_of(self, pid: int) -> ProcessSet | None:
-        """By its mark, or by its process group where the site's limits rule marks out."""
+        """The set that a process is in: by its mark, or by its group if a hard limit bars marks."""
         if processes := self._process_sets.get(procfs.mark_of(pid)):
             return processes
         if process := procfs.describe(pid):
@@ -239,13 +243,14 @@ class Supervisor:
 
     def _account(self, processes: ProcessSet, usage: resource.struct_rusage) -> None:
         processes.cpu_time += usage.ru_utime + usage.ru_stime
-        # A child's figure starts at the worker's own, whose memory it used until its exec.
+        # Until its exec a child uses the worker's memory, so only a higher peak is the child's own.
         if usage.ru_maxrss > self._own_peak:
             self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024
             if usage.ru_maxrss > self._own_peak:
                 processes.peak = max(processes.peak, usage.ru_maxrss * 1024)
 
     def _adopt(self) -> None:
+        """Adds orphans that have become the worker's children to their runs' sets."""
         if self._children_file is not None:
             listed = os.pread(self._children_file, 1 << 16, 0)
             if len(listed) < _ONE_PAGE and listed.count(b" ") == len(self._children):

@@ -43,7 +43,7 @@ def run_with_watchdog(work: Callable[[int], int], mark_prefix: int) -> int:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """For waits before the first task, during which an ending signal simply ends the worker."""
+    """Lets an ending signal exit the worker at once. For waits before any task has started."""
     for number in ENDING_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING_SIGNALS)

@@ -17,7 +17,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class AgentRequest:
-    """A launcher's wish to run shell code on a node."""
+    """A launcher's request to run shell code on a node. Its agent waits for the answer."""
 
     def __init__(self, connection: socket.socket, data: bytes, launcher: int) -> None:
         self._connection = connection
@@ -32,6 +32,7 @@ class AgentRequest:
             self._connection.send(os.fsencode(f"{code} {message}"), socket.MSG_NOSIGNAL)
 
     def refuse(self, hosts: Sequence[str]) -> str:
+        """Answers that the host is not among the task's `hosts`, and returns that message."""
         message = (
             f"The launcher asked for {self.host}, but the task has {', '.join(hosts)}. "
             "Leave out its own list of hosts, or use $PQ_HOSTFILE."
@@ -41,7 +42,7 @@ class AgentRequest:
 
 
 class AgentServer:
-    """Serves only this user's processes, and each only for the run that started it."""
+    """Takes requests from this user's agents, and gives each to the run that started the agent."""
 
     def __init__(self, loop: EventLoop, supervisor: Supervisor, scratch: str) -> None:
         self._loop, self._supervisor = loop, supervisor
@@ -51,7 +52,7 @@ class AgentServer:
             "PQ_AGENT_PYTHON": sys.executable,
             "PQ_AGENT_LIBRARIES": os.environ.get("LD_LIBRARY_PATH", ""),
         }
-        # Launchers split this path at spaces, which pq's own may hold.
+        # Launchers split the agent's path at spaces, which the installation's path may contain.
         self.program = f"{scratch}/pq-agent"
         os.symlink(f"{PROGRAMS}/pq-agent", self.program)
         self._socket = socket.socket(socket.AF_UNIX)

@@ -1,4 +1,4 @@
-"""Opens the targets that a run's stdout and stderr go to."""
+"""Opens the files that a run's stdout and stderr go to."""
 
 import contextlib
 import itertools
@@ -18,18 +18,18 @@ from pilot.worker.process.spawn import LaunchError
 
 _TAIL_BYTES = 2048
 _MOST_OPEN = 64
-_REMEMBERED = 1024  # packs, and folders that were looked at
+_REMEMBERED = 1024  # packs, and folders that were compared with the server's
 
 
 class Unreachable(Exception):
-    """The run has not begun."""
+    """The server was needed to open a run's output, and is out of reach. The run has not begun."""
 
     def __init__(self) -> None:
         super().__init__("The server went away before it had opened the task's output.")
 
 
 class _PackFile:
-    """Open only while it is being written to."""
+    """One of a pack's two files on this host. It is closed now and then, and reopens on a write."""
 
     def __init__(self, opened: list["_PackFile"], path: str) -> None:
         self.path = path
@@ -47,7 +47,7 @@ class _PackFile:
         self._unflushed = True
 
     def flush(self) -> None:
-        """On NFS, other hosts see a write only after a close."""
+        """Makes the writes visible to other hosts, which on NFS takes a close."""
         if self._unflushed and self._descriptor is not None:
             self._unflushed = False
             os.close(os.dup(self._descriptor))
@@ -62,6 +62,8 @@ class _PackFile:
 
 
 class _Pack:
+    """The data and index files in which this worker packs the output of one array."""
+
     def __init__(self, stem: str, make: Callable[[str], _PackFile | RemoteFile]) -> None:
         self.files = [make(stem + packed.DATA), make(stem + packed.INDEX)]
         self._packer = packed.Packer(self.files[1].append, self.files[0].append)
@@ -123,7 +125,7 @@ class Output:
         return first is second and type(first) is not _Pack
 
     def descriptor(self, stream: int, null: int) -> int | None:
-        """For the command to write to; None if the stream must go through `write`."""
+        """A descriptor for the command to write to, or None if the stream goes through `write`."""
         target = self._targets[stream]
         return null if target is None else target.descriptor if type(target) is _Plain else None
 
@@ -150,7 +152,7 @@ class Output:
         return tail.decode(errors="replace") or None
 
     def close(self, then: Callable[[], object]) -> None:
-        """Calls `then` once readers can see all of it."""
+        """Closes the files, and runs `then` once readers can see all of the output."""
         for target in self._targets[:1] if self._targets[0] is self._targets[1] else self._targets:
             try:
                 if isinstance(target, _Plain):
@@ -178,9 +180,11 @@ Opened = Callable[[Output | Exception], object]
 
 
 class Outputs:
+    """Opens runs' output: on this host, or through the server if the job's folder is not here."""
+
     def __init__(self, loop: EventLoop, uid: str) -> None:
         self.store = ""
-        self.sender: Sender | None = None  # of a worker that may lack the jobs' folders
+        self.sender: Sender | None = None  # set if this worker may lack the jobs' folders
         self._loop, self._uid = loop, uid
         self._packs: dict[tuple[str, int], _Pack] = {}
         self._opened: list[_PackFile] = []
@@ -188,21 +192,21 @@ class Outputs:
         self._relayed: dict[str, bool] = {}
 
     def open(self, run: Run, template: Template, then: Opened) -> None:
-        """`then` gets the output, a `LaunchError` or `Unreachable`; mostly at once."""
+        """Gives `then` the output, a `LaunchError` or `Unreachable`, usually at once."""
         if template.stdout == template.stderr == DISCARD:
             then(Output(run, (None, None), None))
         elif self.sender is None or template.cwd in self._relayed:
             sender = self.sender if self._relayed.get(template.cwd) else None
             if sender or os.path.isdir(template.cwd):
                 self._open_next(run, template, sender, [], then)
-            else:  # or a mistyped folder would be made for the output
+            else:  # opening the output would create the folder, and hide the mistake
                 then(LaunchError(f"enter the folder {template.cwd}", "there is no such folder"))
         else:
             look = relay.FileOperation(relay.LOOK, template.cwd)
             self.sender.ask(look, partial(self._folder_compared, run, template, then))
 
     def close_packs(self) -> None:
-        """Call every few seconds: closes the packed files, which shows their news on NFS."""
+        """Closes the packed files, so that other hosts on NFS see them grow."""
         while self._opened:
             self._opened.pop().close()
 
