@@ -20,6 +20,7 @@ from pilot.worker.machine import WorkerMachine
 from pilot.worker.process.watchdog import ENDING_SIGNALS
 from pilot.worker.task.first_node import FirstNode
 from pilot.worker.task.other_node import OtherNode
+from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
 
 if TYPE_CHECKING:
@@ -180,9 +181,12 @@ class Runtime:
             return
         if self._calls:
             self._calls.make_room(run, template)
-        kind = OtherNode if run.node_rank else FirstNode
-        running = self._running[run.id] = kind(self._services, run, template, self._ended)
-        running.start()
+        resources = RunResources(self._services, run, template)
+        if run.node_rank:
+            self._running[run.id] = OtherNode(self._services, resources, run, self._ended)
+        else:
+            self._running[run.id] = FirstNode(self._services, resources, run, template, self._ended)
+        self._running[run.id].start()
 
     def _ended(self, ended: m.Ended) -> None:
         self._running.pop(ended.run, None)

@@ -10,10 +10,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 Callback = Callable[[], object]
+
+
+class Clock(Protocol):
+    """The part of the loop that tells the time and runs callbacks later."""
+
+    def now(self) -> float: ...
+    def soon(self, callback: Callback) -> None: ...
+    def after(self, seconds: float, callback: Callback) -> None: ...
 
 
 class EventLoop:
@@ -42,6 +50,9 @@ class EventLoop:
     def unwatch(self, descriptor: int) -> None:
         if self._watchers.pop(descriptor, None):
             self._epoll.unregister(descriptor)
+
+    def now(self) -> float:
+        return time.monotonic()
 
     def soon(self, callback: Callback) -> None:
         self._ready.append(callback)

@@ -1,105 +1,130 @@
-"""How the workers of a multi-node run reach each other. The first node dials the others.
+"""The sockets between the workers of a multi-node run. The first node dials the others."""
 
-| From the first node | From another |
-|---|---|
-| `JOIN` run | `JOINED` its line for srun |
-| `START` port, srun's lines | `EXITED` number, status |
-| `LAUNCH` number, shell code, environment, folder, the agent's path | `OUTPUT` stream, data |
-| `CREDIT` bytes of output that were written | `TROUBLE` reason, message |
-| `DISMISS` | `ENDING`, then `DONE` CPU time, peak memory |
-"""
-
-import contextlib
 import os
-import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import zmq
 
 from pilot.protocol import wire
 from pilot.protocol.access import Access
+from pilot.protocol.connection import Connection, dial
 from pilot.protocol.listener import Listener
 from pilot.protocol.schema import Malformed, read
+from pilot.worker.io.connection import LoopConnection
 from pilot.worker.io.event_loop import EventLoop
+from pilot.worker.io.joins import Joins
+from pilot.worker.io.log import log
+from pilot.worker.io.peer_messages import (
+    FromFirstNode,
+    FromOtherNode,
+    Message,
+    code_of,
+    read_message,
+)
 
-JOIN, START, LAUNCH, CREDIT, DISMISS = "join", "start", "launch", "credit", "dismiss"
-JOINED, EXITED, OUTPUT, TROUBLE = "joined", "exited", "output", "trouble"
-ENDING, DONE, HEARTBEAT = "ending", "done", "heartbeat"
-
-_FORGET_AFTER = 3600.0  # a join whose run never came
-
-
-class RunCallbacks(NamedTuple):
-    """The callbacks of a run that this worker does not lead."""
-
-    on_join: Callable[[bytes], object]  # with the route to its first node
-    on_frame: Callable[[str, tuple[Any, ...]], object]
+_DIAL_PATIENCE = 5.0
 
 
-def access_to(contact: bytes) -> Access:
-    return read(Access, wire.unpack(contact))
+class PeerLink:
+    """A first node's connection to one other worker."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        connection: Connection,
+        on_message: Callable[[Message], object],
+        on_broken: Callable[[], object],
+    ) -> None:
+        self._on_message, self._on_broken = on_message, on_broken
+        self._connection = LoopConnection(loop, connection, self._received, on_broken)
+
+    def send(self, message: FromFirstNode) -> None:
+        self._connection.send(code_of(message), *message)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _received(self, code: str, fields: tuple[Any, ...]) -> None:
+        try:
+            message = read_message(code, fields)
+        except Malformed as error:  # skipping it could leave the run waiting for ever
+            log(f"Another worker sent something unreadable: {error}.")
+            self.close()
+            self._on_broken()
+            return
+        if message is not None:
+            self._on_message(message)
 
 
 class Peers:
-    """Its keys are its own, and only the server passes them on."""
+    """Listens for first nodes, and dials other workers.
+
+    Each worker makes its own keys. They are part of `contact`, which only the server passes on.
+    """
 
     def __init__(self, loop: EventLoop, address: str | None) -> None:
+        """Listens on `address`, or on every address. Raises `OSError` if it cannot."""
         public, secret = (key.decode() for key in zmq.curve_keypair())
         client_public, client_secret = (key.decode() for key in zmq.curve_keypair())
         self._loop = loop
         self._listener = listener = Listener(secret, client_public, address)
-        host, addresses = os.uname().nodename, tuple(listener.addresses)
-        self.contact = wire.pack(
-            Access(public, client_public, client_secret, host, addresses, listener.port, 0)
+        access = Access(
+            server_public=public,
+            client_public=client_public,
+            client_secret=client_secret,
+            host=os.uname().nodename,
+            addresses=tuple(listener.addresses),
+            port=listener.port,
+            epoch=0,
         )
-        self._joinable: dict[int, RunCallbacks] = {}
-        self._runs: dict[bytes, int] = {}  # by route
-        self._early: dict[int, tuple[bytes, float]] = {}  # joins that came before their run
+        self.contact = wire.pack(access)
+        self.joins = Joins(loop, self._send_message)
         loop.watch(listener.socket.fileno(), self._drain)
         loop.soon(self._drain)
 
-    def expect(self, run: int, callbacks: RunCallbacks) -> None:
-        self._joinable[run] = callbacks
-        if early := self._early.pop(run, None):
-            self._runs[early[0]] = run
-            callbacks.on_join(early[0])
+    def dial(
+        self,
+        contact: bytes,
+        then: Callable[[PeerLink | None], object],
+        on_message: Callable[[Message], object],
+        on_broken: Callable[[], object],
+    ) -> None:
+        """Dials a worker in the background. `then` gets the link, or None if nobody answers."""
 
-    def forget(self, run: int, peer: bytes | None) -> None:
-        del self._joinable[run]
-        self._runs.pop(peer or b"", None)
+        def dialled(result: Connection | Exception) -> None:
+            if isinstance(result, Exception):
+                then(None)
+            else:
+                then(PeerLink(self._loop, result, on_message, on_broken))
 
-    def send(self, peer: bytes, kind: str, *fields: object) -> bool:
-        """False if the connection is gone."""
-        self._loop.soon(self._drain)  # sending may use up the descriptor's signal
-        return self._listener.send(peer, wire.encode(kind, *fields))
+        self._loop.in_thread(partial(_dial, contact), dialled)
 
     def close(self) -> None:
         self._listener.close()
 
+    def _send_message(self, peer: bytes, message: FromOtherNode) -> bool:
+        return self._send(peer, wire.encode(code_of(message), *message))
+
+    def _send(self, peer: bytes, data: bytes) -> bool:
+        self._loop.soon(self._drain)  # a send can swallow the edge that announces a frame
+        return self._listener.send(peer, data)
+
     def _drain(self) -> None:
         while received := self._listener.receive():
-            with contextlib.suppress(Malformed, wire.Incompatible):
-                self._received(received[0], *wire.decode(received[1]))
+            peer, data = received
+            try:
+                code, fields = wire.decode(data)
+                message = read_message(code, fields)
+            except (Malformed, wire.Incompatible) as error:
+                log(f"Another worker sent something unreadable: {error}.")
+                continue
+            if code == wire.RPC:  # the ping with which `dial` finds a working address
+                self._send(peer, wire.encode(wire.REPLY, 0, {}))
+            elif message is not None:
+                self.joins.received(peer, message)
 
-    def _received(self, peer: bytes, kind: str, fields: tuple[Any, ...]) -> None:
-        if kind == wire.RPC:  # `dial`'s ping
-            self.send(peer, wire.REPLY, 0, {})
-        elif kind == JOIN:
-            self._join(peer, *read(tuple[int], fields))
-        elif peer in self._runs:
-            self._joinable[self._runs[peer]].on_frame(kind, fields)
-        elif kind == DISMISS:
-            self._early = {run: early for run, early in self._early.items() if early[0] != peer}
-            self.send(peer, DONE, 0.0, 0)
 
-    def _join(self, peer: bytes, run: int) -> None:
-        if callbacks := self._joinable.get(run):
-            self._runs[peer] = run
-            callbacks.on_join(peer)
-            return
-        now = time.monotonic()
-        self._early = {
-            r: early for r, early in self._early.items() if now - early[1] < _FORGET_AFTER
-        }
-        self._early[run] = (peer, now)
+def _dial(contact: bytes) -> Connection:
+    return dial(read(Access, wire.unpack(contact)), _DIAL_PATIENCE)

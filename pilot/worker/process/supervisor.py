@@ -38,7 +38,7 @@ class ProcessSet:
         *(
             "is_ending_elsewhere",
             "mark",
-            "on_agent",
+            "on_launch_request",
             "on_memory_exceeded",
             "peak",
             "roots",
@@ -56,7 +56,7 @@ class ProcessSet:
         self.mem_limit = 0
         self.is_ending_elsewhere = False  # other nodes still have processes of the run
         self.on_memory_exceeded: Callable[[], object] | None = None
-        self.on_agent: Callable[[Any], object] | None = None
+        self.on_launch_request: Callable[[Any], object] | None = None
         self._sampled = time.monotonic()
         self._on_gone: Callable[[], object] | None = None
         self._term_at = 0.0
@@ -88,7 +88,7 @@ class ProcessSet:
                 self._send_signals([*procfs.trees(self.roots), *steps], bool(steps), waited)
             return
         on_gone = self._on_gone
-        self._on_gone = self.on_memory_exceeded = self.on_agent = None
+        self._on_gone = self.on_memory_exceeded = self.on_launch_request = None
         self.cpu_time += sum(self.step_times.values())
         self._supervisor.forget(self)
         on_gone()

@@ -5,11 +5,11 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Sequence
 from functools import partial
 
 from pilot.worker.environment.mpi_variables import PROGRAMS
 from pilot.worker.io.event_loop import EventLoop
+from pilot.worker.io.peer_messages import Launch
 from pilot.worker.process import procfs
 from pilot.worker.process.supervisor import Supervisor
 
@@ -17,28 +17,28 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class AgentRequest:
-    """A launcher's request to run shell code on a node. Its agent waits for the answer."""
+    """The real `interfaces.LaunchRequest`: it comes from an agent, which waits for the answer."""
 
-    def __init__(self, connection: socket.socket, data: bytes, launcher: int) -> None:
-        self._connection = connection
-        self.launcher = launcher  # its process id
+    def __init__(self, connection: socket.socket, data: bytes, launcher: int, agent: str) -> None:
+        self._connection, self._agent = connection, agent
+        self.launcher = launcher
         host, code, cwd, *variables = data.split(b"\0")
-        self.host, self.code, self.cwd = os.fsdecode(host), os.fsdecode(code), os.fsdecode(cwd)
+        self.host, self._code, self._cwd = os.fsdecode(host), os.fsdecode(code), os.fsdecode(cwd)
         pairs = (variable.partition(b"=") for variable in variables)
-        self.environment = {name: value for name, _, value in pairs if name}
+        self._environment = {name: value for name, _, value in pairs if name}
+
+    def message(self, process: int) -> Launch:
+        return Launch(
+            process=process,
+            code=self._code,
+            environment=self._environment,
+            cwd=self._cwd,
+            agent=self._agent,
+        )
 
     def answer(self, code: int, message: str = "") -> None:
         with contextlib.suppress(OSError), self._connection:
             self._connection.send(os.fsencode(f"{code} {message}"), socket.MSG_NOSIGNAL)
-
-    def refuse(self, hosts: Sequence[str]) -> str:
-        """Answers that the host is not among the task's `hosts`, and returns that message."""
-        message = (
-            f"The launcher asked for {self.host}, but the task has {', '.join(hosts)}. "
-            "Leave out its own list of hosts, or use $PQ_HOSTFILE."
-        )
-        self.answer(255, message)
-        return message
 
 
 class AgentServer:
@@ -90,9 +90,9 @@ class AgentServer:
         if agent is None or received.count(0) < 3:
             connection.close()
             return
-        request = AgentRequest(connection, bytes(received), agent.parent)
-        if processes and processes.on_agent:
-            processes.on_agent(request)
+        request = AgentRequest(connection, bytes(received), agent.parent, self.program)
+        if processes and processes.on_launch_request:
+            processes.on_launch_request(request)
         else:
             request.answer(
                 255, f"Only a command on a task's first node can launch on {request.host}."

@@ -1,172 +1,147 @@
 """A multi-node run on any node but its first: starts what that node asks for."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from pilot.model.job import Template
-from pilot.output.paths import STREAMS
 from pilot.protocol import messages as m
-from pilot.worker.environment.variables import arguments_for, carried_over
-from pilot.worker.io import peers
-from pilot.worker.process import procfs
-from pilot.worker.process.pipes import Pipe, open_pipes
-from pilot.worker.process.spawn import Environment, LaunchError
-from pilot.worker.task.resources import RunResources
-from pilot.worker.task.services import Services
+from pilot.worker.io import peer_messages as peer
+from pilot.worker.process.spawn import LaunchError
+from pilot.worker.task.interfaces import Child, Host, OnExit, OnOutput, Resources
 
-_WINDOW = 1 << 20  # of output that the first node has not written yet
+_WINDOW = 1 << 20  # the most output that may be sent before the first node has written it
 _HEARTBEAT = 1.0
 
 
 class OtherNode:
-    """The first node reports the outcome. This one keeps silent until the server ends the run,
-    unless it has no first node to tell."""
+    """Runs processes for a run's first node, and sends it their output and exit codes.
+
+    It is the first node that tells the server how the run went. So this node reports only after
+    `end`, which normally follows that report, or if it has no first node to tell of its trouble.
+    """
 
     def __init__(
-        self,
-        services: Services,
-        run: m.Run,
-        template: Template,
-        report: Callable[[m.Ended], object],
+        self, host: Host, resources: Resources, run: m.Run, report: Callable[[m.Ended], object]
     ) -> None:
-        self._services, self._run, self._template, self._report = services, run, template, report
-        self._resources = RunResources(services, run, template)
-        self._peer: bytes | None = None
-        self._pipes: list[Pipe] = []
-        self._unwritten = 0
-        self._copy: int | None = None
-        self._ended: m.Ended | None = None
-        self._is_ending = self._is_gone = False
+        self._host, self._resources, self._run, self._report = host, resources, run, report
+        self._peer: bytes | None = None  # the first node's connection, once it has joined
+        self._children: dict[int, Child] = {}  # by process number, while output may still come
+        self._running: set[int] = set()  # process numbers
+        self._unwritten = 0  # bytes of output that the first node has not given credit for
+        self._ended: m.Ended | None = None  # what to report, once that is settled
+        self._is_releasing = self._is_released = False
 
     def start(self) -> None:
-        resources = self._resources
-        resources.take_cpus()
-        resources.processes.on_memory_exceeded = lambda: self._trouble(
-            m.MEMORY, resources.describe_memory_excess()
-        )
+        self._resources.take_cpus()
+        self._resources.watch(partial(self._trouble, m.MEMORY))
         failure = None
         try:
-            resources.prepare()
+            self._resources.prepare()
         except LaunchError as error:
             failure = str(error)
-        self._services.peers.expect(self._run.id, peers.RunCallbacks(self._joined, self._received))
+        self._host.peers.joins.expect(self._run.id, self._joined, self._received)
         if failure:
             self._trouble(m.LAUNCH, failure)
 
     def end(self, reason: str = m.KILLED, message: str | None = None) -> None:
         if self._ended:
             return
-        self._ended = m.Ended(self._run.id, reason, message=message)
-        if self._is_gone:
+        self._ended = m.Ended(run=self._run.id, reason=reason, message=message)
+        if self._is_released:
             self._finish()
-        elif not self._is_ending:
-            self._send(peers.TROUBLE, reason, message)
+        elif not self._is_releasing:
+            self._send(peer.Trouble(reason=reason, message=message))
             self._release()
 
     def signal(self, number: int) -> None:
-        if self._copy:
-            procfs.send(-self._copy, number)
+        if peer.COPY in self._running:
+            self._children[peer.COPY].signal(number)
 
     def _trouble(self, reason: str, message: str) -> None:
-        if self._send(peers.TROUBLE, reason, message):
+        if self._send(peer.Trouble(reason=reason, message=message)):
             self._release()
         else:
             self.end(reason, message)
 
-    def _joined(self, peer: bytes) -> None:
-        self._peer = peer
-        if not self._is_ending:
-            self._send(peers.JOINED, self._resources.srun_line())
-            self._services.loop.after(_HEARTBEAT, self._beat)
+    def _joined(self, first_node: bytes) -> None:
+        self._peer = first_node
+        if not self._is_releasing:
+            self._send(peer.Joined(srun_line=self._resources.srun_line()))
+            self._host.loop.after(_HEARTBEAT, self._beat)
 
     def _beat(self) -> None:
-        if self._is_ending:
+        if self._is_releasing:
             return
-        if self._send(peers.HEARTBEAT):
-            self._services.loop.after(_HEARTBEAT, self._beat)
+        if self._send(peer.Heartbeat()):
+            self._host.loop.after(_HEARTBEAT, self._beat)
         else:
             self.end(m.WORKER_LOST, f"The worker on {self._run.nodes[0].host} stopped answering.")
 
-    def _received(self, kind: str, fields: tuple[Any, ...]) -> None:
-        if kind == peers.CREDIT:
-            was_paused = self._unwritten > _WINDOW
-            self._unwritten -= fields[0]
-            if was_paused and self._unwritten <= _WINDOW:
-                for pipe in self._pipes:
-                    pipe.resume()
-        elif self._is_ending:
-            return
-        elif kind == peers.START:
-            self._start_copy(*fields)
-        elif kind == peers.LAUNCH:
-            self._launch(*fields)
-        elif kind == peers.DISMISS:
-            self._release()
+    def _received(self, message: peer.Message) -> None:
+        match message:
+            case peer.Credit():
+                self._credited(message.size)
+            case peer.Start() if not self._is_releasing:
+                self._resources.set_port(message.port)
+                self._resources.set_srun_lines(message.srun_lines)
+                self._start(peer.COPY, self._resources.start_command)
+            case peer.Launch() if not self._is_releasing:
+                self._start(message.process, partial(self._resources.start_for_launcher, message))
+            case peer.Dismiss():
+                self._release()
 
-    def _start_copy(self, port: int, srun_lines: Sequence[str]) -> None:
-        resources = self._resources
-        resources.set_port(port)
-        if self._services.supervisor.steps:
-            resources.set_srun_lines(srun_lines)
-        self._copy = self._spawn(0, arguments_for(self._run, resources.hostfile))
-
-    def _launch(
-        self, number: int, code: str, theirs: Mapping[bytes, bytes], cwd: str, agent: str
-    ) -> None:
-        environment = carried_over(theirs, self._resources.variables, self._template.tmpdir)
-        # Open MPI's helper insists on finding the agent that its arguments name.
-        code = code.replace(agent, self._services.environments.node.agent)
-        self._spawn(number, ["/bin/sh", "-c", code], environment, cwd if os.path.isdir(cwd) else "")
-
-    def _spawn(
-        self, number: int, argv: Sequence[str], variables: Environment | None = None, cwd: str = ""
-    ) -> int | None:
+    def _start(self, number: int, start: Callable[[OnOutput, OnExit], Child]) -> None:
         try:
-            pipes = open_pipes(self._services.loop, STREAMS, self._forward)
-            self._pipes = [*(pipe for pipe in self._pipes if not pipe.is_closed), *pipes]
-            inlets, on_exit = [pipe.inlet for pipe in pipes], partial(self._exited, number, pipes)
-            pid = self._resources.spawn(argv, inlets, on_exit, variables, cwd)
+            child = start(self._forward, partial(self._exited, number))
         except LaunchError as error:
             self._trouble(m.LAUNCH, str(error))
-            return None
-        for pipe in pipes:
-            pipe.hand_over()
-        return pid
+            return
+        # A launcher may start thousands, one after another.
+        self._children = {
+            other: each
+            for other, each in self._children.items()
+            if other in self._running or not each.is_closed
+        }
+        self._children[number] = child
+        self._running.add(number)
 
     def _forward(self, stream: int, data: bytes) -> None:
-        self._send(peers.OUTPUT, stream, data)
+        self._send(peer.Output(stream=stream, data=data))
         self._unwritten += len(data)
         if self._unwritten > _WINDOW:
-            for pipe in self._pipes:
-                pipe.pause()
+            for child in self._children.values():
+                child.pause()
 
-    def _exited(self, number: int, pipes: Sequence[Pipe], status: int) -> None:
-        if number == 0:
-            self._copy = None
-        for pipe in pipes:
-            pipe.drain()
-        self._send(peers.EXITED, number, status)
+    def _credited(self, size: int) -> None:
+        was_paused = self._unwritten > _WINDOW
+        self._unwritten -= size
+        if was_paused and self._unwritten <= _WINDOW:
+            for child in self._children.values():
+                child.resume()
+
+    def _exited(self, number: int, status: int) -> None:
+        self._running.remove(number)
+        self._children[number].drain()
+        self._send(peer.Exited(process=number, status=status))
 
     def _release(self) -> None:
-        if not self._is_ending:
-            self._is_ending = True
-            self._send(peers.ENDING)
-            self._resources.release(self._gone)
+        if not self._is_releasing:
+            self._is_releasing = True
+            self._send(peer.Ending())
+            self._resources.release(self._released)
 
-    def _gone(self) -> None:
-        for pipe in self._pipes:
-            pipe.close()
-        self._send(peers.DONE, self._resources.processes.cpu_time, self._resources.processes.peak)
-        self._is_gone = True
+    def _released(self) -> None:
+        for child in self._children.values():
+            child.close()
+        self._send(peer.Done(cpu_time=self._resources.cpu_time, peak_mem=self._resources.peak_mem))
+        self._is_released = True
         if self._ended:
             self._finish()
 
     def _finish(self) -> None:
         assert self._ended
-        self._services.peers.forget(self._run.id, self._peer)
-        self._report(self._ended._replace(peak_mem=self._resources.processes.peak))
+        self._host.peers.joins.forget(self._run.id, self._peer)
+        self._report(self._ended._replace(peak_mem=self._resources.peak_mem))
 
-    def _send(self, kind: str, *fields: object) -> bool:
-        return self._peer is not None and self._services.peers.send(self._peer, kind, *fields)
+    def _send(self, message: peer.FromOtherNode) -> bool:
+        """False if the first node has not joined yet, or its connection is gone."""
+        return self._peer is not None and self._host.peers.joins.send(self._peer, message)

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from pilot.model.job import DISCARD, Template
 from pilot.output import packed, paths, relay
@@ -105,7 +105,13 @@ class _Plain:
         return b""
 
 
-_Target = _Pack | _Plain | RemoteFile | None
+class Appender(Protocol):
+    """A file that is written elsewhere, such as a `RemoteFile`."""
+
+    def append(self, data: bytes) -> None: ...
+
+
+_Target = _Pack | _Plain | Appender | None
 
 
 class Output:

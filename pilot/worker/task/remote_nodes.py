@@ -1,33 +1,27 @@
 """The other nodes of a multi-node run, as its first node sees them."""
 
 import itertools
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from pilot.model.job import Template
 from pilot.protocol import messages as m
-from pilot.protocol.connection import Connection, dial
-from pilot.worker.environment import mpi_variables
-from pilot.worker.io import peers
-from pilot.worker.io.connection import LoopConnection
-from pilot.worker.process import procfs
-from pilot.worker.task.agent_server import AgentRequest
-from pilot.worker.task.resources import RunResources
-from pilot.worker.task.services import Services
+from pilot.worker.io import peer_messages as peer
+from pilot.worker.process.procfs import GRACE
+from pilot.worker.task.interfaces import Host, LaunchRequest, Link, Resources
 
-_DIAL_PATIENCE, _DIAL_PAUSE = 5.0, 0.5
+_DIAL_PAUSE = 0.5
 _START_ANYWAY = 10.0  # a command that needs no launcher runs even if the nodes cannot meet
-_BEYOND_TIMEOUT = 5.0  # by then the server has told a dead node from an unreachable one
-_ANSWER_PATIENCE, _HURRIED_PATIENCE = 10.0, 2.0
-_LAUNCHER_PATIENCE = 5.0
-_HANGING_LAUNCHERS = (b"mpiexec", b"mpirun", b"hydra")
+_BEYOND_TIMEOUT = 5.0  # after `worker_timeout` and this, the server has reported a dead node
+_ANSWER_PATIENCE, _HURRIED_PATIENCE = 10.0, 2.0  # for a node to answer `Dismiss`
+_LAUNCHER_PATIENCE = 5.0  # for a launcher to exit after its helper has failed
+_AGENT_FAILED = 255  # as ssh
 
 
 class FirstNodeCallbacks(Protocol):
-    def launch(self) -> None: ...
+    def start_command(self) -> None: ...
     def write(self, stream: int, data: bytes) -> None: ...
     def fail(self, reason: str, message: str | None) -> None: ...
     def copy_exited(self, status: int, host: str | None) -> None: ...
@@ -36,175 +30,185 @@ class FirstNodeCallbacks(Protocol):
 @dataclass
 class _RemoteNode:
     node: m.Node
-    link: LoopConnection | None = None
-    srun_line: str | None = None  # once it has joined
-    waiting: list[int] = field(default_factory=list)  # agents' calls, until then
+    link: Link | None = None
+    srun_line: str | None = None  # set once it has joined
+    unsent: list[int] = field(default_factory=list)  # launch requests that wait for it to join
     is_ending: bool = False
     is_done: bool = False
 
+    @property
+    def has_joined(self) -> bool:
+        return self.srun_line is not None
+
     def goes_by(self, name: str) -> bool:
+        """Whether `name` is its host name, with or without a domain, or its name in Slurm."""
         names = (self.node.host, (self.srun_line or "").partition("|")[0])
         return name in names or name.partition(".")[0] == self.node.host.partition(".")[0]
 
 
 class RemoteNodes:
+    """Dials the other nodes, starts processes on them, takes their output, and dismisses them."""
+
     def __init__(
         self,
-        services: Services,
+        host: Host,
+        resources: Resources,
         run: m.Run,
         template: Template,
-        resources: RunResources,
         first: FirstNodeCallbacks,
     ) -> None:
-        self._services, self._run, self._resources, self._first = services, run, resources, first
+        self._host, self._resources, self._run, self._first = host, resources, run, first
         self._each_node = template.each_node
         self._remotes = [_RemoteNode(node) for node in run.nodes[1:]]
-        self._requests: dict[int, AgentRequest] = {}
-        self._numbers = itertools.count(1)  # 0 is a node's copy of the command
-        self._has_launched = self._is_dismissed = False
+        self._requests: dict[int, LaunchRequest] = {}  # unanswered, by process number
+        self._numbers = itertools.count(peer.COPY + 1)
+        self._has_started = self._is_dismissed = self._is_overdue = False
         self._on_done: Callable[[], object] | None = None
-        self._give_up_at = time.monotonic() + services.worker_timeout + _BEYOND_TIMEOUT
-        self.cpu_time, self.peak = 0.0, 0
-        self.trouble: tuple[str, str | None] | None = None  # a reason and a message
+        self.cpu_time, self.peak_mem = 0.0, 0
+        self.trouble: peer.Trouble | None = None  # the first that any of them had
         for remote in self._remotes:
             self._dial(remote)
-        services.loop.after(services.worker_timeout + _BEYOND_TIMEOUT, self._check_reach)
+        host.loop.after(host.worker_timeout + _BEYOND_TIMEOUT, self._become_overdue)
         if not template.each_node:
-            services.loop.after(_START_ANYWAY, self._launch)
+            host.loop.after(_START_ANYWAY, self._start_command)
 
     def start_copies(self) -> None:
+        """Starts an `--each-node` command on the other nodes, all of which have joined."""
+        start = peer.Start(port=self._resources.port, srun_lines=self._srun_lines())
         for remote in self._remotes:
             assert remote.link
-            remote.link.send(peers.START, self._resources.port, self._srun_lines())
+            remote.link.send(start)
 
-    def forward(self, request: AgentRequest) -> None:
-        """Runs a launcher's command on the node that it names."""
-        exact = [remote for remote in self._remotes if remote.node.host == request.host]
-        remote = next(
-            iter(exact or [remote for remote in self._remotes if remote.goes_by(request.host)]),
-            None,
-        )
+    def forward(self, request: LaunchRequest) -> None:
+        """Runs a launcher's shell code on the node that it names."""
+        remote = self._find(request.host)
         if remote is None or self._is_dismissed:
-            self._first.fail(m.LAUNCH, request.refuse([node.host for node in self._run.nodes]))
+            hosts = [node.host for node in self._run.nodes]
+            self._first.fail(m.LAUNCH, refuse_host(request, hosts))
             return
         number = next(self._numbers)
         self._requests[number] = request
-        remote.waiting.append(number)
+        remote.unsent.append(number)
         self._send_requests(remote)
         self._check_reach()
 
     def dismiss(self, then: Callable[[], object], patient: bool) -> None:
-        """Calls `then` once each node has ended its processes, or has proved silent."""
+        """Tells the nodes to end their processes. Runs `then` once each has, or proves silent."""
         self._is_dismissed, self._on_done = True, then
         for remote in self._remotes:
             if remote.link:
-                remote.link.send(peers.DISMISS)
+                remote.link.send(peer.Dismiss())
             else:
                 remote.is_done = True
-        loop = self._services.loop
+        loop = self._host.loop
         loop.after(_ANSWER_PATIENCE if patient else _HURRIED_PATIENCE, self._drop_silent)
-        loop.after(procfs.GRACE + _ANSWER_PATIENCE, partial(self._drop_silent, True))
+        loop.after(GRACE + _ANSWER_PATIENCE, partial(self._drop_silent, even_if_ending=True))
         self._finish_if_done()
+
+    def _find(self, name: str) -> _RemoteNode | None:
+        exact = (remote for remote in self._remotes if remote.node.host == name)
+        loose = (remote for remote in self._remotes if remote.goes_by(name))
+        return next(itertools.chain(exact, loose), None)
 
     def _dial(self, remote: _RemoteNode) -> None:
         if not self._is_dismissed:
-            self._services.loop.in_thread(
-                lambda: dial(peers.access_to(remote.node.contact), _DIAL_PATIENCE),
-                partial(self._dialled, remote),
+            self._host.peers.dial(
+                remote.node.contact,
+                then=partial(self._dialled, remote),
+                on_message=partial(self._received, remote),
+                on_broken=partial(self._lost, remote),
             )
 
-    def _dialled(self, remote: _RemoteNode, result: Connection | Exception) -> None:
-        if isinstance(result, Exception):
-            self._services.loop.after(_DIAL_PAUSE, partial(self._dial, remote))
+    def _dialled(self, remote: _RemoteNode, link: Link | None) -> None:
+        if link is None:
+            self._host.loop.after(_DIAL_PAUSE, partial(self._dial, remote))
         elif self._is_dismissed:
-            result.close()
+            link.close()
         else:
-            on_frame, on_broken = partial(self._received, remote), partial(self._lost, remote)
-            remote.link = LoopConnection(self._services.loop, result, on_frame, on_broken)
-            remote.link.send(peers.JOIN, self._run.id)
+            remote.link = link
+            link.send(peer.Join(run=self._run.id))
 
-    def _received(self, remote: _RemoteNode, kind: str, fields: tuple[Any, ...]) -> None:
+    def _received(self, remote: _RemoteNode, message: peer.Message) -> None:
         assert remote.link
-        if kind == peers.OUTPUT:
-            self._first.write(*fields)
-            remote.link.send(peers.CREDIT, len(fields[1]))
-        elif kind == peers.JOINED:
-            remote.srun_line = fields[0]
-            self._send_requests(remote)
-            if all(each.srun_line is not None for each in self._remotes):
-                self._launch()
-        elif kind == peers.EXITED:
-            self._exited(remote, *fields)
-        elif kind == peers.TROUBLE:
-            self._troubled(*fields)
-        elif kind == peers.ENDING:
-            remote.is_ending = True
-        elif kind == peers.DONE:
-            self.cpu_time, self.peak = self.cpu_time + fields[0], max(self.peak, fields[1])
-            self._drop(remote)
+        match message:
+            case peer.Output():
+                self._first.write(message.stream, message.data)
+                remote.link.send(peer.Credit(size=len(message.data)))
+            case peer.Joined():
+                remote.srun_line = message.srun_line
+                self._send_requests(remote)
+                if all(each.has_joined for each in self._remotes):
+                    self._start_command()
+            case peer.Exited():
+                self._exited(remote, message)
+            case peer.Trouble():
+                self._troubled(message)
+            case peer.Ending():
+                remote.is_ending = True
+            case peer.Done():
+                self.cpu_time += message.cpu_time
+                self.peak_mem = max(self.peak_mem, message.peak_mem)
+                self._drop(remote)
 
-    def _launch(self) -> None:
-        if self._has_launched or self._is_dismissed:
-            return
-        self._has_launched = True
-        if self._services.supervisor.steps:
+    def _start_command(self) -> None:
+        if not self._has_started and not self._is_dismissed:
+            self._has_started = True
             self._resources.set_srun_lines(self._srun_lines())
-        self._first.launch()
+            self._first.start_command()
 
-    def _srun_lines(self) -> list[str]:
-        variable = self._services.environments.node.gpu_variable
+    def _srun_lines(self) -> tuple[str, ...]:
         others = (
-            remote.srun_line
-            or mpi_variables.srun_share(remote.node.host, variable, remote.node.gpus, (), "")
-            for remote in self._remotes
+            remote.srun_line or self._resources.srun_line(rank)
+            for rank, remote in enumerate(self._remotes, 1)
         )
-        return [self._resources.srun_line(), *others]
+        return self._resources.srun_line(), *others
 
     def _send_requests(self, remote: _RemoteNode) -> None:
-        while remote.waiting and remote.link and remote.srun_line is not None:
-            number = remote.waiting.pop(0)
-            request, agent = self._requests[number], self._services.environments.node.agent
-            remote.link.send(
-                peers.LAUNCH, number, request.code, request.environment, request.cwd, agent
-            )
+        while remote.unsent and remote.link and remote.has_joined:
+            number = remote.unsent.pop(0)
+            remote.link.send(self._requests[number].message(number))
 
-    def _exited(self, remote: _RemoteNode, number: int, status: int) -> None:
-        if number == 0:
-            self._first.copy_exited(status, remote.node.host)
+    def _exited(self, remote: _RemoteNode, exited: peer.Exited) -> None:
+        status, host = exited.status, remote.node.host
+        if exited.process == peer.COPY:
+            self._first.copy_exited(status, host)
             return
-        request = self._requests.pop(number)
+        request = self._requests.pop(exited.process)
         request.answer(status if status >= 0 else 128 - status)
         if status:
-            check = partial(self._check_launcher, request.launcher, remote.node.host, status)
-            self._services.loop.after(_LAUNCHER_PATIENCE, check)
+            check = partial(self._check_launcher, request.launcher, host, status)
+            self._host.loop.after(_LAUNCHER_PATIENCE, check)
 
     def _check_launcher(self, pid: int, host: str, status: int) -> None:
-        """Hydra waits forever for a helper that has died."""
-        found = procfs.describe(pid)
-        if not found or found.is_zombie or not found.name.startswith(_HANGING_LAUNCHERS):
-            return
-        if self._services.supervisor.process_set_of(pid) is self._resources.processes:
+        """Fails the run if its launcher outlives a failed helper: MPICH's would wait for ever."""
+        if self._resources.has_hanging_launcher(pid):
             message = f"The launcher's helper on {host} ended with status {status}. See stderr."
             self._first.fail(m.LAUNCH, message)
 
+    def _become_overdue(self) -> None:
+        self._is_overdue = True
+        self._check_reach()
+
     def _check_reach(self) -> None:
-        if self._is_dismissed or time.monotonic() < self._give_up_at:
+        """Fails the run if it needs a node that is still out of reach after the time allowed."""
+        if self._is_dismissed or not self._is_overdue:
             return
         for remote in self._remotes:
-            if remote.srun_line is None and (remote.waiting or self._each_node):
+            if not remote.has_joined and (remote.unsent or self._each_node):
                 self._first.fail(
                     m.LAUNCH,
                     f"The worker on {self._run.nodes[0].host} cannot reach the one on "
                     f"{remote.node.host}. Check that the nodes may connect to each other.",
                 )
 
-    def _troubled(self, reason: str, message: str | None) -> None:
-        self.trouble = self.trouble or (reason, message)
-        self._first.fail(reason, message)
+    def _troubled(self, trouble: peer.Trouble) -> None:
+        self.trouble = self.trouble or trouble
+        self._first.fail(trouble.reason, trouble.message)
 
     def _lost(self, remote: _RemoteNode) -> None:
         if not remote.is_done:
-            self._troubled(m.WORKER_LOST, f"The worker on {remote.node.host} stopped answering.")
+            message = f"The worker on {remote.node.host} stopped answering."
+            self._troubled(peer.Trouble(reason=m.WORKER_LOST, message=message))
             self._drop(remote)
 
     def _drop_silent(self, even_if_ending: bool = False) -> None:
@@ -222,5 +226,15 @@ class RemoteNodes:
         if self._on_done and all(remote.is_done for remote in self._remotes):
             on_done, self._on_done = self._on_done, None
             while self._requests:
-                self._requests.popitem()[1].answer(255)
+                self._requests.popitem()[1].answer(_AGENT_FAILED)
             on_done()
+
+
+def refuse_host(request: LaunchRequest, hosts: Sequence[str]) -> str:
+    """Answers that the request's host is not among the task's `hosts`. Returns that message."""
+    message = (
+        f"The launcher asked for {request.host}, but the task has {', '.join(hosts)}. "
+        "Leave out its own list of hosts, or use $PQ_HOSTFILE."
+    )
+    request.answer(_AGENT_FAILED, message)
+    return message

@@ -12,6 +12,8 @@ from pilot.worker.task.output_files import Outputs
 
 @dataclass(slots=True)
 class Services:
+    """The real `interfaces.Host`, and what `RunResources` needs beyond that."""
+
     loop: EventLoop
     supervisor: Supervisor
     cores: FreeCores
@@ -20,3 +22,7 @@ class Services:
     peers: Peers
     has_folders: bool  # whether the jobs' folders can be expected to exist here
     worker_timeout: float = 120.0
+
+    @property
+    def name(self) -> str:
+        return self.environments.node.host

@@ -1,0 +1,39 @@
+"""A started process together with the pipes that carry its output."""
+
+from collections.abc import Sequence
+
+from pilot.worker.process import procfs
+from pilot.worker.process.pipes import Pipe
+
+
+class ChildProcess:
+    __slots__ = ("_pid", "_pipes")
+
+    def __init__(self, pid: int, pipes: Sequence[Pipe]) -> None:
+        """Starts reading the pipes, whose inlets the process has been given."""
+        self._pid, self._pipes = pid, pipes
+        for pipe in pipes:
+            pipe.hand_over()
+
+    @property
+    def is_closed(self) -> bool:
+        return all(pipe.is_closed for pipe in self._pipes)
+
+    def signal(self, number: int) -> None:
+        procfs.send(-self._pid, number)
+
+    def pause(self) -> None:
+        for pipe in self._pipes:
+            pipe.pause()
+
+    def resume(self) -> None:
+        for pipe in self._pipes:
+            pipe.resume()
+
+    def drain(self) -> None:
+        for pipe in self._pipes:
+            pipe.drain()
+
+    def close(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()

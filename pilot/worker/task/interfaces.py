@@ -1,0 +1,162 @@
+"""All that `FirstNode`, `RemoteNodes` and `OtherNode` need of the machine that they run on.
+
+They touch no clock, socket, process or file except through these. So the simulator can run them,
+with its own implementations.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from pilot.model.job import Template
+from pilot.protocol.messages import Run
+from pilot.worker.io.event_loop import Clock
+from pilot.worker.io.joins import Joins
+from pilot.worker.io.peer_messages import FromFirstNode, Launch, Message
+from pilot.worker.task.output_files import Opened, Output
+
+OnOutput = Callable[[int, bytes], object]  # gets a stream's number and data
+OnExit = Callable[[int], object]  # gets an exit code, or the negative number of a signal
+
+
+class Child(Protocol):
+    """A process that a run has started, and the pipes that carry its output."""
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether no more output can come."""
+
+    def signal(self, number: int) -> None:
+        """Signals its process group. Only for a process that has not exited."""
+
+    def pause(self) -> None:
+        """Stops reading its output, so that it blocks once the pipes are full."""
+
+    def resume(self) -> None: ...
+
+    def drain(self) -> None:
+        """Reads the output that is waiting, even while paused."""
+
+    def close(self) -> None:
+        """Drains the pipes and closes them."""
+
+
+class LaunchRequest(Protocol):
+    """An MPI launcher's request to run shell code on `host`. The launcher waits for the answer."""
+
+    host: str
+    launcher: int  # its process id
+
+    def message(self, process: int) -> Launch:
+        """The request in the form in which the other node gets it."""
+
+    def answer(self, code: int, message: str = "") -> None: ...
+
+
+class Resources(Protocol):
+    """What one run holds on this node: CPUs, processes, a port and a temporary folder."""
+
+    @property
+    def port(self) -> int:
+        """The task's `MASTER_PORT`, on its first node."""
+
+    @property
+    def cpu_time(self) -> float: ...
+
+    @property
+    def peak_mem(self) -> int: ...
+
+    def take_cpus(self) -> None: ...
+
+    def watch(
+        self,
+        on_memory_exceeded: Callable[[str], object],
+        on_launch_request: Callable[[LaunchRequest], object] | None = None,
+    ) -> None:
+        """Sets the callbacks for what the processes do. The first gets a message for the user."""
+
+    def prepare(self) -> None:
+        """Sets up the run's variables and files, or raises `LaunchError`."""
+
+    def set_port(self, port: int) -> None: ...
+
+    def srun_line(self, rank: int | None = None) -> str:
+        """This node's entry in `SLURM_PQ_SHARES`, or what is known here of node `rank`'s."""
+
+    def set_srun_lines(self, lines: Sequence[str]) -> None:
+        """Tells `bin/srun` what the run has on each of its nodes, in their order."""
+
+    def start_command(
+        self,
+        on_output: OnOutput,
+        on_exit: OnExit,
+        output: Output | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> Child:
+        """Starts the run's command, or raises `LaunchError`.
+
+        It writes straight to `output`'s files where it can, and gets `descriptors` from number 3.
+        """
+
+    def start_for_launcher(self, launch: Launch, on_output: OnOutput, on_exit: OnExit) -> Child:
+        """Starts shell code for a launcher on the first node, or raises `LaunchError`."""
+
+    def has_hanging_launcher(self, pid: int) -> bool:
+        """Whether `pid` is a live launcher of this run, of a kind that waits for a dead helper."""
+
+    def spare_srun(self, is_spared: bool) -> None:
+        """Holds back srun's SIGTERM while its ranks on other nodes use their grace period."""
+
+    def release(self, then: Callable[[], object], gently: bool = False) -> None:
+        """Ends all processes, gives back the rest, and runs `then`, possibly at once.
+
+        `gently` first gives the processes a moment to finish by themselves.
+        """
+
+
+class Link(Protocol):
+    """A connection to another worker: in order and without gaps, until it breaks."""
+
+    def send(self, message: FromFirstNode) -> None:
+        """Does nothing once the link is broken or closed."""
+
+    def close(self) -> None: ...
+
+
+class Network(Protocol):
+    """The connections between this worker and others."""
+
+    @property
+    def joins(self) -> Joins: ...
+
+    def dial(
+        self,
+        contact: bytes,
+        then: Callable[[Link | None], object],
+        on_message: Callable[[Message], object],
+        on_broken: Callable[[], object],
+    ) -> None:
+        """Dials a worker. Later, `then` gets the link, or None if nobody answers."""
+
+
+class OutputOpener(Protocol):
+    def open(self, run: Run, template: Template, then: Opened) -> None:
+        """Gives `then` the output, a `LaunchError` or `Unreachable`, possibly at once."""
+
+
+class Host(Protocol):
+    """What the runs of one worker have in common."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def worker_timeout(self) -> float: ...
+
+    @property
+    def loop(self) -> Clock: ...
+
+    @property
+    def peers(self) -> Network: ...
+
+    @property
+    def outputs(self) -> OutputOpener: ...
