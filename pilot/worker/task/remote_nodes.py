@@ -190,11 +190,15 @@ class RemoteNodes:
         self._check_reach()
 
     def _check_reach(self) -> None:
-        """Fails the run if it needs a node that is still out of reach after the time allowed."""
+        """Fails the run if it needs a node that still cannot be dialled after the time allowed.
+
+        A node that answers but has not joined is waiting for the server to send it the run. The
+        server will do that or end the run, so such a node is waited for.
+        """
         if self._is_dismissed or not self._is_overdue:
             return
         for remote in self._remotes:
-            if not remote.has_joined and (remote.unsent or self._each_node):
+            if remote.link is None and (remote.unsent or self._each_node):
                 self._first.fail(
                     m.LAUNCH,
                     f"The worker on {self._run.nodes[0].host} cannot reach the one on "
