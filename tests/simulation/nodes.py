@@ -1,4 +1,4 @@
-"""A worker's machine, with tasks that only take time."""
+"""A worker's machine. A one-node task only takes time; `multi_node` runs the others."""
 
 import itertools
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pilot.protocol import messages as m
 from pilot.protocol import wire
 from pilot.worker import machine as w
+from tests.simulation.multi_node import Host
 
 _TICK = 1.0
 _PEERS = itertools.count()
@@ -21,14 +22,16 @@ class Execution:
     exit_code: int | None = None
     ended: float | None = None
     is_out_of_time: bool = False
+    part: object = None  # of a multi-node run: its real `FirstNode` or `OtherNode`
 
 
 class Node:
     def __init__(self, world, profile, walltime, on_exit):
         self.world = world
-        self.profile = m.Profile(pid=1, **profile)
+        self.profile = m.Profile(pid=1, contact=b"%d" % len(world.nodes), **profile)
         self.deadline = None if walltime is None else world.now + walltime
         self.machine = w.WorkerMachine(self.profile, world.now, self.deadline)
+        self.host = Host(self)
         self.running = {}
         self.is_alive = True
         self.cut_until = 0.0
@@ -43,6 +46,8 @@ class Node:
 
     def die(self):
         self.is_alive = False
+        # A killed worker's connections are closed for it, but not those of a node without power.
+        self.host.peers.sever_all(is_silent=self.world.chance(self.world.weather.multi_node))
         for execution in self.running.values():
             execution.ended = self.world.now
         self.running.clear()
@@ -95,10 +100,9 @@ class Node:
                 case w.Start(run, template):
                     self._start(run, template)
                 case w.End(run, reason):
-                    self.running[run].is_out_of_time = reason in (m.TIMEOUT, m.WALLTIME)
-                    self._end(self.running[run])
-                case w.Signal(run):
-                    world.after(0.5, self._exit, run, 75)
+                    self._end(run, reason)
+                case w.Signal(run, number):
+                    self._signal(run, number)
                 case w.Redial():
                     if self._peer:
                         self.dial()
@@ -110,20 +114,38 @@ class Node:
     def _start(self, run, template):
         execution = self.running[run.id] = Execution(self, run, template, self.world.now)
         self.world.referee.started(execution)
-        if run.node_rank == 0 or template.each_node:
+        if run.nodes:
+            execution.part = self.host.prepare(execution, self._part_ended)
+            execution.part.start()
+        else:
             seconds, code = self.world.scripts[run.name](run)
             self.world.after(seconds, self._exit, run.id, code)
 
-    def _end(self, execution):
-        # The ranks of a command that has finished are gone already.
-        first = self.world.referee.by_task[execution.run.job, execution.run.task][-1:]
-        is_over = execution.run.node_rank and first and first[0].exit_code == 0
-        seconds = 0.01 if is_over else self.world.random.choice((0.01, 0.5, 3))
-        self.world.after(seconds, self._exit, execution.run.id, 143)
+    def _end(self, run, reason):
+        if execution := self.running.get(run):
+            execution.is_out_of_time = reason in (m.TIMEOUT, m.WALLTIME)
+            if execution.part:
+                execution.part.end(reason)
+            else:
+                self.world.after(self.world.random.choice((0.01, 0.5, 3)), self._exit, run, 143)
+
+    def _signal(self, run, number):
+        if execution := self.running.get(run):
+            if execution.part:
+                execution.part.signal(number)
+            else:
+                self.world.after(0.5, self._exit, run, 75)
 
     def _exit(self, run, code):
-        if execution := self.running.pop(run, None):
-            execution.exit_code, execution.ended = code, self.world.now
-            ended = m.Ended(run, exit_code=code, peak_mem=execution.mark)
-            self.machine.exited(ended, self.world.now)
+        if execution := self.running.get(run):
+            self._report(m.Ended(run, exit_code=code, peak_mem=execution.mark))
             self._carry_out()
+
+    def _part_ended(self, ended):
+        self._report(ended)
+        self.world.after(0, self._wake)  # it may have ended within `_carry_out`
+
+    def _report(self, ended):
+        execution = self.running.pop(ended.run)
+        execution.exit_code, execution.ended = ended.exit_code, self.world.now
+        self.machine.exited(ended, self.world.now)

@@ -71,6 +71,8 @@ class Referee:
         assert +Counter(status["jobs"]) == Counter(view["state"] for view in jobs.values())
         assert status["workers"]["cpus_used"] == status["workers"]["gpus_used"] == 0
         assert not server.state.reader.tasks()
+        for node in self.world.live_nodes():
+            node.host.check_all_is_over()
         for name, queue in self.world.config.queues.items():
             spent = self.world.batch.node_seconds_paid(name) / 3600
             assert queue.budget is None or spent <= queue.budget + 1e-6, f"{name} overspent"

@@ -181,6 +181,7 @@ def _brew_storm(world, dice):
         world.referee.has_lost_workers = True
         world.weather.lost, world.weather.late = some(0.02, 0.2), some(0.05)
         world.weather.repeated = some(0.1)
+        world.weather.multi_node = some(0.3, 0.8)
         mishaps += [_cut_link, _cut_link, _kill_node, _preempt]
     for _ in range(dice.randint(0, 8)):
         world.after(dice.uniform(0, _STORM), dice.choice(mishaps), world, dice)

@@ -25,6 +25,7 @@ class Weather:
     crash: float = 0.0
     full_disk: float = 0.0
     batch_trouble: float = 0.0
+    multi_node: float = 0.0  # per multi-node run
 
 
 class World:
