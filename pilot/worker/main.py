@@ -30,6 +30,7 @@ from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import NodeResources, detect_resources
 from pilot.worker.node.options import WorkerOptions
 from pilot.worker.node.scratch import make_scratch, remove_scratch
+from pilot.worker.preload import preload
 from pilot.worker.process.supervisor import Supervisor
 from pilot.worker.process.watchdog import interruptible, run_with_watchdog
 from pilot.worker.runtime import Runtime
@@ -63,6 +64,7 @@ def run_worker(options: WorkerOptions) -> int:
     It forks, so no thread or socket may exist yet.
     """
     began = time.monotonic()
+    preload()
     with open("/proc/self/environ", "rb") as file:  # Python has changed `os.environ`'s locale
         environment = parse_environment(file.read())
     folder = Folder()

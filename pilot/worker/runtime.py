@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pilot.model.job import Template
 from pilot.output.relay import FileOperation
@@ -14,6 +14,7 @@ from pilot.protocol.access import Access
 from pilot.protocol.connection import Connection
 from pilot.protocol.schema import Malformed
 from pilot.worker import machine as decisions
+from pilot.worker.calls.call_processes import CallProcesses
 from pilot.worker.io.log import log
 from pilot.worker.io.server_link import ServerLink
 from pilot.worker.machine import WorkerMachine
@@ -22,9 +23,6 @@ from pilot.worker.task.first_node import FirstNode
 from pilot.worker.task.other_node import OtherNode
 from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
-
-if TYPE_CHECKING:
-    from pilot.worker.calls.call_processes import CallProcesses
 
 _TICK = 0.1
 _CLOSE_PACKS_EVERY = 2.0
@@ -42,7 +40,7 @@ class Runtime:
             self._sender = Sender(self._relay, services.environments.node.scratch)
             services.outputs.sender = self._sender
         self._running: dict[int, FirstNode | OtherNode] = {}
-        self._calls: CallProcesses | None = None
+        self._calls = CallProcesses(services, self._ended)
         self._exit: decisions.Exit | None = None
         self._alarm = 0.0
         self._has_greeted = False
@@ -69,8 +67,7 @@ class Runtime:
         while self._act() is None:
             loop.turn()
         assert self._exit
-        if self._calls:
-            self._calls.close()
+        self._calls.close()
         while self._services.supervisor.is_busy:
             loop.turn()
         self._services.outputs.close_packs()
@@ -128,8 +125,7 @@ class Runtime:
         self._machine.tick(now)
         self._carry_out()  # a `Redial` must come before stale frames are read
         self._services.supervisor.tick(now)
-        if self._calls:
-            self._calls.tick(now)
+        self._calls.tick(now)
 
     def _close_packs(self) -> None:
         self._loop.after(_CLOSE_PACKS_EVERY, self._close_packs)
@@ -159,12 +155,12 @@ class Runtime:
             case decisions.End():
                 if running := self._running.get(effect.run):
                     running.end(effect.reason)
-                elif self._calls:
+                else:
                     self._calls.end(effect.run)
             case decisions.Signal():
                 if running := self._running.get(effect.run):
                     running.signal(effect.signal)
-                elif self._calls:
+                else:
                     self._calls.signal(effect.run, effect.signal)
             case decisions.Redial():
                 self._link.redial()
@@ -173,14 +169,9 @@ class Runtime:
 
     def _start(self, run: m.Run, template: Template) -> None:
         if template.interpreter and not run.node_rank:
-            if self._calls is None:
-                from pilot.worker.calls.call_processes import CallProcesses
-
-                self._calls = CallProcesses(self._services, self._ended)
             self._calls.start(run, template)
             return
-        if self._calls:
-            self._calls.make_room(run, template)
+        self._calls.make_room(run, template)
         resources = RunResources(self._services, run, template)
         if run.node_rank:
             self._running[run.id] = OtherNode(self._services, resources, run, self._ended)

@@ -13,6 +13,7 @@ from pilot.model.job import Template
 from pilot.model.units import PARTS
 from pilot.protocol import messages as m
 from pilot.worker.calls.processes import OwnProcess, WarmProcess
+from pilot.worker.calls.runner_file import RunnerFile
 from pilot.worker.process.spawn import LaunchError
 from pilot.worker.task.services import Services
 
@@ -30,6 +31,7 @@ class CallProcesses:
     def __init__(self, services: Services, report: Callable[[m.Ended], None]) -> None:
         self._services = services
         self._report = report
+        self._runner = RunnerFile(services.environments.node.scratch)
         self._busy: dict[int, WarmProcess | OwnProcess] = {}  # by run
         self._idle: dict[_Key, list[WarmProcess]] = {}
         self._most = len(os.sched_getaffinity(0)) + _SPARE_PROCESSES
@@ -52,7 +54,8 @@ class CallProcesses:
             process.signal(number)
 
     def tick(self, now: float) -> None:
-        self._end_idle(lambda process: now - process.idle_since > _IDLE_SECONDS)
+        if self._idle:
+            self._end_idle(lambda process: now - process.idle_since > _IDLE_SECONDS)
 
     def make_room(self, run: m.Run, template: Template) -> None:
         """Ends idle processes that hold GPUs or memory which the server has given to `run`."""
@@ -80,6 +83,9 @@ class CallProcesses:
         idle = sorted(self._idle_processes(), key=lambda process: process.idle_since)
         surplus = idle[: max(len(idle) + len(self._busy) + 1 - self._most, 0)]
         self._end_idle(surplus.__contains__)
+        assert template.interpreter
+        # The call itself goes through the runner's socket.
+        run = run._replace(command=self._runner.command(template.interpreter), entry=None)
         if run.nodes or template.tmpdir:
             return OwnProcess(self._services, run, template, self._ended)
         return WarmProcess(self._services, run, template, self._ended, self._forget)

@@ -1,11 +1,14 @@
-"""The two ways to run a call: in a process that stays, or in one of its own."""
+"""The two ways to run a call: in a process that stays, or in one of its own.
+
+Each is made from a run whose command starts the runner. `begin` then gets a run with the call.
+"""
 
 import signal
 from collections.abc import Callable
 
-from pilot.model.job import Interpreter, Template
+from pilot.model.job import Template
 from pilot.protocol import messages as m
-from pilot.worker.calls.runner_socket import RunnerSocket, runner_command
+from pilot.worker.calls.runner_socket import RunnerSocket
 from pilot.worker.calls.warm_process import LongLivedProcess
 from pilot.worker.task.first_node import FirstNode
 from pilot.worker.task.resources import RunResources
@@ -34,13 +37,10 @@ class WarmProcess:
         self._socket = RunnerSocket(
             services.loop, template.interpreter, self._answered, self._retire
         )
-        as_command, descriptor = (
-            _as_command(run, template.interpreter),
-            self._socket.far_end.fileno(),
-        )
+        descriptor = self._socket.far_end.fileno()
         try:
             self._process = LongLivedProcess(
-                services, as_command, template, descriptor, report, self._gone
+                services, run, template, descriptor, report, self._gone
             )
         except BaseException:
             self._socket.close()
@@ -99,12 +99,9 @@ class OwnProcess:
         self._socket = RunnerSocket(
             services.loop, template.interpreter, self._answered, lambda: None
         )
-        as_command = _as_command(run, template.interpreter)
         descriptor = self._socket.far_end.fileno()
-        resources = RunResources(services, as_command, template)
-        self._first_node = FirstNode(
-            services, resources, as_command, template, self._ended, fd=descriptor
-        )
+        resources = RunResources(services, run, template)
+        self._first_node = FirstNode(services, resources, run, template, self._ended, fd=descriptor)
 
     def begin(self, run: m.Run) -> None:
         self._socket.send(run)
@@ -128,11 +125,6 @@ class OwnProcess:
             self._report(self._answer._replace(cpu_time=ended.cpu_time, peak_mem=ended.peak_mem))
         else:
             self._report(_unanswered(ended, self._was_told_to_end))
-
-
-def _as_command(run: m.Run, interpreter: Interpreter) -> m.Run:
-    """The run with the runner as its command. The call itself goes through the runner's socket."""
-    return run._replace(command=runner_command(interpreter), entry=None)
 
 
 def _unanswered(ended: m.Ended, on_purpose: bool) -> m.Ended:

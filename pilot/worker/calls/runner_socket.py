@@ -1,9 +1,7 @@
 """The worker's end of the socket to one runner. It never blocks."""
 
 import json
-import os
 import socket
-import sys
 from collections.abc import Callable
 
 from pilot.model import limits
@@ -13,14 +11,6 @@ from pilot.worker.calls import runner
 from pilot.worker.io.event_loop import EventLoop
 
 _READ_BYTES = 1 << 16
-
-
-def runner_command(interpreter: Interpreter) -> tuple[str, ...]:
-    """The command that starts a runner: with the submitter's Python, or else the worker's."""
-    found = os.access(interpreter.executable, os.X_OK)
-    python = interpreter.executable if found else sys.executable
-    # Unbuffered, so that output goes to the call that wrote it, and survives a crash.
-    return python, "-u", "-X", "faulthandler", os.path.abspath(runner.__file__)
 
 
 class RunnerSocket:

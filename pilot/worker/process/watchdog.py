@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+import traceback
 from collections.abc import Callable, Iterator
 
 from pilot.worker.io.log import log
@@ -62,8 +63,6 @@ def _work_in_child(work: Callable[[int], int], lifeline: int) -> int:
         procfs.become_subreaper()
         return work(lifeline)
     except BaseException:
-        import traceback
-
         log(f"Stopped by a fault in pq. Please report it:\n{traceback.format_exc()}")
         return 1
 

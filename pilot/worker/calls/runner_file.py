@@ -1,0 +1,45 @@
+"""The worker's own copy of `runner.py`, which no upgrade of the installation can change."""
+
+import errno
+import os
+import sys
+
+from pilot.model.job import Interpreter
+from pilot.worker.calls import runner
+from pilot.worker.process.spawn import LaunchError
+
+
+class RunnerFile:
+    """Reads the runner when the worker starts, and writes it to the scratch folder when needed."""
+
+    def __init__(self, scratch: str) -> None:
+        with open(runner.__file__, "rb") as file:
+            self._source = file.read()
+        self._scratch = scratch
+        self._owner = os.lstat(scratch).st_uid, os.stat(scratch).st_uid
+        self._path = f"{scratch}/runner.py"
+
+    def command(self, interpreter: Interpreter) -> tuple[str, ...]:
+        """The command that starts a runner: with the submitter's Python, or else the worker's.
+
+        Raises `LaunchError` if the file cannot be written.
+        """
+        try:
+            self._write_if_missing()
+        except OSError as error:
+            raise LaunchError(f"write {self._path}", error) from None
+        found = os.access(interpreter.executable, os.X_OK)
+        python = interpreter.executable if found else sys.executable
+        # Unbuffered, so that output goes to the call that wrote it, and survives a crash.
+        return python, "-u", "-X", "faulthandler", self._path
+
+    def _write_if_missing(self) -> None:
+        # A /tmp cleaner may have removed the folder, and then anyone may have taken its name.
+        if not os.path.isdir(self._scratch):
+            os.mkdir(os.path.realpath(self._scratch), 0o700)
+        if (os.lstat(self._scratch).st_uid, os.stat(self._scratch).st_uid) != self._owner:
+            raise OSError(errno.EPERM, "its folder now belongs to another user")
+        if not os.path.isfile(self._path):
+            with open(draft := f"{self._path}.draft", "wb") as file:
+                file.write(self._source)
+            os.replace(draft, self._path)  # so that a full disk leaves no half of it
