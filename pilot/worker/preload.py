@@ -12,8 +12,7 @@ _LOADED_LATE = (
     # By `traceback`, to report a fault.
     *("ast", "linecache", "tokenize", "unicodedata"),
     # To read an access file again that an editor has saved.
-    *("encodings.cp1252", "encodings.utf_8_sig", "encodings.utf_16", "encodings.utf_32"),
-    *("encodings.utf_16_le", "encodings.utf_16_be"),
+    *("encodings.cp1252", "encodings.utf_8_sig", "encodings.utf_16_le", "encodings.utf_16_be"),
 )
 
 

@@ -51,8 +51,9 @@ def test_workers_import_nothing_once_connected_and_outlive_their_installation(
     launch = '"$HYDRA_LAUNCHER_EXEC" "${PQ_NODES#*,}" printenv PQ_NODE_RANK'
     assert pq("run", "--nodes", 2, "sh", "-c", launch).stdout == "1\n"
 
+    access.write_text(access.read_text(), encoding="utf-8-sig")  # as some editors save it
     pq("server", "restart")
-    access.write_text(pq("server", "access").stdout, encoding="utf-16")
+    access.write_text(pq("server", "access").stdout)
     until(lambda: all(log.read_text().count("Connected as") > 1 for log in logs), what="both")
     monkeypatch.chdir(pq.cwd)
     monkeypatch.setenv("PQ_HOST", "127.0.0.1")
