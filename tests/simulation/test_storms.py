@@ -55,6 +55,7 @@ def test_it_catches_a_superseded_attempt_being_left_to_run(monkeypatch):
         reconcile(self, worker, hello._replace(held=known), now)
 
     monkeypatch.setattr(Sessions, "_reconcile", overlook_strays)
-    with pytest.raises(AssertionError, match=r"seed \d+: .*oversubscribed"):
+    # A multi-node run's other nodes stay until they are killed, so their work never ends.
+    with pytest.raises(AssertionError, match=r"seed \d+: .*(oversubscribed|never happened)"):
         for seed in range(2000):
             scenario.run(seed)
