@@ -42,8 +42,8 @@ def lines_from(pq, job, name, count):
         nonlocal looks
         looks += 1
         if looks % 30 == 0:
-            task = pq.task(job)
-            assert task["state"] in ("waiting", "running"), (task, pq("why", job).stdout)
+            (view,) = pq.json("jobs", job)
+            assert view["state"] in ("waiting", "running"), (view, pq("why", job).stdout)
         lines = path.read_text().splitlines() if path.exists() else []
         return len(lines) >= count and lines
 
