@@ -97,7 +97,9 @@ class Farewell(NamedTuple):
 
 
 class Welcome(NamedTuple):
-    worker: int
+    """Opens the server's side of a session."""
+
+    worker: int  # 0 for a worker that is being turned away
     epoch: int
     worker_timeout: float
     store: str = ""  # tells this store's jobs from an older one's with the same ids

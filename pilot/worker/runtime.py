@@ -11,7 +11,7 @@ from pilot.output.sender import Sender
 from pilot.protocol import messages as m
 from pilot.protocol import wire
 from pilot.protocol.access import Access
-from pilot.protocol.connection import Connection
+from pilot.protocol.connection import Connection, error_of
 from pilot.protocol.schema import Malformed
 from pilot.worker import machine as decisions
 from pilot.worker.calls.call_processes import CallProcesses
@@ -26,7 +26,7 @@ from pilot.worker.task.services import Services
 
 _TICK = 0.1
 _CLOSE_PACKS_EVERY = 2.0
-_RELAY_CALL = 1  # one is in flight at a time; 0 is `dial`'s ping
+_RELAY_RPC = 1  # one is in flight at a time; 0 is `dial`'s ping
 
 
 class Runtime:
@@ -99,8 +99,8 @@ class Runtime:
             self._machine.received(frame, time.monotonic())
             if frame.number == 0 and frame.messages and type(frame.messages[0]) is m.Welcome:
                 self._welcomed(frame.messages[0])
-        elif self._sender and kind in (wire.REPLY, wire.ERROR) and fields[0] == _RELAY_CALL:
-            self._sender.answered(fields[-1])
+        elif self._sender and kind in (wire.REPLY, wire.ERROR) and fields[0] == _RELAY_RPC:
+            self._sender.answered(fields[1] if kind == wire.REPLY else str(error_of(fields)))
 
     def _greet(self) -> None:
         if not self._has_greeted:
@@ -108,6 +108,8 @@ class Runtime:
             self._machine.connected(time.monotonic())
 
     def _welcomed(self, welcome: m.Welcome) -> None:
+        if not welcome.worker:
+            return  # the server is turning this worker away
         self._services.environments.set_worker_id(welcome.worker)
         self._services.outputs.store = welcome.store
         self._services.worker_timeout = welcome.worker_timeout
@@ -117,7 +119,7 @@ class Runtime:
         return lambda: self._machine.told_to_end(why, time.monotonic())
 
     def _relay(self, requests: Sequence[FileOperation]) -> None:
-        self._link.send(wire.RPC, _RELAY_CALL, "relay_output", (requests,))
+        self._link.send(wire.RPC, _RELAY_RPC, "relay_output", (requests,))
 
     def _tick(self) -> None:
         now = time.monotonic()

@@ -3,10 +3,10 @@
 Each is made from a run whose command starts the runner. `begin` then gets a run with the call.
 """
 
-import signal
 from collections.abc import Callable
 
 from pilot.model.job import Template
+from pilot.model.units import signal_name
 from pilot.protocol import messages as m
 from pilot.worker.calls.runner_socket import RunnerSocket
 from pilot.worker.calls.warm_process import LongLivedProcess
@@ -132,15 +132,8 @@ def _unanswered(ended: m.Ended, on_purpose: bool) -> m.Ended:
     if ended.reason != m.EXIT:
         return ended
     if ended.signal:
-        how = f"was killed by {_signal_name(ended.signal)}"
+        how = f"was killed by {signal_name(ended.signal)}"
     else:
         how = f"exited with code {ended.exit_code}"
     message = None if on_purpose else f"its process {how} before the function returned"
     return ended._replace(exit_code=ended.exit_code or 1, message=message)
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
