@@ -75,7 +75,7 @@ class BackendError(Exception):
     """A command failed or timed out, which proves nothing about any allocation."""
 
 
-class JobEnded(BackendError):
+class EnclosingJobEnded(BackendError):
     """The batch job whose nodes a `local` queue stands for has ended.
 
     The server can outlive that job: one started under salloc runs on the login node.

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 from pilot.protocol import rpc
 
 if TYPE_CHECKING:  # every command imports this module, and few need the messages
+    from autoalloc.allocation import Allocation
     from pilot.protocol import messages as m
 
 VERSION = "0.1.0"
@@ -69,6 +70,16 @@ def has_loaded_calls(ended: m.Ended) -> bool:
     its own; otherwise it has a `ReturningPool`, whose calls never exit.
     """
     return ended.reason == "exit"
+
+
+def has_its_own_code(profile: m.Profile, allocation: Allocation) -> bool:
+    """Whether a new worker of 0.1.0 comes from another installation, which is not upgraded.
+
+    Such a worker can import the code for function calls as it always could.
+    """
+    queue = allocation.queue
+    is_elsewhere = bool(queue.pq_command or queue.submit_host or queue.backend == "ssh")
+    return profile.version == VERSION and is_elsewhere and not allocation.adopted
 
 
 def as_api(server: Any) -> rpc.Api:

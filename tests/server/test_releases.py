@@ -5,7 +5,7 @@ import pytest
 from pilot.protocol import messages as m
 from pilot.server.execution.bounces import MOST_BOUNCES
 from pilot.server.store import format as store_format
-from tests.server.test_buying import bought, queues
+from tests.server.test_buying import bought, queue, queues
 
 
 def events(world, name):
@@ -25,7 +25,9 @@ def with_an_outdated_allocation(site, settings):
     world, user = site(queues(cpu=f"idle_timeout: 30m, {settings}"))
     world.upgraded_at += 60
     running = user.submit(seconds=300)
-    world.run_for(60)
+    world.run_for(55)
+    world.server.crash(downtime=1)
+    world.run_for(5)
     assert [worker["outdated"] for worker in workers(world)] == [True]
     return world, user, running
 
@@ -74,6 +76,23 @@ def test_it_is_not_drained_for_a_replacement_that_cannot_be_bought(site):
     commands = user.submit(tasks=30)
     world.run_for(30)
     assert {task["state"] for task in user.tasks(commands)} == {"finished"}
+
+
+def test_a_queue_that_only_gets_outdated_workers_is_paused(site):
+    world, user = site(queues(cpu=""))
+    world.upgraded_at += 9999
+    user.submit_calls(1)
+    world.run_for(3000)
+    assert len(bought(world)) == 3
+    assert "upgrade the pq that this queue's nodes run" in queue(world, "cpu")["reason"]
+
+
+def test_a_new_worker_of_another_old_installation_gets_function_calls(site):
+    world, user = site(queues(cpu="pq_command: /old/bin/pq"))
+    world.upgraded_at += 9999
+    calls = user.submit_calls(1)
+    user.wait()
+    assert user.task(calls)["state"] == "finished" and len(bought(world)) == 1
 
 
 @pytest.mark.parametrize("fate", ["another store", "a later server"])

@@ -22,7 +22,7 @@ _SIGTERM = -15
 _CONTINUE = 75
 
 
-class Host:
+class RunHost:
     """One simulated worker, as its multi-node runs see it. It is its own clock and `outputs`."""
 
     def __init__(self, node):

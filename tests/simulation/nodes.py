@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pilot.protocol import messages as m
 from pilot.protocol import wire
 from pilot.worker import machine as w
-from tests.simulation.multi_node import Host
+from tests.simulation.multi_node import RunHost
 
 _TICK = 1.0
 _PEERS = itertools.count()
@@ -31,7 +31,7 @@ class Node:
         self.profile = m.Profile(pid=1, contact=b"%d" % len(world.nodes), **profile)
         self.deadline = None if walltime is None else world.now + walltime
         self.machine = w.WorkerMachine(self.profile, world.now, self.deadline)
-        self.host = Host(self)
+        self.host = RunHost(self)
         self.running = {}
         self.is_alive = True
         self.cut_until = 0.0

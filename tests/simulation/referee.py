@@ -85,20 +85,20 @@ class Referee:
             profile.cpus, len(profile.gpus), profile.mem, profile.resources, profile.tags, 99, left
         )
         assert not mismatches(request, offer)
-        assert profile.features or not execution.template.interpreter, "a call on an old worker"
         assert len({each.worker for each in run.nodes} or [0]) == request.nodes
         assert run.cpus == (profile.cpus if request.all_cpus else request.cpus)
         assert request.all_gpus or len(run.gpus) == -(-request.gpus // PARTS)
-        names = profile.allocs
+        names, takes_calls = profile.allocs, bool(profile.features)
         if profile.allocation:
             order = self.world.batch.jobs[profile.allocation].order
-            names = (order.queue.name,)
+            names, takes_calls = (order.queue.name,), takes_calls or order.queue.pq_command
             assert request.nodes <= order.nodes
             smaller = [size for size in order.queue.nodes if request.nodes <= size < order.nodes]
             may_lend = order.queue.backfill or self.has_changed_queues
             assert may_lend or not smaller, "a small task in a large allocation"
         elif names and not profile.backfill:
             assert request.allocs, "an unpinned task on a named worker"
+        assert takes_calls or not execution.template.interpreter, "a call on an old worker"
         if request.allocs and run.job not in self.amended:
             assert set(names) & set(request.allocs), "a pinned task ran elsewhere"
 

@@ -31,6 +31,7 @@ def run(seed, stormy=True, planned_mishaps=None):
         user = User(world)
         if world.config.queues and dice.random() < 0.2:
             world.upgraded_at += _STORM / 2
+            world.after(_STORM / 2, _crash, world, dice)
         if not world.config.queues or dice.random() < 0.2:
             _start_workers_by_hand(world, dice)
         for _ in range(dice.randint(2, 7)):

@@ -19,8 +19,8 @@ from typing import NamedTuple
 from autoalloc.backends.base import (
     Accepted,
     BackendError,
+    EnclosingJobEnded,
     Home,
-    JobEnded,
     Listed,
     Order,
     Rejected,
@@ -81,7 +81,7 @@ class LocalBackend:
             await self._host.write(order, _PROCESSES, json.dumps(record))
         except (BackendError, OSError) as error:
             _kill_sessions(leaders)
-            return Rejected(str(error), permanent=isinstance(error, JobEnded))
+            return Rejected(str(error), permanent=isinstance(error, EnclosingJobEnded))
         return Accepted(_batch_id(order, record))
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
@@ -130,7 +130,7 @@ class LocalBackend:
     async def _launch_command(self, order: Order, command: Sequence[str]) -> Sequence[str]:
         """The command that runs `command` once on each node of the enclosing batch job."""
         if not (enclosing := current_job(os.environ)):
-            raise JobEnded
+            raise EnclosingJobEnded
         system, job = enclosing
         return await system.launch_command(self._host, order, job, command)
 

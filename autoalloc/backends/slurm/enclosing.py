@@ -4,7 +4,7 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from autoalloc.backends.base import BackendError, JobEnded, Order
+from autoalloc.backends.base import BackendError, EnclosingJobEnded, Order
 from autoalloc.backends.host import Host
 from autoalloc.backends.slurm.sbatch import SRUN
 from autoalloc.backends.system import EnclosingJob, positive_number
@@ -59,7 +59,7 @@ async def srun_command(host: Host, order: Order, job: str, command: Sequence[str
     done = await host.run(["squeue", "-h", "-j", job, "-o", "%e"], env={"SLURM_TIME_FORMAT": "%s"})
     end = done.stdout.strip()
     if "Invalid job id" in done.stderr or not (done.code or end):
-        raise JobEnded
+        raise EnclosingJobEnded
     step = [f"--jobid={job}", f"--job-name={order.token}", "--mem=0"]
     step += [f"--nodes={order.nodes}", f"--ntasks={order.nodes}"]
     step.append(f"--nodelist={','.join(order.queue.hosts)}")

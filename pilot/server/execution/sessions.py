@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from autoalloc.allocator import Allocator
 from pilot.model import limits
 from pilot.model.units import format_duration
-from pilot.protocol import legacy, wire
+from pilot.protocol import features, legacy, wire
 from pilot.protocol import messages as m
 from pilot.protocol.schema import Malformed
 from pilot.server.entities.worker import Worker
@@ -224,6 +224,8 @@ class Sessions:
         worker = self._registry.add(worker_id, record, allocation)
         if allocation and not known:
             self._allocator.worker_joined(allocation, profile.cpus, profile.mem, now)
+            if legacy.has_its_own_code(profile, allocation):
+                self._registry.add_features(worker, [features.CALLS])
         self.has_joined = True
         where = allocation.order.id if allocation else None
         self._events.add(now, WorkerJoined(worker=worker_id, host=profile.host, allocation=where))

@@ -23,7 +23,12 @@ def drain_outdated(registry: WorkerRegistry, allocator: Allocator, now: float) -
                 worker.draining = reason
                 registry.review(worker)
         if reason and not group.slots:
-            allocator.release(group.allocation, "its workers were outdated", now)
+            # If even this server's own purchases are outdated, buying more cannot help. So they
+            # count as failed starts, which pause the queue.
+            is_new = not group.allocation.adopted
+            advice = ": upgrade the pq that this queue's nodes run" if is_new else ""
+            why = f"its workers were outdated{advice}"
+            allocator.release(group.allocation, why, now, at_fault=is_new)
 
 
 def _why_drain(group: Group, supply: Supply, now: float) -> str | None:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 Callback = Callable[[], object]
 
 
-class Clock(Protocol):
+class Timers(Protocol):
     """The part of the loop that tells the time and runs callbacks later."""
 
     def now(self) -> float: ...

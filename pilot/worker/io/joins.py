@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pilot.worker.io.event_loop import Clock
+from pilot.worker.io.event_loop import Timers
 from pilot.worker.io.peer_messages import Dismiss, Done, FromOtherNode, Join, Message
 
 _FORGET_AFTER = 3600.0  # a join whose run never came
@@ -22,7 +22,7 @@ class _EarlyJoin(NamedTuple):
 class Joins:
     """A run comes from the server and its `Join` from the first node, in either order."""
 
-    def __init__(self, clock: Clock, send: Callable[[bytes, FromOtherNode], bool]) -> None:
+    def __init__(self, clock: Timers, send: Callable[[bytes, FromOtherNode], bool]) -> None:
         """`send` sends a message to a peer, and returns False if its connection is gone."""
         self._clock = clock
         self.send = send

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pilot.model.job import Template
 from pilot.protocol import messages as m
 from pilot.worker.process.spawn import LaunchError
-from pilot.worker.task.interfaces import Child, Host, LaunchRequest, Resources
+from pilot.worker.task.interfaces import Child, LaunchRequest, Resources, RunHost
 from pilot.worker.task.output_files import Output, Unreachable
 from pilot.worker.task.remote_nodes import RemoteNodes, refuse_host
 
@@ -48,7 +48,7 @@ class FirstNode:
 
     def __init__(
         self,
-        host: Host,
+        host: RunHost,
         resources: Resources,
         run: m.Run,
         template: Template,

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from pilot.model.job import Template
 from pilot.protocol.messages import Run
-from pilot.worker.io.event_loop import Clock
+from pilot.worker.io.event_loop import Timers
 from pilot.worker.io.joins import Joins
 from pilot.worker.io.peer_messages import FromFirstNode, Launch, Message
 from pilot.worker.task.output_files import Opened, Output
@@ -143,7 +143,7 @@ class OutputOpener(Protocol):
         """Gives `then` the output, a `LaunchError` or `Unreachable`, possibly at once."""
 
 
-class Host(Protocol):
+class RunHost(Protocol):
     """What the runs of one worker have in common."""
 
     @property
@@ -153,7 +153,7 @@ class Host(Protocol):
     def worker_timeout(self) -> float: ...
 
     @property
-    def loop(self) -> Clock: ...
+    def loop(self) -> Timers: ...
 
     @property
     def peers(self) -> Network: ...

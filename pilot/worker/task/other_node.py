@@ -6,7 +6,7 @@ from functools import partial
 from pilot.protocol import messages as m
 from pilot.worker.io import peer_messages as peer
 from pilot.worker.process.spawn import LaunchError
-from pilot.worker.task.interfaces import Child, Host, OnExit, OnOutput, Resources
+from pilot.worker.task.interfaces import Child, OnExit, OnOutput, Resources, RunHost
 
 _WINDOW = 1 << 20  # the most output that may be sent before the first node has written it
 _HEARTBEAT = 1.0
@@ -20,7 +20,7 @@ class OtherNode:
     """
 
     def __init__(
-        self, host: Host, resources: Resources, run: m.Run, report: Callable[[m.Ended], object]
+        self, host: RunHost, resources: Resources, run: m.Run, report: Callable[[m.Ended], object]
     ) -> None:
         self._host, self._resources, self._run, self._report = host, resources, run, report
         self._peer: bytes | None = None  # the first node's connection, once it has joined

@@ -10,7 +10,7 @@ from pilot.model.job import Template
 from pilot.protocol import messages as m
 from pilot.worker.io import peer_messages as peer
 from pilot.worker.process.procfs import GRACE
-from pilot.worker.task.interfaces import Host, LaunchRequest, Link, Resources
+from pilot.worker.task.interfaces import LaunchRequest, Link, Resources, RunHost
 
 _DIAL_PAUSE = 0.5
 _START_ANYWAY = 10.0  # a command that needs no launcher runs even if the nodes cannot meet
@@ -51,7 +51,7 @@ class RemoteNodes:
 
     def __init__(
         self,
-        host: Host,
+        host: RunHost,
         resources: Resources,
         run: m.Run,
         template: Template,
