@@ -71,7 +71,7 @@ class Allocator:
             if due != math.inf:
                 self._next_listing[site] = min(due, now + settings.poll_interval)
         for allocation in self.supply.live.values():
-            if allocation.hopeless and self.supply.is_outdated(allocation):
+            if allocation.hopeless and self.supply.queue_has_changed(allocation):
                 self.release(allocation, "its queue was changed", now)
 
     def adopt(self, allocation: Allocation, now: float) -> None:
@@ -161,7 +161,7 @@ class Allocator:
             allocation.idle_since = now
         self._note_running(allocation, allocation.started or now)
         account = self.supply.account(allocation.queue.name)
-        if not self.supply.is_outdated(allocation) or allocation.is_test:
+        if not self.supply.queue_has_changed(allocation) or allocation.is_test:
             account.cpus = max(account.cpus or 0, cpus)
             account.mem = max(account.mem or 0, mem) or None
             self.changed[account] = None
@@ -203,7 +203,7 @@ class Allocator:
             self._end(allocation, FAILED, submission.message, now)
             if not submission.permanent:
                 self._back_off(account, submission.message, now)
-            elif not allocation.is_test and not self.supply.is_outdated(allocation):
+            elif not allocation.is_test and not self.supply.queue_has_changed(allocation):
                 self._pause(account, f"the request was rejected: {submission.message}")
         else:
             allocation.state = UNKNOWN
@@ -329,7 +329,7 @@ class Allocator:
         self.dismissed.append(allocation)
         self.changed[allocation] = self.changed[account] = None
         self._keep_files(allocation)
-        if fault and not allocation.is_test and not self.supply.is_outdated(allocation):
+        if fault and not allocation.is_test and not self.supply.queue_has_changed(allocation):
             account.strikes += 1
             if account.strikes >= MOST_STRIKES and not account.paused:
                 how = f"; {allocation.order.id} ended with: {reason}" if reason else ""

@@ -83,7 +83,7 @@ class _Planner:
             return False
         queue = self._supply.queues.get(allocation.queue.name, allocation.queue)
         overdue = self._now - allocation.submitted >= queue.hedge_after
-        return overdue or allocation.hopeless or self._supply.is_outdated(allocation)
+        return overdue or allocation.hopeless or self._supply.queue_has_changed(allocation)
 
     def _count_on(self, allocation: Allocation) -> None:
         """Counts the work that an allocation on its way will take, so none is bought twice."""
@@ -92,7 +92,7 @@ class _Planner:
             allocation.last_needed = self._now
         if not self._is_doubtful(allocation):
             self._deduct(taken)
-        elif not self._supply.is_outdated(allocation):
+        elif not self._supply.queue_has_changed(allocation):
             self._covered[allocation.route].update(taken)
 
     def _buy(self, want: Want, queue: Queue, route: Route) -> bool:

@@ -38,7 +38,7 @@ class Supply:
     def live_in(self, name: str) -> list[Allocation]:
         return [allocation for allocation in self.live.values() if allocation.queue.name == name]
 
-    def is_outdated(self, allocation: Allocation) -> bool:
+    def queue_has_changed(self, allocation: Allocation) -> bool:
         """True if its queue has been redefined or removed since it was bought."""
         queue = self.queues.get(allocation.queue.name)
         if queue is allocation.queue:
@@ -87,7 +87,7 @@ class Supply:
         cap = self.settings.max_allocations
         if cap is not None and len(self.live) >= cap:
             return f"the server is at its max_allocations of {cap}"
-        unproven = [each for each in live if not each.worked and not self.is_outdated(each)]
+        unproven = [each for each in live if not each.worked and not self.queue_has_changed(each)]
         if sum(not each.joined for each in unproven) >= queue.max_pending:
             return f"at its max_pending of {queue.max_pending}"
         if account.strikes and account.strikes + len(unproven) >= MOST_STRIKES:

@@ -56,7 +56,6 @@ class Installation:
         self.python = folder / "bin" / "python"
         (self.packages,) = folder.glob("lib/python*/site-packages")
         (self.packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-        pq.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile all of pq
         pq.env["PATH"] = f"{folder}/bin:{pq.env['PATH']}"
         self._install(first, "--ignore-installed")
 

@@ -45,6 +45,7 @@ class Pq:
             for name, value in os.environ.items()
             if not name.startswith(("PQ_", "SLURM_", "PBS_"))
         }
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile all of pq
         self.env = inherited | {"PQ_DIR": str(self.dir), "PATH": f"{BIN}:{os.environ['PATH']}"}
         self.env |= lab.env if lab else {"PQ_HOST": "127.0.0.1"}
         self._children = []

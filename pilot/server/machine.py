@@ -6,7 +6,8 @@ Rules:
   crash, and the turn's RPCs are carried out again.
 - If the store failed, only reads are served until a write succeeds.
 - If it was a bug, the job that triggered it is set aside, and all else goes on. Where no job is to
-  blame, the RPC that met the bug is refused, or the step that met it is postponed.
+  blame, the RPC that met the bug is refused, or the step that met it is postponed. A bug in the
+  commit itself is treated like a failed store.
 - Time that the server itself missed counts against no worker.
 """
 
@@ -23,6 +24,7 @@ from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
 from pilot.server.api.handlers import AnsweredLater, FetchLogs, Relay, Rpc, answer
 from pilot.server.api.subscriptions import Sent, Subscriptions
+from pilot.server.entities.job import Job
 from pilot.server.execution.sessions import check_farewell, check_frame
 from pilot.server.jobs.faults import Faults, is_bug
 from pilot.server.recovery import restored_state
@@ -187,7 +189,7 @@ class ServerMachine:
             self._carry_out(rpc, now)
             return
         if not self.trouble and rpc.writes:
-            if self._faults.blame_job(error, (rpc.peer, rpc.id), may_drop_runs=False):
+            if self._faults.blame_rpc(error, (rpc.peer, rpc.id), is_cancel=rpc.method == "cancel"):
                 self._undo_turn(now)
                 self._carry_out(rpc, now)
                 return
@@ -254,6 +256,7 @@ class ServerMachine:
         state = self.state
         is_over = self._shutdown is not None and self._shutdown.advance(state, now)
         state.buyer.settle(now)
+        state.job_edits.end_faulty_tasks(now)
         state.dispatcher.kill_voided()
         changed = list(state.lifecycle.changed.values())
         state.lifecycle.save()
@@ -261,19 +264,24 @@ class ServerMachine:
         self._writer.commit()
         self.is_done |= is_over
         replies, self._answered = [(rpc.peer, reply) for rpc, reply in self._answered], []
+        replies += self._news(changed, now)
+        self._effects += state.allocator.effects
+        state.allocator.effects.clear()
+        while self._cut_off:
+            state.sessions.ask_for_hello(*self._cut_off.popitem())
         try:
-            while self._cut_off:
-                state.sessions.ask_for_hello(*self._cut_off.popitem())
-            # Workers first, since clients mostly wait for what workers do next.
-            self._frames += state.sessions.frames()
-            self._effects += state.allocator.effects
-            state.allocator.effects.clear()
-            replies += self.subscriptions.news(state, changed, now)
-        except Exception:
-            self.subscriptions.drop_all()  # they have missed news, and will ask again
-            raise
+            self._frames += state.sessions.frames()  # first, as clients mostly wait for workers
         finally:
             self._frames += replies
+
+    def _news(self, changed: Sequence[Job], now: float) -> list[Sent]:
+        """A bug in telling clients harms no job, so it only makes them ask again."""
+        try:
+            return list(self.subscriptions.news(self.state, changed, now))
+        except Exception as error:
+            self._io.describe_failure(error)
+            self.subscriptions.drop_all()
+            return []
 
     def _attempt(self, step: Callable[[float], None], name: Hashable, now: float) -> bool:
         """Whether the step was done. One without a name cannot be left out."""
@@ -283,7 +291,7 @@ class ServerMachine:
             step(now)
         except Exception as error:
             message = self._io.describe_failure(error)
-            if is_bug(error) and self._faults.blame_job(error, name, may_drop_runs=True):
+            if is_bug(error) and self._faults.blame_step(error, name):
                 self._undo_turn(now)
             elif is_bug(error) and name is not None:
                 self._faults.postpone(name, error, now)

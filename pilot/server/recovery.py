@@ -36,7 +36,7 @@ def restored_state(
             state.configure(config, now)
             return state
         except Exception as error:
-            if not (is_bug(error) and faults.blame_job(error, None, may_drop_runs=True)):
+            if not (is_bug(error) and faults.blame_step(error, None)):
                 raise
             report(error)
             writer.roll_back()
@@ -56,13 +56,14 @@ class _Recovery:
             worker.heard, worker.has_succeeded = self._now, True
         jobs = [state.lookup.load(stored) for stored in reader.unended_jobs()]
         state.lookup.unended.update((job.id, job) for job in jobs)
-        for record_of_run, task in sorted(self._restore_tasks(), key=lambda each: each[0].id):
-            self._restore_run(record_of_run, task)
-        for job in jobs:
-            if job.ended is None:
-                state.lifecycle.open(job, self._now)
-        latest = reader.latest_ended_jobs(RECENT_JOBS)
-        state.lifecycle.recent.extend(map(state.lookup.load, reversed(latest)))
+        for running in sorted(self._restore_tasks(), key=lambda each: each[0].id):
+            self._restore_run(*running)
+        for unended in jobs:
+            if unended.ended is None:
+                state.lifecycle.open(unended, self._now)
+        latest = reversed(reader.latest_ended_jobs(RECENT_JOBS))
+        loadable = (stored for stored in latest if stored.id not in state.faults.set_aside)
+        state.lifecycle.recent.extend(map(state.lookup.load, loadable))
 
     def _restore_supply(self) -> None:
         state = self._state
@@ -92,11 +93,18 @@ class _Recovery:
             assert position is not None
             task = job.tasks[task_id] = Task(job, task_id, position)
             task.restore(record)
-            if record.run and self._state.faults.drops_runs(job_id):
-                self._state.lifecycle.touch(task)  # its worker will be told to kill the run
-            elif record.run:
+            if record.run and self._is_restorable(record.run, job_id):
                 running.append((record.run, task))
         return running
+
+    def _is_restorable(self, record: RunRecord, job: int) -> bool:
+        """If not, the task waits again, and workers that hold the run are told to kill it.
+
+        A run that an earlier server dropped for a bug may have outlived its workers.
+        """
+        unreported = {slot.worker for slot in record.slots} - {r.worker for r in record.reports}
+        is_held = unreported <= self._state.registry.workers.keys()
+        return is_held and not self._state.faults.drops_runs(job)
 
     def _restore_run(self, record: RunRecord, task: Task) -> None:
         state = self._state

@@ -58,7 +58,7 @@ class State:
             writer, reader, lookup, lifecycle, backlog, router, events
         )
         self.job_edits = JobEdits(
-            writer, reader, lookup, lifecycle, submissions, dispatcher, events
+            writer, reader, lookup, lifecycle, submissions, dispatcher, events, faults
         )
 
     def configure(self, config: Config, now: float) -> None:

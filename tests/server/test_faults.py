@@ -3,6 +3,10 @@
 import pytest
 
 from pilot.model.errors import ServerUnavailable
+from pilot.protocol import messages as m
+from pilot.server.api import subscriptions
+from pilot.server.entities.job import Job
+from pilot.server.execution import sessions
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.job_edits import JobEdits
 from pilot.server.execution.outcomes import Outcomes
@@ -23,10 +27,10 @@ def plant(monkeypatch):
     def plant(world, owner, name, trigger):
         real, errors = getattr(owner, name), []
 
-        def faulty(*arguments):
-            if trigger(*arguments):
+        def faulty(*arguments, **keywords):
+            if trigger(*arguments, *keywords.values()):
                 raise KeyError("planted")
-            return real(*arguments)
+            return real(*arguments, **keywords)
 
         def describe(error):
             if error.args != ("planted",):
@@ -67,9 +71,10 @@ def test_the_job_is_set_aside_and_all_else_goes_on(site, plant, place):
     assert "KeyError: 'planted'" in world.server.call("why", str(bad), None)["summary"]
     assert f"Job {bad} is set aside" in world.server.call("status")["warnings"][0]
     assert "pq server restart" in world.server.pushes[-1][1][0][7]
-    assert world.server.call("cancel", [(str(bad), None)]) == 5
+    world.server.call("cancel", [(str(bad), None)])
     user.wait()
-    assert user.task(running)["attempt"] == 1 and 1 <= len(errors) <= 2
+    assert {task["state"] for task in user.tasks(bad)} == {"canceled"}
+    assert user.task(running)["attempt"] == 1 and 1 <= len(errors) <= 4
 
 
 def test_a_job_that_triggers_it_in_the_turn_of_its_submission_is_accepted(site, plant, monkeypatch):
@@ -146,3 +151,62 @@ def test_a_worker_that_triggers_it_holds_up_no_other(site, plant):
     job = user.submit(tasks=40)
     world.run_for(30)
     assert state_of(world, job) == "finished" and len(errors) < 10
+
+
+def test_a_bug_in_one_task_s_end_spares_the_job_s_other_running_tasks(site, plant):
+    world, user = site(nodes=1)
+    plant(world, Outcomes, "settle", lambda _, run, *__: run.task.id == 0)
+    job = user.submit(tasks=4, seconds=lambda run: 50 if run.task else 1, max_restarts=0)
+    user.wait()
+    ends = [(task["state"], task["reason"]) for task in user.tasks(job)]
+    assert ends == [("canceled", "bug"), *[("finished", None)] * 3]
+    assert "a bug in pq" in world.server.call("why", str(job), 0)["summary"]
+
+
+def test_a_bug_in_storing_one_job_stops_no_other(site, plant, monkeypatch):
+    world, user = site(nodes=1)
+    bad = user.submit(tasks=9, seconds=5, max_parallel=2)
+    world.run_for(1)
+    plant(world, Job, "progress", lambda job: job.id == bad)
+    good, other = user.submit(tasks=50), user.submit(seconds=999, after=(2,))
+    world.run_for(60)
+    assert state_of(world, good) == "finished"
+    assert "running tasks were killed" in world.server.call("why", str(bad), None)["summary"]
+    with pytest.raises(ServerUnavailable, match=f"Canceling job {bad} triggers a bug"):
+        world.server.call("cancel", [("all", None)])
+    assert state_of(world, other) == "canceled"
+
+    world.nodes[0].die()
+    world.run_for(200)
+    monkeypatch.undo()
+    world.server.crash()
+    world.add_node(cpus=4)
+    world.run_until(lambda: world.server.answers and state_of(world, bad) == "finished", limit=200)
+
+
+def test_a_bug_in_encoding_one_job_s_run_is_put_down_to_that_job(site, plant):
+    world, user = site(nodes=1)
+
+    def has_poison(frame, _):
+        return any(type(each) is m.Run and each.job == 2 for each in frame.messages)
+
+    plant(world, sessions, "_encoded", has_poison)
+    good, bad = user.submit(tasks=2, seconds=10), user.submit(tasks=9)
+    later = user.submit(tasks=9)
+    world.run_for(30)
+    assert [state_of(world, job) for job in (good, bad, later)] == [
+        "finished",
+        "waiting",
+        "finished",
+    ]
+
+
+def test_a_bug_in_a_push_harms_no_task(site, plant):
+    world, user = site(nodes=1)
+    errors = plant(world, subscriptions, "progress", lambda *_: True)
+    job = user.submit(tasks=20)
+    world.server.call("watch", [str(job)])
+    world.run_for(3)
+    assert world.server.call("ping")["dropped"]  # at which a client asks again
+    user.wait()
+    assert state_of(world, job) == "finished" and len(errors) == 1

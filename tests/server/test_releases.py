@@ -3,6 +3,7 @@
 import pytest
 
 from pilot.protocol import messages as m
+from pilot.protocol.features import OF_THIS_RELEASE
 from pilot.server.execution.bounces import MOST_BOUNCES
 from pilot.server.store import format as store_format
 from tests.server.test_buying import bought, queue, queues
@@ -73,6 +74,7 @@ def test_it_is_not_drained_for_a_replacement_that_cannot_be_bought(site):
     world, user, _ = with_an_outdated_allocation(site, "max_allocations: 1")
     world.server.call("pause_queue", "cpu")
     user.submit_calls(1)
+    world.run_for(400)
     commands = user.submit(tasks=30)
     world.run_for(30)
     assert {task["state"] for task in user.tasks(commands)} == {"finished"}
@@ -161,3 +163,49 @@ def test_a_task_that_is_handed_back_everywhere_costs_no_worker(site):
     assert user.task(bad)["state"] == "failed"
     assert {task["state"] for task in user.tasks(good)} == {"finished"}
     assert [worker["state"] for worker in workers(world)] == ["running"] * 2
+
+
+def test_tasks_that_workers_hand_back_for_their_walltime_do_not_bounce(site):
+    world, user = site()
+    for _ in range(16):
+        world.add_node(walltime=1000, cpus=1)
+    world.run_for(1)
+    for worker in world.server.state.registry.workers.values():
+        worker.deadline += 5  # as if the server had read each `Hello` that late
+    world.run_for(400)
+    job = user.submit(time=600.0)
+    world.run_for(10)
+    assert user.task(job)["state"] == "waiting" and not events(world, "worker_set_aside")
+    assert len(events(world, "task_started")) == 16
+
+
+def test_a_new_worker_that_an_old_server_admitted_is_not_drained(site):
+    world, user, _ = with_an_outdated_allocation(site, "max_allocations: 1")
+    calls = user.submit_calls(1)
+    world.run_for(2)
+    world.server.crash(downtime=1)
+    machine = world.nodes[0].machine
+    machine.profile = machine.profile._replace(version="9", features=tuple(OF_THIS_RELEASE))
+    world.nodes[0].profile = machine.profile
+    world.run_for(10)
+    assert (user.task(calls)["state"], user.task(calls)["batch_id"]) == ("finished", "1")
+
+
+def test_an_old_installation_reruns_a_task_that_was_cut_short(site):
+    world, user = site(queues(cpu="cpus: 1, walltime: 10m, max_allocations: 1"))
+    world.upgraded_at += 9999
+    user.submit(seconds=450, priority=1)
+    job = user.submit(seconds=200)
+    user.wait()
+    assert (user.task(job)["state"], user.task(job)["attempt"]) == ("finished", 2)
+
+
+def test_an_old_worker_whose_first_hello_is_lost_is_not_taken_for_a_foreign_one(site):
+    world, user = site()
+    world.upgraded_at += 60
+    world.server.planned_mishaps = {world.server.writes + 1: "full"}
+    world.add_node(cpus=1)
+    world.run_for(10)
+    user.submit()
+    user.wait(limit=10)
+    assert world.nodes[0].machine._session == 2

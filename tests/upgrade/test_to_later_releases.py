@@ -19,7 +19,7 @@ def later_release(pq, *edits):
         shutil.copytree(REPOSITORY / package, folder / package, ignore=_COMPILED)
     for edit in edits:
         change(folder, *edit)
-    return {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
+    return {"PYTHONPATH": str(folder)}
 
 
 def change(folder, file, old, new):

@@ -69,6 +69,7 @@ class Subscriptions:
         for subscribers in (*self._watchers.values(), *self._callers.values()):
             for subscriber in subscribers:
                 self.drop(subscriber.peer)
+        self._watchers, self._callers = {}, {}
 
     def tick(self, state: State, now: float) -> None:
         """Marks for a push the watched jobs that have become stuck, or have ceased to be."""

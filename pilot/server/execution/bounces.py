@@ -16,6 +16,7 @@ MOST_BOUNCES = 10  # of one task, in a row
 
 _HARMLESS_ROUNDS = 2
 _LONGEST_PAUSE = 3600.0
+_LONGEST_DOUBT = 60.0
 
 
 def bounced_from(run: Run) -> Worker | None:
@@ -27,6 +28,20 @@ def bounced_from(run: Run) -> Worker | None:
         if report is None or report.reason == m.RETURNED:
             return None if worker.is_gone or worker.leaving or worker.stop_reason else worker
     return None
+
+
+def has_run_out_of_time(worker: Worker, run: Run, now: float) -> bool:
+    """Whether the worker's walltime explains the return. If so, its deadline is corrected.
+
+    The server's figure is too late by as long as it took to read the worker's `Hello`.
+    """
+    if worker.deadline is None or not run.request.time_needed:
+        return False
+    doubt = min((worker.deadline - worker.joined) / 10, _LONGEST_DOUBT)
+    if worker.has_time(run.request, now + doubt):
+        return False
+    worker.deadline = min(worker.deadline, now + run.request.time_needed)
+    return True
 
 
 def note_bounce(registry: WorkerRegistry, worker: Worker, run: Run, now: float) -> None:

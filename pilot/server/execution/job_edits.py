@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from pilot.model.errors import Refused
+from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import CANCELED, FAILED, FINISHED, WAITING
 from pilot.server.entities.job import Job, Task
 from pilot.server.execution.dispatch import RunDispatcher
+from pilot.server.jobs.faults import BUG, Faults
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.submission import Submissions, check_template
@@ -24,6 +25,7 @@ class JobEdits:
         submissions: Submissions,
         dispatcher: RunDispatcher,
         events: EventLog,
+        faults: Faults,
     ) -> None:
         self._writer = writer
         self._reader = reader
@@ -32,6 +34,7 @@ class JobEdits:
         self._submissions = submissions
         self._dispatcher = dispatcher
         self._events = events
+        self._faults = faults
 
     def cancel(self, targets: Sequence[tuple[str, int | None]], now: float) -> int:
         whole = list(self._lookup.select_unended([job for job, task in targets if task is None]))
@@ -41,16 +44,32 @@ class JobEdits:
                 job = self._lookup.one(selector)
                 position_or_refuse(job, task)
                 singles.setdefault(job.id, []).append(task)
+        asked = {*singles, *(each.id for each in whole)}
+        resisting = sorted(filter(self._faults.resists_cancel, asked))
         unended = self._lookup.unended
         canceled = 0
         for job_id, tasks in singles.items():
-            if job_id in unended:
+            if job_id in unended and job_id not in resisting:
                 canceled += self._lifecycle.cancel_tasks(unended[job_id], tasks, now)
         # The latest first, so that each is canceled by the user and not for its dependency.
         for job in reversed(whole):
-            if job.ended is None:
+            if job.ended is None and job.id not in resisting:
                 canceled += self._lifecycle.cancel_job(job, "user", now)
+        if resisting:
+            raise ServerUnavailable(
+                f"Canceling job {', '.join(map(str, resisting))} triggers a bug in pq. It is set "
+                "aside and starts nothing more; `pq worker stop` ends what it runs. Any other "
+                "jobs were canceled."
+            )
         return canceled
+
+    def end_faulty_tasks(self, now: float) -> None:
+        """Cancels the running tasks in which a bug has recurred, though their job is set aside."""
+        for job_id, fault in self._faults.set_aside.items():
+            if (job := self._lookup.unended.get(job_id)) and (fault.ends_all or fault.ends_tasks):
+                held = (each.id for each in job.tasks.values() if each.run)
+                if ids := [each for each in held if fault.ends_all or each in fault.ends_tasks]:
+                    self._lifecycle.cancel_tasks(job, ids, now, reason=BUG)
 
     def withdraw(self, job_id: int, tasks: Sequence[int], now: float) -> list[int]:
         job = self._lookup.one(str(job_id))

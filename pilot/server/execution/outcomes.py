@@ -62,7 +62,8 @@ class Outcomes:
             task.attempt -= 1
         else:
             task.may_linger = True
-        if worker := bounces.bounced_from(run):
+        worker = bounces.bounced_from(run)
+        if worker and not bounces.has_run_out_of_time(worker, run, now):
             bounces.note_bounce(self._registry, worker, run, now)
             task.bounces += 1
             if task.bounces >= bounces.MOST_BOUNCES:

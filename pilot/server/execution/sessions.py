@@ -44,6 +44,7 @@ class Sessions:
         self._events = events
         self._last_worker = reader.last_worker()
         self._by_peer: dict[bytes, Worker] = {}
+        self._first_hello_lost: set[bytes] = set()  # peers whose next session proves nothing
         self._replies: list[tuple[bytes, bytes]] = []  # outside any session
 
     def set_timeout(self, seconds: float, now: float) -> None:
@@ -85,6 +86,8 @@ class Sessions:
                 self._remove(worker, message.reason, now, is_lost=False)
 
     def ask_for_hello(self, peer: bytes, session: int) -> None:
+        if session == 1:
+            self._first_hello_lost.add(peer)
         self._replies.append((peer, _encoded(m.Frame(session, 0, [m.Resync()]), is_legacy=True)))
 
     def farewell(self, farewell: m.Farewell, age: float, now: float) -> None:
@@ -134,7 +137,12 @@ class Sessions:
             if is_legacy and not worker.sent:
                 parts.append([])  # a second frame shows at once whether it ignored the `Welcome`
             for part in parts:
-                yield worker.peer, _encoded(m.Frame(worker.session, worker.sent, part), is_legacy)
+                try:
+                    data = _encoded(m.Frame(worker.session, worker.sent, part), is_legacy)
+                except Exception:
+                    _encode_run_by_run(worker, part, is_legacy)
+                    raise
+                yield worker.peer, data
                 worker.sent += 1
         self._registry.addressed.clear()
 
@@ -170,7 +178,9 @@ class Sessions:
         profile, worker = hello.profile, self._registry.by_uid.get(hello.profile.uid)
         if worker and frame.session > worker.session:
             worker.ignored_welcomes = worker.ignored_welcomes + 1 if peer == worker.peer else 0
-        reason = self._why_unwelcome(hello, frame.session, worker)
+        session = 1 if peer in self._first_hello_lost else frame.session
+        self._first_hello_lost.discard(peer)
+        reason = self._why_unwelcome(hello, session, worker)
         if reason is None:
             return False
         if worker:
@@ -321,6 +331,15 @@ def _encoded(frame: m.Frame, is_legacy: bool) -> bytes:
     return wire.encode(
         wire.LINK, *(legacy.narrowed(frame.fields()) if is_legacy else frame.fields())
     )
+
+
+def _encode_run_by_run(worker: Worker, messages: list[m.ToWorker], is_legacy: bool) -> None:
+    """Repeats a failure to encode with the `run` at hand, so that its job gets the blame."""
+    start = 0
+    for end, message in enumerate(messages, 1):
+        if type(message) is m.Run and (run := worker.runs.get(message.id)):
+            _encoded(m.Frame(worker.session, run.id, messages[start:end]), is_legacy)
+            start = end
 
 
 def _bounded(messages: list[m.ToWorker]) -> Iterator[list[m.ToWorker]]:

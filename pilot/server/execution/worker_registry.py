@@ -104,6 +104,9 @@ class WorkerRegistry:
             worker.profile = worker.profile._replace(features=tuple(sorted(worker.features)))
             self._note_features(worker)
             self.freed[worker] = None
+            for member in worker.group.workers.values():  # until the next plan decides anew
+                member.draining = None
+                self.review(member)
             self.save(worker)
 
     def in_allocation(self, allocation: Allocation) -> list[Worker]:

@@ -7,23 +7,41 @@ import sqlite3
 import traceback
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pilot.protocol.schema import Malformed
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
 from pilot.server.entities.task_class import TaskClass
 
-_WHOLE_CLASS_AFTER = 3  # of its jobs; each costs a rebuild of the state
+BUG = "bug"  # the reason of a task that was canceled because of one
+
+_ONE_BY_ONE = 3  # jobs of a class, or tasks of a job; each costs a rebuild of the state
 _FIRST_DELAY, _LONGEST_DELAY = 2.0, 60.0
 _REPORT = "Please report it, with the traceback from server.log."
 
 
 @dataclass
-class _SetAside:
+class SetAside:
+    """A job none of whose tasks may start. If the bug recurs, its running tasks are ended."""
+
     error: str
     source: Hashable  # the step or the RPC that met the bug
-    drops_runs: bool = False
+    ends_tasks: set[int] = field(default_factory=set)  # first those in which the bug was met
+    ends_all: bool = False  # then all of them
+    drops_runs: bool = False  # and if that fails too, their runs are not even loaded
+    resists_cancel: bool = False
+
+    def escalate(self, task: int | None) -> bool:
+        """Goes one step further than before. False if there is none left."""
+        if self.ends_all:
+            was_dropping, self.drops_runs = self.drops_runs, True
+            return not was_dropping
+        if task is None or task in self.ends_tasks or len(self.ends_tasks) >= _ONE_BY_ONE:
+            self.ends_all = True
+        else:
+            self.ends_tasks.add(task)
+        return True
 
 
 @dataclass
@@ -37,24 +55,26 @@ class Faults:
     """It outlasts the rebuilds of the state."""
 
     def __init__(self) -> None:
-        self.set_aside: dict[int, _SetAside] = {}  # by job; none of these jobs' tasks starts
+        self.set_aside: dict[int, SetAside] = {}  # by job
         self._postponed: dict[Hashable, _Postponed] = {}
         self._blamed_classes: Counter[Hashable] = Counter()
 
-    def blame_job(self, error: Exception, source: Hashable, may_drop_runs: bool) -> bool:
-        """Sets aside the job that was being handled. False if that would change nothing.
+    def blame_step(self, error: Exception, step: Hashable) -> bool:
+        """Sets aside the job that was being handled. False if that would change nothing."""
+        jobs, task = self._culprits(error)
+        if self._set_aside(jobs, error, step):
+            return True
+        return sum(self.set_aside[job].escalate(task) for job in jobs) > 0
 
-        If it is set aside already, the bug must lie in its running tasks, which are given up.
-        """
-        ids, has_changed = self._culprits(error), False
-        for job in ids:
-            known = self.set_aside.get(job)
-            if known is None:
-                self.set_aside[job] = _SetAside(_brief(error), source)
-                has_changed = True
-            elif may_drop_runs and not known.drops_runs:
-                known.drops_runs = has_changed = True
-        return has_changed
+    def blame_rpc(self, error: Exception, rpc: Hashable, is_cancel: bool) -> bool:
+        """Like `blame_step`, but it ends no task. A `cancel` goes on without the job."""
+        jobs, _ = self._culprits(error)
+        if self._set_aside(jobs, error, rpc):
+            return True
+        newly = [job for job in jobs if is_cancel and not self.set_aside[job].resists_cancel]
+        for job in newly:
+            self.set_aside[job].resists_cancel = True
+        return bool(newly)
 
     def acquit(self, source: Hashable) -> None:
         """Frees the jobs that were set aside for the sake of an RPC that has failed even so."""
@@ -69,6 +89,9 @@ class Faults:
     def drops_runs(self, job: int) -> bool:
         return job in self.set_aside and self.set_aside[job].drops_runs
 
+    def resists_cancel(self, job: int) -> bool:
+        return job in self.set_aside and self.set_aside[job].resists_cancel
+
     def postpone(self, step: Hashable, error: Exception, now: float) -> None:
         """For a bug that no job explains: the step is left out, for longer each time."""
         earlier = self._postponed.get(step)
@@ -82,9 +105,12 @@ class Faults:
         """Why the job is set aside, if it is."""
         if job not in self.set_aside:
             return None
+        known = self.set_aside[job]
+        killed = "Its running tasks were killed. " if known.drops_runs else ""
+        cancel = "" if known.resists_cancel else f", and `pq cancel {job}` ends it"
         return (
-            f"it is set aside, as it triggered a bug in pq ({self.set_aside[job].error}). "
-            f"`pq server restart` tries it again, and `pq cancel {job}` ends it. {_REPORT}"
+            f"it is set aside, as it triggered a bug in pq ({known.error}). {killed}"
+            f"`pq server restart` tries it again{cancel}. {_REPORT}"
         )
 
     def warnings(self, unended: Container[int], now: float) -> Iterator[str]:
@@ -96,24 +122,33 @@ class Faults:
                 what = step if isinstance(step, str) else "hearing one worker"
                 yield f"A bug in pq is holding up {what} ({postponed.error}). {_REPORT}"
 
-    def _culprits(self, error: Exception) -> list[int]:
-        """The job that the innermost function was working on, going by its variables.
+    def _set_aside(self, jobs: list[int], error: Exception, source: Hashable) -> bool:
+        """Whether any of them was not set aside yet."""
+        new = {job: SetAside(_brief(error), source) for job in jobs if job not in self.set_aside}
+        self.set_aside.update(new)
+        return bool(new)
 
-        Reading the traceback costs nothing until a bug strikes, and covers all of the code.
+    def _culprits(self, error: Exception) -> tuple[list[int], int | None]:
+        """The jobs, and maybe the task, that the innermost function was working on.
+
+        They are found among its variables. That costs nothing until a bug strikes, and covers
+        all of the server's code.
         """
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             for name in ("task", "run", "job", "task_class", "self"):
                 match frame.f_locals.get(name):
-                    case Job(id=job) | Task(job=Job(id=job)) | Run(task=Task(job=Job(id=job))):
-                        return [job]
+                    case (Task() as task) | Run(task=task):
+                        return [task.job.id], task.id
+                    case Job(id=job):
+                        return [job], None
                     case TaskClass() as task_class if task_class.first_job:
-                        return self._jobs_of(task_class)
-        return []
+                        return self._jobs_of(task_class), None
+        return [], None
 
     def _jobs_of(self, task_class: TaskClass) -> list[int]:
         key = (task_class.request, task_class.priority)
         self._blamed_classes[key] += 1
-        if self._blamed_classes[key] > _WHOLE_CLASS_AFTER:
+        if self._blamed_classes[key] > _ONE_BY_ONE:
             return task_class.waiting_jobs()
         return [task_class.first_job]
 

@@ -135,17 +135,17 @@ class Lifecycle:
         else:
             self._end_if_done(job, now)
 
-    def cancel_tasks(self, job: Job, ids: Sequence[int], now: float) -> int:
+    def cancel_tasks(self, job: Job, ids: Sequence[int], now: float, reason: str = "user") -> int:
         """Cancels those of these tasks that have not ended, and returns how many they are."""
         before, was_waiting = job.canceled, job.task_class is not None
         self._backlog.remove(job)
         for task_id in ids:
             position = job.position_of(task_id)
             if task := job.tasks.get(task_id):
-                self._cancel(task, "user", now)
+                self._cancel(task, reason, now)
             elif position is not None and job.is_fresh(position):
                 job.skip(position)
-                self._record(job, task_id, Outcome(CANCELED, "user", ended=now), now)
+                self._record(job, task_id, Outcome(CANCELED, reason, ended=now), now)
         if was_waiting:
             self._backlog.add_job(job)
         self._end_if_done(job, now)

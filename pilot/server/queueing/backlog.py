@@ -62,7 +62,8 @@ class Backlog:
             if task and task.min_time:
                 request = self._router.with_min_time(request, task.min_time)
         needs = job.template.needs
-        if request != template.request:
+        # The server alone enforces a learned `min_time`, so any worker can take such a task.
+        if request._replace(min_time=template.request.min_time) != template.request:
             needs |= {features.OWN_REQUEST, *features.options_in(request)}
         limited = job if template.max_parallel or template.max_per_node else None
         # A prefetched task may start before a failure or a loss is known.

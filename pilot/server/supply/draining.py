@@ -1,11 +1,12 @@
 """Replaces allocations whose workers are of an older release, once they are in the way.
 
 Such an allocation goes on with the work that it understands. It is *drained* while the next task
-in its line is beyond it, and either no waiting task is within it or its place is needed for the
-replacement. It then starts nothing, and is released as soon as it is idle.
+in its line needs a feature that it lacks, if it can take no other waiting task, or if a cap leaves
+no room for its replacement. It then starts nothing, and is released as soon as it is idle.
 """
 
 from autoalloc.allocator import Allocator
+from autoalloc.queue import Queue
 from autoalloc.supply import Supply
 from pilot.protocol import features
 from pilot.server.entities.task_class import TaskClass
@@ -17,6 +18,8 @@ def drain_outdated(registry: WorkerRegistry, allocator: Allocator, now: float) -
     for group in dict.fromkeys(worker.group for worker in registry.lacking_features):
         if group.allocation is None:
             continue  # workers that were started by hand are their owner's to replace
+        if any(worker.peer is None for worker in group.workers.values()):
+            continue  # what they can do is certain only once they have reconnected
         reason = _why_drain(group, allocator.supply, now)
         for worker in group.workers.values():
             if worker.draining != reason:
@@ -36,6 +39,8 @@ def _why_drain(group: Group, supply: Supply, now: float) -> str | None:
     waiting = [entry.task_class for entry in line if entry.task_class.headroom > 0]
     if not waiting or _understands(group, waiting[0]):
         return None
+    if not any(_can_pay(queue, size, supply, now) for queue, size in _routes(waiting[0], supply)):
+        return None  # no replacement would come
     has_other_work = any(_understands(group, task_class) for task_class in waiting)
     if has_other_work and not _waits_for_a_place(waiting[0], supply, now):
         return None
@@ -50,13 +55,19 @@ def _understands(group: Group, task_class: TaskClass) -> bool:
 
 
 def _waits_for_a_place(task_class: TaskClass, supply: Supply, now: float) -> bool:
-    """True if only a cap on allocations keeps the class from getting workers that can run it."""
+    """True if nothing runs the class or is on its way for it, and none of its queues may buy."""
     grace = supply.settings.startup_grace
     coming = (each.route for each in supply.live.values() if each.is_coming(now, grace))
     if task_class.slots or any(route in task_class.routes for route in coming):
         return False
-    routes = [(supply.queues[n], size) for n, size in task_class.routes if n in supply.queues]
-    return all(supply.obstacle(queue, size, now) for queue, size in routes) and any(
-        not supply.account(queue.name).paused and not supply.over_budget(queue, size, now)
-        for queue, size in routes
-    )
+    return all(supply.obstacle(queue, size, now) for queue, size in _routes(task_class, supply))
+
+
+def _routes(task_class: TaskClass, supply: Supply) -> list[tuple[Queue, int]]:
+    return [
+        (supply.queues[name], size) for name, size in task_class.routes if name in supply.queues
+    ]
+
+
+def _can_pay(queue: Queue, size: int, supply: Supply, now: float) -> bool:
+    return not supply.account(queue.name).paused and not supply.over_budget(queue, size, now)

@@ -11,6 +11,7 @@ from pilot.server.api.views.waiting import explain_wait
 from pilot.server.entities.job import Job, Task
 from pilot.server.execution import bounces
 from pilot.server.execution.job_edits import position_or_refuse
+from pilot.server.jobs.faults import BUG
 from pilot.server.state import State
 from pilot.server.store.records import Outcome
 
@@ -138,6 +139,9 @@ def _next_steps(job: Job, task: int, outcome: Outcome) -> Iterator[str]:
 def _cancel_cause(state: State, job: Job, reason: str | None, answer: Explanation) -> str:
     if reason == "max_fails":
         return f"because the job reached its --max-fails of {job.template.value.max_fails}"
+    if reason == BUG:
+        answer["hints"].append(f"After `pq server restart`, `pq retry {job.id}` tries again.")
+        return "to get past a bug in pq; see server.log"
     if reason != "dependency":
         return "by `pq cancel`"
     for parent in filter(None, map(state.lookup.find, job.record.after)):
