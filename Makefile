@@ -22,7 +22,7 @@ demo: $(VENV)/.installed
 
 # Most tests wait on processes, so more of them run at once than a small machine has cores.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 4 -rfEs $(TESTS)
+	$(BIN)/pytest -n 4 --dist worksteal -rfEs $(TESTS)
 
 # Not editable: the engines must find their plugins where the wheel puts them.
 test-engines: $(ENGINES)/.installed

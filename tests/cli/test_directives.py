@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from pilot.directives.merge import merged
 from pilot.model.errors import Refused
 from pilot.model.matching import Offer
+from pilot.protocol.rpc import api
 
 G = 1 << 30
 
@@ -33,9 +34,8 @@ SITE = (
 
 def read(text, site=SITE, workers=(), **typed):
     data = text if isinstance(text, bytes) else text.encode()
-    return merged(
-        "job.sh", data, typed, lambda method, *_: site if method == "recipes" else workers
-    )
+    server = api(lambda method, *_: site if method == "recipes" else workers)
+    return merged("job.sh", data, typed, server)
 
 
 def shape(text, **settings):

@@ -13,9 +13,10 @@ from pilot import AsyncClient, Client, PilotError, Refused, TimedOut
 from tests.support import REPOSITORY, until
 
 
-def test_importing_pilot_loads_nothing_else():
+def test_importing_pilot_loads_only_its_version():
     code = "import sys; old = set(sys.modules); import pilot; print(*set(sys.modules) - old)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "pilot\n"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert sorted(loaded) == ["pilot", "pilot.version"]
     assert all(getattr(pilot, name).__name__ == name for name in pilot.__all__)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from datetime import datetime, timezone
@@ -149,10 +150,10 @@ def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab
     for name, words in [
         ("rejected", "Invalid partition name"),
         ("broken", "/no/such/module"),
-        ("endless", "PartitionNodeLimit"),
+        ("endless", "Partition(Config|NodeLimit)"),  # the first until Slurm's scheduler has run
     ]:
         done = pq("alloc", "test", name, code=1)
-        assert words in done.stdout + done.stderr
+        assert re.search(words, done.stdout + done.stderr)
     lab.until_empty()
 
 
