@@ -1,5 +1,6 @@
 # demo          run a 2-node task on this machine
 # test          run the tests; those on Slurm need root and `tests/cluster/slurm-lab install`
+# test-sweeps   the simulator on many more seeds
 # test-engines  AiiDA, Hydra, Snakemake and Parsl, with the wheel in an environment of their own
 # test-torch    real torchrun on the Slurm cluster, with PyTorch in an environment of its own
 # bench         pq beside its peers; BENCH="--rounds 1 peers scale cluster" chooses what runs
@@ -15,14 +16,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 ENGINES := $(VENV)-engines
 ENGINES_INSTALL := $(ENGINES)/bin/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-torch test-engines bench lint
+.PHONY: demo test test-sweeps test-torch test-engines bench lint
 
 demo: $(VENV)/.installed
 	@PATH="$(abspath $(BIN)):$$PATH" bash examples/demo/run.sh
 
 # Most tests wait on processes, so more of them run at once than a small machine has cores.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 4 --dist worksteal -rfEs $(TESTS)
+	$(BIN)/pytest -n 4 --dist worksteal -rfEs -m "not sweep" $(TESTS)
+
+test-sweeps: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto --dist worksteal -rfEs -m sweep tests/simulation
 
 # Not editable: the engines must find their plugins where the wheel puts them.
 test-engines: $(ENGINES)/.installed

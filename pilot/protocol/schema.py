@@ -152,4 +152,26 @@ def _record_reader(kind: Any, fields: tuple[Any, ...], defaults: tuple[Any, ...]
         items = [read(item) for read, item in zip(readers, value, strict=False)]
         return tuple.__new__(kind, (*items, *defaults[len(items) - fewest :]))
 
-    return read_record
+    is_flat = all(map(_plain_types, fields))
+    return _quick_reader(kind, len(fields), read_record) if is_flat else read_record
+
+
+def _quick_reader(kind: Any, length: int, read_record: Reader) -> Reader:
+    """For a record of scalars, such as each task's report: checks each mix of types only once."""
+    numbers_by_types: dict[tuple[type, ...], list[int]] = {}
+
+    def read_quickly(value: Any) -> Any:
+        if type(value) is not tuple or len(value) != length:
+            return read_record(value)
+        found = tuple(map(type, value))
+        numbers = numbers_by_types.get(found)
+        if numbers is None:
+            record = read_record(value)
+            numbers_by_types[found] = [n for n, each in enumerate(found) if each in (int, float)]
+            return record
+        for index in numbers:
+            if not -_INT_LIMIT <= value[index] < _INT_LIMIT:  # also if it is not a number
+                return read_record(value)
+        return tuple.__new__(kind, value)
+
+    return read_quickly

@@ -1,7 +1,9 @@
 """Any bytes give a value or a clear error, and cost the server nothing."""
 
 import contextlib
+import math
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,7 +11,7 @@ from pilot.model.job import JobSpec, Template
 from pilot.model.matching import Request
 from pilot.protocol import messages as m
 from pilot.protocol import wire
-from pilot.protocol.schema import Malformed
+from pilot.protocol.schema import Malformed, read
 from pilot.server.api.handlers import METHODS
 from tests.simulation.user import User, world_with
 
@@ -112,3 +114,10 @@ def test_the_server_never_faults(frames):
     world.server.start()
     assert world.server.call("jobs", ["1-1"], (), 0)["cursor"] is None
     assert world.server.call("status")["jobs"]["finished"] == 0
+
+
+@pytest.mark.parametrize("bad", [{"run": 2**63}, {"duration": math.nan}, {"age": -math.inf}])
+def test_numbers_are_checked_in_a_report_of_a_familiar_shape(bad):
+    assert read(m.Ended, tuple(_ENDED)) == read(m.Ended, tuple(_ENDED)) == _ENDED
+    with pytest.raises(Malformed):
+        read(m.Ended, tuple(_ENDED._replace(**bad)))

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.simulation.scenario import naming
+from tests.simulation.sweeps import first_and_sweep
 from tests.simulation.user import User, world_with
 
 # The proportions of a 4-hour walltime, tasks of minutes and the default idle_timeout, sped up.
@@ -57,8 +58,8 @@ def _node_seconds(execution):
     return (execution.ended - execution.started) * share * (len(run.nodes) or 1)
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", first_and_sweep(range(0, 200, 10)))
 def test_nine_tenths_of_what_is_paid_is_used(first):
-    for seed in range(first, first + 50):
+    for seed in range(first, first + 10):
         with naming(seed):
             assert share_used(seed) >= 0.9

@@ -5,15 +5,17 @@ import pytest
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.sessions import Sessions
 from tests.simulation import scenario
+from tests.simulation.sweeps import first_and_sweep
 
 
-@pytest.mark.parametrize("first", range(0, 400, 100))
+@pytest.mark.parametrize("first", first_and_sweep(range(0, 400, 100)))
 def test_all_work_ends_once_after_any_storm(first):
     worlds = [scenario.run(seed) for seed in range(first, first + 100)]
     assert sum(len(world.referee.executions) for world in worlds) > 1000
     assert sum(world.server.machine.info["epoch"] for world in worlds) > 150
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mishap", ["before", "after", "full"])
 def test_a_crash_or_a_full_disk_at_every_write(mishap):
     tried = 0
@@ -25,6 +27,7 @@ def test_a_crash_or_a_full_disk_at_every_write(mishap):
     assert tried > 100
 
 
+@pytest.mark.sweep
 def test_it_catches_a_stale_attempt_s_result_being_accepted(monkeypatch):
     tasks, send, report = {}, RunDispatcher.send, RunDispatcher.report
 
@@ -47,6 +50,7 @@ def test_it_catches_a_stale_attempt_s_result_being_accepted(monkeypatch):
             scenario.run(seed)
 
 
+@pytest.mark.sweep
 def test_it_catches_a_superseded_attempt_being_left_to_run(monkeypatch):
     reconcile = Sessions._reconcile
 
