@@ -57,6 +57,7 @@ def _try_store(folder: Folder, path: str, config: Config) -> None:
             return
         try:
             with contextlib.closing(store_format.connect(copy, known_as=path)) as database:
+                database.execute("PRAGMA synchronous = OFF")  # the copy need never reach the disk
                 writer = StoreWriter(database)
                 restored_state(writer, Faults(), config, 0, 0, time.time(), log_exception)
         except PilotError:

@@ -57,7 +57,7 @@ def snapshot(path: str, copy: str) -> bool:
     """
     for _ in range(_SNAPSHOT_TRIES):
         before = _stamps(path)[:1], _log_header(path)
-        _copy(path, copy)
+        _copy(path, copy, sync=False)
         if before == (_stamps(path)[:1], _log_header(path)):
             return True
         _remove(copy)
@@ -73,11 +73,11 @@ def _log_header(path: str) -> bytes:
 def _copy_at_rest(path: str, draft: str) -> bool:
     """False if the files changed meanwhile. The old server stops after one more commit."""
     before = _stamps(path)
-    _copy(path, draft)
+    _copy(path, draft, sync=True)
     return before == _stamps(path)
 
 
-def _copy(path: str, draft: str) -> None:
+def _copy(path: str, draft: str, sync: bool) -> None:
     for suffix in _SUFFIXES:
         with (
             contextlib.suppress(FileNotFoundError),
@@ -85,8 +85,9 @@ def _copy(path: str, draft: str) -> None:
             open(os.open(draft + suffix, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as target,
         ):
             shutil.copyfileobj(source, target)
-            target.flush()
-            os.fsync(target.fileno())
+            if sync:
+                target.flush()
+                os.fsync(target.fileno())
 
 
 def _stamps(path: str) -> list[tuple[int, int]]:
