@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import sshd
+from tests.releases import until_connected
 from tests.support import Pq, until
 
 PRIVATE = Path("/run/tmp/private")
@@ -110,3 +111,16 @@ def test_nothing_runs_until_the_host_key_is_known(pq, lab, mode, far_home):
     pq("alloc", "resume", "far")
     pq("wait", job)
     assert pq("logs", job).stdout == f"{far_home}\n" * 2
+
+
+def test_a_two_node_task_runs_through_an_upgrade(pq, installed):
+    steps = 'echo before; until [ -e "$0/go" ]; do sleep 0.2; done; echo after'
+    job = pq.submit("--nodes", 2, "--each-node", "sh", "-c", steps, pq.cwd)
+    until(lambda: pq("logs", job).stdout.count("before") == 2, what="both nodes' output")
+    installed.upgrade()
+    pq("server", "restart")
+    assert [worker["outdated"] for worker in until_connected(pq, 2)] == [True, True]
+    (pq.cwd / "go").touch()
+    pq("wait", job)
+    assert pq("logs", job).stdout.count("after") == 2 and pq.task(job)["attempt"] == 1
+    assert len(pq.allocations()) == 1
