@@ -56,6 +56,7 @@ class ServerHost:
         self._epoch = 0
         self._calls = itertools.count(1)
         self._answers = {}
+        self._latest_calls = {}
         self._alarm = None
         self.start()
 
@@ -96,14 +97,25 @@ class ServerHost:
 
     def deliver(self, peer, data):
         machine = self.machine
-        if machine and (peer == _CLIENT or peer in self.peers):
+        if machine and peer in self.peers:
             self._turn(machine, lambda: machine.received(peer, data, self.world.now))
 
     def send_call(self, method, arguments, on_answer):
-        """`on_answer` gets a value or an exception, or nothing at all if it is lost."""
-        call = next(self._calls)
+        """`on_answer` gets a value or an exception, or nothing at all if it is lost.
+
+        A real client closes its connection before it repeats an RPC. So only the latest copy with
+        this `on_answer` is read, if a stalled server finds several.
+        """
+        call = self._latest_calls[on_answer] = next(self._calls)
         self._answers[call] = on_answer
-        self.deliver(_CLIENT, wire.encode(wire.RPC, call, method, arguments, __version__))
+        machine, data = self.machine, wire.encode(wire.RPC, call, method, arguments, __version__)
+
+        def read():
+            if self._latest_calls[on_answer] == call:
+                machine.received(_CLIENT, data, self.world.now)
+
+        if machine:
+            self._turn(machine, read)
 
     def call(self, method, *arguments):
         """To a server in good health."""
