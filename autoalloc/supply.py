@@ -73,13 +73,17 @@ class Supply:
             "raise `budget` and run `pq alloc load`"
         )
 
+    def why_not_spend(self, queue: Queue, nodes: int, now: float) -> str | None:
+        """The part of `obstacle` that is about money: a pause, or a budget that is spent."""
+        if paused := self.account(queue.name).paused:
+            return f"paused: {paused}"
+        return self.over_budget(queue, nodes, now)
+
     def obstacle(self, queue: Queue, nodes: int, now: float) -> str | None:
         """Why the queue may not buy an allocation of this size now, if it may not."""
         account, live = self.account(queue.name), self.live_in(queue.name)
-        if account.paused:
-            return f"paused: {account.paused}"
-        if spent := self.over_budget(queue, nodes, now):
-            return spent
+        if reason := self.why_not_spend(queue, nodes, now):
+            return reason
         if now < account.retry_at:
             return f"tries again in {account.retry_at - now:.0f}s: {account.trouble}"
         if len(live) >= queue.max_allocations:

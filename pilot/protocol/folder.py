@@ -35,10 +35,15 @@ class Folder:
             ) from None
 
 
+def draft_path(folder: str) -> str:
+    """A new name in `folder`, for a file that does not count yet."""
+    return f"{folder}/.draft-{os.urandom(8).hex()}"
+
+
 def write_private(path: str, data: bytes, *, replace: bool = True) -> None:
     """Without `replace`, raises `FileExistsError` if another process was first, also on NFS."""
     folder = os.path.dirname(path)
-    draft = f"{folder}/.draft-{os.urandom(8).hex()}"
+    draft = draft_path(folder)
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(data)

@@ -10,7 +10,7 @@ from autoalloc.backends import open_backend
 from autoalloc.backends.base import Home
 from pilot.model.config import Config
 from pilot.model.errors import PilotError, Refused
-from pilot.protocol.folder import Folder, write_private
+from pilot.protocol.folder import Folder, draft_path, write_private
 from pilot.protocol.startup import ServerOptions
 from pilot.queuefile.source import load_config
 from pilot.server.io.address import chosen_host, listen
@@ -29,7 +29,7 @@ def try_start(folder: Folder, options: ServerOptions) -> None:
     """Raises the `PilotError` or `OSError` that would stop a new server. It changes nothing."""
     config = load_config(folder)
     listen(read_keys(folder), chosen_host(config, options), [0]).close()
-    probe = f"{folder.path}/.draft-{os.urandom(8).hex()}"
+    probe = draft_path(folder.path)
     write_private(probe, os.urandom(_BYTES_TO_START))
     os.unlink(probe)
     _load_backends(folder, config)

@@ -6,7 +6,7 @@ import re
 import shutil
 import sqlite3
 
-from pilot.protocol.folder import Folder, sync_folder
+from pilot.protocol.folder import Folder, draft_path, sync_folder
 from pilot.server.store import format as store_format
 
 _SUFFIXES = ("", "-wal")
@@ -19,7 +19,7 @@ def current(folder: Folder) -> str | None:
 
 
 def create(folder: Folder) -> str:
-    draft = _draft(folder)
+    draft = draft_path(folder.path)
     try:
         store_format.create(draft)
         return _publish(folder, draft, _next_number(folder))
@@ -32,7 +32,7 @@ def move_to_copy(folder: Folder, path: str) -> str:
 
     Raises `FileExistsError` if another process has made a newer store meanwhile.
     """
-    number, draft = _next_number(folder), _draft(folder)
+    number, draft = _next_number(folder), draft_path(folder.path)
     try:
         if current(folder) != path:
             raise FileExistsError(path)
@@ -120,10 +120,6 @@ def _numbers(folder: Folder, pattern: str) -> list[int]:
 
 def _path(folder: Folder, number: int) -> str:
     return f"{folder.path}/store-{number}.db"
-
-
-def _draft(folder: Folder) -> str:
-    return f"{folder.path}/.draft-{os.urandom(8).hex()}"
 
 
 def _remove(path: str) -> None:

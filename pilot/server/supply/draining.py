@@ -39,7 +39,7 @@ def _why_drain(group: Group, supply: Supply, now: float) -> str | None:
     waiting = [entry.task_class for entry in line if entry.task_class.headroom > 0]
     if not waiting or _understands(group, waiting[0]):
         return None
-    if not any(_can_pay(queue, size, supply, now) for queue, size in _routes(waiting[0], supply)):
+    if all(supply.why_not_spend(queue, size, now) for queue, size in _routes(waiting[0], supply)):
         return None  # no replacement would come
     has_other_work = any(_understands(group, task_class) for task_class in waiting)
     if has_other_work and not _waits_for_a_place(waiting[0], supply, now):
@@ -67,7 +67,3 @@ def _routes(task_class: TaskClass, supply: Supply) -> list[tuple[Queue, int]]:
     return [
         (supply.queues[name], size) for name, size in task_class.routes if name in supply.queues
     ]
-
-
-def _can_pay(queue: Queue, size: int, supply: Supply, now: float) -> bool:
-    return not supply.account(queue.name).paused and not supply.over_budget(queue, size, now)
