@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from pilot.hardware.files import read
+
 _SYSTEM = "/sys/devices/system/cpu"
 
 
@@ -21,18 +23,10 @@ def cores(
     siblings: dict[tuple[int, str], list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0) if ids is None else ids):
         topology = f"{system}/cpu{cpu}/topology"
-        socket = int(_read(f"{topology}/physical_package_id") or 0)
-        core = _read(f"{topology}/thread_siblings_list") or str(cpu)
+        socket = int(read(f"{topology}/physical_package_id") or 0)
+        core = read(f"{topology}/thread_siblings_list") or str(cpu)
         siblings.setdefault((socket, core), []).append(cpu)
     physical = sorted(Core(socket, tuple(threads)) for (socket, _), threads in siblings.items())
     if hyperthreads:
         return [Core(core.socket, (thread,)) for core in physical for thread in core.threads]
     return physical
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path) as file:
-            return file.read().strip()
-    except OSError:
-        return ""

@@ -1,46 +1,91 @@
-"""NVIDIA and AMD GPUs, by the ids that their runtimes take."""
+"""NVIDIA, AMD and Intel GPUs, by the ids that their runtimes take."""
 
-import contextlib
-import os
-import re
-import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-NVIDIA, AMD = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+from pilot.hardware import amd, intel, nvidia
+from pilot.hardware.files import local_cpus
+from pilot.hardware.nvidia import parse_smi as parse_smi
+
+NVIDIA, AMD, INTEL = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", intel.MASK
 _HIP = "HIP_VISIBLE_DEVICES"
-_SMI_PATIENCE = 60  # without a persistence daemon it wakes each device first
 
 
 class Gpus(NamedTuple):
     variable: str  # the one that confines a process to some of them
     ids: tuple[str, ...]
     restricted: bool  # a variable listed the ids, so no other GPU may be used
+    numbered_by: tuple[tuple[str, str], ...] = ()  # variables and values; see `numbering`
+    mig_parents: tuple[tuple[str, str], ...] = ()  # MIG ids, and the UUIDs of their GPUs
 
 
 def detect(environment: Mapping[str, str], root: str = "") -> Gpus:
-    """The GPUs that this process may use. `root` is where /proc and /sys are."""
-    amd, nvidia = _amd_count(root), _nvidia_count(root)
+    """The GPUs that this process may use. `root` is where /proc, /sys and /dev are."""
+    cards = intel.cards(root)
+    counts = {
+        NVIDIA: nvidia.count(root),
+        AMD: amd.count(root),
+        INTEL: sum(card.discrete for card in cards),
+    }
+    listed = {
+        NVIDIA: NVIDIA in environment,
+        AMD: AMD in environment or _HIP in environment,
+        INTEL: intel.has_mask(environment),
+    }
     # Slurm sets every vendor's variable, so the drivers decide the vendor wherever they can.
-    only_amd_listed = NVIDIA not in environment and (AMD in environment or _HIP in environment)
-    if (amd and not nvidia) or (only_amd_listed and (amd or not nvidia)):
-        return _amd(environment, amd)
+    possible = [vendor for vendor, count in counts.items() if count] or list(counts)
+    vendor = next((vendor for vendor in possible if listed[vendor]), possible[0])
+    if vendor == NVIDIA:
+        return _nvidia(environment, counts[NVIDIA])
+    if vendor == AMD:
+        return _amd(environment, counts[AMD])
+    variables = intel.numbering(environment, cards)
+    ids = intel.offered(environment, variables, cards)
+    return Gpus(INTEL, ids, listed[INTEL], tuple(variables.items()))
+
+
+def visible(variable: str, ids: Sequence[str]) -> str:
+    """The value of `variable` that shows exactly these GPUs, even if there are none."""
+    return ",".join(ids) or (intel.NO_DEVICE if variable == INTEL else "")
+
+
+def ordered(variable: str, ids: Sequence[str]) -> tuple[str, ...]:
+    """The ids in the order in which a process finds them. Intel ignores that of the mask."""
+    return intel.ordered(ids) if variable == INTEL else tuple(ids)
+
+
+def numbering(found: Gpus, ids: Sequence[str]) -> dict[str, str]:
+    """The variables that a task needs for the worker's `ids` to mean the same GPUs to it."""
+    variables = dict(found.numbered_by)
+    return intel.numbering_for(ids, variables) if found.variable == INTEL else variables
+
+
+def nearby_cpus(found: Gpus, ids: Sequence[str], root: str = "") -> dict[str, frozenset[int]]:
+    """The kernel's ids of the CPUs near each GPU, for those where that is certain."""
+    if not ids:
+        return {}
+    if found.variable == INTEL:
+        addresses = intel.addresses(ids, numbering(found, ids), root)
+    elif found.variable == AMD:
+        addresses = amd.addresses(ids, root)
+    else:
+        addresses = nvidia.addresses(ids, numbering(found, ids), dict(found.mig_parents), root)
+    nearby = {}
+    for gpu, candidates in addresses.items():
+        # Which GPU an id stands for does not matter if all that it could be have the same CPUs.
+        answers = {local_cpus(address, root) for address in candidates}
+        if len(answers) == 1 and (cpus := answers.pop()):
+            nearby[gpu] = cpus
+    return nearby
+
+
+def _nvidia(environment: Mapping[str, str], count: int) -> Gpus:
+    order = ((nvidia.ORDER, environment[nvidia.ORDER]),) if nvidia.ORDER in environment else ()
     if NVIDIA in environment:
-        return Gpus(NVIDIA, _listed(environment[NVIDIA]), True)
-    return Gpus(NVIDIA, _ask_smi(environment) or _numbered(nvidia), False)
-
-
-def parse_smi(listing: str) -> tuple[str, ...]:
-    """The ids in the output of `nvidia-smi -L`. A split GPU is replaced by its MIG devices."""
-    found: list[tuple[str, str, list[str]]] = []
-    for line in listing.splitlines():
-        if gpu := re.match(r"GPU (\d+):.*\(UUID: ([^)]+)\)", line):
-            found.append((gpu[1], gpu[2], []))
-        elif found and (mig := re.match(r"\s+MIG .*\(UUID: ([^)]+)\)", line)):
-            found[-1][2].append(mig[1])
-    if any(parts for _, _, parts in found):  # CUDA then counts devices differently
-        return tuple(device for _, uuid, parts in found for device in parts or [uuid])
-    return tuple(index for index, _, _ in found)
+        return Gpus(NVIDIA, _listed(environment[NVIDIA]), True, order)
+    listing = nvidia.ask_smi(environment)
+    ids = parse_smi(listing) or _numbered(count)
+    return Gpus(NVIDIA, ids, False, order, nvidia.mig_parents(listing))
 
 
 def _amd(environment: Mapping[str, str], count: int) -> Gpus:
@@ -69,38 +114,3 @@ def _listed(text: str) -> tuple[str, ...]:
 
 def _numbered(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
-
-
-def _ask_smi(environment: Mapping[str, str]) -> tuple[str, ...]:
-    program = shutil.which("nvidia-smi", path=environment.get("PATH"))
-    if not program:
-        return ()
-    import subprocess
-
-    try:
-        done = subprocess.run(
-            [program, "-L"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_SMI_PATIENCE
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return ()
-    return parse_smi(done.stdout.decode(errors="replace"))
-
-
-def _nvidia_count(root: str) -> int:
-    return len(_entries(f"{root}/proc/driver/nvidia/gpus"))
-
-
-def _amd_count(root: str) -> int:
-    """The number of usable AMD GPUs. The driver also lists CPUs, and unreadable GPUs of others."""
-    nodes, count = f"{root}/sys/class/kfd/kfd/topology/nodes", 0
-    for node in _entries(nodes):
-        with contextlib.suppress(OSError), open(f"{nodes}/{node}/properties") as file:
-            count += bool(re.search(r"^simd_count [1-9]", file.read(), re.MULTILINE))
-    return count
-
-
-def _entries(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []

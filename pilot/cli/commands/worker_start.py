@@ -25,8 +25,13 @@ def _ids(text: str, example: str) -> tuple[str, ...]:
             found |= dict.fromkeys(map(str, numbers))
         elif re.fullmatch(r"(GPU|MIG)-[\w/-]+", word, re.ASCII):
             found[word] = None
+        elif tile := re.fullmatch(r"(\d{1,9})\.(\d{1,9})", word, re.ASCII):  # of an Intel GPU
+            found[f"{int(tile[1])}.{int(tile[2])}"] = None
         else:
             raise Refused(f"{values.shown(text)} is not a list of ids, such as {example}.")
+    for word in found:
+        if "." in word and (whole := word.partition(".")[0]) in found:
+            raise Refused(f"{word} is a tile of GPU {whole}. Give only one of them.")
     return tuple(found)
 
 
