@@ -44,6 +44,9 @@ class Queue:
     hosts: tuple[str, ...] = ()
     submit_host: str | None = None
     pq_command: str | None = None
+    scratch: tuple[str, ...] = ()
+    grace: float | None = None
+    pinned_only: bool = False
 
     @property
     def site(self) -> tuple[str, str | None]:

@@ -6,6 +6,7 @@ Each batch system names its own in `BatchSystem.variables`. Those of pq, MPI and
 from collections.abc import Mapping
 
 from autoalloc.backends.registry import BATCH_SYSTEMS
+from autoalloc.backends.scratch import SCRATCH_VARIABLES
 
 # These hold ids of this host's devices, which mean nothing on another.
 GPU_VARIABLES = (
@@ -30,7 +31,7 @@ _KEPT_FOR_TASKS = {"PQ_DIR", "PQ_HOST", *(n for system in _SYSTEMS for n in syst
 
 # A job sets the next two groups for its own nodes. Outside a job they are the user's, and stay.
 _JOB_OTHERS = {
-    *("TMPDIR", "MASTER_ADDR", "MASTER_PORT"),
+    *(*SCRATCH_VARIABLES, "MASTER_ADDR", "MASTER_PORT"),
     *(name for system in _SYSTEMS for name in system.job_others),
 }
 _PARALLEL_SETTINGS = {
@@ -44,7 +45,7 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     """The environment as it would be in a plain login shell, for batch commands and workers."""
     dropped = set(GPU_VARIABLES)
     if _is_in_job(environment):
-        dropped |= _JOB_OTHERS | _PARALLEL_SETTINGS
+        dropped |= _JOB_OTHERS | _PARALLEL_SETTINGS | _set_by_pq(environment)
     prefixes = _JOB_PREFIXES + _COMMAND_PREFIXES
     return {
         name: value
@@ -55,7 +56,11 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
 
 def for_launcher(environment: Mapping[str, str]) -> dict[str, str]:
     """The environment of the command that starts workers on the enclosing job's nodes."""
-    needed = {n: value for n, value in environment.items() if n.startswith(_LAUNCHER_PREFIXES)}
+    needed = {
+        name: value
+        for name, value in environment.items()
+        if name.startswith(_LAUNCHER_PREFIXES) or name in SCRATCH_VARIABLES
+    }
     return outside_any_job(environment) | needed
 
 
@@ -63,16 +68,22 @@ def for_submitted_task(environment: Mapping[str, str]) -> dict[str, str]:
     """A submitter's environment without what describes the job that the submitter runs in."""
     if not _is_in_job(environment):
         return dict(environment)
+    dropped = _JOB_OTHERS | _set_by_pq(environment)
     kept = {
         name: value
         for name, value in environment.items()
-        if name in _KEPT_FOR_TASKS or not (name in _JOB_OTHERS or name.startswith(_JOB_PREFIXES))
+        if name in _KEPT_FOR_TASKS or not (name in dropped or name.startswith(_JOB_PREFIXES))
     }
     for system in BATCH_SYSTEMS.values():
         is_default = environment.get("OMP_NUM_THREADS") == system.default_threads(environment)
         if is_default and system.variables.job_id in environment:
             kept.pop("OMP_NUM_THREADS", None)
     return kept
+
+
+def _set_by_pq(environment: Mapping[str, str]) -> set[str]:
+    """Within a pq task: the variables that hold only there, which its worker lists."""
+    return set(environment.get("PQ_SET", "").split(","))
 
 
 def _is_in_job(environment: Mapping[str, str]) -> bool:

@@ -6,11 +6,12 @@ Only `setup`, `teardown` and `pq_command` are code. Every other value is quoted.
 import shlex
 from collections.abc import Sequence
 
-from autoalloc.backends.base import Order
-from autoalloc.backends.host import Place
+from autoalloc.backends.base import BackendError, Order
+from autoalloc.backends.host import Host, Place
 
 NODE_SCRIPT = "node.sh"
 LOG = "log"
+_SUBMITTED = "submitted"  # the environment that the allocation was submitted with
 
 # HOSTNAME is set anew, as a launcher passes on that of the node where it was started.
 _START = """\
@@ -19,6 +20,14 @@ pq_options=("$@")
 set --
 HOSTNAME=$(uname -n)
 cd ~ 2>/dev/null || cd /
+"""
+
+# Saves the job's environment, so that the worker can pass on to tasks what the site added to it.
+# The paths are in variables, since a worker of an older release would refuse an option.
+_JOB_ENVIRONMENT = """\
+pq_job=$(mktemp 2>/dev/null || mktemp -p /tmp) || exit
+env -0 >"$pq_job" || exit
+export PQ_JOB_ENVIRONMENT=$pq_job PQ_SUBMITTED_ENVIRONMENT={submitted}
 """
 
 # A batch shell reads no profile, so it may lack the functions that setup lines rely on.
@@ -37,7 +46,7 @@ declare -F conda >/dev/null || conda() {
 # Saves the environment before `setup`, so that the worker can pass on to tasks what it changed.
 _BASELINE = """\
 pq_baseline=$(mktemp 2>/dev/null || mktemp -p /tmp) || exit
-trap 'command -p rm -f -- "$pq_baseline"' EXIT
+trap 'command -p rm -f -- "$pq_baseline" "$pq_job"' EXIT
 env -0 >"$pq_baseline" || exit
 """
 
@@ -94,7 +103,8 @@ def node_script(order: Order, place: Place, options: Sequence[str] = ()) -> str:
     queue = order.queue
     pq = queue.pq_command.strip() if queue.pq_command else shlex.join(place.pq_command)
     arguments = shlex.join([*_worker_arguments(order, place), *options])
-    parts = [_START]
+    submitted = shlex.quote(f"{place.folder}/{_SUBMITTED}")
+    parts = [_START, _JOB_ENVIRONMENT.format(submitted=submitted)]
     if queue.setup or queue.teardown or queue.pq_command:
         parts.append(_SHELL_FUNCTIONS)
     parts.append(_BASELINE)
@@ -106,6 +116,14 @@ def node_script(order: Order, place: Place, options: Sequence[str] = ()) -> str:
     if queue.teardown:
         parts.append(_TEARDOWN.format(lines=shlex.quote(queue.teardown)))
     return "".join(parts) + "exit $pq_code\n"
+
+
+async def save_submitted_environment(host: Host, folder: str, less: Sequence[str] = ()) -> None:
+    """Saves the environment in which `host` runs commands, without the variables in `less`."""
+    code = 'umask 077; file=$1; shift; unset "$@"; env -0 >"$file"'
+    done = await host.run(["bash", "-c", code, "pq", f"{folder}/{_SUBMITTED}", *less])
+    if done.code:
+        raise BackendError(done.message)
 
 
 def with_node_script(batch_script: str, node: str) -> str:
@@ -137,6 +155,10 @@ def _worker_arguments(order: Order, place: Place) -> list[str]:
         words += ["--tag", tag]
     for name, amount in queue.resources.items():
         words += ["--resource", f"{name}={_plain(amount)}"]
+    if queue.grace is not None:
+        words += ["--grace", seconds(queue.grace)]
+    for name in queue.scratch:
+        words += ["--scratch", name]
     if place.access:
         words += ["--access", place.access]
     return words

@@ -1,4 +1,4 @@
-"""Asks the cluster for its partitions, for a first queue file."""
+"""Asks the cluster for its partitions, for a first queue file and for batch scripts."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from autoalloc.backends.environment import outside_any_job
 from autoalloc.backends.host import COMMAND_TIMEOUT
 from autoalloc.backends.partition import Partition
 from autoalloc.backends.registry import BATCH_SYSTEMS
+from autoalloc.backends.system import PartitionTraits
 
 
 def survey() -> tuple[str, list[Partition]] | None:
@@ -26,6 +27,11 @@ def survey() -> tuple[str, list[Partition]] | None:
     if failures:
         raise BackendError("\n".join(failures))
     return None
+
+
+def partition_traits(backend: str) -> dict[str, PartitionTraits]:
+    """Empty for a backend that is no batch system. May raise `BackendError`."""
+    return BATCH_SYSTEMS[backend].partition_traits(_ask) if backend in BATCH_SYSTEMS else {}
 
 
 def _ask(*argv: str) -> str:

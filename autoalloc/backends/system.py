@@ -42,8 +42,11 @@ class Variables(NamedTuple):
     inherited: tuple[str, ...]
     # These differ between the nodes of a job.
     per_node: tuple[str, ...]
+    # A pattern for all that the system sets itself. Any other that a job gains is the site's.
+    own: str
     # The system's name for this node, if that may differ from the host name.
     node_name: str | None = None
+    node_place: str = ""  # this node's position in the job
 
 
 class Installation(NamedTuple):
@@ -71,6 +74,14 @@ class Grant(NamedTuple):
     mem: int | None = None
 
 
+class PartitionTraits(NamedTuple):
+    """What decides how much a batch script gets in a partition."""
+
+    whole_nodes: bool  # every job gets its nodes to itself
+    cores: int  # of its largest node
+    threads: int  # how many of the system's CPUs a core counts as, on all of its nodes
+
+
 class NodeShare(Protocol):
     """What a job has on one of its nodes."""
 
@@ -94,6 +105,7 @@ class JobShape(NamedTuple):
     mem: int  # bytes per node, or 0 if none were asked for
     folder: str  # where it was submitted
     hostfile: str  # a file with a line per rank
+    queue: str = ""  # pq's
 
 
 class BatchSystem(ABC):
@@ -123,6 +135,12 @@ class BatchSystem(ABC):
     @abstractmethod
     def queue_fault(self, queue: "Queue", quoted: Callable[[str], str]) -> tuple[str, str] | None:
         """A key whose value the system would misread, and a message that uses `quoted` on it."""
+
+    # Batch scripts.
+
+    @abstractmethod
+    def partition_traits(self, ask: "Ask") -> dict[str, PartitionTraits]:
+        """By partition, with the default one under "" too. May raise `BackendError`."""
 
     # A server that runs inside the user's own batch job, and uses that job's nodes.
 
@@ -159,8 +177,22 @@ class BatchSystem(ABC):
         """The variables that the system would set for a job of this shape."""
 
     @abstractmethod
-    def array_variables(self, job: int, task: int, array: tuple[int, int, int]) -> dict[str, str]:
-        """Those for one task of an array. `array` is its first id, last id and number of tasks."""
+    def array_variables(self, job: int, task: int, array: Sequence[int]) -> dict[str, str]:
+        """Those for one task of an array. `array` is its first id, last id, size and step."""
+
+    @abstractmethod
+    def task_id(self, number: int) -> str:
+        """The job id that a batch script's task sees."""
+
+    @abstractmethod
+    def script_variables(self, task_id: str, attempt: int, end: float | None) -> dict[str, str]:
+        """Those for one attempt of a batch script, whose time runs out at `end`."""
+
+    @abstractmethod
+    def id_prefixes(
+        self, job: str, environment: Mapping[str, str], query: Query
+    ) -> set[int] | None:
+        """What the bits above the 26th can be in real jobs' ids here. None if that is unknown."""
 
     @abstractmethod
     def default_threads(self, environment: Mapping[str, str]) -> str | None:

@@ -25,7 +25,8 @@ SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
     "Time (90s, 2h30m, 1.5h, 01:30:00, 1-00:00:00)": (
         ("time", "D", "Start only where D is left, and stop after D."),
         ("min_time", "D", "Start only where D is left before the signal."),
-        ("signal", "SIG@D", "Signal D before the allocation ends; exit 75 continues."),
+        ("signal", "SIG@D", "Signal D before its time runs out; exit 75 continues."),
+        ("grace", "D", "From SIGTERM to SIGKILL.  [default: the queue's, or 10s]"),
     ),
     "Arrays": (
         ("array", "RANGES", "A task per index, such as 1-100,200-300:10."),
@@ -45,10 +46,11 @@ SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
     ),
     "Surroundings and output": (
         ("name", "TEXT", "[default: the program's name]"),
-        ("cwd", "FOLDER", "Where it runs.  [default: here]"),
-        ("env", "NAME=VALUE", "Set a variable. Repeatable."),
+        ("cwd", "FOLDER", "Where it runs; may hold {task}, {entry}.  [default: here]"),
+        ("env", "NAME=VALUE", "Set a variable; may hold {task}, {entry}. Repeatable."),
         ("clean_env", None, "Pass on only the basic variables, such as HOME and PATH."),
         ("tmpdir", None, "Give each attempt a private TMPDIR."),
+        ("stdin", "PATH", "Its input; - stores pq's own.  [default: none]"),
         ("stdout", "PATH", "May hold {job}, {task}, {attempt}, {name}; none discards."),
         ("stderr", "PATH", "Likewise."),
     ),
@@ -67,6 +69,7 @@ _HABITS = {
     "--after": ("-d", "--dependency"),
     "--name": ("-J", "--job-name"),
     "--cwd": ("-D", "--chdir"),
+    "--stdin": ("-i", "--input"),
     "--stdout": ("-o", "--output"),
     "--stderr": ("-e", "--error"),
     "--env": ("--export",),

@@ -31,6 +31,7 @@ from pilot.client.keywords import (
 )
 from pilot.client.queue_source import text_and_path
 from pilot.client.records import Queue, Task, Worker, record
+from pilot.client.retry import retry
 from pilot.client.session import Session
 from pilot.client.submission import Submission
 from pilot.client.watch import selectors_of
@@ -102,7 +103,10 @@ class Job:
 
     def retry(self) -> int:
         """Runs its failed and canceled tasks again. Returns how many they are."""
-        return self._session.api.retry(str(self._id))
+        count, notes = retry(self._session.api, str(self._id))
+        for note in notes:
+            log.warning("pq: %s", note)
+        return count
 
     def __repr__(self) -> str:
         return f"<Job {self._id} {self._name!r}>"

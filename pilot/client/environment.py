@@ -1,9 +1,17 @@
 """The submitter's environment, less what belongs to this host, its batch job or its pq task."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+
+from pilot.model.errors import Refused
 
 _MINIMAL = ("HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "LC_ALL", "TZ", "PQ_DIR")
+# What `module` needs, with Lmod or Environment Modules, apart from the record of what is loaded.
+_OF_MODULES = (
+    *(f"BASH_FUNC_{name}{end}" for name in ("module", "ml", "_module_raw") for end in ("%%", "()")),
+    *("MODULEPATH", "MODULESHOME", "MODULES_CMD", "LMOD_CMD", "LMOD_DIR", "LMOD_PKG"),
+)
+_LOGIN_SECONDS = 60
 
 _OF_THE_HOST = frozenset((
     "HOST", "HOSTNAME", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "DBUS_SESSION_BUS_ADDRESS",
@@ -46,9 +54,43 @@ def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:
     if "PQ_JOB_ID" in environ and environ.get("OMP_NUM_THREADS") == _cpus_per_rank(environ):
         kept.pop("OMP_NUM_THREADS", None)  # pq set it for the task that submits
     if clean:
-        kept = {name: kept[name] for name in _MINIMAL if name in kept}
+        kept = {name: kept[name] for name in (*_MINIMAL, *_OF_MODULES) if name in kept}
     joined = "\0".join(f"{name}={value}" for name, value in sorted(kept.items()))
     return joined.encode(errors="surrogateescape")
+
+
+def capture_some(folder: str, names: Collection[str] | None, login: bool) -> bytes:
+    """Those of this process's variables that `names` lists, or all, over those of a `login`."""
+    own = {name: value for name, value in os.environ.items() if names is None or name in names}
+    return capture((_of_a_login() if login else {}) | own | {"PQ_DIR": folder})
+
+
+def _of_a_login() -> dict[str, str]:
+    import pwd
+    import subprocess
+
+    user, start = pwd.getpwuid(os.getuid()), os.urandom(8).hex()
+    shell = user.pw_shell or "/bin/sh"
+    basics = {"HOME": os.environ.get("HOME", user.pw_dir), "SHELL": shell, "PATH": os.defpath}
+    try:
+        # A hyphen before its name makes any shell a login shell. Its files may print things.
+        printed = subprocess.run(
+            [f"-{os.path.basename(shell)}", "-c", f"echo {start}; /usr/bin/env -0"],
+            executable=shell,
+            env=basics | dict.fromkeys(("USER", "LOGNAME"), user.pw_name),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_LOGIN_SECONDS,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        printed = b""
+    entries = os.fsdecode(printed).partition(f"{start}\n")[2].split("\0")[:-1]
+    if not entries:
+        raise Refused(
+            f"The script asks for a fresh login's variables, and `{shell} -l -c env` gives none. "
+            "Check your login files, or use --export=ALL."
+        )
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
 def _cpus_per_rank(environ: Mapping[str, str]) -> str | None:

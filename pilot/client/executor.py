@@ -34,6 +34,10 @@ class CallExecutor(Executor):
         if unfit := [key for key in options if key in _FOR_COMMANDS and options[key] is not None]:
             raise Refused(f"An executor has no option '{unfit[0]}'. It is for `submit` only.")
         template = Submission(session).template(options)
+        if template.placeholders:
+            raise Refused(
+                "Calls share their processes, so cwd and env cannot hold {task} or {entry}."
+            )
         template = template._replace(interpreter=pickling.this_interpreter())
         own = {key: model.read_option(key, options.get(key)) for key in ("name", "no_check")}
         spec = model.make_spec(0, (), "", {key: value for key, value in own.items() if value})

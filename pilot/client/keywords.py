@@ -34,6 +34,7 @@ class ExecutorOptions(TypedDict, total=False):
     time: Duration | None
     min_time: Duration | None
     signal: str | tuple[str | int, Duration] | None
+    grace: Duration | None
     max_parallel: int | None
     max_per_node: int | None
     max_fails: int | None
@@ -52,6 +53,7 @@ class ExecutorOptions(TypedDict, total=False):
 
 class SubmitOptions(ExecutorOptions, total=False):
     each_node: bool | None
+    stdin: Path | None
     array: str | Iterable[int] | None
     each_line: Path | Iterable[Word] | None
     from_json: Path | Iterable[Any] | None

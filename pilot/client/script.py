@@ -32,13 +32,17 @@ def launcher(program: str, cwd: str) -> tuple[str, ...]:
         return (program,)
     whole = os.path.join(cwd, path)
     head = _head(whole)
+    return start_of(program, path, head, os.access(whole, os.X_OK))
+
+
+def start_of(program: str, path: str, head: bytes, executable: bool) -> tuple[str, ...]:
+    """The words that start a file which begins with `head`. Refuses one that cannot start."""
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"#\0!\0", b"\0#\0!")):
         raise Refused(
             f"{program} is saved as UTF-16, which no interpreter reads. Save it as UTF-8 with "
             f"Unix line ends, for example with `dos2unix {program}`."
         )
     line = head.removeprefix(codecs.BOM_UTF8).partition(b"\n")[0]
-    executable = os.access(whole, os.X_OK)
     if not line.startswith(b"#!"):
         if b"\0" in head or (executable and not head):
             return (path,)

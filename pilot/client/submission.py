@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 from pilot.client.environment import capture_own
 from pilot.client.script import launcher
+from pilot.hardware.limits import soft_limits, umask
+from pilot.model import limits, placeholders, values
 from pilot.model import options as model
-from pilot.model import values
 from pilot.model.errors import Refused
-from pilot.model.job import JobSpec, Template
+from pilot.model.job import OWN_INPUT, JobSpec, Template
+from pilot.model.units import format_size
 from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 from pilot.protocol.views import Submitted
@@ -45,6 +47,7 @@ class Submission:
         self._common = {k: _kept(v) for k, v in (common or {}).items()}
         self._common_own = self._read_own(self._common)
         self._environments: dict[bool, bytes] = {}
+        self._input: bytes | None = None
         self._template_indexes: dict[object, int] = {}
         self._programs: dict[tuple[str, str], tuple[tuple[str, ...], str]] = {}
 
@@ -63,11 +66,16 @@ class Submission:
         own = self._common_own
         if len(options) > len(shared):
             own = own | self._read_own(options)
-        place = (words[0], self.templates[index].cwd)
+        template = self.templates[index]
+        place = (
+            words[0],
+            first_folder(template.cwd, own) if template.placeholders else template.cwd,
+        )
         if place not in self._programs:
             self._programs[place] = (launcher(*place), model.default_name(words[0]))
         start, name = self._programs[place]
         spec = model.make_spec(index, start + words[1:], name, own)
+        model.check_placeholders(template, spec)
         self.specs.append(spec)
         return spec
 
@@ -82,7 +90,12 @@ class Submission:
         clean = bool(model.read_option("clean_env", given.get("clean_env")))
         if clean not in self._environments:
             self._environments[clean] = capture_own(self._caller.folder.path, clean)
-        return model.make_template(given, here, self._environments[clean])
+        template = model.make_template(given, here, self._environments[clean])
+        if template.stdin == OWN_INPUT:
+            if self._input is None:
+                self._input = read_own_input("--stdin -")
+            template = template._replace(stdin=None, input=self._input)
+        return template._replace(umask=umask(), limits=soft_limits())
 
     def send(self) -> Submitted:
         """Starts a server if there is none. The nonce makes a resent RPC harmless."""
@@ -116,6 +129,24 @@ class Submission:
                 except Refused as error:
                     raise Refused(f"{model.spelled(keyword)}: {error}") from None
         return tuple(ids)
+
+
+def first_folder(cwd: str, given: model.Options) -> str:
+    """The folder of a job's first task, from its `JOB_OPTIONS` as read."""
+    entries = given.get("each_line") or given.get("from_json") or (None,)
+    return placeholders.folder(cwd, given["array"][0][0] if "array" in given else 0, entries[0])
+
+
+def read_own_input(purpose: str) -> bytes:
+    """This process's standard input, to its end."""
+    try:
+        data = sys.stdin.buffer.read(limits.INPUT_BYTES + 1)
+    except (OSError, ValueError, AttributeError):
+        raise Refused(f"{purpose}: standard input cannot be read.") from None
+    if len(data) > limits.INPUT_BYTES:
+        most = format_size(limits.INPUT_BYTES)
+        raise Refused(f"{purpose}: the input is over the limit of {most}. Name a file instead.")
+    return data
 
 
 def _kept(value: Any) -> Any:

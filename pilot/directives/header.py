@@ -7,12 +7,14 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pilot.directives import MARKS, PQ_MARK
+from pilot.directives import BATCH_MARKS, MARKS, PQ_MARK
 from pilot.model.errors import Refused
 
 _DIRECTIVE = re.compile(rf"\s*({'|'.join(MARKS)})([\s-].*|)", re.IGNORECASE)
 _WORD = re.compile(r"""(?:[^\s'"\\]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*")+|['"]""")
+_BEFORE_COMMENT = re.compile(r"""(?:[^#'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*(?=#)""")
 _MOST_NOTES = 12
+ENVIRONMENT = 0  # the line of an option that a variable gives
 
 
 class Directive(NamedTuple):
@@ -35,19 +37,23 @@ class Header:
     script: str
     directives: list[Directive] = field(default_factory=list)
     ignored: list[tuple[int, str]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # on the script as a whole
 
-    def has(self, mark: str) -> bool:
-        return any(directive.mark == mark for directive in self.directives)
+    @property
+    def dialect(self) -> str | None:
+        """The batch system whose directives count, if it has any."""
+        marks = {directive.mark for directive in self.directives}
+        return next((name for name, mark in BATCH_MARKS.items() if mark in marks), None)
 
     def ignore(self, line: int, what: str, why: str) -> None:
         self.ignored.append((line, f"ignored {what} ({why})."))
 
     def notes(self) -> list[str]:
-        notes = [f"{self.script}, line {line}: {text}" for line, text in sorted(self.ignored)]
+        notes = [f"{self._place(line)}: {text}" for line, text in sorted(self.ignored)]
         if len(notes) > _MOST_NOTES:
             rest = sorted({line for line, _ in sorted(self.ignored)[_MOST_NOTES:]})
             notes[_MOST_NOTES:] = [f"{self.script}: also lines {', '.join(map(str, rest))}."]
-        return notes
+        return notes + [f"{self.script}: {text}" for text in self.remarks]
 
     @contextlib.contextmanager
     def at(self, line: int) -> Iterator[None]:
@@ -55,21 +61,38 @@ class Header:
         try:
             yield
         except Refused as error:
-            raise Refused(f"{self.script}, line {line}: {error}") from None
+            raise Refused(f"{self._place(line)}: {error}") from None
+
+    @contextlib.contextmanager
+    def about(self, option: Option) -> Iterator[None]:
+        """Like `at`, and names the option too."""
+        with self.at(option.line):
+            try:
+                yield
+            except Refused as error:
+                raise Refused(f"in {option.typed}, {error}") from None
 
     def options(
-        self, mark: str, name_of: Callable[[str], str | None], flags: Container[str]
+        self,
+        mark: str,
+        name_of: Callable[[str], str | None],
+        flags: Container[str],
+        tight_comments: bool = False,
     ) -> Iterator[Option]:
         """The options in the lines that start with `mark`.
 
         `name_of` maps a spelling, such as `-N` or `--nodes`, to the option's name. The options
-        named in `flags` take no separate value.
+        named in `flags` take no separate value. With `tight_comments`, a # starts a comment even
+        within a word.
         """
         for line, found, text in self.directives:
             if found == mark:
                 with self.at(line):
-                    options = list(_options(line, _words(text), name_of, flags))
+                    options = list(_options(line, _words(text, tight_comments), name_of, flags))
                 yield from options
+
+    def _place(self, line: int) -> str:
+        return self.script if line == ENVIRONMENT else f"{self.script}, line {line}"
 
 
 def read_header(script: str, text: str) -> Header:
@@ -93,8 +116,10 @@ def read_header(script: str, text: str) -> Header:
     return header
 
 
-def _words(text: str) -> list[str]:
+def _words(text: str, tight_comments: bool) -> list[str]:
     words = []
+    if tight_comments and (code := _BEFORE_COMMENT.match(text)):
+        text = code[0]
     for raw in _WORD.findall(text):
         if raw.startswith("#"):
             break
@@ -121,6 +146,9 @@ def _options(
         else:
             spelling, joined, value = word[:2], word[2:], word[2:]
         name = name_of(spelling) if word.startswith("-") else None
+        if name in flags and joined and not word.startswith("--"):  # as in -Qv
+            words.insert(0, f"-{joined}")
+            typed, value = spelling, ""
         takes_next = name not in flags if name else bool(words) and not words[0].startswith("-")
         if takes_next and not joined:
             if not words:

@@ -1,13 +1,21 @@
 """What a batch script asks for, whichever system it was written for."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pilot.model.errors import Refused
+from pilot.model.job import Template
+from pilot.model.script import TO_GROUP, Spread
+from pilot.model.units import parse_size
 
-UNSUPPORTED = "pq has no such option"
+NO_EFFECT = "it changes no result"
 SET_BY_QUEUE = "the queue file decides that"
+NO_BEGIN = "pq cannot hold a job until a time. Submit it then, or remove the line."
+NO_HOLD = "pq cannot hold a job. Submit it later, or with --after."
 
+_WORD_BYTES = 8
 _MOST_NODES = 10_000  # the largest node count that is tried
 
 
@@ -19,20 +27,76 @@ class Wish(NamedTuple):
     any_of: tuple[str, ...]
 
 
+class Extra(NamedTuple):
+    """Something that only an allocation can ask for, so a queue's `extra_args` must hold `text`."""
+
+    line: int
+    typed: str
+    text: str
+
+
+class Layout(NamedTuple):
+    """One way to spread a job over nodes."""
+
+    options: dict[str, Any]  # as for `submit`
+    spread: Spread = Spread()
+    least_cpus: int = 0  # of a whole node
+    all_gpus: bool = False
+
+    def applied_to(self, template: Template) -> Template:
+        """`template`, with what its options could not say about whole nodes."""
+        request = template.request
+        if not request.all_cpus:
+            return template
+        cpus, all_gpus = max(request.cpus, self.least_cpus), request.all_gpus or self.all_gpus
+        return template._replace(request=request._replace(cpus=cpus, all_gpus=all_gpus))
+
+
+class Exports(NamedTuple):
+    """Which of the submitter's variables a job gets."""
+
+    names: tuple[str, ...] | None = None  # None for all
+    login: bool = False  # on top of those of a fresh login
+
+
 @dataclass
 class Needs:
-    """A batch script's request. Each layout is one way to spread it over nodes, as options."""
+    """A batch script's request."""
 
     submit_folder: str  # the variable in which the script expects the submitter's folder
     options: dict[str, Any] = field(default_factory=dict)  # as for `submit`
-    layouts: list[dict[str, Any]] = field(default_factory=list)  # alternatives, the best first
+    # The alternatives, the best first, given whether nodes are whole and each core's threads.
+    layouts: Callable[[bool, int], list[Layout]] = lambda _whole, _threads: []
+    # Whether it means whole nodes where its queues buy those, and where its partition gives those.
+    whole_by_queue: bool = False
+    whole_by_partition: bool = False
+    counts_threads: bool = False  # its CPUs may be hardware threads
     partition: Wish | None = None
     features: list[Wish] = field(default_factory=list)
     gpu_type: Wish | None = None
+    extras: list[Extra] = field(default_factory=list)
+    variables: dict[str, str | None] = field(default_factory=dict)  # None unsets
+    exports: Exports = field(default_factory=Exports)
+    limits: tuple[str, ...] | None = None  # the submitter's that apply, by name; None for all
+    umask: int | None = None
+    shell: str | None = None
+    signal_to: str = TO_GROUP
+    open_mode: str | None = None
+    singleton: bool = False
+    parents: Wish | None = None  # the line that `after` and `after_any` come from
+
+    def add_env(self, *pairs: str) -> None:
+        self.options["env"] = (*self.options.get("env", ()), *pairs)
 
 
 def divisors(number: int) -> list[int]:
     return [count for count in range(1, min(number, _MOST_NODES) + 1) if number % count == 0]
+
+
+def node_counts(items: int, most: int) -> list[int]:
+    """Ascending numbers of nodes, each of which leaves the fullest node with fewer `items`."""
+    counts = range(1, min(most, _MOST_NODES) + 1)
+    return sorted({math.ceil(items / count): count for count in reversed(counts)}.values())
 
 
 def array_options(text: str) -> dict[str, Any]:
@@ -41,3 +105,31 @@ def array_options(text: str) -> dict[str, Any]:
     if limited and not limit:
         raise Refused(f"'{text}' has no limit after its %. Give one, as in 1-100%4.")
     return {"array": ranges, "max_parallel": limit if limit.strip("0") else None}
+
+
+def read_dependencies(needs: Needs, line: int, typed: str, text: str) -> None:
+    """Reads a list such as `afterok:3:4,afterany:5`, which both Slurm and PBS write so."""
+    if "?" in text:
+        raise Refused("pq cannot wait for just one of several jobs. Use --after or --after-any.")
+    for item in text.split(","):
+        kind, *ids = item.split(":")
+        kind, ids = ("afterany", [kind]) if kind.isdecimal() else (kind.lower(), ids)
+        keyword = {"afterok": "after", "afterany": "after_any"}.get(kind)
+        if kind == "singleton":
+            needs.singleton = True
+        elif keyword is None:
+            raise Refused(
+                f"pq has no dependency like {kind}. Use --after, which is afterok, or --after-any."
+            )
+        elif not ids or not all(map(str.isdecimal, ids)):
+            raise Refused(f"'{item}' names no job of pq's. Use --after or --after-any.")
+        else:
+            needs.options[keyword] = (*needs.options.get(keyword, ()), *ids)
+            needs.parents = Wish(line, typed, ())
+
+
+def pbs_bytes(text: str) -> int:
+    """A size in bytes. To PBS a bare number is bytes, and `w` stands for words."""
+    if text[-1:] in ("w", "W"):
+        return parse_size(f"{text[:-1]}b") * _WORD_BYTES
+    return parse_size(f"{text}b" if text[-1:].isdigit() else text)

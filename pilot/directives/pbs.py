@@ -4,28 +4,56 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pilot.directives import BATCH_MARKS
 from pilot.directives.header import Header, Option
 from pilot.directives.needs import (
+    NO_BEGIN,
+    NO_EFFECT,
+    NO_HOLD,
     SET_BY_QUEUE,
-    UNSUPPORTED,
+    Extra,
+    Layout,
     Needs,
     Wish,
     array_options,
     divisors,
+    pbs_bytes,
+    read_dependencies,
 )
 from pilot.model import values
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD
 from pilot.model.options import ARRAY_OPTIONS, read_option
-from pilot.model.units import parse_size
 
-_KNOWN = {f"-{letter}": letter for letter in "lNqJtoejvVrpdwAP"}
-_FLAGS = ("V",)
-_WORD_BYTES = 8
+_IGNORED = {
+    **dict.fromkeys("AP", SET_BY_QUEUE),
+    **dict.fromkeys("mM", "pq sends no mail"),
+    **dict.fromkeys("cCfkRz", NO_EFFECT),
+}
+_REFUSED = {
+    "a": NO_BEGIN,
+    "h": NO_HOLD,
+    "u": "tasks run as the owner of pq's server.",
+    **dict.fromkeys("IXG", "pq runs no interactive job."),
+}
+_KNOWN = {f"-{letter}": letter for letter in (*"lNqJtoejvVrpdwSW", *_IGNORED, *_REFUSED)}
+_FLAGS = tuple("VfzhIXG")
+# Of -W. All others are refused, except those that `_read_attribute` reads.
+_IGNORED_ATTRIBUTES = (
+    "group_list",
+    "run_count",
+    "release_nodes_on_stageout",
+    "tolerate_node_failures",
+)
+# Of -l: limits that pq does not enforce, and what only says where files are.
+_IGNORED_RESOURCES = (
+    *("cput", "pcput", "vmem", "pvmem", "file", "nice", "soft_walltime", "qos", "wd"),
+    *("filesystems", "job_priority"),
+)
+_SUBMITTER_S = ("HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
 
 
 @dataclass
@@ -42,28 +70,32 @@ class _Chunks:
     scatter: bool = False
     pack: bool = False
     exclusive: bool = False
+    is_total: bool = False  # `cpus` and `gpus` are for the whole job, as in `-l ncpus=96`
+    means_nodes: bool = False  # a `select` without amounts, as where sites give whole nodes
 
 
 def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
     """What the script asks for. `overrides` are pq's own options, which shape the layouts."""
     needs, chunks, join = Needs("PBS_O_WORKDIR"), _Chunks(), ""
     for option in header.options(BATCH_MARKS["pbs"], _KNOWN.get, _FLAGS):
-        with header.at(option.line):
-            try:
-                if option.name == "l":
-                    for item in filter(None, option.value.split(",")):
-                        _read_resource(header, option.line, item, needs, chunks)
-                elif option.name == "j":
-                    join = option.value
-                else:
-                    _read_setting(header, option, needs)
-                for keyword, value in needs.options.items():
-                    read_option(keyword, value)
-            except Refused as error:
-                raise Refused(f"in {option.typed}, {error}") from None
+        with header.about(option):
+            if option.name == "l":
+                for item in filter(None, option.value.split(",")):
+                    _read_resource(header, option.line, item, needs, chunks)
+            elif option.name == "W":
+                for item in re.split(r",(?=\w+=)", option.value):
+                    _read_attribute(header, option.line, item, needs, overrides)
+            elif option.name == "j":
+                join = option.value
+            else:
+                _read_setting(header, option, needs)
+            for keyword, value in needs.options.items():
+                read_option(keyword, value)
     _finish_paths(needs.options, overrides, join)
-    if chunks != _Chunks():
-        needs.layouts = _layouts(chunks, overrides)
+    needs.layouts = lambda _whole, _threads: _layouts(chunks, overrides)
+    needs.shell = needs.shell or os.environ.get("SHELL")
+    needs.variables |= {f"PBS_O_{n}": os.environ[n] for n in _SUBMITTER_S if n in os.environ}
+    needs.variables |= {"PBS_O_HOST": os.uname().nodename, "PBS_O_SYSTEM": os.uname().sysname}
     return needs
 
 
@@ -75,7 +107,8 @@ def _read_setting(header: Header, option: Option, needs: Needs) -> None:
     elif name == "q" and (queue := value.partition("@")[0]):
         needs.partition = Wish(line, typed, (queue,))
     elif name in ("J", "t"):
-        options |= array_options(value)
+        array = array_options(value)
+        options |= array | {"max_parallel": array["max_parallel"] or options.get("max_parallel")}
     elif name in ("o", "e"):
         path = re.sub(r"^[\w.-]+:(?=/)", "", value).replace("^array_index^", "{task}")
         options["stdout" if name == "o" else "stderr"] = DISCARD if path == "/dev/null" else path
@@ -87,20 +120,47 @@ def _read_setting(header: Header, option: Option, needs: Needs) -> None:
         options["max_restarts"] = 0 if value == "n" else None
     elif name == "v":  # a bare name passes the submitter's value on, as pq does anyway
         pairs = re.split(r",\s*(?=\w+(?:=|,|$))", value)
-        options["env"] = (*options.get("env", ()), *(pair for pair in pairs if "=" in pair))
-    elif name != "V":
-        header.ignore(line, typed, SET_BY_QUEUE if name in ("A", "P") else UNSUPPORTED)
+        needs.add_env(*(pair for pair in pairs if "=" in pair))
+    elif name == "S":
+        needs.shell = value.partition(",")[0].partition("@")[0]
+    elif name in _IGNORED:
+        header.ignore(line, typed, _IGNORED[name])
+    elif name not in ("V", "q"):
+        raise Refused(_REFUSED.get(name or "", "that is not an option of qsub."))
+
+
+def _read_attribute(
+    header: Header, line: int, item: str, needs: Needs, overrides: Mapping[str, Any]
+) -> None:
+    key, _, value = item.partition("=")
+    if key == "depend" and overrides.keys() & {"after", "after_any"}:
+        header.ignore(line, f"-W {item}", "--after and --after-any count instead")
+    elif key == "depend":
+        read_dependencies(needs, line, f"-W {item}", value)
+    elif key == "umask":
+        if not re.fullmatch("0?[0-7]{1,3}", value):
+            raise Refused(f"'{value}' is not a umask. Write it like 022.")
+        needs.umask = int(value, 8)
+    elif key == "max_run_subjobs":
+        needs.options["max_parallel"] = value
+    elif key in _IGNORED_ATTRIBUTES:
+        header.ignore(line, f"-W {item}", SET_BY_QUEUE if key == "group_list" else NO_EFFECT)
+    else:
+        raise Refused(f"pq has nothing like {key}. Do that in the script, or remove it.")
 
 
 def _read_resource(header: Header, line: int, item: str, needs: Needs, chunks: _Chunks) -> None:
     key, _, value = item.strip().partition("=")
     key = key.lower()
-    if key == "walltime":
+    if key in ("walltime", "max_walltime", "min_walltime"):
         seconds = pbs_seconds(value)
-        needs.options["time"] = f"{seconds}s" if seconds else None
+        keyword = "min_time" if key == "min_walltime" else "time"
+        needs.options[keyword] = f"{seconds}s" if seconds else None
     elif key in ("select", "nodes"):
         _read_chunks(line, value, needs, chunks)
         chunks.scatter |= key == "nodes"
+        chunks.means_nodes = key == "select" and not re.search(r"\b(ncpus|ngpus|mem)=", value)
+        chunks.is_total = False
     elif key == "place":
         words = value.lower().split(":")
         chunks.scatter |= "scatter" in words or "vscatter" in words
@@ -114,8 +174,11 @@ def _read_resource(header: Header, line: int, item: str, needs: Needs, chunks: _
         chunks.count = values.whole(value)
     elif key in ("ncpus", "ngpus"):
         _read_chunk_term(key, value, needs, chunks)
-    else:
-        header.ignore(line, f"-l {item}", UNSUPPORTED)
+        chunks.is_total = chunks.count == 1 and not chunks.scatter
+    elif key in _IGNORED_RESOURCES:
+        header.ignore(line, f"-l {item}", NO_EFFECT)
+    else:  # a site's own, such as a licence or scratch space
+        needs.extras.append(Extra(line, f"-l {item}", key))
 
 
 def _read_chunks(line: int, text: str, needs: Needs, chunks: _Chunks) -> None:
@@ -145,8 +208,8 @@ def _read_chunk_term(key: str, value: str, needs: Needs, chunks: _Chunks) -> boo
     elif key == "mem":
         chunks.mem = pbs_bytes(value)
     elif key == "ompthreads":
-        threads = f"OMP_NUM_THREADS={values.whole(value)}"
-        needs.options["env"] = (*needs.options.get("env", ()), threads)
+        needs.add_env(f"OMP_NUM_THREADS={values.whole(value)}")
+        needs.variables["NCPUS"] = value
     else:
         return False
     return True
@@ -158,13 +221,6 @@ def pbs_seconds(text: str) -> int:
         raise Refused(f"'{text}' is not a time for PBS. Write it like 02:30:00.")
     fields = reversed(text.partition(".")[0].split(":"))
     return sum(int(field) * 60**power for power, field in enumerate(fields))
-
-
-def pbs_bytes(text: str) -> int:
-    """A size in bytes. To PBS a bare number is bytes, and `w` stands for words."""
-    if text[-1:] in ("w", "W"):
-        return parse_size(f"{text[:-1]}b") * _WORD_BYTES
-    return parse_size(f"{text}b" if text[-1:].isdigit() else text)
 
 
 def _finish_paths(options: dict[str, Any], overrides: Mapping[str, Any], join: str) -> None:
@@ -184,24 +240,41 @@ def _finish_paths(options: dict[str, Any], overrides: Mapping[str, Any], join: s
         options[kept] = options[merged] = path
 
 
-def _layouts(chunks: _Chunks, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _layouts(chunks: _Chunks, overrides: Mapping[str, Any]) -> list[Layout]:
+    if chunks == _Chunks():
+        return []
     if "nodes" in overrides:
         return [_layout(chunks, read_option("nodes", overrides["nodes"]), 1)]
+    if chunks.is_total:
+        return [_total_layout(chunks, nodes) for nodes in divisors(chunks.gpus or chunks.cpus)]
     # Chunks of one CPU stand for ranks, so pack them. Larger ones stand for nodes, so spread them.
     shares = divisors(chunks.count)[:: -1 if chunks.cpus == 1 and not chunks.exclusive else 1]
     if chunks.scatter or chunks.pack:
         shares = [1 if chunks.scatter else chunks.count]
-    return [_layout(chunks, chunks.count // share, share) for share in shares]
+    layouts = [_layout(chunks, chunks.count // share, share) for share in shares]
+    if chunks.means_nodes and not chunks.pack:
+        layouts.insert(0, _layout(replace(chunks, exclusive=True), chunks.count, 1))
+    return layouts
 
 
-def _layout(chunks: _Chunks, nodes: int, share: int) -> dict[str, Any]:
-    """pq's options for `nodes` nodes with `share` chunks on each."""
+def _total_layout(chunks: _Chunks, nodes: int) -> Layout:
+    """Sites that spread such totals over nodes give each CPU a line in the node file."""
+    if nodes == 1:
+        return _layout(chunks, 1, 1)
+    cpus = math.ceil(chunks.cpus / nodes)
+    return _layout(replace(chunks, cpus=cpus, ranks=cpus, gpus=chunks.gpus // nodes), nodes, 1)
+
+
+def _layout(chunks: _Chunks, nodes: int, share: int) -> Layout:
+    """`nodes` nodes with `share` chunks on each."""
     ranks = chunks.ranks * share
     mem = chunks.mem * share or math.ceil(chunks.job_mem / nodes) or chunks.mem_per_rank * ranks
-    return {
+    cpus = max(chunks.cpus * share, ranks)
+    options = {
         "nodes": nodes,
         "ranks_per_node": ranks,
-        "cpus": None if chunks.exclusive else max(chunks.cpus * share, ranks),
+        "cpus": None if chunks.exclusive else cpus,
         "gpus": chunks.gpus * share or None,
         "mem": f"{mem}B" if mem else None,
     }
+    return Layout(options, least_cpus=cpus)

@@ -1,50 +1,151 @@
-"""Finds the queues that a script's partition and constraints stand for."""
+"""Finds the queues that a script's partition and constraints stand for, and its layout there."""
 
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pilot.directives.header import Header
-from pilot.directives.needs import Needs, Wish
+from pilot.directives.needs import Layout, Needs, Wish, pbs_bytes
+from pilot.directives.partitions import Partitions
 from pilot.model.errors import Refused
-from pilot.model.matching import Offer, mismatches
+from pilot.model.matching import Offer, Request, mismatches
 from pilot.model.options import make_template
+from pilot.model.units import format_duration
+from pilot.protocol.rpc import Api
 from pilot.protocol.views import Recipe, WorkerView
 
 _AMOUNTS = ("nodes", "cpus", "gpus", "mem", "ranks_per_node", "resources", "tags", "not_tags")
 _TIMES = ("time", "min_time", "signal")
+_AMOUNT = re.compile(r"([\w-]+)=(\d{1,9}[kmgt]?[bw])", re.IGNORECASE | re.ASCII)
 
 
 def placed(
-    header: Header,
-    needs: Needs,
-    overrides: Mapping[str, Any],
-    recipes: Sequence[Recipe],
-    workers: Sequence[WorkerView],
-) -> dict[str, Any]:
+    header: Header, needs: Needs, overrides: Mapping[str, Any], server: Api, partitions: Partitions
+) -> Layout:
     """The first layout that fits a queue, with options that pin it to the queues meant."""
     chosen: dict[str, Any] = {}
+    recipes = server.recipes()
     if "alloc" in overrides:
         names = overrides["alloc"].replace(",", " ").split()
         meant = [recipe for recipe in recipes if recipe["name"] in names]
     else:
+        workers = functools.cache(lambda: server.workers(False))
         meant = _meant(header, needs, recipes, workers, chosen)
-    layouts = needs.layouts or [{}]
-    for layout in layouts:
-        if fitting := _least_wasteful(meant, {**needs.options, **layout, **overrides}):
-            break
-    else:
-        layout, fitting = layouts[0], meant  # so that the server gives its reasons
-    if len(meant) < len(recipes) or (needs.partition and _in_partition(needs.partition, meant)):
+    is_named = "alloc" in overrides or (needs.partition and _in_partition(needs.partition, meant))
+    usable = [recipe for recipe in meant if is_named or not recipe.get("pinned_only")]
+    fitter = _Fitter(header, needs, overrides, partitions)
+    # If none fits, all stay, so that the server gives its reasons.
+    layout, fitting = fitter.best(usable) or (fitter.layouts(False, 1)[0], meant)
+    suits_only_these = layout.spread.threads > 1 or "min_time" in layout.options
+    if len(meant) < len(recipes) or is_named or suits_only_these:
         chosen.setdefault("alloc", [recipe["name"] for recipe in fitting])
-    return {**layout, **chosen}
+    if partitions.failure:
+        header.remarks.append(
+            f"pq assumes that the partition shares its nodes, since {partitions.failure}"
+        )
+    return layout._replace(options={**layout.options, **chosen})
+
+
+class _Fitter:
+    """Tries a script's layouts on queues."""
+
+    def __init__(
+        self, header: Header, needs: Needs, overrides: Mapping[str, Any], partitions: Partitions
+    ) -> None:
+        self._header, self._needs = header, needs
+        self._overrides, self._partitions = overrides, partitions
+
+    def layouts(self, whole: bool, threads: int) -> list[Layout]:
+        return self._needs.layouts(whole, threads) or [Layout({})]
+
+    def best(self, recipes: Sequence[Recipe]) -> tuple[Layout, list[Recipe]] | None:
+        for threads, able in self._by_threads(recipes):
+            found = self._first(self.layouts(False, threads), able)
+            if found and all(map(self._gives_whole_nodes, found[1])):
+                found = self._first(self.layouts(True, threads), found[1]) or found
+            if found:
+                return self._with_all_the_time(*found)
+        return None
+
+    def _by_threads(self, recipes: Sequence[Recipe]) -> Iterator[tuple[int, Sequence[Recipe]]]:
+        """A CPU is a core if it can be, and else a hardware thread, as it is to Slurm."""
+        yield 1, recipes
+        groups: dict[int, list[Recipe]] = {}
+        for recipe in recipes if self._needs.counts_threads else ():
+            traits = self._partitions.traits(recipe)
+            if traits and traits.threads > 1 and not recipe["hyperthreads"]:
+                groups.setdefault(traits.threads, []).append(recipe)
+        yield from sorted(groups.items())
+
+    def _gives_whole_nodes(self, recipe: Recipe) -> bool:
+        if self._needs.whole_by_queue and recipe.get("exclusive"):
+            return True
+        traits = self._partitions.traits(recipe) if self._needs.whole_by_partition else None
+        return bool(traits and traits.whole_nodes)
+
+    def _first(
+        self, layouts: Sequence[Layout], recipes: Sequence[Recipe]
+    ) -> tuple[Layout, list[Recipe]] | None:
+        for layout in layouts:
+            request = self._request(layout)
+            for with_margin in (True, False):
+                if fitting := self._least_wasteful(request, recipes, with_margin):
+                    return layout, fitting
+        return None
+
+    def _with_all_the_time(
+        self, layout: Layout, fitting: list[Recipe]
+    ) -> tuple[Layout, list[Recipe]]:
+        """Lets a time that reaches into the queues' start-up margin have a fresh allocation."""
+        request = self._request(layout)
+        most = min(Offer(*recipe["offer"]).time or request.time_needed for recipe in fitting)
+        if request.time_needed <= most:
+            return layout, fitting
+        self._header.remarks.append(
+            "Its time is all of an allocation's, so each task waits for a new one, and may get "
+            f"only {format_duration(most)}. With --min-time, tasks can follow each other in one."
+        )
+        options = {**layout.options, "min_time": f"{max(most - request.signal_lead, 1)}s"}
+        return layout._replace(options=options), fitting
+
+    def _request(self, layout: Layout) -> Request:
+        options = {**self._needs.options, **layout.options, **self._overrides}
+        asked = {keyword: options.get(keyword) for keyword in (*_AMOUNTS, *_TIMES)}
+        return layout.applied_to(make_template(asked, "/", b"")).request
+
+    def _least_wasteful(
+        self, request: Request, recipes: Sequence[Recipe], with_margin: bool
+    ) -> list[Recipe]:
+        """The fitting queues that waste least, so that small tasks stay off large allocations.
+
+        The server chooses in the same way for a task that names no queue.
+        """
+        waste = {}
+        for recipe in recipes:
+            offer = Offer(*recipe["offer"])
+            if not with_margin and request.min_time is None:
+                offer = offer._replace(time=recipe.get("walltime", offer.time))
+            if (
+                offer.cpus is None
+                and request.cpus > 1
+                and (traits := self._partitions.traits(recipe))
+            ):
+                threads = traits.threads if recipe["hyperthreads"] else 1
+                offer = offer._replace(cpus=traits.cores * threads)
+            if not mismatches(request, offer):
+                size = min(size for size in recipe["sizes"] if size >= request.nodes)
+                waste[recipe["name"]] = (bool(offer.gpus) and not request.gpus, size)
+        return [
+            r for r in recipes if r["name"] in waste and waste[r["name"]] == min(waste.values())
+        ]
 
 
 def _meant(
     header: Header,
     needs: Needs,
     recipes: Sequence[Recipe],
-    workers: Sequence[WorkerView],
+    workers: Callable[[], Sequence[WorkerView]],
     chosen: dict[str, Any],
 ) -> list[Recipe]:
     """The queues that have the script's partition, features and type of GPU.
@@ -56,20 +157,28 @@ def _meant(
     if wish := needs.partition:
         if found := _in_partition(wish, meant):
             meant = found
-        elif names := [n for n in wish.any_of if any(n in w["allocs"] for w in workers)]:
+        elif names := [n for n in wish.any_of if any(n in w["allocs"] for w in workers())]:
             chosen["alloc"] = names
         else:
             _unmet(header, wish, [recipe["partition"] for recipe in meant if recipe["partition"]])
     for wish in (*needs.features, *filter(None, [needs.gpu_type])):
-        if found := [recipe for recipe in meant if _features(recipe) & set(wish.any_of)]:
+        if found := [recipe for recipe in meant if _has_feature(recipe, wish.any_of)]:
             meant = found
-        elif tags := [t for t in wish.any_of if any(t in w["tags"] for w in workers)]:
+        elif tags := [t for t in wish.any_of if any(t in w["tags"] for w in workers())]:
             chosen["tags"] = (*chosen.get("tags", ()), tags[0])
         else:
             named = [recipe["constraint"] for recipe in meant]
             if wish is needs.gpu_type:
                 named = [recipe["gpu_type"] for recipe in meant if Offer(*recipe["offer"]).gpus]
             _unmet(header, wish, list(filter(None, named)) if all(named) else [])
+    for extra in needs.extras:
+        meant = [recipe for recipe in meant if _has_extra(recipe, extra.text)]
+        if not meant:
+            with header.at(extra.line):
+                raise Refused(
+                    f"only an allocation can ask for {extra.typed}, and no fitting queue does. Add "
+                    "it to a queue's `extra_args`, or choose a queue with --alloc."
+                )
     return meant
 
 
@@ -78,10 +187,22 @@ def _in_partition(wish: Wish, recipes: Sequence[Recipe]) -> list[Recipe]:
     return found or [recipe for recipe in recipes if recipe["name"] in wish.any_of]
 
 
-def _features(recipe: Recipe) -> set[str | None]:
-    """What each of the queue's nodes surely has."""
+def _has_feature(recipe: Recipe, any_of: Sequence[str]) -> bool:
+    """Whether each of the queue's nodes surely has one of these."""
     terms = re.split("[&,:]", recipe["constraint"] or "")
-    return {*terms, *Offer(*recipe["offer"]).tags, recipe["gpu_type"]}
+    features = {*terms, *Offer(*recipe["offer"]).tags, recipe["gpu_type"]}
+    return any(w in features or any(_is_enough(term, w) for term in terms) for w in any_of)
+
+
+def _is_enough(offered: str, wanted: str) -> bool:
+    """For two amounts of a PBS resource, such as `scratch=1tb` and `scratch=10gb`."""
+    have, want = (_AMOUNT.fullmatch(term) for term in (offered, wanted))
+    return bool(have and want and have[1] == want[1] and pbs_bytes(have[2]) >= pbs_bytes(want[2]))
+
+
+def _has_extra(recipe: Recipe, text: str) -> bool:
+    words = " ".join((*recipe.get("extra_args", ()), recipe["constraint"] or ""))
+    return bool(re.search(rf"(?:^|[\s=,:/]|\s?-\w){re.escape(text)}(?:$|[\s=,:])", words))
 
 
 def _unmet(header: Header, wish: Wish, others: list[str]) -> None:
@@ -94,19 +215,3 @@ def _unmet(header: Header, wish: Wish, others: list[str]) -> None:
             f"no queue has {wanted}, only {', '.join(dict.fromkeys(others))}. "
             "Add one to the queue file, or choose one with --alloc."
         )
-
-
-def _least_wasteful(recipes: Sequence[Recipe], options: Mapping[str, Any]) -> list[Recipe]:
-    """The fitting queues that waste least, so that small tasks stay off large allocations.
-
-    The server chooses in the same way for a task that names no queue.
-    """
-    asked = {keyword: options.get(keyword) for keyword in (*_AMOUNTS, *_TIMES)}
-    request = make_template(asked, "/", b"").request
-    waste = {}
-    for recipe in recipes:
-        offer = Offer(*recipe["offer"])
-        if not mismatches(request, offer):
-            size = min(size for size in recipe["sizes"] if size >= request.nodes)
-            waste[recipe["name"]] = (bool(offer.gpus) and not request.gpus, size)
-    return [r for r in recipes if r["name"] in waste and waste[r["name"]] == min(waste.values())]

@@ -7,13 +7,28 @@ from collections.abc import Iterator
 
 def total() -> int:
     """The machine's memory in bytes, or the lowest limit of a control group around this process."""
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_limits()])
+    return limit() or _physical()
 
 
-def _limits() -> Iterator[int]:
+def limit() -> int | None:
+    """The lowest limit of a control group around this process, if one is below the machine's."""
+    return min((size for size, _ in _limits()), default=None)
+
+
+def limiting_group() -> str | None:
+    """The folder of the outermost group with that limit, such as the batch job's."""
+    return min(_limits(), key=lambda found: found[0], default=(0, None))[1]
+
+
+def _physical() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _limits() -> Iterator[tuple[int, str]]:
     for path in _limit_files():
         with contextlib.suppress(OSError, ValueError), open(path) as file:  # or it says "max"
-            yield int(file.read())
+            if (size := int(file.read())) < _physical():
+                yield size, os.path.dirname(path)
 
 
 def _limit_files() -> Iterator[str]:

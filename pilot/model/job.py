@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pilot.model.matching import Request
 from pilot.model.ranges import Span
+from pilot.model.script import Script
 
 WAITING, RUNNING, FINISHED, FAILED, CANCELED = STATES = (
     "waiting",
@@ -15,6 +16,8 @@ WAITING, RUNNING, FINISHED, FAILED, CANCELED = STATES = (
 ENDED_STATES = (FINISHED, FAILED, CANCELED)
 
 DISCARD = "none"  # as `stdout` or `stderr`
+OWN_INPUT = "-"  # as `stdin`
+GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the job or the queue says otherwise
 CONTINUE_EXIT_CODE = 75  # a signalled task's "continue me"
 
 
@@ -48,6 +51,14 @@ class Template(NamedTuple):
     max_fails: int | None = None
     dialect: str | None = None  # "slurm" or "pbs": the script reads that system's variables
     interpreter: Interpreter | None = None  # set if the tasks are function calls
+    script: Script | None = None
+    stdin: str | None = None  # a path pattern
+    input: bytes | None = None  # from `--stdin -`
+    grace: float | None = None  # from SIGTERM to SIGKILL; None leaves it to the queue
+    placeholders: bool = False  # `cwd` or `env` holds {task} or {entry}
+    umask: int | None = None  # the submitter's
+    limits: tuple[tuple[int, int], ...] = ()  # the submitter's soft ones, by resource; -1 is none
+    scratch_used: tuple[str, ...] = ()  # scratch variables that the command expects of the site
 
 
 class JobSpec(NamedTuple):
@@ -62,3 +73,4 @@ class JobSpec(NamedTuple):
     after_any: tuple[int, ...] = ()
     key: str | None = None
     check: bool = True
+    singleton: bool = False  # it also comes after all unended jobs of the same name

@@ -24,7 +24,7 @@ class Request(NamedTuple):
     not_tags: tuple[str, ...] = ()  # sorted
     time: float | None = None  # the limit of one attempt
     min_time: float | None = None
-    signal_lead: float = 0.0  # how long before the allocation's end the task is signalled
+    signal_lead: float = 0.0  # how long before its time or the allocation's ends it is signalled
 
     @property
     def time_needed(self) -> float:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pilot.model import limits, values
+from pilot.model import limits, placeholders, values
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import JobSpec, Template
 from pilot.model.matching import Request
@@ -41,6 +41,7 @@ TEMPLATE_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "time": values.duration,
     "min_time": values.duration,
     "signal": values.signal_at,
+    "grace": values.delay,
     "max_parallel": values.whole,
     "max_per_node": values.whole,
     "max_fails": values.count,
@@ -51,6 +52,7 @@ TEMPLATE_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "env": values.variables,
     "clean_env": values.flag,
     "tmpdir": values.flag,
+    "stdin": values.input_path,
     "stdout": values.output_path,
     "stderr": values.output_path,
 }
@@ -72,7 +74,7 @@ ARRAY_OPTIONS = ("array", "each_line", "from_json")
 _SINGULAR = {"resources": "resource", "tags": "tag", "not_tags": "not_tag"}
 _AS_IN_TEMPLATE = (
     *("env", "priority", "ranks_per_node", "each_node", "tmpdir", "stdout", "stderr"),
-    *("retries", "max_restarts", "max_parallel", "max_per_node", "max_fails"),
+    *("retries", "max_restarts", "max_parallel", "max_per_node", "max_fails", "stdin", "grace"),
 )
 
 
@@ -102,12 +104,14 @@ def make_template(options: Options, cwd: str, environment: bytes) -> Template:
     given = _read(options)
     if given.get("max_fails") == 0:
         given["max_fails"] = 1  # "tolerate none" and "stop at the first" are the same wish
+    texts = (given.get("cwd", ""), *(value for _, value in given.get("env", ())))
     template = Template(
         _request(given),
         os.path.normpath(os.path.join(cwd, given.get("cwd", ""))),
         environment,
         nodes_given="nodes" in given,
         signal=given["signal"][0] if "signal" in given else None,
+        placeholders=any(map(placeholders.PATTERN.search, texts)),
         **{field: given[field] for field in _AS_IN_TEMPLATE if field in given},
     )
     size = len(environment) + sum(len(name) + len(value) + 2 for name, value in template.env)
@@ -200,6 +204,16 @@ def make_spec(template: int, command: tuple[str, ...], name: str, given: Options
         given.get("key"),
         not given.get("no_check"),
     )
+
+
+def check_placeholders(template: Template, spec: JobSpec) -> None:
+    if spec.entries is None and (template.placeholders or template.stdin):
+        texts = {"--cwd": template.cwd, "--stdin": template.stdin or ""}
+        for option, text in (*texts.items(), *(("--env", value) for _, value in template.env)):
+            if "entry" in placeholders.PATTERN.findall(text):
+                raise Refused(
+                    f"{option}: {{entry}} has no value without --each-line or --from-json."
+                )
 
 
 def hints(spec: JobSpec) -> list[str]:

@@ -106,10 +106,15 @@ def gpus(value: Any) -> int:
     return parts
 
 
-def duration(value: Any) -> float:
+def delay(value: Any) -> float:
+    """A duration that may be zero."""
     if hasattr(value, "total_seconds"):
         value = f"{value.total_seconds():f}s"
-    seconds = parse_duration(str(value))
+    return parse_duration(str(value))
+
+
+def duration(value: Any) -> float:
+    seconds = delay(value)
     if not seconds:
         raise Refused("the duration is zero. Give a longer one, or leave the option out.")
     return seconds
@@ -166,33 +171,43 @@ def variables(value: Any) -> tuple[tuple[str, str], ...]:
     return tuple(sorted(found.items()))
 
 
-def output_path(value: Any) -> str:
+def input_path(value: Any) -> str:
+    return output_path(value, "entry")
+
+
+def output_path(value: Any, *also: str) -> str:
     path = label(value)
-    known = ("job", "task", "attempt", "name")
+    known = ("job", "task", "attempt", *also, "name")
     for word in re.findall(r"\{(\w+)\}", path):
         if word not in known:
+            *most, last = (f"{{{name}}}" for name in known)
             raise Refused(
-                f"{{{word}}} is not one of {{job}}, {{task}}, {{attempt}} and {{name}}."
-                + did_you_mean(word, known)
+                f"{{{word}}} is not one of {', '.join(most)} and {last}.{did_you_mean(word, known)}"
             )
     return path
 
 
 def signal_at(value: Any) -> tuple[int, float]:
-    """The signal, and how long before the allocation's end it is sent."""
+    """The signal, and how long before the end of the task's time it is sent."""
     given = value if isinstance(value, tuple) else text(value).split("@")
     if len(given) != 2:
         raise Refused(f"{shown(value)} is not of the form SIGNAL@DURATION, such as USR1@5m.")
     which, lead = given
+    number = signal_number(which)
+    if number in (signal.SIGKILL, signal.SIGSTOP):
+        name = signal.Signals(number).name[3:]
+        raise Refused(f"a task cannot catch {name}. Use another signal, such as USR1.")
+    return number, duration(lead)
+
+
+def signal_number(which: Any) -> int:
     known = {name[3:]: int(number) for name, number in signal.Signals.__members__.items()}
     known |= {str(number): number for number in range(1, signal.NSIG)}
     word = str(int(which)) if isinstance(which, int) else text(which).strip().upper()
     number = known.get(word.removeprefix("SIG"))
     if number is None:
         raise Refused(f"{shown(which)} is not a signal.{did_you_mean(word, known)}")
-    if number in (signal.SIGKILL, signal.SIGSTOP):
-        raise Refused(f"a task cannot catch {word}. Use another signal, such as USR1.")
-    return number, duration(lead)
+    return number
 
 
 def array(value: Any) -> tuple[Span, ...]:

@@ -4,7 +4,8 @@ import os
 import re
 
 STDOUT, STDERR = STREAMS = (0, 1)
-_PLACEHOLDER = re.compile(r"\{(job|task|attempt|name)\}")
+# What follows a colon serves batch scripts' patterns: a width, `last` for a digit, or `short`.
+_PLACEHOLDER = re.compile(r"\{(job|task|attempt|name|node(?=:))(?::(\d\d?|last|short))?\}")
 
 
 def default_pattern(stream: int) -> str:
@@ -12,15 +13,24 @@ def default_pattern(stream: int) -> str:
     return "pq-{job}.err" if stream == STDERR else "pq-{job}.out"
 
 
-def plain_path(pattern: str, cwd: str, job: int, task: int, attempt: int, name: str) -> str:
+def plain_path(
+    pattern: str, cwd: str, job: int, task: int, attempt: int, name: str, node: str = ""
+) -> str:
     # A slash in the job's name must not lead into another folder.
     values = {"job": job, "task": task, "attempt": attempt, "name": name.replace("/", "_")}
-    return os.path.join(cwd, _PLACEHOLDER.sub(lambda found: str(values[found[1]]), pattern))
+
+    def replace(found: re.Match[str]) -> str:
+        text, form = str(values.get(found[1], node.partition(".")[0])), found[2] or ""
+        return text.zfill(int(form)) if form.isdecimal() else text[-1] if form == "last" else text
+
+    return os.path.join(cwd, _PLACEHOLDER.sub(replace, pattern))
 
 
-def is_shared(pattern: str, array: bool) -> bool:
-    """Whether all tasks of the job write to one file."""
-    return array and "{task}" not in pattern
+def is_shared(pattern: str, array: bool, own_folders: bool = False) -> bool:
+    """Whether several tasks of the job write to one file."""
+    if own_folders and not pattern.startswith(("/", "..")):
+        return False
+    return array and not re.search(r"\{task(:\d+)?\}", pattern)
 
 
 def packed_folder(cwd: str, job: int) -> str:

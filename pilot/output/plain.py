@@ -17,24 +17,32 @@ class Mode(IntEnum):
     FENCE = 2
 
 
-def mode_for(pattern: str, shared: bool, attempt: int, overlap: bool) -> Mode:
-    if shared:
+def mode_for(
+    pattern: str, shared: bool, attempt: int, overlap: bool, open_mode: str | None = None
+) -> Mode:
+    """`open_mode` is a batch script's wish for every attempt."""
+    if open_mode == "truncate":
+        return Mode.FRESH
+    if shared or open_mode == "append":
         return Mode.APPEND
     if attempt == 1 or "{attempt}" in pattern:
         return Mode.FRESH
     return Mode.FENCE if overlap else Mode.APPEND
 
 
-def open_plain(path: str, mode: Mode) -> int:
-    """Opens `path` for appending, and returns the descriptor. Missing folders are made."""
+def open_plain(path: str, mode: Mode, umask: int = 0) -> int:
+    """Opens `path` for appending, and returns the descriptor. Missing folders are made.
+
+    `umask` applies to a new file on top of this process's own.
+    """
     if mode == Mode.FENCE:
         _replace_by_copy(os.path.realpath(path))
     flags = _FLAGS | os.O_TRUNC if mode == Mode.FRESH else _FLAGS
     try:
-        descriptor = os.open(path, flags, 0o666)
+        descriptor = os.open(path, flags, 0o666 & ~umask)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, flags, 0o666)
+        descriptor = os.open(path, flags, 0o666 & ~umask)
     os.set_blocking(descriptor, True)
     return descriptor
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD, ENDED_STATES, FAILED, FINISHED, RUNNING
+from pilot.model.placeholders import common_folder
 from pilot.output import paths
 from pilot.output.packed import Unpacker
 from pilot.protocol import legacy
@@ -55,7 +56,8 @@ class Reader:
         self._complete: set[tuple[int, int]] = set()  # tasks and attempts
         self._packed = None
         if view["array"] and given is None:
-            folder = paths.packed_folder(view["cwd"], view["job"])
+            cwd = common_folder(view["cwd"]) if view.get("placeholders") else view["cwd"]
+            folder = paths.packed_folder(cwd, view["job"])
             self._packed = Unpacker(folder, view["store"], task, stream)
         if task is not None and not any(self._tasks()):
             raise Refused(f"Job {view['job']} has no task {task}. See `pq tasks {view['job']}`.")
@@ -88,9 +90,10 @@ class Reader:
             number, latest = task["task"], task["attempt"]
             if not latest or (number, latest) in self._complete:
                 continue
+            cwd, node = task.get("cwd", view["cwd"]), "".join(task["nodes"][:1])
             for attempt in range(1 if "{attempt}" in self._pattern else latest, latest + 1):
                 path = paths.plain_path(
-                    self._pattern, view["cwd"], view["job"], number, attempt, view["name"]
+                    self._pattern, cwd, view["job"], number, attempt, view["name"], node
                 )
                 yield from self._read_file(path, task)
             if task["state"] in (FINISHED, FAILED):

@@ -21,6 +21,7 @@ class FileOperation(NamedTuple):
     inode: int = 0  # to write: what opening answered, or 0 for any
     offset: int = 0
     data: bytes = b""
+    umask: int = 0  # to open
 
 
 def receive(value: Any) -> list[Any]:
@@ -60,7 +61,7 @@ def _answer(request: FileOperation) -> object:
 
 
 def _open(request: FileOperation) -> tuple[int, int]:
-    descriptor = open_plain(request.path, Mode(request.mode))
+    descriptor = open_plain(request.path, Mode(request.mode), request.umask)
     try:
         found = os.fstat(descriptor)
         return found.st_ino, found.st_size

@@ -17,8 +17,11 @@ from pilot.protocol import legacy
 CALLS = "function calls"
 OWN_REQUEST = "attempts with a request of their own"
 
+# Every job has these without asking, so requiring them would leave older peers no work at all.
+CAPTURED = ("umask", "limits", "scratch_used")
+
 _ADDED_FIELDS: dict[type, tuple[str, ...]] = {
-    kind: kind._fields[legacy.FIELD_COUNTS[kind.__name__] :]
+    kind: tuple(n for n in kind._fields[legacy.FIELD_COUNTS[kind.__name__] :] if n not in CAPTURED)
     for kind in (Template, Request, Interpreter, JobSpec)
 }
 

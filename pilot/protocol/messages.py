@@ -25,6 +25,8 @@ WALLTIME = "walltime"
 WORKER_LOST = "worker_lost"
 KILLED = "killed"  # by order of the server, or of the task's first node
 RETURNED = "returned"  # never started
+CANCELED = "canceled"  # by its own scancel or qdel
+REQUEUED = "requeued"  # by its own `scontrol requeue` or qrerun
 
 
 class Profile(NamedTuple):
@@ -48,6 +50,7 @@ class Profile(NamedTuple):
     contact: bytes = b""  # how other workers reach it; opaque to the server
     version: str = legacy.VERSION  # of its pq
     features: tuple[str, ...] = ()  # see `pilot.protocol.features`
+    place: int = 0  # its node's position in its batch job
 
 
 class Ended(NamedTuple):
@@ -63,8 +66,9 @@ class Ended(NamedTuple):
     peak_mem: int = 0
     message: str | None = None  # the cause, where the reason does not say it all
     stderr_tail: str | None = None  # of a failure
-    warned: bool = False  # it had been sent its --signal
+    warned: bool = False  # it had been sent its --signal, for the allocation's end
     value: bytes | None = None  # of a function call
+    warned_of_limit: bool = False  # it had been sent its --signal, for its own --time
 
 
 class Hello(NamedTuple):
@@ -103,6 +107,7 @@ class Welcome(NamedTuple):
     epoch: int
     worker_timeout: float
     store: str = ""  # tells this store's jobs from an older one's with the same ids
+    limits: tuple[tuple[int, int], ...] = ()  # the server's, as in `Template`
 
 
 class Define(NamedTuple):
@@ -143,6 +148,8 @@ class Run(NamedTuple):
     node_rank: int = 0
     overlap: bool = True  # an earlier attempt may still be running somewhere
     request: Request | None = None  # this attempt's, if it differs from the template's
+    array_step: int = 1
+    serial: int = 0  # of a stored script's task: what the job id that it sees is made of
 
 
 class Kill(NamedTuple):

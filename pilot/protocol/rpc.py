@@ -62,8 +62,11 @@ class Api(Protocol):
     def withdraw(self, job: int, tasks: Sequence[int]) -> Sequence[int]:
         """Cancels those of these tasks that no worker holds, and returns their ids."""
 
-    def retry(self, selector: str) -> int:
-        """Returns how many tasks wait again."""
+    def stored_scripts(self, selector: str) -> Sequence[tuple[int, str, bytes, int]]:
+        """Of the jobs that `retry` would change: id, script's path, its body, and waiting tasks."""
+
+    def retry(self, selector: str, bodies: Sequence[tuple[int, bytes]] = ()) -> int:
+        """Gives these jobs' scripts new bodies. Returns how many tasks wait again."""
 
     def modify(
         self, selector: str, allocs: Sequence[str] | None, priority: int | None, time: float | None

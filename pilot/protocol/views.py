@@ -81,6 +81,7 @@ class TaskView(TypedDict):
     cpu_time: float | None
     peak_mem: int | None
     message: str | None
+    cwd: str
 
 
 class JobPage(TypedDict):
@@ -104,6 +105,7 @@ class OutputView(TypedDict):
     array: bool
     store: str  # as in `Welcome`
     submitted: float
+    placeholders: bool  # `cwd` differs from task to task
 
 
 class QueueVerdict(TypedDict):
@@ -176,6 +178,13 @@ class Recipe(TypedDict):
     gpu_type: str | None
     sizes: Sequence[int]
     offer: Sequence[Any]  # the fields of an `Offer`, for its largest size
+    backend: str
+    is_remote: bool  # its batch commands run on another host
+    exclusive: bool
+    hyperthreads: bool
+    pinned_only: bool
+    walltime: float | None
+    extra_args: Sequence[str]
 
 
 class Status(TypedDict):

@@ -124,6 +124,14 @@ def _tags(node: Node) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(one_line, _words(node))))
 
 
+def _variable_names(node: Node) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(word.removeprefix("$") for word in _words(node)))
+    for name in names:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise Refused(f"{values.shown(name)} is not the name of a variable, such as JOB_TMP.")
+    return names
+
+
 def _resources(node: Node) -> dict[str, float]:
     if not isinstance(node, Table):
         raise Refused("give names with amounts, as in {scratch_gb: 500}.")
@@ -203,6 +211,9 @@ QUEUE_KEYS: dict[str, Reader] = {
     "idle_timeout": _delay,
     "hedge_after": _delay,
     "backfill": _flag,
+    "pinned_only": _flag,
+    "grace": _delay,
+    "scratch": _variable_names,
     "setup": _shell_lines,
     "teardown": _shell_lines,
     "hosts": _hosts,

@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from autoalloc.backends.partition import NodeSize, Partition
 from autoalloc.queue import Queue
 from pilot.model.units import counted, format_duration
 
-_WALLTIME = 4 * 3600.0
+_WITHOUT_LIMIT = 24 * 3600.0  # the walltime where a partition sets none
 _BRIEF = 3600.0
 _SIZES = (1, 2, 4)
 
@@ -30,7 +29,7 @@ defaults:  # for every queue
 
 # A task goes to the queues that fit it with least waste, tried in this order.
 # Each buys all the CPUs of its nodes. Lower `cpus`, `gpus` and `mem` to pay for less,
-# and delete the queues that pq should not use.
+# lower `walltime` to start sooner, and delete the queues that pq should not use.
 queues:"""
 
 _MACHINE = """\
@@ -65,8 +64,7 @@ def cluster_file(backend: str, partitions: Sequence[Partition]) -> str:
     lines = [_HEAD, _BATCH_HEAD.format(backend=backend)]
     names: set[str] = set()
     for partition in sorted(
-        (_closed_if_brief(each, partitions) for each in partitions),
-        key=lambda p: (bool(p.closed), bool(p.restricted), not p.is_default),
+        partitions, key=lambda p: (bool(p.closed), bool(p.restricted), not p.is_default)
     ):
         for suffix, nodes in _kinds(partition):
             name = re.sub(r"[^\w-]|^-", "_", partition.name + suffix)
@@ -77,26 +75,28 @@ def cluster_file(backend: str, partitions: Sequence[Partition]) -> str:
             margin = "  # " if partition.closed else "  "
             lines.append(f"{margin}{_quoted(name)}:")
             lines += [f"{margin}  {line}" for line in _keys(partition, nodes)]
+            if longer := _longer_twin(partition, partitions):
+                lines.append(f"    pinned_only: true  # {longer} has such nodes for longer")
             lines.append("")
     return "\n".join(lines)
 
 
-def _closed_if_brief(partition: Partition, others: Sequence[Partition]) -> Partition:
-    """Marks a short partition as closed if another offers the same nodes for longer.
+def _longer_twin(partition: Partition, others: Sequence[Partition]) -> str | None:
+    """For a short partition, another that offers the same nodes for longer.
 
-    Otherwise tasks without `--time` could land in a debug partition, and fail at its walltime.
+    Tasks without `--time` must not land in such a debug partition, and fail at its walltime.
     """
 
     def is_brief(each: Partition) -> bool:
         return (each.max_time or _BRIEF) < _BRIEF
 
     if partition.closed or partition.is_default or not is_brief(partition):
-        return partition
+        return None
     for other in others:
         is_open = not (other.closed or other.restricted)
         if is_open and not is_brief(other) and set(partition.nodes) <= set(other.nodes):
-            return replace(partition, closed=f"{other.name} has such nodes for longer")
-    return partition
+            return other.name
+    return None
 
 
 def _kinds(partition: Partition) -> list[tuple[str, Sequence[NodeSize]]]:
@@ -135,8 +135,8 @@ def _keys(partition: Partition, nodes: Sequence[NodeSize]) -> Iterator[str]:
         if megabytes := min(node.mem or 0 for node in nodes) >> 20:
             yield f"mem: {megabytes >> 10}G" if megabytes >> 13 else f"mem: {megabytes}M"
     limit = partition.max_time
-    remark = f"the limit is {format_duration(limit)}" if limit else "the partition sets no limit"
-    yield f"walltime: {format_duration(min(limit or _WALLTIME, _WALLTIME))}  # {remark}"
+    remark = "the partition's limit" if limit else "the partition sets no limit"
+    yield f"walltime: {format_duration(limit or _WITHOUT_LIMIT)}  # {remark}"
 
 
 def _quoted(text: str) -> str:

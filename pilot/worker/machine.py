@@ -67,7 +67,8 @@ class _Held:
     template: Template
     started: float | None = None
     ending: str | None = None  # the reason for which it is being ended
-    warned: bool = False
+    warned: bool = False  # of the allocation's end
+    warned_of_limit: bool = False
 
 
 class WorkerMachine:
@@ -139,9 +140,14 @@ class WorkerMachine:
         held = self._held.pop(ended.run)
         assert held.started is not None
         reason = held.ending or ended.reason
-        if held.ending == m.KILLED and ended.reason == m.MEMORY:
-            reason = m.MEMORY  # on another node it looked like any failure
-        ended = ended._replace(reason=reason, duration=now - held.started, warned=held.warned)
+        if held.ending == m.KILLED and ended.reason in (m.MEMORY, m.CANCELED, m.REQUEUED):
+            reason = ended.reason  # on another node it looked like any failure
+        ended = ended._replace(
+            reason=reason,
+            duration=now - held.started,
+            warned=held.warned,
+            warned_of_limit=held.warned_of_limit,
+        )
         if reason == m.EXIT and self._may_be_signalled(ended, now):
             self._doubtful[ended.run] = (ended, now)
         else:
@@ -265,9 +271,16 @@ class WorkerMachine:
         assert held.started is not None
         if request.time is not None and now - held.started >= request.time:
             self._end(held, m.TIMEOUT, now)
-        due = self.deadline is not None and now >= self.deadline - request.signal_lead
-        if signal is not None and due and not held.warned and not held.ending:
-            held.warned = True
+        if signal is None or held.warned or held.warned_of_limit or held.ending:
+            return
+        deadline = math.inf if self.deadline is None else self.deadline
+        limit = (
+            held.started + request.time
+            if request.time and request.time > request.signal_lead
+            else math.inf
+        )
+        if now >= min(limit, deadline) - request.signal_lead:
+            held.warned, held.warned_of_limit = deadline < limit, deadline >= limit
             self.effects.append(Signal(held.run.id, signal))
 
     def _may_be_signalled(self, ended: m.Ended, now: float) -> bool:

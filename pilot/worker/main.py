@@ -11,7 +11,10 @@ from typing import NamedTuple
 
 import zmq
 
+from pilot.hardware import gpus
+from pilot.hardware.limits import soft_limits
 from pilot.model.errors import PilotError, Refused, ServerUnavailable
+from pilot.model.job import GRACE
 from pilot.model.units import counted, format_size
 from pilot.protocol import features, wire
 from pilot.protocol.access import Access, find_server, is_loopback, parse_access, read_access_file
@@ -20,17 +23,19 @@ from pilot.protocol.folder import Folder, write_private
 from pilot.protocol.messages import Farewell, Profile
 from pilot.version import __version__
 from pilot.worker.environment.setup_diff import Changes, find_changes, parse_environment
+from pilot.worker.environment.site import Site, find_site
 from pilot.worker.environment.variables import Environments, NodeEnvironment
 from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.log import log
 from pilot.worker.io.peers import Peers
 from pilot.worker.machine import WorkerMachine
-from pilot.worker.node.batch_job import BatchJob, ask_end, read_batch_job
+from pilot.worker.node.batch_job import BatchJob, ask_end, first_task_id, read_batch_job
 from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import NodeResources, detect_resources
 from pilot.worker.node.options import WorkerOptions
 from pilot.worker.node.scratch import make_scratch, remove_scratch
 from pilot.worker.preload import preload
+from pilot.worker.process.limits import TaskLimits
 from pilot.worker.process.supervisor import Supervisor
 from pilot.worker.process.watchdog import interruptible, run_with_watchdog
 from pilot.worker.runtime import Runtime
@@ -50,12 +55,14 @@ class _Plan(NamedTuple):
     folder: Folder
     locate: Callable[[], Access]
     environment: Mapping[str, str]
+    site: Site
     changes: Changes
     batch_job: BatchJob
     resources: NodeResources
     deadline: float | None
     scratch: str
     mark_prefix: int
+    first_task_id: int | None
 
 
 def run_worker(options: WorkerOptions) -> int:
@@ -71,7 +78,7 @@ def run_worker(options: WorkerOptions) -> int:
     locate = _locator(options, folder)
     batch_job = BatchJob() if options.declared else read_batch_job(environment)
     resources = detect_resources(options, batch_job, environment)
-    changes = _changes(options, environment)
+    site, changes = _site(options, batch_job, environment), _changes(options, environment)
     deadline = _deadline(options, batch_job, environment, began)
     mark_prefix = int.from_bytes(os.urandom(4), "big") >> 2 | 1
     scratch = make_scratch()
@@ -80,15 +87,17 @@ def run_worker(options: WorkerOptions) -> int:
         folder,
         locate,
         environment,
+        site,
         changes,
         batch_job,
         resources,
         deadline,
         scratch,
         mark_prefix,
+        first_task_id(batch_job, environment),
     )
     try:
-        return run_with_watchdog(partial(_work, plan), mark_prefix)
+        return run_with_watchdog(partial(_work, plan), mark_prefix, _grace(options))
     finally:
         remove_scratch(scratch)
 
@@ -119,6 +128,21 @@ def _locator(options: WorkerOptions, folder: Folder) -> Callable[[], Access]:
     return partial(find_server, folder)
 
 
+def _site(options: WorkerOptions, batch_job: BatchJob, environment: Mapping[str, str]) -> Site:
+    def saved(variable: str) -> dict[str, str] | None:
+        with (
+            contextlib.suppress(KeyError, FileNotFoundError),
+            open(environment[variable], "rb") as file,
+        ):
+            return parse_environment(file.read())
+        return None
+
+    job = saved("PQ_JOB_ENVIRONMENT") if options.allocation else None
+    submitted = saved("PQ_SUBMITTED_ENVIRONMENT") if job and batch_job.system else None
+    batch_id = batch_job.batch_id or ""
+    return find_site(batch_job.system, batch_id, job or environment, submitted, options.scratch)
+
+
 def _changes(options: WorkerOptions, environment: Mapping[str, str]) -> Changes:
     if options.baseline_env is None:
         return {}
@@ -139,13 +163,14 @@ def _deadline(
 
 def _work(plan: _Plan, lifeline: int) -> int:
     options = plan.options
+    limits = TaskLimits(soft_limits())
     _allow_enough_files(plan.resources.cpus)
     zmq.Context.instance().set(zmq.MAX_SOCKETS, _MOST_SOCKETS)
     uid = os.urandom(8).hex()
     try:
         # In an allocation, wait for a server however long it takes. Started by hand, fail early.
         connection = None if options.allocation else _first_connection(plan.locate)
-        services = _services(plan, uid)
+        services = _services(plan, uid, limits)
     except PilotError as error:
         log(str(error))
         return _EXIT_NO_SERVER if isinstance(error, ServerUnavailable) else _EXIT_REFUSED
@@ -167,25 +192,44 @@ def _first_connection(locate: Callable[[], Access]) -> Connection:
         return dial(locate(), _FIRST_PATIENCE)
 
 
-def _services(plan: _Plan, uid: str) -> Services:
+def _services(plan: _Plan, uid: str, limits: TaskLimits) -> Services:
     options, loop = plan.options, EventLoop()
     steps = f"{plan.scratch}/steps" if plan.batch_job.has_srun else None
     if steps:
         os.mkdir(steps)
-    supervisor = Supervisor(loop, plan.mark_prefix, steps)
-    agent_server = AgentServer(loop, supervisor, plan.scratch)
+    supervisor = Supervisor(loop, plan.mark_prefix, steps, plan.resources.mem)
+    agent_server = AgentServer(loop, supervisor, plan.scratch, plan.mark_prefix)
     fixed = agent_server.variables | {
         "PQ_BATCH_ID": options.batch_id or plan.batch_job.batch_id or ""
     }
     if not options.access:
         fixed["PQ_DIR"] = plan.folder.path
+    found, ids = plan.resources.found_gpus, plan.resources.gpus
     node = NodeEnvironment(
-        os.uname().nodename, plan.scratch, agent_server.program, plan.resources.gpu_variable,
-        plan.batch_job.system, plan.environment, plan.changes, fixed,
-    )  # fmt: skip
+        host=os.uname().nodename,
+        scratch=plan.scratch,
+        agent=agent_server.program,
+        gpus=found,
+        near_gpus=gpus.nearby_cpus(found, ids) if plan.resources.cores else {},
+        is_pinning=bool(plan.resources.cores),
+        system=plan.batch_job.system,
+        own=plan.environment,
+        site=plan.site,
+        changes=plan.changes,
+        fixed=fixed | gpus.numbering(found, ids),
+        first_task_id=plan.first_task_id,
+    )
     cores, outputs = FreeCores(plan.resources.cores), Outputs(loop, uid)
     environments, peers = Environments(node), _peers(plan, loop)
-    return Services(loop, supervisor, cores, environments, outputs, peers, not options.access)
+    ends_at = plan.deadline and plan.deadline - time.monotonic() + time.time()
+    return Services(
+        loop, supervisor, cores, environments, outputs, peers, limits,
+        has_folders=not options.access, grace=_grace(options), ends_at=ends_at,
+    )  # fmt: skip
+
+
+def _grace(options: WorkerOptions) -> float:
+    return GRACE if options.grace is None else options.grace
 
 
 def _peers(plan: _Plan, loop: EventLoop) -> Peers:
@@ -224,13 +268,14 @@ def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
         idle_timeout=options.idle_timeout,
         cpu_ids=tuple(sorted(thread_ids(resources.cores))),
         contact=contact,
+        place=plan.batch_job.place,
         version=__version__,
         features=tuple(sorted(features.OF_THIS_RELEASE)),
     )
 
 
 def _allow_enough_files(cpus: int) -> None:
-    """Raises the limit on open files, but only as far as needed, since tasks inherit it."""
+    """Raises the limit on open files as far as needed."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096 + 4 * cpus, hard)), hard))
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from pilot.directives.merge import merged
 from pilot.model.errors import Refused
 from pilot.model.matching import Offer
+from pilot.protocol.folder import Folder
 from pilot.protocol.rpc import api
 
 G = 1 << 30
@@ -35,7 +36,7 @@ SITE = (
 def read(text, site=SITE, workers=(), **typed):
     data = text if isinstance(text, bytes) else text.encode()
     server = api(lambda method, *_: site if method == "recipes" else workers)
-    return merged("job.sh", data, typed, server)
+    return merged("job.sh", data, typed, server, Folder())
 
 
 def shape(text, **settings):

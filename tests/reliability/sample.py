@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pilot.model.job import Interpreter, JobSpec, Template
 from pilot.model.matching import Request
+from pilot.model.script import Script, Spread
 from pilot.server.store.format import FORMAT_VERSION
 from tests.simulation.user import User, world_with
 
@@ -83,6 +84,10 @@ def _fill(world):
     user.submit(seconds=lambda run: 1 if run.task < 3 else 999, tasks=30, max_parallel=4)
     entries = JobSpec(0, ("train", "{entry}"), "entries", entries=("alpha", "beta"))
     call("submit", "entries", [Template(Request(gpus=5000), "/data")], [entries])
+    script = Script("./job.sh", b"#SBATCH -N1\ntrue\n", 1, spread=Spread(ranks=1))
+    stored = Template(Request(), "/data/{task}", dialect="slurm", script=script, placeholders=True)
+    stored = stored._replace(input=b"text", grace=30.0, umask=0o077, limits=((3, -1),))
+    call("submit", "script", [stored], [JobSpec(0, ("./job.sh",), "entries", array=((1, 6, 2),))])
     world.run_for(60)
     world.batch.waits["wide"] = (999, 999)
     user.submit(nodes=4)

@@ -6,10 +6,10 @@ invariants, and `plan_mishap` what may befall a multi-node run in a storm.
 
 from collections import deque
 
+from pilot.model.job import GRACE
 from pilot.output.paths import STDOUT
 from pilot.protocol import messages as m
 from pilot.worker.io.peer_messages import Launch
-from pilot.worker.process.procfs import GRACE
 from pilot.worker.process.spawn import LaunchError
 from pilot.worker.task.first_node import FirstNode
 from pilot.worker.task.other_node import OtherNode
@@ -171,30 +171,48 @@ class Resources:
         self._began = execution.started
         self._each_node = execution.template.each_node
         self._holds_cpus = self._is_ending = False
-        self._on_memory_exceeded = self._on_launch_request = self._on_released = None
+        self._on_trouble = self._on_launch_request = self._on_released = None
+
+    grace, _has_folders = GRACE, False
 
     def take_cpus(self):
         self._holds_cpus = True
 
-    def watch(self, on_memory_exceeded, on_launch_request=None):
-        self._on_memory_exceeded, self._on_launch_request = on_memory_exceeded, on_launch_request
+    def watch(self, on_trouble, on_launch_request=None):
+        self._on_trouble, self._on_launch_request = on_trouble, on_launch_request
 
     def prepare(self):
         self._fail_now_and_then("prepare the task")
         if not self.run.node_rank:
             self.port = 20_000
 
+    def make_folders(self):
+        self._fail_now_and_then("make its folders")
+        self._has_folders = True
+
+    def remove_files(self, then):
+        assert not self._live_processes(), "folders were removed under a process"
+        self._has_folders = False
+        then()
+
+    def signal(self, number):
+        for process in (
+            self._live_processes()[:1] if self._each_node or not self.run.node_rank else ()
+        ):
+            process.signal(number)
+
     def set_port(self, port):
         self.port = port
 
-    def srun_line(self, rank=None):
+    def share_line(self, rank=None):
         return f"{self.run.nodes[self.run.node_rank if rank is None else rank].host}|"
 
-    def set_srun_lines(self, lines):
+    def set_share_lines(self, lines):
         assert list(lines) == [f"{node.host}|" for node in self.run.nodes]
 
     def start_command(self, on_output, on_exit, output=None, descriptors=()):
         assert self.port, "a command started without the task's port"
+        assert self._has_folders, "a command started without its folders"
         assert not self.processes, "a command started twice"
         assert self._each_node or not self.run.node_rank
         process = self._start(on_output, on_exit)
@@ -233,13 +251,14 @@ class Resources:
 
     def exceed_memory(self):
         if self.host.node.is_alive and self._live_processes() and not self._is_ending:
-            self._on_memory_exceeded(f"It used too much memory on {self.host.name}.")
+            self._on_trouble(m.MEMORY, f"It used too much memory on {self.host.name}.")
 
     def check_report(self, ended):
         assert not self.report, "a node reported twice"
         self.report = ended
         peers = self.host.peers
         assert not self._holds_cpus and not self._live_processes(), "a report came too early"
+        assert not self._has_folders, "folders were left behind"
         assert all(process.is_closed for process in self.processes), "output was left unread"
         assert all(each.code is not None for each in self.requests), "a launcher got no answer"
         assert self.run.id not in peers.joins, "a run is still expected"

@@ -11,14 +11,14 @@ from pilot.worker.io import peer_messages as peer
 # Each message, and the bytes that release 547b176 sends for it.
 FRAMES = [
     (peer.Join(run=7), b"\x93\x01\xa4join\x07"),
-    (peer.Start(port=20000, srun_lines=("a|", "b|")), b"\x94\x01\xa5start\xcdN \x92\xa2a|\xa2b|"),
+    (peer.Start(port=20000, share_lines=("a|", "b|")), b"\x94\x01\xa5start\xcdN \x92\xa2a|\xa2b|"),
     (
         peer.Launch(process=1, code="true", environment={b"A": b"1"}, cwd="/w", agent="/a"),
         b"\x97\x01\xa6launch\x01\xa4true\x81\xc4\x01A\xc4\x011\xa2/w\xa2/a",
     ),
     (peer.Credit(size=3), b"\x93\x01\xa6credit\x03"),
     (peer.Dismiss(), b"\x92\x01\xa7dismiss"),
-    (peer.Joined(srun_line="b|"), b"\x93\x01\xa6joined\xa2b|"),
+    (peer.Joined(share_line="b|"), b"\x93\x01\xa6joined\xa2b|"),
     (peer.Heartbeat(), b"\x92\x01\xa9heartbeat"),
     (peer.Output(stream=1, data=b"hi"), b"\x94\x01\xa6output\x01\xc4\x02hi"),
     (peer.Exited(process=2, status=-9), b"\x94\x01\xa6exited\x02\xf7"),

@@ -102,7 +102,7 @@ class LocalBackend:
             for pid in record.alive():
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGTERM)
-        deadline = time.monotonic() + _GRACE
+        deadline = time.monotonic() + _GRACE + (order.queue.grace or 0)
         while record.alive() and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         _kill_sessions(record.alive())

@@ -9,24 +9,34 @@ import shlex
 
 from autoalloc.backends.base import BackendError, Order
 from autoalloc.backends.host import Host
-from autoalloc.backends.script import LOG, NODE_SCRIPT
+from autoalloc.backends.scratch import SCRATCH_VARIABLES
+from autoalloc.backends.script import LOG, NODE_SCRIPT, save_submitted_environment
 
 _ENVIRONMENT = "environment"
+_PATIENCE = 30  # seconds for the workers to leave, beyond the queue's `grace`
+_OF_THE_LOGIN = "login-environment"
+_ON_NODE_SCRIPT = "on-node.sh"
 _LAUNCH_SCRIPT = "launch.sh"
 
 # The environment travels in a private file, as `qsub -V` shows every value in qstat and mangles
 # shell functions. So does the umask: PBS's own would hide tasks' files from the user's group.
-_SAVE_ENVIRONMENT = """\
-unset HOSTNAME TMPDIR NCPUS OMP_NUM_THREADS PWD OLDPWD SHLVL
+_NOT_SAVED = ("HOSTNAME", "TMPDIR", "NCPUS", "OMP_NUM_THREADS", "PWD", "OLDPWD", "SHLVL")
+_SAVE_ENVIRONMENT = f"""\
+unset {" ".join(_NOT_SAVED)}
 mask=$(umask -p)
 umask 077
-{ echo "$mask" && export -p && export -pf; } >"$1"
+{{ echo "$mask" && export -p && export -pf; }} >"$1"
 """
 
+# What PBS and its hooks give the job wins over the server's values, apart from the account's own.
+# The site's login files ran only for the launch script, which has saved what names the job.
 # Each node has a log of its own, as NFS loses appends from several hosts.
 _ON_NODE = f"""\
 trap : TERM
+of_the_job=$(unset PATH HOME USER LOGNAME SHELL LANG TZ PWD OLDPWD SHLVL; export -p)
 source "$1/{_ENVIRONMENT}" 2>/dev/null
+eval "$of_the_job"
+source "$1/{_OF_THE_LOGIN}" 2>/dev/null
 unset NCPUS OMP_NUM_THREADS
 options=("${{@:3}}") shares=($2)
 share=${{shares[PBS_NODENUM]:-0}}
@@ -58,8 +68,13 @@ if [[ $job =~ Resource_List.walltime\\ =\\ ([0-9]+):([0-9]+):([0-9]+) ]]; then
 fi
 shares=
 {find_shares}
-on_node={on_node}
-command=(/bin/bash -c "$on_node" pq "$folder" "$shares" --batch-id "$PBS_JOBID")
+(umask 077; for name in $(compgen -e); do
+    [[ $name != PBS_* && ${{!name}} == *"$PBS_JOBID"* ]] ||
+        [[ " {scratch} " == *" $name "* ]] && declare -p "$name"
+done >"$folder/{of_the_login}")
+# In a file, since a launch hook cuts pbsdsh's arguments at their first line's end.
+printf '%s\\n' {on_node} >"$folder/{on_node_script}" || exit
+command=(/bin/bash "$folder/{on_node_script}" "$folder" "$shares" --batch-id "$PBS_JOBID")
 command+=(${{ends:+--ends-at "$ends"}})
 firsts=($(awk '!seen[$1]++ {{ print NR - 1 }}' "$PBS_NODEFILE"))
 if ((${{#firsts[@]}} < nodes)); then
@@ -81,8 +96,8 @@ fi
 for launcher in "${{launchers[@]}}"; do wait "$launcher" || code=$?; done
 
 if [[ $signalled ]]; then
-    # PBS kills what is left as soon as this script ends.
-    for _ in {{1..150}}; do
+    # PBS kills what is left as soon as this script ends, or else after its `kill_delay`.
+    for ((tries = {patience} * 5; tries; tries--)); do
         left=("$folder"/left.*)
         [[ -e $left ]] && ((${{#left[@]}} >= nodes)) && break
         sleep 0.2
@@ -111,11 +126,15 @@ def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
     return _LAUNCH.format(
         folder=shlex.quote(folder),
         nodes=order.nodes,
+        patience=math.ceil(_PATIENCE + (order.queue.grace or 0)),
         ends="" if walltime is None else f"$(($(date +%s) + {math.ceil(walltime)}))",
         node_script=NODE_SCRIPT,
         redirect=f'exec >>"$folder/{LOG}" 2>&1\n' if keeps_log else "",
         find_shares=_FIND_SHARES if order.queue.hosts else "",
         on_node=shlex.quote(_ON_NODE),
+        on_node_script=_ON_NODE_SCRIPT,
+        of_the_login=_OF_THE_LOGIN,
+        scratch=" ".join((*SCRATCH_VARIABLES, *order.queue.scratch)),
     )
 
 
@@ -124,6 +143,7 @@ async def save_environment(host: Host, folder: str) -> None:
     done = await host.run(["bash", "-c", _SAVE_ENVIRONMENT, "pq", f"{folder}/{_ENVIRONMENT}"])
     if done.code:
         raise BackendError(done.message)
+    await save_submitted_environment(host, folder, _NOT_SAVED)
 
 
 async def prepare_launch(host: Host, order: Order) -> list[str]:

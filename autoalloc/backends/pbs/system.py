@@ -13,6 +13,7 @@ from autoalloc.backends.system import (
     Grant,
     Installation,
     JobShape,
+    PartitionTraits,
     Query,
     Reserved,
     Variables,
@@ -41,6 +42,8 @@ _VARIABLES = Variables(
         *("PBS_CONF_FILE", "PBS_O_HOME", "PBS_O_HOST", "PBS_O_LOGNAME", "PBS_O_QUEUE"),
     ),
     per_node=("PBS_NODEFILE", "PBS_NODENUM"),
+    own=r"NCPUS|PBS_(O_.*|ARRAY.*|JOB(COOKIE|ID|NAME)|MOMPORT|NODEFILE|NODENUM|TASKNUM|PQ_.*|VMEM)",
+    node_place="PBS_NODENUM",
 )
 
 # Options of qsub, and resources after its -l.
@@ -74,6 +77,9 @@ class Pbs(BatchSystem):
         from autoalloc.backends.pbs import survey
 
         return survey.partitions(ask)
+
+    def partition_traits(self, ask: Ask) -> dict[str, PartitionTraits]:
+        return {}  # PBS seldom says which nodes serve a queue
 
     def reserved_by(self, word: str, previous: str) -> Reserved | None:
         options = [word[:2]] if word.startswith("-") else []
@@ -142,11 +148,29 @@ class Pbs(BatchSystem):
             "NCPUS": str(own.cpus),
             "PBS_NUM_NODES": str(len(shape.nodes)),
             "PBS_NUM_PPN": str(own.ranks),
+            "PBS_ENVIRONMENT": "PBS_BATCH",
+            "PBS_QUEUE": shape.queue,
+            "PBS_TASKNUM": "1",
+            # Sites' own additions, which describe the job's size.
+            "PBS_NNODES": str(len(shape.nodes)),
+            "PBS_NCPUS": str(sum(node.cpus for node in shape.nodes)),
+            "PBS_NGPUS": str(sum(len(node.gpus) for node in shape.nodes)),
             "PBS_NP": str(sum(node.ranks for node in shape.nodes)),
         }
 
-    def array_variables(self, job: int, task: int, array: tuple[int, int, int]) -> dict[str, str]:
+    def array_variables(self, job: int, task: int, array: Sequence[int]) -> dict[str, str]:
         return {"PBS_ARRAY_INDEX": str(task), "PBS_ARRAYID": str(task), "PBS_ARRAY_ID": f"{job}[]"}
+
+    def task_id(self, number: int) -> str:
+        return f"{number}.pq"
+
+    def script_variables(self, task_id: str, attempt: int, end: float | None) -> dict[str, str]:
+        return {"PBS_JOBID": task_id}
+
+    def id_prefixes(
+        self, job: str, environment: Mapping[str, str], query: Query
+    ) -> set[int] | None:
+        return set()  # no server is named pq
 
     def default_threads(self, environment: Mapping[str, str]) -> str | None:
         return environment.get("NCPUS")  # all of the job's CPUs on that node

@@ -15,7 +15,13 @@ from autoalloc.backends.base import (
     Unknown,
 )
 from autoalloc.backends.host import Completed, Host, Unanswered
-from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, with_node_script
+from autoalloc.backends.script import (
+    LOG,
+    NODE_SCRIPT,
+    node_script,
+    save_submitted_environment,
+    with_node_script,
+)
 from autoalloc.backends.slurm.sbatch import batch_script, option_value, sbatch_command
 
 # Errors after which the request may still have reached the controller.
@@ -58,6 +64,7 @@ class SlurmBackend:
         try:
             place = await self._host.prepare(order)
             await self._host.write(order, NODE_SCRIPT, node_script(order, place))
+            await save_submitted_environment(self._host, place.folder)
         except BackendError as error:
             return Rejected(str(error), permanent=False)
         try:

@@ -28,12 +28,14 @@ _MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 # The workers end at the earlier of the queue's walltime and the job's, since Slurm may shorten a
 # job (--time-min) or round it up to whole minutes. Before 23.02 only squeue tells the job's end.
 # The trap keeps the script, and so srun and the workers' output, alive while they end their tasks.
+# Where a site ends a whole step for one process's memory, that would take all workers.
 _BATCH_SCRIPT = """\
 #!/bin/bash
 ends=$(($(date +%s) + {walltime}))
 granted=${{SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)}}
 if [[ $granted =~ ^[0-9]+$ ]] && ((granted < ends)); then ends=$granted; fi
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK SLURM_NTASKS_PER_GPU
+export SLURM_OOM_KILL_STEP=0 SLURM_OOMKILLSTEP=0
 trap : TERM
 {srun} \\
     bash {node_script} --batch-id "$SLURM_JOB_ID" --ends-at "$ends"

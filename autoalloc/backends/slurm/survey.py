@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from autoalloc.backends.base import BackendError
 from autoalloc.backends.partition import Ask, NodeSize, Partition, clock_seconds, number
+from autoalloc.backends.system import PartitionTraits
 
 Record = Mapping[str, str]
 
@@ -18,6 +19,21 @@ def partitions(ask: Ask) -> list[Partition]:
     except BackendError:  # PrivateData=nodes
         nodes = ""
     return read_partitions(listing, nodes)
+
+
+def traits(ask: Ask) -> dict[str, PartitionTraits]:
+    listing = ask("sinfo", "--all", "--noheader", "--exact", "--format=%P|%h|%c|%X|%Y")
+    is_linear = bool(re.search(r"SelectType += select/linear", ask("scontrol", "show", "config")))
+    found: dict[str, PartitionTraits] = {}
+    for row in re.finditer(r"^(\S+?)(\*?)\|(\S+)\|(\d+)\|(\d+)\|(\d+)$", listing, re.MULTILINE):
+        name, cores = row[1], max(int(row[5]) * int(row[6]), 1)
+        threads = max(int(row[4]) // cores, 1)
+        if other := found.get(name):
+            cores, threads = max(cores, other.cores), min(threads, other.threads)
+        found[name] = PartitionTraits(is_linear or row[3] == "EXCLUSIVE", cores, threads)
+        if row[2]:
+            found[""] = found[name]
+    return found
 
 
 def read_partitions(partition_text: str, node_text: str) -> list[Partition]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from autoalloc.backends.system import (
     Grant,
     Installation,
     JobShape,
+    PartitionTraits,
     Query,
     Reserved,
     Variables,
@@ -46,12 +48,28 @@ _VARIABLES = Variables(
         *("SLURM_JOB_PARTITION", "SLURM_JOB_ACCOUNT", "SLURM_JOB_QOS", "SLURM_JOB_USER"),
         *("SLURM_JOB_UID", "SLURM_JOB_GID", "SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"),
         *("SLURM_WORKING_CLUSTER", "SLURM_SUBMIT_HOST", "SLURMD_NODENAME"),
+        *("SLURM_JOB_RESERVATION", "SLURM_PRIO_PROCESS", "SLURM_JOB_GROUP"),
+        *("SLURM_TOPOLOGY_ADDR", "SLURM_TOPOLOGY_ADDR_PATTERN"),
     ),
     per_node=(
         *("SLURMD_NODENAME", "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE"),
-        "SLURM_JOB_GPUS",
+        *("SLURM_JOB_GPUS", "SLURM_TOPOLOGY_ADDR"),
+    ),
+    own=(
+        r"SLURMD_.*|SRUN_.*|SBATCH_.*|(HYDRA|I_MPI_HYDRA)_(BOOTSTRAP|LAUNCHER).*|.*_plm_slurm_args"
+        r"|SLURM_(ARRAY|CPU|DIST|GPU|HET|JOB_(CPUS|GPUS|NODE|NUM|NAME|DEPENDENCY|LICENSES|SEGMENT)"
+        r"|MEM|N(NODES|ODE|PROCS|TASKS)|PMI|PQ|SHARDS|SRUN|STEP|TASK|THREADS|TRES|CONTAINER).*"
+        r"|SLURM_(EXACT|EXCLUSIVE|EXPORT_ENV|GRES|GTIDS|HINT|HOSTFILE|LAUNCH_NODE_IPADDR|LOCALID"
+        r"|NO_KILL|OOM_?KILL_?STEP|OPEN_MODE|OVERCOMMIT|OVERLAP|PROCID|PROFILE|RESTART_COUNT|RLIMIT_.*"
+        r"|SCRIPT_CONTEXT|STD.*MODE|SUBMIT_DIR|UMASK|WHOLE|JOB_?ID|JOB_SLUID|MPI_TYPE|KILL_BAD_EXIT)"
     ),
     node_name="SLURMD_NODENAME",
+    node_place="SLURM_NODEID",
+)
+
+_ARRAY_VARIABLES = tuple(
+    f"SLURM_ARRAY_{name}"
+    for name in ("JOB_ID", "TASK_ID", "TASK_MIN", "TASK_MAX", "TASK_COUNT", "TASK_STEP")
 )
 
 _RESERVED_OPTIONS: dict[str, Reserved] = {
@@ -84,6 +102,11 @@ class Slurm(BatchSystem):
         from autoalloc.backends.slurm import survey
 
         return survey.partitions(ask)
+
+    def partition_traits(self, ask: Ask) -> dict[str, PartitionTraits]:
+        from autoalloc.backends.slurm import survey
+
+        return survey.traits(ask)
 
     def reserved_by(self, word: str, previous: str) -> Reserved | None:
         # sbatch accepts any start of a long option, and short ones run together, as in -HN2.
@@ -121,9 +144,13 @@ class Slurm(BatchSystem):
         cpus = number("SLURM_CPUS_ON_NODE")
         if not cpus:
             return None  # as in the shell that salloc starts on the login node
+        # With one thread to a core, Slurm lists the idle threads too, but gives them no memory.
+        counted = (
+            cpus if self.counts_threads(environment) else number("SLURM_CPUS_PER_TASK") or cpus
+        )
         megabytes = (
             number("SLURM_MEM_PER_NODE")
-            or number("SLURM_MEM_PER_CPU") * cpus
+            or number("SLURM_MEM_PER_CPU") * counted
             or number("SLURM_MEM_PER_GPU") * number("SLURM_GPUS_ON_NODE")
         )
         return Grant(cpus, megabytes << 20 or None)
@@ -153,6 +180,9 @@ class Slurm(BatchSystem):
             "SLURM_NODEID": str(shape.node_rank),
             "SLURM_PROCID": str(shape.node_rank),
             "SLURM_LOCALID": "0",
+            "SLURM_GTIDS": str(shape.node_rank),
+            "SLURMD_NODENAME": own.host,
+            "SLURM_JOB_PARTITION": shape.queue,
             "SLURM_SUBMIT_DIR": shape.folder,
         } | node_list_variables([node.host for node in nodes])
         if len({node.ranks for node in nodes}) == 1:
@@ -164,10 +194,25 @@ class Slurm(BatchSystem):
             found["SLURM_MEM_PER_NODE"] = str(-(-shape.mem >> 20))  # megabytes, rounded up
         return found
 
-    def array_variables(self, job: int, task: int, array: tuple[int, int, int]) -> dict[str, str]:
-        names = ("JOB_ID", "TASK_ID", "TASK_MIN", "TASK_MAX", "TASK_COUNT")
-        pairs = zip(names, (job, task, *array), strict=True)
-        return {f"SLURM_ARRAY_{name}": str(value) for name, value in pairs}
+    def array_variables(self, job: int, task: int, array: Sequence[int]) -> dict[str, str]:
+        return dict(zip(_ARRAY_VARIABLES, map(str, (job, task, *array)), strict=True))
+
+    def task_id(self, number: int) -> str:
+        return str(number)
+
+    def script_variables(self, task_id: str, attempt: int, end: float | None) -> dict[str, str]:
+        found = dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), task_id)
+        found["SLURM_JOB_START_TIME"] = str(int(time.time()))
+        found |= {} if end is None else {"SLURM_JOB_END_TIME": str(int(end))}
+        return found | ({"SLURM_RESTART_COUNT": str(attempt - 1)} if attempt > 1 else {})
+
+    def id_prefixes(
+        self, job: str, environment: Mapping[str, str], query: Query
+    ) -> set[int] | None:
+        if not job.isdecimal() or not int(job) >> 26:  # a federation's ids all have such a prefix
+            return {0}
+        clusters = re.findall(r"\bID:(\d+)", query(["scontrol", "show", "federation"], environment))
+        return {0, int(job) >> 26, *map(int, clusters)} if clusters else None
 
     def default_threads(self, environment: Mapping[str, str]) -> str | None:
         return None

@@ -22,7 +22,11 @@ def cancel(targets: tuple[tuple[str, int | None], ...]) -> None:
 @click.argument("selector", metavar="JOB", type=JOB)
 def retry(selector: str) -> None:
     """Run a job's failed and canceled tasks again."""
-    count = connect().api.retry(selector)
+    from pilot.client.retry import retry as retry_jobs
+
+    count, notes = retry_jobs(connect().api, selector)
+    for text in notes:
+        note(text)
     note(
         f"{counted(count, 'task')} will run again." if count else "No task failed or was canceled."
     )

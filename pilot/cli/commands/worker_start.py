@@ -71,7 +71,7 @@ def _each(read: Any) -> dict[str, Any]:
 @click.option(
     "--gpu-ids",
     type=Parsed("ids", lambda text: _ids(text, "0,1 or GPU-UUID")),
-    help="These GPUs: numbers, UUIDs or MIG ids.",
+    help="These GPUs: numbers, UUIDs, MIG ids or tiles.",
 )
 @click.option("--hyperthreads", is_flag=True, help="Count each hardware thread as a CPU.")
 @click.option("--mem", type=Parsed("size", values.size), help="Memory to offer.")
@@ -107,6 +107,8 @@ def _each(read: Any) -> dict[str, Any]:
 @click.option("--batch-id", hidden=True)
 @click.option("--ends-at", type=int, hidden=True)
 @click.option("--baseline-env", hidden=True)
+@click.option("--grace", type=Parsed("duration", values.delay), hidden=True)
+@click.option("--scratch", multiple=True, hidden=True)
 @click.option("--declared", is_flag=True, hidden=True)
 def start(**given: Any) -> None:
     """Run a worker here, in the foreground.

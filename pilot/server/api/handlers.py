@@ -176,9 +176,12 @@ class Handlers:
     def withdraw(self, job: int, tasks: Sequence[int]) -> list[int]:
         return self._state.job_edits.withdraw(job, tasks, self._now)
 
+    def stored_scripts(self, selector: str) -> list[tuple[int, str, bytes, int]]:
+        return self._state.job_edits.stored_scripts(selector)
+
     @_writes
-    def retry(self, selector: str) -> int:
-        return self._state.job_edits.retry(selector, self._now)
+    def retry(self, selector: str, bodies: Sequence[tuple[int, bytes]] = ()) -> int:
+        return self._state.job_edits.retry(selector, dict(bodies), self._now)
 
     @_writes
     def modify(

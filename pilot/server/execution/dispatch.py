@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from autoalloc.allocator import Allocator
+from pilot.model.script import SERIALS
 from pilot.protocol import features, legacy
 from pilot.protocol import messages as m
 from pilot.server.entities.job import Task
@@ -47,6 +48,8 @@ class RunDispatcher:
     def start(self, task_class: TaskClass, workers: Sequence[Worker], now: float) -> None:
         """Give the class's next task a new slot on each of these workers."""
         slots = []
+        if len(workers) > 1:  # srun puts rank 0 on the first in the batch job's order
+            workers = sorted(workers, key=lambda worker: worker.profile.place)
         for worker in workers:
             share = worker.free.take(task_class.request)
             is_guest = task_class.standing[worker.kind] is Standing.GUEST
@@ -104,7 +107,7 @@ class RunDispatcher:
             attempt=run.attempt,
             name=job.record.name,
             command=job.record.command,
-            entry=self._lookup.entry(task),
+            entry=self._lookup.entry(job, task.position),
             array=array,
             alloc=queue_name(run),
             cpus=slot.share.cpus,
@@ -113,6 +116,8 @@ class RunDispatcher:
             node_rank=rank,
             overlap=task.may_linger,
             request=None if run.request == template.value.request else run.request,
+            array_step=spans[0][2] if (spans := job.record.array) and len(spans) == 1 else 1,
+            serial=(job.record.serial + task.position) % SERIALS if template.value.script else 0,
         )
         self._registry.send(worker, message)
 

@@ -1,6 +1,7 @@
 """What users change about jobs after submitting them."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import CANCELED, FAILED, FINISHED, WAITING
@@ -79,13 +80,27 @@ class JobEdits:
         results = ((task, self._reader.result(job_id, task)) for task in tasks)
         return [task for task, result in results if result and result[0].state == CANCELED]
 
-    def retry(self, selector: str, now: float) -> int:
-        jobs = [job for job in self._lookup.select([selector]) if job.failed or job.canceled]
-        # Nobody would read a function call's second result, so a range passes over those.
-        jobs = [job for job in jobs if not job.template.value.interpreter] or jobs
+    def stored_scripts(self, selector: str) -> list[tuple[int, str, bytes, int]]:
+        return [
+            (job.id, os.path.join(job.template.value.cwd, script.path), script.body, job.waiting)
+            for job in self._to_retry(selector)
+            if (script := job.template.value.script) and script.path
+        ]
+
+    def retry(self, selector: str, bodies: Mapping[int, bytes], now: float) -> int:
+        jobs = self._to_retry(selector)
         ids = {job.id for job in jobs}
+        changes = []
         for job in jobs:
             self._check_retry(job, ids)
+            if job.id in bodies and (script := job.template.value.script):
+                new = job.template.value._replace(script=script._replace(body=bodies[job.id]))
+                check_template(new)
+                changes.append((job, new))
+        for job, new in changes:
+            self._lifecycle.dequeue(job)
+            job.template = self._lookup.share(new)
+            self._writer.put_job_head(job.id, job.template.id, None)
         return sum(self._retry(job, now) for job in jobs)
 
     def modify(
@@ -149,6 +164,11 @@ class JobEdits:
         self._writer.drop_jobs(ids, keys)
         self._lifecycle.drop_recent(set(ids))
         return len(ids)
+
+    def _to_retry(self, selector: str) -> list[Job]:
+        jobs = [job for job in self._lookup.select([selector]) if job.failed or job.canceled]
+        # Nobody would read a function call's second result, so a range passes over those.
+        return [job for job in jobs if not job.template.value.interpreter] or jobs
 
     def _check_retry(self, job: Job, also_retried: set[int]) -> None:
         if job.template.value.interpreter:

@@ -1,6 +1,6 @@
 """What the end of a run means for its task: an outcome, a retry or a restart."""
 
-from pilot.model.job import CONTINUE_EXIT_CODE, FAILED, FINISHED
+from pilot.model.job import CANCELED, CONTINUE_EXIT_CODE, FAILED, FINISHED
 from pilot.model.units import format_duration
 from pilot.protocol import messages as m
 from pilot.server.entities.run import Run, succeeded
@@ -14,7 +14,10 @@ from pilot.server.store.records import Outcome
 
 _FAILURES = (m.EXIT, m.LAUNCH, m.TIMEOUT, m.MEMORY)
 # When a run's nodes report different reasons, the first of these is taken as the cause.
-_ROOT_CAUSES = (m.RETURNED, m.WALLTIME, m.WORKER_LOST, m.MEMORY, m.TIMEOUT)
+_ROOT_CAUSES = (
+    *(m.RETURNED, m.CANCELED, m.REQUEUED),
+    *(m.WALLTIME, m.WORKER_LOST, m.MEMORY, m.TIMEOUT),
+)
 
 
 class Outcomes:
@@ -41,7 +44,12 @@ class Outcomes:
             self._lifecycle.finish(
                 task, _outcome(run, ended, FINISHED, None, now), now, ended.value
             )
-        elif ended.warned and reason == m.EXIT and ended.exit_code == CONTINUE_EXIT_CODE:
+        elif reason == m.CANCELED:
+            ended = ended._replace(message="it canceled itself")
+            self._lifecycle.finish(task, _outcome(run, ended, CANCELED, "user", now), now)
+        elif reason == m.REQUEUED:
+            self._requeue(run, "requeued itself", "continue", now)
+        elif _asks_to_continue(ended):
             self._requeue(run, "asked to be continued", "continue", now)
         elif ended.warned and reason != m.WORKER_LOST:
             self._restart(run, ended._replace(reason=m.WALLTIME), now)
@@ -128,7 +136,7 @@ def joint_report(run: Run) -> m.Ended:
     """One report for all the nodes of a run."""
     first = run.reports[run.slots[0].worker.id]
     reports = list(run.reports.values())
-    if succeeded(first):
+    if succeeded(first) and not any(each.reason in (m.CANCELED, m.REQUEUED) for each in reports):
         return first
     causes = [each for reason in _ROOT_CAUSES for each in reports if each.reason == reason]
     causes += [each for each in reports if each.reason != m.KILLED and not succeeded(each)]
@@ -139,7 +147,13 @@ def joint_report(run: Run) -> m.Ended:
         peak_mem=max(each.peak_mem for each in reports),
         stderr_tail=cause.stderr_tail or first.stderr_tail,
         warned=any(each.warned for each in reports),
+        warned_of_limit=any(each.warned_of_limit for each in reports),
     )
+
+
+def _asks_to_continue(ended: m.Ended) -> bool:
+    was_signalled = ended.warned or ended.warned_of_limit
+    return was_signalled and ended.reason == m.EXIT and ended.exit_code == CONTINUE_EXIT_CODE
 
 
 def _had_it_all(run: Run, ended: m.Ended, whole: float | None) -> bool:

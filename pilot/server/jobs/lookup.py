@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from pilot.model.errors import Refused
 from pilot.model.job import Template
-from pilot.server.entities.job import Job, SharedTemplate, Task
+from pilot.server.entities.job import Job, SharedTemplate
 from pilot.server.store.reader import StoredJob, StoreReader
 from pilot.server.store.writer import StoreWriter
 
@@ -90,14 +90,13 @@ class JobLookup:
                 merged.append((first, last))
         return merged
 
-    def entry(self, task: Task) -> str | bytes | None:
-        job = task.job
+    def entry(self, job: Job, position: int) -> str | bytes | None:
         if job.record.entries is None:
             return None
         first, entries = job.chunk
-        if not 0 <= task.position - first < len(entries):
-            first, entries = job.chunk = self._reader.entries(job.id, task.position)
-        return entries[task.position - first]
+        if not 0 <= position - first < len(entries):
+            first, entries = job.chunk = self._reader.entries(job.id, position)
+        return entries[position - first]
 
     def _span(self, selector: str) -> tuple[int, int]:
         word = selector.strip().lower()

@@ -3,12 +3,16 @@
 import hashlib
 from collections.abc import Sequence
 
+from autoalloc.queue import BATCH_BACKENDS
 from pilot.model import limits
 from pilot.model.errors import Refused
 from pilot.model.job import JobSpec, Template
 from pilot.model.matching import Request
-from pilot.model.ranges import check_spans
+from pilot.model.ranges import TaskIds, check_spans
+from pilot.model.scratch import unset_scratch_warning
+from pilot.model.script import SERIALS
 from pilot.model.units import PARTS, format_size
+from pilot.protocol import features
 from pilot.protocol.views import Submitted
 from pilot.server.entities.job import Job
 from pilot.server.jobs.lifecycle import Lifecycle
@@ -21,6 +25,7 @@ from pilot.server.store.records import JobRecord
 from pilot.server.store.writer import StoreWriter
 
 _NEXT_STEP = "\nAsk for less, or add a queue that fits and run `pq alloc load`."
+_NOT_COMPARED = ("request", "template", *features.CAPTURED)
 
 
 class Submissions:
@@ -67,6 +72,8 @@ class Submissions:
                 submitted=now,
             )
             job = Job(job_id, shared[spec.template], record)
+            if job.template.value.script:
+                record = job.record = record._replace(serial=self._take_serials(job.count, nonce))
             self._writer.put_job(job_id, job.template.id, record)
             if spec.entries:
                 self._writer.put_entries(job_id, 0, spec.entries)
@@ -77,7 +84,10 @@ class Submissions:
         for key, (job_id, digest) in keys.items():
             self._writer.put_key(key, job_id, digest)
         self._writer.put_submission(nonce, ids)
-        return {"jobs": ids, "notes": self._notes(ids, bool(new))}
+        notes = self._notes(ids, bool(new))
+        for number in shared:
+            notes += self._unset_scratch(templates[number])
+        return {"jobs": ids, "notes": notes}
 
     def extend(self, job_id: int, first: int, calls: Sequence[bytes]) -> None:
         job = self._lookup.one(str(job_id))
@@ -102,7 +112,18 @@ class Submissions:
     def check_runnable(self, request: Request, now: float, subject: str) -> None:
         if reason := self._router.unknown_name(request) or self._router.unrunnable(request, now):
             step = _NEXT_STEP if "\n" in reason else ""  # a one-line reason has its own advice
-            raise Refused(f"{subject}: {reason}{step}")
+            raise Refused(f"{subject}: {reason}{step}{self._wider(request) if step else ''}")
+
+    def _wider(self, request: Request) -> str:
+        """A hint for a request whose CPUs would fit if they were spread over nodes."""
+        sizes = {offer.cpus for offer in self._router.offers.values() if offer.cpus}
+        for size in sorted(sizes, reverse=True) if request.nodes == 1 else ():
+            nodes = -(-request.cpus // size)
+            wider = request._replace(nodes=nodes, cpus=-(-request.cpus // nodes))
+            if nodes > 1 and self._router.routes(wider):
+                options = f"--nodes {nodes} --cpus {wider.cpus}"
+                return f"\n--cpus counts per node. With MPI, try `{options}`."
+        return ""
 
     def _examine(
         self, templates: Sequence[Template], specs: Sequence[JobSpec], now: float
@@ -132,6 +153,8 @@ class Submissions:
                     ids.append(known[0])
                     continue
                 keys[spec.key] = next_id, digest
+            if spec.singleton:
+                spec = spec._replace(after_any=(*spec.after_any, *self._namesakes(spec.name, new)))
             if spec.check and spec.template not in runnable:
                 which = f"Job {len(ids) + 1} of the {len(specs)}" if len(specs) > 1 else "The job"
                 self.check_runnable(template.request, now, f"{which} is refused")
@@ -140,6 +163,20 @@ class Submissions:
             new.append((next_id, spec))
             next_id += 1
         return ids, new, keys
+
+    def _namesakes(self, name: str, new: Sequence[tuple[int, JobSpec]]) -> list[int]:
+        found = [job.id for job in self._lookup.unended.values() if job.record.name == name]
+        return found + [job_id for job_id, spec in new if spec.name == name]
+
+    def _take_serials(self, count: int, nonce: str) -> int:
+        """The first of `count` numbers in a row, which start over after `SERIALS`.
+
+        Each store begins somewhere else, since scripts name folders in shared places after them.
+        """
+        anywhere = int.from_bytes(hashlib.blake2b(self._writer.pack(nonce)).digest(), "big")
+        first: int = self._reader.meta("next_serial", anywhere % SERIALS)
+        self._writer.put_meta("next_serial", (first + count) % SERIALS)
+        return first
 
     def _ids(self, references: Sequence[int], earlier: Sequence[int]) -> tuple[int, ...]:
         for reference in references:
@@ -152,17 +189,31 @@ class Submissions:
     def _digest(self, template: Template, spec: JobSpec) -> bytes:
         """What a `--key` is compared by: the command, the folder and the options.
 
-        The captured environment is left out, as it differs from one login to the next.
-        Defaults are left out, so that digests in the store survive new options.
+        What was captured is left out, as it differs from one login to the next. So is a script's
+        body, unless it has no file. Defaults are left out, so that digests survive new options.
         """
-        parts = (template.request, template._replace(environment=b""), spec._replace(check=True))
+        script = template.script if template.script and not template.script.path else None
+        template = template._replace(environment=b"", script=script, placeholders=False)
+        parts = (template.request, template, spec._replace(check=True))
         chosen = [
             (name, value)
             for part in parts
             for name, value in part._asdict().items()
-            if name not in ("request", "template") and value != part._field_defaults.get(name)
+            if name not in _NOT_COMPARED and value != part._field_defaults.get(name)
         ]
         return hashlib.blake2b(self._writer.pack(chosen), digest_size=20).digest()
+
+    def _unset_scratch(self, template: Template) -> list[str]:
+        """Warnings for queues without a batch system. On others, only the worker can tell."""
+        if not template.scratch_used:
+            return []
+        queues = [
+            self._router.config.queues.get(n) for n, _ in self._router.routes(template.request)
+        ]
+        if not queues or any(not q or q.backend in BATCH_BACKENDS or q.hosts for q in queues):
+            return []
+        setup = "\n".join(queue.setup for queue in queues if queue and queue.setup)
+        return [unset_scratch_warning(name) for name in template.scratch_used if name not in setup]
 
     def _notes(self, ids: Sequence[int], is_new: bool) -> list[str]:
         if len(ids) != 1:
@@ -181,7 +232,8 @@ def check_template(template: Template) -> None:
         *(request.nodes, request.cpus, request.time, request.min_time),
         *(template.ranks_per_node, template.max_parallel, template.max_per_node),
     )
-    others = (request.gpus, request.mem, request.signal_lead, template.retries)
+    others = (request.gpus, request.mem, request.signal_lead, template.retries, template.grace or 0)
+    script = template.script
     if (
         any(value is not None and value <= 0 for value in positive)
         or any(value < 0 for value in (*others, template.max_restarts))
@@ -190,6 +242,10 @@ def check_template(template: Template) -> None:
         or (request.gpus > PARTS and request.gpus % PARTS)
         or not template.cwd.startswith("/")
         or len(template.environment) > limits.ENVIRONMENT_BYTES
+        or len(template.input or b"") > limits.INPUT_BYTES
+        or not 0 <= (template.umask or 0) <= 0o777
+        or (script and (len(script.body) > limits.SCRIPT_BYTES or script.words < 0))
+        or (script and (min(script.spread) < 0 or not script.spread.threads))
     ):
         raise Refused("The job's options are out of range.")
 
@@ -203,6 +259,8 @@ def _check_spec(spec: JobSpec, template: Template) -> None:
         raise Refused(f"A name or key is over the limit of {limits.NAME_CHARACTERS} characters.")
     if spec.array is not None:
         check_spans(spec.array)
+        if template.script and TaskIds(spec.array).count > SERIALS:
+            raise Refused(f"An array of a batch script has at most {SERIALS:,} tasks. Split it.")
     if spec.entries is not None or template.interpreter:
         if spec.array is not None or not spec.entries:
             raise Refused("The job needs either an array or at least one entry.")

@@ -45,6 +45,7 @@ class Router:
         superseded = self.config.origin == "machine" and self.has_seen_hand_worker
         reserved = beside_batch or superseded or self.config.origin == "login"
         self._pinned_only = {n for n, q in queues.items() if reserved and q.backend == "local"}
+        self._pinned_only |= {name for name, queue in queues.items() if queue.pinned_only}
         self._tests = {a.order.id: a.route for a in self._supply.live.values() if a.is_test}
         before, self._basis = self._basis, (self.config, self.offers, reserved, self._tests)
         return before != self._basis

@@ -14,7 +14,7 @@ from urllib.parse import quote
 from pilot.model.errors import Refused
 from pilot.server.store.migrations import MIGRATIONS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _LOG_BYTES = 4_200_000  # a little over what gathers between two checkpoints
 _APPLICATION_ID = 0x70715354  # "pqST"

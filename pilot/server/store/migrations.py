@@ -53,5 +53,12 @@ def _note_who_has_run_calls(database: sqlite3.Connection, jobs_of_calls: set[int
             database.execute("UPDATE workers SET body = ? WHERE id = ?", (body, worker))
 
 
+def _from_version_2(database: sqlite3.Connection) -> None:
+    """No row changes. Version 3 has options that an older release would drop, such as scripts."""
+
+
 # By the version that they start from.
-MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {1: _from_version_1}
+MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
+    1: _from_version_1,
+    2: _from_version_2,
+}

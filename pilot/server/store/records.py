@@ -29,6 +29,7 @@ class JobRecord(NamedTuple):
     after_any: tuple[int, ...]
     key: str | None
     submitted: float
+    serial: int = 0  # of its first task, if it has a stored script; see `Run.serial`
 
 
 class ProgressRecord(NamedTuple):

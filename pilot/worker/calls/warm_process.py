@@ -31,16 +31,17 @@ class LongLivedProcess:
         self._serving: m.Run | None = None
         self._cause: EndCause | None = None
         self._status: int | None = None
-        resources = self._resources = RunResources(services, run, template)
+        resources = self._resources = RunResources(services, run, template, moves=True)
         resources.take_cpus()
         try:
             resources.prepare()
+            resources.make_folders()
             self._child = resources.start_command(self._write, self._exited, descriptors=[fd])
         except LaunchError:
-            resources.release(lambda: None)
+            resources.release(partial(resources.remove_files, lambda: None))
             raise
         resources.free_cpus()
-        resources.watch(lambda message: self._begin_ending(EndCause(m.MEMORY, message=message)))
+        resources.watch(lambda reason, text: self._begin_ending(EndCause(reason, message=text)))
 
     def begin(self, run: m.Run, ready: Callable[[str | None], object]) -> None:
         """Takes CPUs and opens the output for `run`. `finish` must follow, even after an error.
@@ -92,7 +93,7 @@ class LongLivedProcess:
     def _begin_ending(self, cause: EndCause) -> None:
         if not self._cause:
             self._cause = cause
-            self._resources.release(self._gone)
+            self._resources.release(partial(self._resources.remove_files, self._gone))
 
     def _gone(self) -> None:
         assert self._cause

@@ -1,19 +1,29 @@
-"""The variables that keep mpirun, mpiexec, srun and torchrun within a task."""
+"""The variables that keep mpirun, mpiexec and torchrun within a task."""
 
-import functools
-import itertools
-import os
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from pilot.worker.environment.hostfiles import Part
+from pilot.worker.environment.hostfiles import HostFiles, Part
+from pilot.worker.wrappers.binding import Rank, cpus_of
+from pilot.worker.wrappers.calling import PROGRAMS
+from pilot.worker.wrappers.shares import Share
 
-PROGRAMS = f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/bin"
+# Open MPI 4 and 5 start each rank through the program that these name: `bin/mpi-rank`.
+RANK_STARTERS = (
+    "OMPI_MCA_orte_fork_agent",
+    "PRTE_MCA_prte_exec_agent",
+    "PRTE_MCA_odls_base_exec_agent",
+)
+# Its path is the agent's and this, so that another node turns both into its own at once.
+RANK_SUFFIX = "-rank"
+BINDING_VARIABLES = (*RANK_STARTERS, "HYDRA_BINDING", "PALS_CPU_BIND")
 
 
-def for_mpi(parts: Sequence[Part], hostfile: str, agent: str, has_tmpdir: bool) -> dict[str, str]:
+def for_mpi(
+    parts: Sequence[Part], files: HostFiles, agent: str, has_own_folders: bool
+) -> dict[str, str]:
+    hostfile = files.hostfile
     found = {
-        # Open MPI up to 4. Its binding is off, as it would bind outside the CPUs that it inherits.
+        # Open MPI up to 4. Its binding is off, since `bin/mpi-rank` binds each rank.
         "OMPI_MCA_plm": "rsh",
         "OMPI_MCA_plm_rsh_agent": agent,
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
@@ -32,7 +42,7 @@ def for_mpi(parts: Sequence[Part], hostfile: str, agent: str, has_tmpdir: bool) 
         # MPICH. The agent passes the environment on. Hydra would give all nodes this one's GPU ids.
         "HYDRA_LAUNCHER": "rsh",
         "HYDRA_LAUNCHER_EXEC": agent,
-        "HYDRA_HOST_FILE": hostfile,
+        "HYDRA_HOST_FILE": files.for_hydra,
         "HYDRA_ENV": "none",
         # Intel MPI.
         "I_MPI_HYDRA_BOOTSTRAP": "ssh",
@@ -46,7 +56,7 @@ def for_mpi(parts: Sequence[Part], hostfile: str, agent: str, has_tmpdir: bool) 
         found["OMPI_MCA_rmaps_base_oversubscribe"] = "1"
         # Open MPI 5 maps by core by default, which would put all ranks on the first node.
         found["PRTE_MCA_rmaps_default_mapping_policy"] = "slot:oversubscribe"
-    if len({part.gpus for part in parts}) > 1 or (has_tmpdir and len(parts) > 1):
+    if len({part.gpus for part in parts}) > 1 or (has_own_folders and len(parts) > 1):
         found["I_MPI_GTOOL"] = f"{PROGRAMS}/own-node:all"  # Intel MPI has no HYDRA_ENV=none
     return found
 
@@ -61,30 +71,33 @@ def for_torchrun(parts: Sequence[Part], rank: int) -> dict[str, str]:
     }
 
 
-def for_srun(worker: Mapping[str, str], path: str) -> dict[str, str]:
-    """The variables that put `bin/srun` in front of the real srun.
+def for_pals(parts: Sequence[Part], nodefile: str) -> dict[str, str]:
+    """Cray's mpiexec, which starts one rank unless it is told otherwise."""
+    return {
+        "PALS_NRANKS": str(sum(part.ranks for part in parts)),
+        "PALS_PPN": str(parts[0].ranks),
+        "PALS_DEPTH": str(min(part.cpus_per_rank for part in parts)),
+        "PALS_HOSTFILE": nodefile,
+    }
 
-    Their names start with SLURM_, as Slurm passes those on even under --export=NONE.
-    """
+
+def for_binding(shares: Sequence[Share], agent: str) -> dict[str, str]:
+    """The variables that give each rank CPUs of its own, within the task's."""
     found = {}
-    if real := shutil.which("srun", path=path) or shutil.which("srun", path=worker.get("PATH")):
-        found["PATH"] = f"{PROGRAMS}:{path}"
-        found["SLURM_PQ_ALLOCATION"] = worker.get("SLURM_JOB_NODELIST", "")
-        if not real.startswith(PROGRAMS):
-            found["SLURM_PQ_SRUN"] = real
-    return found
-
-
-def srun_share(
-    name: str, gpu_variable: str, gpus: Sequence[str], cpus: tuple[int, ...], sign: str
-) -> str:
-    """One node's line in `SLURM_PQ_SHARES`, which `bin/task-prolog` reads."""
-    return f"{name}|{gpu_variable}={','.join(gpus)}|{_spans(cpus)}|{sign}"
-
-
-@functools.lru_cache(1024)
-def _spans(ids: tuple[int, ...]) -> str:
-    """CPU ids as ranges, such as `0-63,128-191`, since all nodes' must fit in one variable."""
-    runs = itertools.groupby(enumerate(sorted(ids)), lambda pair: pair[1] - pair[0])
-    spans = ([number for _, number in run] for _, run in runs)
-    return ",".join(f"{span[0]}-{span[-1]}" for span in spans)
+    shares_a_host = len({share.host for share in shares}) < len(shares)
+    is_current = all(share.ranks for share in shares)  # a worker of 0.1.0 has no such program
+    if is_current and (shares_a_host or any(len(share.cores) > 1 for share in shares)):
+        found = dict.fromkeys(RANK_STARTERS, f"{agent}{RANK_SUFFIX}")
+    if not all(share.cores and not share.moves for share in shares):
+        return found
+    # MPICH and PALS take one binding for all nodes.
+    first, is_uniform = shares[0], len({(share.cores, share.ranks) for share in shares}) == 1
+    if is_uniform:
+        ranks = (Rank(local, first.ranks) for local in range(first.ranks))
+        masks = [list(map(str, sorted(cpus_of(first, range(first.size), rank)))) for rank in ranks]
+        found["PALS_CPU_BIND"] = f"list:{':'.join(map(','.join, masks))}"
+        hydra = f"user:{','.join(map('+'.join, masks))}"
+    else:  # these count within the CPUs that `topology.py` lets it see
+        each = min(max(share.size // share.ranks, 1) for share in shares)
+        hydra = f"{'core' if first.threads == 1 else 'hwthread'}:{each}"
+    return found | ({"HYDRA_BINDING": hydra} if first.ranks > 1 else {})

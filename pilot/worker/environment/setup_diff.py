@@ -29,13 +29,13 @@ def apply_changes(changes: Changes, environment: dict[str, str]) -> None:
     for name, (before, after) in changes.items():
         if after is None:
             environment.pop(name, None)
-        elif environment.get(name) and _is_list(name, before or "", after):
+        elif environment.get(name) and is_list(name, before or "", after):
             environment[name] = _merged(before or "", after, environment[name])
         else:
             environment[name] = after
 
 
-def _is_list(name: str, before: str, after: str) -> bool:
+def is_list(name: str, before: str, after: str) -> bool:
     extended = bool(before) and f":{before}:" in f":{after}:"
     return name in _SEARCH_PATHS or (name.endswith("PATH") and (extended or after.endswith(":")))
 

@@ -10,12 +10,19 @@ from typing import NamedTuple
 from autoalloc.backends.environment import GPU_VARIABLES
 from autoalloc.backends.registry import BATCH_SYSTEMS
 from autoalloc.backends.system import BatchSystem, JobShape
+from pilot.hardware import gpus
+from pilot.model import placeholders
 from pilot.model.job import Template
 from pilot.protocol.messages import Run
-from pilot.worker.environment import mpi_variables
+from pilot.worker.environment import mpi_variables, topology
 from pilot.worker.environment.hostfiles import HostFiles, Part, parts_of, write_host_files
 from pilot.worker.environment.setup_diff import Changes, apply_changes, parse_environment
+from pilot.worker.environment.site import Site
+from pilot.worker.environment.wrapped import for_unwrapped_srun, for_wrappers
 from pilot.worker.process.spawn import Environment
+from pilot.worker.wrappers.calling import SET_BY_PQ
+from pilot.worker.wrappers.ranks import SCRATCH
+from pilot.worker.wrappers.srun import KEPT
 
 _REMEMBERED = 256
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(task|entry|hostfile)\}")
@@ -28,6 +35,7 @@ _OF_ONE_NODE = frozenset(map(str.encode, (
     "OMPI_MCA_plm_rsh_agent", "OMPI_MCA_orte_default_hostfile",
     "PRTE_MCA_plm_ssh_agent", "PRTE_MCA_prte_default_hostfile", "HYDRA_LAUNCHER_EXEC",
     "HYDRA_HOST_FILE", "I_MPI_HYDRA_BOOTSTRAP_EXEC", "I_MPI_HYDRA_HOST_FILE", "PQ_AGENT_LIBRARIES",
+    "PALS_HOSTFILE", *topology.VARIABLES,
 )))  # fmt: skip
 
 
@@ -37,31 +45,45 @@ class NodeEnvironment(NamedTuple):
     host: str
     scratch: str
     agent: str
-    gpu_variable: str
+    gpus: gpus.Gpus
+    near_gpus: Mapping[str, frozenset[int]]  # the CPUs near each GPU, where that is known
+    is_pinning: bool
     system: BatchSystem | None  # of the batch job that the worker runs in
     own: Mapping[str, str]  # the worker's environment
-    changes: Changes
+    site: Site
+    changes: Changes  # by the queue's `setup`
     fixed: Mapping[str, str]
+    first_task_id: int | None  # the job ids of batch scripts count from it
+
+    @property
+    def no_gpus(self) -> str:
+        return gpus.visible(self.gpus.variable, ())
 
 
 class Setting(NamedTuple):
     """What is the same for all runs of one template with the same share."""
 
     variables: Environment
+    parts: Sequence[Part]
     files: HostFiles
     needs_port: bool
     job_names: Sequence[bytes]  # the variables that are to hold the job's name
+    scratch: Mapping[str, str]  # those that are to name a folder within this one of the site's
+    scratch_folders: Sequence[str]  # the site's, each once
+    of_the_site: Sequence[bytes]  # the variables that the site has set, for this node alone
+    prelude: str  # shell code, for before a stored script
 
 
 class Environments:
     def __init__(self, node: NodeEnvironment) -> None:
         self.node = node
-        self._worker = 0
+        self.topologies = topology.Topologies(node.scratch)
+        self._worker, self._store = 0, ""
         self._settings: dict[tuple[object, ...], Setting] = {}
         self._files: dict[int, HostFiles] = {}  # of a single node, by ranks
 
-    def set_worker_id(self, worker: int) -> None:
-        self._worker = worker
+    def set_worker_id(self, worker: int, store: str) -> None:
+        self._worker, self._store = worker, store
         self._settings.clear()
 
     def setting(self, run: Run, template: Template) -> Setting:
@@ -85,36 +107,106 @@ class Environments:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
+    def cpus_near(self, ids: Sequence[str]) -> list[frozenset[int]]:
+        """The CPUs near each of these GPUs; empty if the node does not say."""
+        ids, near = gpus.ordered(self.node.gpus.variable, ids), self.node.near_gpus
+        return [near.get(gpu, frozenset()) for gpu in ids] if any(map(near.get, ids)) else []
+
+    def scratch_name(self, run: Run) -> str:
+        """It is the same on all of a run's nodes, since scripts pass such paths between them."""
+        return f"pq-{self._store[:8]}-{run.id:x}"
+
+    def variables_for(
+        self, run: Run, template: Template, setting: Setting, end: float | None
+    ) -> Environment:
+        """`end` is when the run's time runs out, in seconds since the epoch."""
+        found = setting.variables.copy()
+        found[b"PQ_JOB_ID"] = b"%d" % run.job
+        found[b"PQ_TASK_ID"] = b"%d" % run.task
+        found[b"PQ_ATTEMPT"] = b"%d" % run.attempt
+        if type(run.entry) is str:
+            found[b"PQ_ENTRY"] = _encode(run.entry)
+        for name in setting.job_names:
+            found[name] = _encode(run.name)
+        more: dict[str, str] = {}
+        if run.array and not template.interpreter:
+            for system in BATCH_SYSTEMS.values():
+                more |= system.array_variables(run.job, run.task, (*run.array, run.array_step))
+        if setting.scratch:
+            folder = self.scratch_name(run)
+            more |= {name: os.path.join(path, folder) for name, path in setting.scratch.items()}
+            more[SCRATCH] = " ".join([folder, *setting.scratch])
+        if template.script and template.dialect:
+            more |= self._of_a_script(run, template, end)
+        if template.placeholders:
+            more["PWD"] = placeholders.folder(template.cwd, run.task, run.entry)
+        for given, value in template.env if more else ():
+            if template.placeholders and placeholders.PATTERN.search(value):
+                more[given] = placeholders.filled(value, run.task, run.entry)
+            else:
+                more.pop(given, None)
+        return found | encoded(more) if more else found
+
+    def _of_a_script(self, run: Run, template: Template, end: float | None) -> dict[str, str]:
+        here, found = self.node, dict[str, str]()
+        if here.first_task_id is None:
+            raise OSError(0, "Slurm does not say which job ids its federation uses", "its job id")
+        for system in self._systems_of(template):
+            own = system.task_id(here.first_task_id + run.serial)
+            found |= system.script_variables(own, run.attempt, end)
+            found[f"{system.installation.variable_prefix}PQ_JOB"] = f"{own} {self._id_in(system)}"
+        return found
+
+    def _id_in(self, system: BatchSystem) -> str:
+        return self.node.own[system.variables.job_id] if system is self.node.system else ""
+
+    def _systems_of(self, template: Template) -> list[BatchSystem]:
+        """A task sees the variables of its allocation's batch system, and those of its script's."""
+        names = (self.node.system and self.node.system.name, template.dialect)
+        return [system for system in BATCH_SYSTEMS.values() if system.name in names]
+
     def _build(self, run: Run, template: Template, parts: list[Part], files: HostFiles) -> Setting:
-        here, own = self.node, parts[run.node_rank]
-        given = dict(template.env)
+        here, given = self.node, dict(template.env)
+        parts = [p._replace(gpus=gpus.ordered(here.gpus.variable, p.gpus)) for p in parts]
+        own, systems = parts[run.node_rank], self._systems_of(template)
         found = parse_environment(template.environment)
         if not os.path.isdir(found.get("HOME", "/")):
             _move_to_this_account(found, here.own)
+        of_the_site = here.site.apply(found)
         apply_changes(here.changes, found)
         for name in GPU_VARIABLES:
             found.pop(name, None)
         found |= given
-        found.setdefault("OMP_NUM_THREADS", str(own.cpus_per_rank))
-        advice = mpi_variables.for_mpi(parts, files.hostfile, here.agent, template.tmpdir)
-        # A task sees the variables of its allocation's batch system, and those of its script's.
-        names = (here.system and here.system.name, template.dialect)
-        systems = [system for system in BATCH_SYSTEMS.values() if system.name in names]
-        for system in systems:
-            nodes = parts if run.nodes else self._as_named_by(system, parts)
-            advice |= system.job_variables(
-                JobShape(nodes, run.node_rank, template.request.mem, template.cwd, files.hostfile)
-            )
+        chosen = {*here.changes, *given, *(["TMPDIR"] if template.tmpdir else [])}
+        kept = sorted(of_the_site.keys() & chosen)
+        of_the_site = {name: value for name, value in of_the_site.items() if name not in chosen}
+        scratch = {name: path for name, path in here.site.scratch.items() if name in of_the_site}
+        if not self._finds_its_threads(template):
+            found.setdefault("OMP_NUM_THREADS", str(own.cpus_per_rank))
         needs_port = template.nodes_given or bool(run.gpus) or own.ranks > 1
-        if needs_port:
-            advice |= mpi_variables.for_torchrun(parts, run.node_rank)
-        found |= advice | given
-        if here.system:
-            found |= {n: here.own[n] for n in here.system.variables.inherited if n in here.own}
-            if here.system.has_srun:
-                found |= mpi_variables.for_srun(here.own, found.get("PATH", os.defpath))
+        advice = self._advice(run, template, parts, files, needs_port, bool(of_the_site))
+        prelude = ""
+        if systems:
+            path, has_srun = (
+                found.get("PATH", os.defpath),
+                bool(here.system and here.system.has_srun),
+            )
+            wrappers, prelude = for_wrappers(
+                [each.name for each in systems], here.own, path, has_srun
+            )
+            found["PATH"] = wrappers.pop("PATH")
+            advice |= wrappers | ({KEPT: " ".join(kept)} if has_srun else {})
+        for name, value in advice.items():
+            if name not in given and value is None:
+                found.pop(name, None)
+            elif name not in given and value is not None:
+                found[name] = value
+        listed = {*advice, *of_the_site, *mpi_variables.BINDING_VARIABLES, *topology.VARIABLES}
         found |= here.fixed
         found |= {
+            SET_BY_PQ: ",".join(
+                sorted(n for n in listed - given.keys() if not n.startswith("PQ_"))
+            ),
             "PWD": template.cwd,
             "PQ_ALLOC": run.alloc or "",
             "PQ_WORKER_ID": str(self._worker),
@@ -123,13 +215,63 @@ class Environments:
             "PQ_NODE_RANK": str(run.node_rank),
             "PQ_CPUS": str(own.cpus),
             "PQ_NUM_RANKS": str(sum(part.ranks for part in parts)),
-            here.gpu_variable: ",".join(own.gpus),
+            here.gpus.variable: gpus.visible(here.gpus.variable, own.gpus),
         }
         if template.nodes_given or own.ranks > 1:
-            found |= {f"PQ_{kind.upper()}": path for kind, path in files._asdict().items()}
+            found |= {"PQ_HOSTFILE": files.hostfile, "PQ_NODEFILE": files.nodefile}
+            found["PQ_SLOTFILE"] = files.slotfile
         job_names = [system.variables.job_name for system in systems]
-        unset = [name.encode() for name in job_names if name not in given]
-        return Setting(encoded(found), files, needs_port, unset)
+        return Setting(
+            variables=encoded(found),
+            parts=parts,
+            files=files,
+            needs_port=needs_port,
+            job_names=[name.encode() for name in job_names if name not in given],
+            scratch=scratch,
+            scratch_folders=sorted({os.path.realpath(path) for path in scratch.values()}),
+            of_the_site=[name.encode() for name in of_the_site],
+            prelude=prelude,
+        )
+
+    def _finds_its_threads(self, template: Template) -> bool:
+        """A script that counts no ranks may start one or many, each with the CPUs it finds."""
+        spread = template.script.spread if template.script else None
+        if spread is None or not spread.fills or spread.cpus_per_rank or spread.trims_cpus:
+            return False
+        return template.request.all_cpus or self.node.is_pinning
+
+    def _advice(
+        self,
+        run: Run,
+        template: Template,
+        parts: list[Part],
+        files: HostFiles,
+        has_ranks: bool,
+        has_site: bool,
+    ) -> dict[str, str | None]:
+        """The variables of launchers and batch systems, which `--env` overrides. None unsets."""
+        here, script = self.node, template.script
+        advice: dict[str, str | None] = {}
+        advice |= mpi_variables.for_mpi(parts, files, here.agent, template.tmpdir or has_site)
+        if has_ranks:
+            advice |= mpi_variables.for_torchrun(parts, run.node_rank)
+            advice |= mpi_variables.for_pals(parts, files.nodefile)
+        if script and script.spread.fills:
+            advice["PET_NPROC_PER_NODE"] = "1"  # torchrun's own default
+        for system in self._systems_of(template):
+            nodes = parts if run.nodes else self._as_named_by(system, parts)
+            request = template.request
+            advice |= system.job_variables(
+                JobShape(
+                    nodes, run.node_rank, request.mem, template.cwd, files.hostfile, run.alloc or ""
+                )
+            )
+        if own := here.system:
+            advice |= {n: here.own[n] for n in own.variables.inherited if n in here.own}
+            advice[f"{own.installation.variable_prefix}PQ_JOB"] = " ".join([self._id_in(own)] * 2)
+            if own.has_srun and not (script and template.dialect):
+                advice |= for_unwrapped_srun()
+        return advice | dict(script.variables if script else ())
 
     def _as_named_by(self, system: BatchSystem, parts: list[Part]) -> list[Part]:
         """A single-node run's part, with the name that `system` has for this node."""
@@ -149,26 +291,23 @@ def _move_to_this_account(found: dict[str, str], own: Mapping[str, str]) -> None
     found["PATH"] = ":".join(dict.fromkeys(filter(None, folders)))
 
 
-def variables_for(run: Run, template: Template, setting: Setting) -> Environment:
-    found = setting.variables.copy()
-    found[b"PQ_JOB_ID"] = b"%d" % run.job
-    found[b"PQ_TASK_ID"] = b"%d" % run.task
-    found[b"PQ_ATTEMPT"] = b"%d" % run.attempt
-    if type(run.entry) is str:
-        found[b"PQ_ENTRY"] = _encode(run.entry)
-    for name in setting.job_names:
-        found[name] = _encode(run.name)
-    if template.dialect and run.array and (system := BATCH_SYSTEMS.get(template.dialect)):
-        found |= encoded(system.array_variables(run.job, run.task, run.array))
-    return found
-
-
 def carried_over(
-    theirs: Mapping[bytes, bytes], ours: Mapping[bytes, bytes], has_tmpdir: bool
+    theirs: Mapping[bytes, bytes],
+    ours: Mapping[bytes, bytes],
+    has_tmpdir: bool,
+    of_the_site: Sequence[bytes] = (),
 ) -> Environment:
-    """`theirs`, the environment of a launcher on another node, with this node's own values."""
+    """`theirs`, the environment of a launcher on another node, with this node's own values.
+
+    The site's variables are in `theirs` only if the task has changed them.
+    """
     names = _OF_ONE_NODE | {b"TMPDIR"} if has_tmpdir else _OF_ONE_NODE
     own = {name: ours[name] for name in names if name in ours}
+    own |= {name: ours[name] for name in of_the_site if name in ours and name not in theirs}
+    for name in theirs.keys() & set(map(str.encode, mpi_variables.RANK_STARTERS)):
+        own[name] = theirs[name].replace(
+            theirs.get(b"HYDRA_LAUNCHER_EXEC", b"\0"), own[b"HYDRA_LAUNCHER_EXEC"]
+        )
     found = {name: value for name, value in theirs.items() if name not in names} | own
     if b"I_MPI_GTOOL" in ours:  # for `bin/own-node`
         pairs = (os.fsdecode(b"=".join(pair)) for pair in own.items())

@@ -35,7 +35,7 @@ class Start(NamedTuple):
     """Start this node's copy of an `--each-node` command."""
 
     port: int  # the task's `MASTER_PORT`
-    srun_lines: tuple[str, ...]  # of all nodes, in their order
+    share_lines: tuple[str, ...]  # of all nodes, in their order
 
 
 class Launch(NamedTuple):
@@ -61,7 +61,7 @@ class Dismiss(NamedTuple):
 class Joined(NamedTuple):
     """This node has the run, and is ready to start processes."""
 
-    srun_line: str  # its entry in `SLURM_PQ_SHARES`
+    share_line: str  # its `Share`, for the wrappers
 
 
 class Heartbeat(NamedTuple):

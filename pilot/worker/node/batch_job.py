@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from autoalloc.backends.registry import current_job
-from autoalloc.backends.system import BatchSystem
+from autoalloc.backends.system import BatchSystem, positive_number
+from pilot.model.script import SERIAL_BITS
 
 _QUERY_TIMEOUT = 20
 
@@ -17,6 +18,7 @@ class BatchJob(NamedTuple):
     batch_id: str | None = None
     cpus: int | None = None  # as the batch system counts them, so perhaps hardware threads
     mem: int | None = None
+    place: int = 0  # this node's position among the job's
 
     @property
     def has_srun(self) -> bool:
@@ -27,7 +29,8 @@ def read_batch_job(environment: Mapping[str, str]) -> BatchJob:
     if job := current_job(environment):
         system, batch_id = job
         if grant := system.grant(environment):
-            return BatchJob(system, batch_id, grant.cpus, grant.mem)
+            place = positive_number(environment, system.variables.node_place) or 0
+            return BatchJob(system, batch_id, grant.cpus, grant.mem, place)
     return BatchJob()
 
 
@@ -36,6 +39,15 @@ def ask_end(batch_job: BatchJob, environment: Mapping[str, str]) -> float | None
     if batch_job.system is None or batch_job.batch_id is None:
         return None
     return batch_job.system.end_time(batch_job.batch_id, environment, _query)
+
+
+def first_task_id(batch_job: BatchJob, environment: Mapping[str, str]) -> int | None:
+    """Where the job ids of batch scripts start: below 2**31, and where no real job's can lie."""
+    taken: set[int] | None = set()
+    if batch_job.system and batch_job.batch_id:
+        taken = batch_job.system.id_prefixes(batch_job.batch_id, environment, _query)
+    free = set() if taken is None else set(range(1, 2 ** (31 - SERIAL_BITS))) - taken
+    return max(free) << SERIAL_BITS if free else None
 
 
 def _query(command: Sequence[str], environment: Mapping[str, str]) -> str:

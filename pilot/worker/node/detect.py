@@ -16,7 +16,7 @@ class NodeResources(NamedTuple):
     cpus: int
     cores: Sequence[Core]  # to pin tasks to; empty if the worker does not pin
     gpus: tuple[str, ...]
-    gpu_variable: str
+    found_gpus: gpus.Gpus
     mem: int
 
 
@@ -33,9 +33,15 @@ def detect_resources(
         cores = cpus.cores(options.hyperthreads)
         count, pinned = choose_cpus(options, batch_job, cores, environment)
     found = gpus.detect(environment)
-    mem = options.mem if options.mem is not None else batch_job.mem or memory.total()
+    if found.variable != gpus.INTEL and any("." in gpu for gpu in options.gpu_ids or ()):
+        raise Refused("--gpu-ids: only Intel's GPUs have tiles such as 0.1, and none was found.")
+    mem = options.mem
+    if mem is None or (
+        batch_job.system and options.allocation
+    ):  # the job may have less than it asked
+        mem = min(filter(None, (mem or batch_job.mem, memory.limit())), default=memory.total())
     ids = choose_gpus(options, batch_job, found)
-    return NodeResources(count, cores if pinned else (), ids, found.variable, mem)
+    return NodeResources(count, cores if pinned else (), ids, found, mem)
 
 
 def choose_cpus(

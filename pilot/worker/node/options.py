@@ -23,4 +23,6 @@ class WorkerOptions(NamedTuple):
     batch_id: str | None = None
     ends_at: float | None = None  # seconds since the epoch
     baseline_env: str | None = None  # a file with the environment before `setup`
+    grace: float | None = None
+    scratch: tuple[str, ...] = ()  # more variables that name the batch job's scratch folder
     declared: bool = False  # offer what is given, whatever the machine has

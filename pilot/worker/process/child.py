@@ -7,11 +7,12 @@ from pilot.worker.process.pipes import Pipe
 
 
 class ChildProcess:
-    __slots__ = ("_pid", "_pipes")
+    __slots__ = ("_pid", "_pipes", "has_exited")
 
     def __init__(self, pid: int, pipes: Sequence[Pipe]) -> None:
         """Starts reading the pipes, whose inlets the process has been given."""
         self._pid, self._pipes = pid, pipes
+        self.has_exited = False  # its id may then be another's
         for pipe in pipes:
             pipe.hand_over()
 
@@ -19,8 +20,9 @@ class ChildProcess:
     def is_closed(self) -> bool:
         return all(pipe.is_closed for pipe in self._pipes)
 
-    def signal(self, number: int) -> None:
-        procfs.send(-self._pid, number)
+    def signal(self, number: int, alone: bool = False) -> None:
+        if not self.has_exited:
+            procfs.send(self._pid if alone else -self._pid, number)
 
     def pause(self) -> None:
         for pipe in self._pipes:

@@ -11,10 +11,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-RLIMIT_LOCKS = 10
-MARK_BITS = 32
-GRACE = 10.0  # from SIGTERM to SIGKILL
-
 _PR_SET_CHILD_SUBREAPER = 36
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")

@@ -8,7 +8,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pilot.worker.process.procfs import RLIMIT_LOCKS
+from pilot.worker.process.limits import Plan
+from pilot.worker.wrappers.calling import RLIMIT_LOCKS
 
 Environment = dict[bytes, bytes]
 _REMEMBERED_PROGRAMS = 256
@@ -27,13 +28,16 @@ class Launch(NamedTuple):
     environment: Environment
     cwd: str
     descriptors: Sequence[int]  # become the process's descriptors 1, 2 and so on
+    stdin: int | None = None
+    umask: int | None = None
+    limits: Plan = Plan()
 
 
 class Spawner:
     """Starts processes with `posix_spawn`.
 
-    That cannot set a child's folder, affinity or limits, so the worker sets its own for a moment,
-    and the child inherits them.
+    That cannot set a child's folder, affinity, umask or limits, so the worker sets its own for a
+    moment, and the child inherits them.
     """
 
     def __init__(self) -> None:
@@ -52,12 +56,16 @@ class Spawner:
             os.chdir(launch.cwd)
         except OSError as error:
             raise LaunchError(f"enter the folder {launch.cwd}", error) from None
+        limits = launch.limits.for_descriptors(max(launch.stdin or 0, *launch.descriptors))
+        umask = None if launch.umask is None else os.umask(launch.umask)
         try:
+            for change in limits.inherited:
+                resource.setrlimit(change.resource, change.task)
             if self._can_mark:
                 resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
             if cpus:
                 os.sched_setaffinity(0, cpus)
-            return self._start(launch, job)
+            return self._start(launch, job, limits)
         except OSError as error:
             raise LaunchError(f"run {launch.argv[0]}", error) from None
         except ValueError as error:
@@ -66,10 +74,17 @@ class Spawner:
             if cpus:
                 os.sched_setaffinity(0, self.affinity)
             resource.setrlimit(RLIMIT_LOCKS, self._limit)
+            for change in limits.inherited:
+                resource.setrlimit(change.resource, change.worker)
+            if umask is not None:
+                os.umask(umask)
 
-    def _start(self, launch: Launch, job: int) -> int:
+    def _start(self, launch: Launch, job: int, limits: Plan) -> int:
         name = launch.argv[0]
         path = name if "/" in name else self._find(name, launch.environment, job)
+        if limits.by_shell and os.access(path, os.X_OK):
+            shell = limits.shell_words()
+            return self._execute(shell[0], [*shell, path, *launch.argv[1:]], launch)
         try:
             return self._execute(path, launch.argv, launch)
         except OSError as error:
@@ -82,6 +97,8 @@ class Spawner:
 
     def _execute(self, path: str, argv: Sequence[str], launch: Launch) -> int:
         actions = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate(launch.descriptors, 1)]
+        if launch.stdin is not None:
+            actions.insert(0, (os.POSIX_SPAWN_DUP2, launch.stdin, 0))
         return os.posix_spawn(
             path,
             argv,  # type: ignore[arg-type,unused-ignore]

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 
 from pilot.worker.io.log import log
 from pilot.worker.process import procfs
+from pilot.worker.wrappers.calling import MARK_BITS
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _KILL_PATIENCE = 60.0
 
 
-def run_with_watchdog(work: Callable[[int], int], mark_prefix: int) -> int:
+def run_with_watchdog(work: Callable[[int], int], mark_prefix: int, grace: float) -> int:
     """Runs `work` in a child, and returns its exit code once no descendant is left.
 
     `work` gets a descriptor that becomes readable when this process is gone. It starts with the
@@ -38,7 +39,7 @@ def run_with_watchdog(work: Callable[[int], int], mark_prefix: int) -> int:
         signal.signal(number, signal.SIG_IGN)
     if code < 0:
         log(f"Killed by signal {-code}. Ending its tasks.")
-    _end_leftovers(mark_prefix if code else None)
+    _end_leftovers(mark_prefix if code else None, grace)
     return code if code >= 0 else 128 - code
 
 
@@ -67,15 +68,15 @@ def _work_in_child(work: Callable[[int], int], lifeline: int) -> int:
         return 1
 
 
-def _end_leftovers(mark_prefix: int | None) -> None:
+def _end_leftovers(mark_prefix: int | None, grace: float) -> None:
     terminated: set[int] = set()
     began = time.monotonic()
     while left := _leftovers(mark_prefix):
         waited = time.monotonic() - began
-        if waited > procfs.GRACE + _KILL_PATIENCE:
+        if waited > grace + _KILL_PATIENCE:
             log(f"These processes outlive SIGKILL: {' '.join(str(each.pid) for each in left)}.")
             return
-        if waited > procfs.GRACE:
+        if waited > grace:
             for process in left:
                 procfs.send(process.pid, signal.SIGKILL)
         for group in {process.group for process in left} - terminated - {os.getpgrp()}:
@@ -91,6 +92,6 @@ def _leftovers(mark_prefix: int | None) -> list[procfs.Process]:
             pass
     ours = procfs.children(os.getpid())
     marked = procfs.all_marked() if mark_prefix else ()  # srun's ranks are Slurm's children
-    steps = [pid for pid, mark in marked if mark >> procfs.MARK_BITS == mark_prefix]
+    steps = [pid for pid, mark in marked if mark >> MARK_BITS == mark_prefix]
     found = procfs.trees([*ours, *steps])
     return [process for process in found if process.pid in ours or not process.is_zombie]

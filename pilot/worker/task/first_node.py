@@ -71,15 +71,14 @@ class FirstNode:
 
     def start(self) -> None:
         self._resources.take_cpus()
-        self._resources.watch(self._memory_exceeded, self._launch_requested)
+        self._resources.watch(self.fail, self._launch_requested)
         self._host.outputs.open(self._run, self._template, self._opened)
 
     def end(self, reason: str = m.KILLED) -> None:
         self._begin_ending(EndCause(reason))
 
     def signal(self, number: int) -> None:
-        if self._command and self._status is None:
-            self._command.signal(number)
+        self._resources.signal(number)
 
     def fail(self, reason: str, message: str | None) -> None:
         self._begin_ending(EndCause(reason, message=message))
@@ -125,6 +124,7 @@ class FirstNode:
     def _prepare(self) -> None:
         try:
             self._resources.prepare()
+            self._resources.make_folders()
         except LaunchError as error:
             self.fail(m.LAUNCH, str(error))
             return
@@ -137,9 +137,6 @@ class FirstNode:
         self._status = status
         is_copy = self._others and self._template.each_node
         self.copy_exited(status, self._run.nodes[0].host if is_copy else None)
-
-    def _memory_exceeded(self, message: str) -> None:
-        self.fail(m.MEMORY, message)
 
     def _launch_requested(self, request: LaunchRequest) -> None:
         if self._others:
@@ -167,6 +164,10 @@ class FirstNode:
             return
         if self._command:
             self._command.close()
+        # Only now, since the other nodes may have been using the same folders.
+        self._resources.remove_files(self._close_output)
+
+    def _close_output(self) -> None:
         if self._output:
             self._output.close(self._finish)
         else:
@@ -181,7 +182,8 @@ class FirstNode:
         if others:
             cpu_time, peak_mem = cpu_time + others.cpu_time, max(peak_mem, others.peak_mem)
             # If the command failed and another node had trouble, that trouble is the likely cause.
-            if others.trouble and cause.reason == m.EXIT and cause.status:
+            is_own_wish = others.trouble and others.trouble.reason in (m.CANCELED, m.REQUEUED)
+            if others.trouble and cause.reason == m.EXIT and (cause.status or is_own_wish):
                 cause = cause._replace(reason=others.trouble.reason, message=others.trouble.message)
         if output and output.error and not cause.message:
             reason = m.LAUNCH if cause.reason == m.EXIT else cause.reason

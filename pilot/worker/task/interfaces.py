@@ -16,6 +16,7 @@ from pilot.worker.task.output_files import Opened, Output
 
 OnOutput = Callable[[int, bytes], object]  # gets a stream's number and data
 OnExit = Callable[[int], object]  # gets an exit code, or the negative number of a signal
+OnTrouble = Callable[[str, str | None], object]  # gets a reason to end the run, and a message
 
 
 class Child(Protocol):
@@ -25,8 +26,8 @@ class Child(Protocol):
     def is_closed(self) -> bool:
         """Whether no more output can come."""
 
-    def signal(self, number: int) -> None:
-        """Signals its process group. Only for a process that has not exited."""
+    def signal(self, number: int, alone: bool = False) -> None:
+        """Signals its process group, or it `alone`, unless it has exited."""
 
     def pause(self) -> None:
         """Stops reading its output, so that it blocks once the pipes are full."""
@@ -53,7 +54,7 @@ class LaunchRequest(Protocol):
 
 
 class Resources(Protocol):
-    """What one run holds on this node: CPUs, processes, a port and a temporary folder."""
+    """What one run holds on this node: CPUs, processes, a port and folders."""
 
     @property
     def port(self) -> int:
@@ -65,25 +66,32 @@ class Resources(Protocol):
     @property
     def peak_mem(self) -> int: ...
 
+    @property
+    def grace(self) -> float:
+        """The seconds from SIGTERM to SIGKILL."""
+
     def take_cpus(self) -> None: ...
 
     def watch(
         self,
-        on_memory_exceeded: Callable[[str], object],
+        on_trouble: OnTrouble,
         on_launch_request: Callable[[LaunchRequest], object] | None = None,
     ) -> None:
-        """Sets the callbacks for what the processes do. The first gets a message for the user."""
+        """Sets the callbacks for what the processes do."""
 
     def prepare(self) -> None:
         """Sets up the run's variables and files, or raises `LaunchError`."""
 
+    def make_folders(self) -> None:
+        """After `prepare`, and on the first node before the others. May raise `LaunchError`."""
+
     def set_port(self, port: int) -> None: ...
 
-    def srun_line(self, rank: int | None = None) -> str:
-        """This node's entry in `SLURM_PQ_SHARES`, or what is known here of node `rank`'s."""
+    def share_line(self, rank: int | None = None) -> str:
+        """This node's `Share` as a line, or what is known here of node `rank`'s."""
 
-    def set_srun_lines(self, lines: Sequence[str]) -> None:
-        """Tells `bin/srun` what the run has on each of its nodes, in their order."""
+    def set_share_lines(self, lines: Sequence[str]) -> None:
+        """Tells the wrappers what the run has on each of its nodes, in their order."""
 
     def start_command(
         self,
@@ -100,6 +108,9 @@ class Resources(Protocol):
     def start_for_launcher(self, launch: Launch, on_output: OnOutput, on_exit: OnExit) -> Child:
         """Starts shell code for a launcher on the first node, or raises `LaunchError`."""
 
+    def signal(self, number: int) -> None:
+        """Sends the run's `--signal` to those of its processes on this node that it is for."""
+
     def has_hanging_launcher(self, pid: int) -> bool:
         """Whether `pid` is a live launcher of this run, of a kind that waits for a dead helper."""
 
@@ -111,6 +122,9 @@ class Resources(Protocol):
 
         `gently` first gives the processes a moment to finish by themselves.
         """
+
+    def remove_files(self, then: Callable[[], object]) -> None:
+        """After `release`: removes what was made for the run, and runs `then`, possibly at once."""
 
 
 class Link(Protocol):

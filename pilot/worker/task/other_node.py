@@ -32,7 +32,7 @@ class OtherNode:
 
     def start(self) -> None:
         self._resources.take_cpus()
-        self._resources.watch(partial(self._trouble, m.MEMORY))
+        self._resources.watch(self._trouble)
         failure = None
         try:
             self._resources.prepare()
@@ -53,10 +53,9 @@ class OtherNode:
             self._release()
 
     def signal(self, number: int) -> None:
-        if peer.COPY in self._running:
-            self._children[peer.COPY].signal(number)
+        self._resources.signal(number)
 
-    def _trouble(self, reason: str, message: str) -> None:
+    def _trouble(self, reason: str, message: str | None) -> None:
         if self._send(peer.Trouble(reason=reason, message=message)):
             self._release()
         else:
@@ -64,9 +63,15 @@ class OtherNode:
 
     def _joined(self, first_node: bytes) -> None:
         self._peer = first_node
-        if not self._is_releasing:
-            self._send(peer.Joined(srun_line=self._resources.srun_line()))
-            self._host.loop.after(_HEARTBEAT, self._beat)
+        if self._is_releasing:
+            return
+        try:
+            self._resources.make_folders()
+        except LaunchError as error:
+            self._trouble(m.LAUNCH, str(error))
+            return
+        self._send(peer.Joined(share_line=self._resources.share_line()))
+        self._host.loop.after(_HEARTBEAT, self._beat)
 
     def _beat(self) -> None:
         if self._is_releasing:
@@ -82,7 +87,7 @@ class OtherNode:
                 self._credited(message.size)
             case peer.Start() if not self._is_releasing:
                 self._resources.set_port(message.port)
-                self._resources.set_srun_lines(message.srun_lines)
+                self._resources.set_share_lines(message.share_lines)
                 self._start(peer.COPY, self._resources.start_command)
             case peer.Launch() if not self._is_releasing:
                 self._start(message.process, partial(self._resources.start_for_launcher, message))
@@ -127,7 +132,7 @@ class OtherNode:
         if not self._is_releasing:
             self._is_releasing = True
             self._send(peer.Ending())
-            self._resources.release(self._released)
+            self._resources.release(partial(self._resources.remove_files, self._released))
 
     def _released(self) -> None:
         for child in self._children.values():

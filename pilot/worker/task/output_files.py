@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+from pilot.model import placeholders
 from pilot.model.job import DISCARD, Template
 from pilot.output import packed, paths, relay
 from pilot.output.paths import STDERR, STREAMS
@@ -90,9 +91,9 @@ class _Pack:
 class _Plain:
     """A file on this host, which the command writes to directly."""
 
-    def __init__(self, path: str, mode: Mode, is_own: bool) -> None:
+    def __init__(self, path: str, mode: Mode, is_own: bool, umask: int = 0) -> None:
         self.path = path
-        self.descriptor = open_plain(path, mode)
+        self.descriptor = open_plain(path, mode, umask)
         self._is_own = is_own
         self._start = 0 if mode == Mode.FRESH else os.fstat(self.descriptor).st_size
 
@@ -199,16 +200,17 @@ class Outputs:
 
     def open(self, run: Run, template: Template, then: Opened) -> None:
         """Gives `then` the output, a `LaunchError` or `Unreachable`, usually at once."""
+        cwd, common = _folders(run, template)
         if template.stdout == template.stderr == DISCARD:
             then(Output(run, (None, None), None))
-        elif self.sender is None or template.cwd in self._relayed:
-            sender = self.sender if self._relayed.get(template.cwd) else None
-            if sender or os.path.isdir(template.cwd):
+        elif self.sender is None or common in self._relayed:
+            sender = self.sender if self._relayed.get(common) else None
+            if sender or os.path.isdir(cwd):
                 self._open_next(run, template, sender, [], then)
             else:  # opening the output would create the folder, and hide the mistake
-                then(LaunchError(f"enter the folder {template.cwd}", "there is no such folder"))
+                then(LaunchError(f"enter the folder {cwd}", "there is no such folder"))
         else:
-            look = relay.FileOperation(relay.LOOK, template.cwd)
+            look = relay.FileOperation(relay.LOOK, common)
             self.sender.ask(look, partial(self._folder_compared, run, template, then))
 
     def close_packs(self) -> None:
@@ -222,7 +224,8 @@ class Outputs:
             return
         if len(self._relayed) >= _REMEMBERED:
             self._relayed.clear()
-        self._relayed[template.cwd] = theirs not in (None, relay.fingerprint(template.cwd))
+        common = _folders(run, template)[1]
+        self._relayed[common] = theirs not in (None, relay.fingerprint(common))
         self.open(run, template, then)
 
     def _open_next(
@@ -238,10 +241,11 @@ class Outputs:
             if given == DISCARD:
                 targets.append(None)
             elif given is None and run.array:
+                common = _folders(run, template)[1]
                 try:
-                    targets.append(self._pack(template.cwd, run.job, sender))
+                    targets.append(self._pack(common, run.job, sender, template.umask))
                 except OSError as error:
-                    folder = paths.packed_folder(template.cwd, run.job)
+                    folder = paths.packed_folder(common, run.job)
                     self._give_up(run, targets, LaunchError(f"write in {folder}", error), then)
                     return
             else:
@@ -259,9 +263,11 @@ class Outputs:
         then: Opened,
         pattern: str,
     ) -> None:
-        path = paths.plain_path(pattern, template.cwd, run.job, run.task, run.attempt, run.name)
-        shared = paths.is_shared(pattern, run.array is not None)
-        mode = mode_for(pattern, shared, run.attempt, run.overlap)
+        (cwd, common), host = _folders(run, template), os.uname().nodename
+        path = paths.plain_path(pattern, cwd, run.job, run.task, run.attempt, run.name, host)
+        shared = paths.is_shared(pattern, run.array is not None, own_folders=cwd != common)
+        open_mode = template.script.open_mode if template.script else None
+        mode, umask = mode_for(pattern, shared, run.attempt, run.overlap, open_mode), template.umask
 
         def opened(found: Any) -> None:
             if found is UNANSWERED:
@@ -280,12 +286,13 @@ class Outputs:
         if isinstance(first, _Plain | RemoteFile) and _is_same(first.path, path):
             opened(first)
         elif sender:
-            sender.ask(relay.FileOperation(relay.OPEN, path, int(mode)), opened)
+            sender.ask(relay.FileOperation(relay.OPEN, path, int(mode), umask=umask or 0), opened)
         elif mode == Mode.FENCE:  # copies the file, which may be large
-            self._loop.in_thread(partial(_Plain, path, mode, not shared), opened)
+            self._loop.in_thread(partial(_Plain, path, mode, not shared, umask or 0), opened)
         else:
             try:
-                found: _Plain | OSError = _Plain(path, mode, not shared)
+                with _umask(umask):
+                    found: _Plain | OSError = _Plain(path, mode, not shared)
             except OSError as error:
                 found = error
             opened(found)
@@ -293,7 +300,7 @@ class Outputs:
     def _give_up(self, run: Run, targets: list[_Target], error: Exception, then: Opened) -> None:
         Output(run, [*targets, None, None][:2], None).close(partial(then, error))
 
-    def _pack(self, cwd: str, job: int, sender: Sender | None) -> _Pack:
+    def _pack(self, cwd: str, job: int, sender: Sender | None, umask: int | None) -> _Pack:
         pack = self._packs.get((cwd, job))
         if pack is None or pack.error:
             if len(self._packs) >= _REMEMBERED:
@@ -303,8 +310,35 @@ class Outputs:
             writer = f"{self._uid}-{next(self._serials)}"
             stem = packed.stem(paths.packed_folder(cwd, job), self.store, writer)
             make = partial(RemoteFile, sender) if sender else partial(_PackFile, self._opened)
-            pack = self._packs[cwd, job] = _Pack(stem, make)
+            with _umask(umask):
+                pack = self._packs[cwd, job] = _Pack(stem, make)
+            if sender is None:
+                return pack
+            for file in pack.files:
+                opening = relay.FileOperation(
+                    relay.OPEN, file.path, int(Mode.APPEND), umask=umask or 0
+                )
+                sender.ask(opening, lambda _: None)  # a write would report the same fault
         return pack
+
+
+def _folders(run: Run, template: Template) -> tuple[str, str]:
+    """The task's folder, and the part of it that all of its job's tasks share."""
+    if not template.placeholders:
+        return template.cwd, template.cwd
+    cwd = placeholders.folder(template.cwd, run.task, run.entry)
+    return cwd, placeholders.common_folder(template.cwd)
+
+
+@contextlib.contextmanager
+def _umask(umask: int | None) -> Iterator[None]:
+    """Files and folders that are made meanwhile get the submitter's permissions."""
+    own = None if umask is None else os.umask(umask)
+    try:
+        yield
+    finally:
+        if own is not None:
+            os.umask(own)
 
 
 def _is_same(path: str, other: str) -> bool:

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from pilot.model.job import Template
 from pilot.protocol import messages as m
+from pilot.worker.environment.hostfiles import alias
 from pilot.worker.io import peer_messages as peer
-from pilot.worker.process.procfs import GRACE
 from pilot.worker.task.interfaces import LaunchRequest, Link, Resources, RunHost
 
 _DIAL_PAUSE = 0.5
@@ -31,18 +31,18 @@ class FirstNodeCallbacks(Protocol):
 class _RemoteNode:
     node: m.Node
     link: Link | None = None
-    srun_line: str | None = None  # set once it has joined
+    share_line: str | None = None  # set once it has joined
     unsent: list[int] = field(default_factory=list)  # launch requests that wait for it to join
     is_ending: bool = False
     is_done: bool = False
 
     @property
     def has_joined(self) -> bool:
-        return self.srun_line is not None
+        return self.share_line is not None
 
     def goes_by(self, name: str) -> bool:
         """Whether `name` is its host name, with or without a domain, or its name in Slurm."""
-        names = (self.node.host, (self.srun_line or "").partition("|")[0])
+        names = (self.node.host, (self.share_line or "").partition("|")[0])
         return name in names or name.partition(".")[0] == self.node.host.partition(".")[0]
 
 
@@ -74,7 +74,7 @@ class RemoteNodes:
 
     def start_copies(self) -> None:
         """Starts an `--each-node` command on the other nodes, all of which have joined."""
-        start = peer.Start(port=self._resources.port, srun_lines=self._srun_lines())
+        start = peer.Start(port=self._resources.port, share_lines=self._share_lines())
         for remote in self._remotes:
             assert remote.link
             remote.link.send(start)
@@ -102,11 +102,16 @@ class RemoteNodes:
                 remote.is_done = True
         loop = self._host.loop
         loop.after(_ANSWER_PATIENCE if patient else _HURRIED_PATIENCE, self._drop_silent)
-        loop.after(GRACE + _ANSWER_PATIENCE, partial(self._drop_silent, even_if_ending=True))
+        patience = self._resources.grace + _ANSWER_PATIENCE
+        loop.after(patience, partial(self._drop_silent, even_if_ending=True))
         self._finish_if_done()
 
     def _find(self, name: str) -> _RemoteNode | None:
-        exact = (remote for remote in self._remotes if remote.node.host == name)
+        exact = (
+            remote
+            for n, remote in enumerate(self._remotes, 1)
+            if name in (remote.node.host, alias(n))
+        )
         loose = (remote for remote in self._remotes if remote.goes_by(name))
         return next(itertools.chain(exact, loose), None)
 
@@ -135,7 +140,7 @@ class RemoteNodes:
                 self._first.write(message.stream, message.data)
                 remote.link.send(peer.Credit(size=len(message.data)))
             case peer.Joined():
-                remote.srun_line = message.srun_line
+                remote.share_line = message.share_line
                 self._send_requests(remote)
                 if all(each.has_joined for each in self._remotes):
                     self._start_command()
@@ -153,15 +158,15 @@ class RemoteNodes:
     def _start_command(self) -> None:
         if not self._has_started and not self._is_dismissed:
             self._has_started = True
-            self._resources.set_srun_lines(self._srun_lines())
+            self._resources.set_share_lines(self._share_lines())
             self._first.start_command()
 
-    def _srun_lines(self) -> tuple[str, ...]:
+    def _share_lines(self) -> tuple[str, ...]:
         others = (
-            remote.srun_line or self._resources.srun_line(rank)
+            remote.share_line or self._resources.share_line(rank)
             for rank, remote in enumerate(self._remotes, 1)
         )
-        return self._resources.srun_line(), *others
+        return self._resources.share_line(), *others
 
     def _send_requests(self, remote: _RemoteNode) -> None:
         while remote.unsent and remote.link and remote.has_joined:

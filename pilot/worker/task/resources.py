@@ -1,34 +1,39 @@
-"""What one run holds on this node: CPUs, processes, a port and a temporary folder."""
+"""What one run holds on this node: CPUs, processes, a port and folders."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from autoalloc.backends.slurm.system import node_list_variables
 from pilot.hardware.cpus import Core
+from pilot.model import placeholders
+from pilot.model.errors import Refused
 from pilot.model.job import Template
-from pilot.model.units import format_size
+from pilot.model.scratch import unset_scratch_warning
+from pilot.model.script import TO_GROUP, TO_SHELL, TO_STEPS
+from pilot.output import paths
 from pilot.output.paths import STDERR, STDOUT, STREAMS
 from pilot.protocol.messages import Run
 from pilot.worker.environment import mpi_variables
-from pilot.worker.environment.variables import (
-    Setting,
-    arguments_for,
-    carried_over,
-    encoded,
-    variables_for,
-)
+from pilot.worker.environment.hostfiles import parts_of
+from pilot.worker.environment.script_start import start_for
+from pilot.worker.environment.variables import Setting, arguments_for, carried_over, encoded
 from pilot.worker.io import peer_messages
 from pilot.worker.node.cores import thread_ids
 from pilot.worker.node.ports import Port
-from pilot.worker.node.scratch import remove_tree
 from pilot.worker.process import procfs
 from pilot.worker.process.child import ChildProcess
 from pilot.worker.process.pipes import Pipe, open_pipes
 from pilot.worker.process.spawn import Environment, Launch, LaunchError
-from pilot.worker.task.interfaces import LaunchRequest, OnExit, OnOutput
+from pilot.worker.task import own_requests
+from pilot.worker.task.agent_server import AgentRequest, launcher_s_limits
+from pilot.worker.task.files import RunFiles, make_job_id_folders
+from pilot.worker.task.interfaces import Child, LaunchRequest, OnExit, OnOutput, OnTrouble
 from pilot.worker.task.output_files import Output
 from pilot.worker.task.services import Services
+from pilot.worker.wrappers.shares import ELSEWHERE, UNDER_SLURM, Share
 
 _HANGING_LAUNCHERS = (b"mpiexec", b"mpirun", b"hydra")
 
@@ -37,22 +42,32 @@ class RunResources:
     """The real `interfaces.Resources`, which describes its methods. `release` must follow."""
 
     __slots__ = (
-        *("_cores", "_cpus", "_holds_cores", "_hostfile", "_port", "_processes", "_run"),
-        *("_services", "_setting", "_template", "_tmpdir", "_variables"),
+        *("_began", "_command", "_cores", "_cpus", "_cwd", "_files", "_holds_cores", "_is_near"),
+        *("_moves", "_port", "_processes", "_run", "_services", "_setting", "_template"),
+        *("_tmpdir", "_variables"),
     )
 
-    def __init__(self, services: Services, run: Run, template: Template) -> None:
-        self._services, self._run, self._template = services, run, template
-        self._processes = services.supervisor.new_process_set()
-        self._processes.mem_limit = template.request.mem
+    def __init__(
+        self, services: Services, run: Run, template: Template, moves: bool = False
+    ) -> None:
+        """`moves` is for a warm process, which may get other CPUs for each of its runs."""
+        self._services, self._run, self._template, self._moves = services, run, template, moves
+        processes = self._processes = services.supervisor.new_process_set()
+        processes.mem_limit, processes.cpus = template.request.mem, run.cpus
+        processes.grace = services.grace if template.grace is None else template.grace
+        self._cwd = template.cwd
+        if template.placeholders:
+            self._cwd = placeholders.folder(template.cwd, run.task, run.entry)
+        self._began = time.time()
         self._cores: Sequence[Core] = ()
-        self._holds_cores = False
-        self._cpus: Sequence[int] = ()
+        self._holds_cores = self._is_near = False
+        self._cpus: tuple[int, ...] = ()
         self._port: Port | None = None
-        self._tmpdir: str | None = None
+        self._tmpdir = ""
+        self._files = RunFiles(services.environments.node.scratch, run.id)
         self._setting: Setting | None = None
-        self._hostfile = ""
         self._variables: Environment = {}
+        self._command: Child | None = None
 
     @property
     def port(self) -> int:
@@ -66,12 +81,21 @@ class RunResources:
     def peak_mem(self) -> int:
         return self._processes.peak
 
+    @property
+    def grace(self) -> float:
+        return self._processes.grace
+
     def take_cpus(self) -> None:
         """Takes cores for the run. A warm process gets its last ones again, or moves to others."""
-        free = self._services.cores
+        free, run = self._services.cores, self._run
         if not (self._cores and free.take_these(self._cores)):
-            self._cores = free.take(self._run.cpus)
-            self._cpus = thread_ids(self._cores) if self._cores else ()
+            count, gpus = run.cpus, run.gpus
+            if script := self._template.script:  # this node may have fewer ranks than the first
+                own = parts_of(run, self._template, "")[run.node_rank]
+                count, gpus = -(-own.cpus // script.spread.threads), own.gpus
+            near = self._services.environments.cpus_near(gpus) if gpus else ()
+            self._cores, self._is_near = free.take(count, near), bool(near)
+            self._cpus = tuple(thread_ids(self._cores)) if self._cores else ()
             if self._cpus and self._processes.roots:
                 procfs.pin(self._processes.scan(), self._cpus)
         self._holds_cores = bool(self._cores)
@@ -83,29 +107,41 @@ class RunResources:
 
     def watch(
         self,
-        on_memory_exceeded: Callable[[str], object],
+        on_trouble: OnTrouble,
         on_launch_request: Callable[[LaunchRequest], object] | None = None,
     ) -> None:
-        self._processes.on_memory_exceeded = lambda: on_memory_exceeded(self._memory_message())
-        self._processes.on_launch_request = on_launch_request
+        self._processes.on_trouble = on_trouble
+        self._processes.on_request = partial(self._requested, on_trouble, on_launch_request)
 
     def prepare(self) -> None:
         services, run, template = self._services, self._run, self._template
+        environments = services.environments
         try:
-            setting = self._setting = services.environments.setting(run, template)
-            self._hostfile = setting.files.hostfile
-            self._variables = variables_for(run, template, setting)
+            setting = self._setting = environments.setting(run, template)
+            self._variables = environments.variables_for(run, template, setting, self._end())
             if setting.needs_port and not run.node_rank:
                 self._port = Port()
                 self.set_port(self._port.number)
-            if template.tmpdir:
-                self._tmpdir = f"{services.environments.node.scratch}/t{run.id}"
-                os.makedirs(self._tmpdir, 0o700)
-                self._variables[b"TMPDIR"] = os.fsencode(self._tmpdir)
+            if self._cpus and not self._moves:
+                self._add_defaults(environments.topologies.variables(self._cpus))
         except OSError as error:
             raise LaunchError(f"prepare {error.filename or 'the task'}", error) from None
-        if services.supervisor.steps:
-            self.set_srun_lines([self.srun_line()])
+        if template.tmpdir:
+            self._tmpdir = f"{environments.node.scratch}/t{run.id}"
+            self._variables[b"TMPDIR"] = os.fsencode(self._tmpdir)
+        if services.supervisor.steps or len(self._cores) > 1:
+            self.set_share_lines([self.share_line()])
+
+    def make_folders(self) -> None:
+        assert self._setting
+        environments, script = self._services.environments, self._template.script
+        for folder in self._setting.scratch_folders:
+            path = os.path.join(folder, environments.scratch_name(self._run))
+            self._files.make_folder(path, may_exist=bool(self._run.node_rank))
+        if self._tmpdir:
+            self._files.make_folder(self._tmpdir)
+        if script and self._template.dialect and environments.node.system:
+            make_job_id_folders(script.body, self._variables, environments.node.own)
 
     def set_port(self, port: int) -> None:
         given = dict(self._template.env)
@@ -114,24 +150,46 @@ class RunResources:
             {"MASTER_PORT": text, "PET_MASTER_PORT": given.get("PET_MASTER_PORT", text)}
         )
 
-    def srun_line(self, rank: int | None = None) -> str:
+    def share_line(self, rank: int | None = None) -> str:
+        assert self._setting
         supervisor, here = self._services.supervisor, self._services.environments.node
+        part = self._setting.parts[self._run.node_rank if rank is None else rank]
+        share = Share(
+            node=part.host,
+            gpu_variable=here.gpus.variable,
+            gpus=part.gpus,
+            host=part.host,
+            ranks=part.ranks,
+            size=part.cpus,
+            no_gpus=here.no_gpus,
+        )
         if rank is not None:
-            node = self._run.nodes[rank]
-            return mpi_variables.srun_share(node.host, here.gpu_variable, node.gpus, (), "")
-        mark_file = f"{supervisor.steps}/{self._processes.mark}"
-        name = here.own.get("SLURMD_NODENAME", here.host)
-        cpus = tuple(self._cpus) or supervisor.spawner.affinity
-        line = mpi_variables.srun_share(name, here.gpu_variable, self._run.gpus, cpus, mark_file)
-        return f"{line}|{self._tmpdir or ''}"
+            return share.line()
+        threads = self._template.script.spread.threads if self._template.script else 1
+        cores = tuple(cpu for core in self._cores for cpu in (core.threads * threads)[:threads])
+        return share._replace(
+            node=here.own.get("SLURMD_NODENAME", here.host) if supervisor.steps else here.host,
+            cpus=self._cpus or supervisor.spawner.affinity,
+            mark_file=f"{supervisor.steps}/{self._processes.mark}" if supervisor.steps else "",
+            tmpdir=self._tmpdir,
+            cores=cores[: part.cpus],
+            threads=threads,
+            is_near=self._is_near,
+            moves=self._moves and bool(cores),
+        ).line()
 
-    def set_srun_lines(self, lines: Sequence[str]) -> None:
-        if not self._services.supervisor.steps:
-            return  # not under Slurm
-        self._variables[b"SLURM_PQ_SHARES"] = os.fsencode(";".join(lines))
-        if len(lines) > 1:
-            names = [line.partition("|")[0] for line in lines]
-            self._variables |= encoded(node_list_variables(names))
+    def set_share_lines(self, lines: Sequence[str]) -> None:
+        has_srun = self._services.supervisor.steps
+        self._variables |= encoded({UNDER_SLURM if has_srun else ELSEWHERE: ";".join(lines)})
+        if len(lines) == 1 and len(self._cores) < 2:
+            return  # there is nothing to share out
+        shares = list(map(Share.read, lines))
+        if has_srun and len(lines) > 1:
+            self._variables |= encoded(node_list_variables([share.node for share in shares]))
+        if len(lines) == (len(self._run.nodes) or 1):
+            self._add_defaults(
+                mpi_variables.for_binding(shares, self._services.environments.node.agent)
+            )
 
     def start_command(
         self,
@@ -140,22 +198,68 @@ class RunResources:
         output: Output | None = None,
         descriptors: Sequence[int] = (),
     ) -> ChildProcess:
-        argv = arguments_for(self._run, self._hostfile)
-        pipes, streams = self._open_streams(output, on_output)
-        launch = Launch(argv, self._variables, self._template.cwd, (*streams, *descriptors))
-        return self._spawn(launch, pipes, on_exit)
+        run, template = self._run, self._template
+        limits = self._services.limits.plan(template.limits)
+        if output and (limits.warnings or template.scratch_used):
+            unset = (name for name in template.scratch_used if name.encode() not in self._variables)
+            for warning in (*limits.warnings, *map(unset_scratch_warning, unset)):
+                on_output(STDERR, f"pq: {warning}\n".encode())
+        argv, stdin = self._arguments(), None
+        if template.stdin or template.input is not None:
+            path = template.stdin and paths.plain_path(
+                template.stdin,
+                self._cwd,
+                run.job,
+                run.task,
+                run.attempt,
+                run.name,
+                self._services.name,
+            )
+            path = path and placeholders.filled(path, run.task, run.entry)
+            stdin = self._files.open_input(path, template.input)
+        try:
+            pipes, streams = self._open_streams(output, on_output)
+            launch = Launch(
+                argv,
+                self._variables,
+                self._cwd,
+                (*streams, *descriptors),
+                stdin,
+                template.umask,
+                limits,
+            )
+            command = self._command = self._spawn(launch, pipes, on_exit)
+        finally:
+            if stdin is not None:
+                os.close(stdin)
+        return command
 
     def start_for_launcher(
         self, launch: peer_messages.Launch, on_output: OnOutput, on_exit: OnExit
     ) -> ChildProcess:
-        environment = carried_over(launch.environment, self._variables, self._template.tmpdir)
+        assert self._setting
+        environment = carried_over(
+            launch.environment, self._variables, self._template.tmpdir, self._setting.of_the_site
+        )
+        umask, limits = launcher_s_limits(environment) or (self._template.umask, ())
+        plan = self._services.limits.plan(limits or self._template.limits, exactly=bool(limits))
         # Open MPI's helper insists on finding the agent that its arguments name.
         code = launch.code.replace(launch.agent, self._services.environments.node.agent)
-        cwd = launch.cwd if os.path.isdir(launch.cwd) else self._template.cwd
+        cwd = launch.cwd if os.path.isdir(launch.cwd) else self._cwd
         pipes, streams = self._open_streams(None, on_output)
+        # Unlike some other shells, bash passes exported functions on.
+        argv = ["/bin/bash", "-p", "-c", code]
         return self._spawn(
-            Launch(["/bin/sh", "-c", code], environment, cwd, streams), pipes, on_exit
+            Launch(argv, environment, cwd, streams, None, umask, plan), pipes, on_exit
         )
+
+    def signal(self, number: int, to: str | None = None) -> None:
+        script = self._template.script
+        to = to or (script.signal_to if script else TO_GROUP)
+        if to not in (TO_GROUP, TO_SHELL):
+            self._processes.signal_steps(number)
+        if self._command and to != TO_STEPS:
+            self._command.signal(number, alone=to == TO_SHELL)
 
     def has_hanging_launcher(self, pid: int) -> bool:
         found = procfs.describe(pid)
@@ -168,6 +272,62 @@ class RunResources:
 
     def release(self, then: Callable[[], object], gently: bool = False) -> None:
         self._processes.end(partial(self._give_back, then), gently)
+
+    def remove_files(self, then: Callable[[], object]) -> None:
+        self._files.remove(self._services.loop, then)
+
+    def _end(self) -> float | None:
+        """When its time runs out, in seconds since the epoch."""
+        limit, deadline = self._template.request.time, self._services.ends_at
+        return min(filter(None, (limit and self._began + limit, deadline)), default=None)
+
+    def _add_defaults(self, variables: dict[str, str]) -> None:
+        for name, value in variables.items():
+            self._variables.setdefault(name.encode(), os.fsencode(value))
+
+    def _arguments(self) -> Sequence[str]:
+        assert self._setting
+        argv, script = arguments_for(self._run, self._setting.files.hostfile), self._template.script
+        if script is None:
+            return argv
+        start = start_for(script)
+        copy = self._files.copy_script(script, start, self._cwd)
+        return (*start.arguments(script, copy, self._setting.prelude), *argv[script.words :])
+
+    def _requested(
+        self,
+        on_trouble: OnTrouble,
+        on_launch_request: Callable[[LaunchRequest], object] | None,
+        request: AgentRequest,
+    ) -> None:
+        if not request.host:
+            try:
+                answer = own_requests.carry_out(
+                    request.code, self._template, on_trouble, self._signal_for_task, self._describe
+                )
+            except Refused as error:
+                request.answer(1, str(error))
+            else:
+                request.answer(0, answer)
+        elif on_launch_request and self._setting:
+            request.drop_unchanged(
+                {name: self._variables.get(name) for name in self._setting.of_the_site}
+            )
+            on_launch_request(request)
+        else:
+            request.refuse()
+
+    def _signal_for_task(self, number: int, to: str) -> None:
+        if len(self._run.nodes) > 1 and (to != TO_SHELL or self._run.node_rank):
+            raise Refused(
+                "pq cannot pass a signal to a task's other nodes. Send it to srun instead."
+            )
+        self.signal(number, to)
+
+    def _describe(self) -> dict[str, Any]:
+        return own_requests.description(
+            self._run, self._template, self._cwd, self._services.name, self._began, self._end()
+        )
 
     def _open_streams(
         self, output: Output | None, on_output: OnOutput
@@ -189,25 +349,29 @@ class RunResources:
 
     def _spawn(self, launch: Launch, pipes: Sequence[Pipe], on_exit: OnExit) -> ChildProcess:
         services = self._services
-        if not services.has_folders and not os.path.isdir(launch.cwd):
+        if (
+            not services.has_folders
+            and not os.path.isdir(launch.cwd)
+            and not self._template.placeholders
+        ):
             home = os.path.expanduser("~")
             launch = launch._replace(cwd=home if os.path.isdir(home) else "/")
             launch.environment[b"PWD"] = os.fsencode(launch.cwd)
+
+        def exited(status: int) -> None:
+            child.has_exited = True
+            on_exit(status)
+
         try:
             pid = services.supervisor.spawn(
-                self._processes, launch, self._run.job, self._cpus, on_exit
+                self._processes, launch, self._run.job, self._cpus, exited
             )
         except LaunchError:
             for pipe in pipes:
                 pipe.close()
             raise
-        return ChildProcess(pid, pipes)
-
-    def _memory_message(self) -> str:
-        return (
-            f"It used {format_size(self.peak_mem)} of memory on {self._services.name}; "
-            f"--mem allows {format_size(self._processes.mem_limit)}."
-        )
+        child = ChildProcess(pid, pipes)
+        return child
 
     def _give_back(self, then: Callable[[], object]) -> None:
         self.free_cpus()
@@ -215,7 +379,4 @@ class RunResources:
             self._port.release()
         if self._run.nodes and self._setting:
             self._services.environments.discard(self._setting)
-        if self._tmpdir:
-            self._services.loop.in_thread(partial(remove_tree, self._tmpdir), lambda _: then())
-        else:
-            then()
+        then()

@@ -6,6 +6,7 @@ from pilot.worker.environment.variables import Environments
 from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.peers import Peers
 from pilot.worker.node.cores import FreeCores
+from pilot.worker.process.limits import TaskLimits
 from pilot.worker.process.supervisor import Supervisor
 from pilot.worker.task.output_files import Outputs
 
@@ -20,7 +21,10 @@ class Services:
     environments: Environments
     outputs: Outputs
     peers: Peers
+    limits: TaskLimits
     has_folders: bool  # whether the jobs' folders can be expected to exist here
+    grace: float  # for a task without its own
+    ends_at: float | None  # the worker's deadline, in seconds since the epoch
     worker_timeout: float = 120.0
 
     @property

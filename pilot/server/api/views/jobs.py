@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from pilot.model import limits
+from pilot.model import limits, placeholders
 from pilot.model.errors import Refused
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 from pilot.protocol.views import (
@@ -117,7 +117,7 @@ def tasks_page(
         live = job.tasks.get(task_id)
         outcome = so_far(live) if live else outcomes.get(task_id, rest)
         if not states or outcome.state in states:
-            rows.append(_task_view(job, task_id, outcome))
+            rows.append(_task_view(job, task_id, outcome, _folder(state, job, task_id)))
     return {"rows": rows, "cursor": first + _PAGE if first + _PAGE < stop else None}
 
 
@@ -135,7 +135,15 @@ def so_far(task: Task) -> Outcome:
     return outcome
 
 
-def _task_view(job: Job, task: int, outcome: Outcome) -> TaskView:
+def _folder(state: State, job: Job, task: int) -> str:
+    template = job.template.value
+    if not template.placeholders:
+        return template.cwd
+    entry = state.lookup.entry(job, position_or_refuse(job, task))
+    return placeholders.folder(template.cwd, task, entry)
+
+
+def _task_view(job: Job, task: int, outcome: Outcome, cwd: str) -> TaskView:
     return {
         "job": job.id,
         "task": task,
@@ -152,6 +160,7 @@ def _task_view(job: Job, task: int, outcome: Outcome) -> TaskView:
         "cpu_time": outcome.cpu_time,
         "peak_mem": outcome.peak_mem,
         "message": outcome.message,
+        "cwd": cwd,
     }
 
 
@@ -166,6 +175,7 @@ def output_view(state: State, job: Job) -> OutputView:
         "array": job.is_array,
         "store": state.store_id,
         "submitted": job.record.submitted,
+        "placeholders": template.placeholders,
     }
 
 

@@ -137,6 +137,13 @@ def recipes(state: State) -> list[Recipe]:
             "gpu_type": queue.gpu_type,
             "sizes": queue.nodes,
             "offer": state.router.offers[name],
+            "backend": queue.backend,
+            "is_remote": queue.submit_host is not None,
+            "exclusive": queue.exclusive,
+            "hyperthreads": queue.hyperthreads,
+            "pinned_only": queue.pinned_only,
+            "walltime": queue.walltime,
+            "extra_args": queue.extra_args,
         }
         for name, queue in state.supply.queues.items()
     ]

@@ -89,6 +89,8 @@ def _explain_task(
         told = f"finished{_where(outcome)} after {took}."
     elif outcome.state == FAILED:
         told = _failure(job, task_id, outcome, answer)
+    elif outcome.reason == "user" and outcome.message:
+        told = f"canceled itself{_where(outcome)}, with scancel or qdel."
     else:
         told = f"was canceled {_cancel_cause(state, job, outcome.reason, answer)}."
     answer["summary"] = f"{subject} {told}"

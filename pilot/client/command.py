@@ -1,0 +1,165 @@
+"""The submission for a command line, whose program may be a script with directives."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pilot.client.environment import capture_some
+from pilot.client.own_input import unread_input_note
+from pilot.client.script import find_script, launcher, start_of
+from pilot.client.submission import Caller, Submission, first_folder, read_own_input
+from pilot.directives import may_have_directives
+from pilot.hardware.limits import RESOURCES
+from pilot.model import limits, placeholders
+from pilot.model import options as model
+from pilot.model.errors import Refused
+from pilot.model.job import OWN_INPUT, JobSpec, Template
+from pilot.model.script import Script
+from pilot.model.units import format_size
+
+if TYPE_CHECKING:
+    from pilot.directives.merge import Merged
+
+_FROM_INPUT = "(stdin)"  # the program, if the script came from standard input
+_INTERPRETERS = ("sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "perl", "Rscript", "python")
+
+
+def submission_for(
+    caller: Caller,
+    words: tuple[str, ...],
+    options: dict[str, Any],
+    read_jobs: Callable[[str, Any], Any],
+) -> tuple[Submission, list[str]]:
+    """The submission, and notes for the user. `read_jobs` reads what `--after` was given."""
+    is_piped = not words
+    if is_piped:
+        words, path, data = (_FROM_INPUT,), "", _piped_script(options)
+    else:
+        path, data = _read_script(words[0], options.get("cwd", ""))
+    header: Merged | None = None
+    if may_have_directives(data):
+        from pilot.directives.merge import merged
+
+        if not is_piped:
+            launcher(words[0], options.get("cwd", ""))  # refuses a script that cannot start at all
+        header = merged(words[0], data, options, caller.starting_api, caller.folder)
+        options = header.options
+    readers = [k for k in ("stdin", "each_line", "from_json") if options.get(k) == OWN_INPUT]
+    if len(readers) + is_piped > 1:
+        raise Refused(
+            f"{model.spelled(readers[0])} -: standard input is needed twice. Name a file."
+        )
+    options |= {k: read_jobs(k, options[k]) for k in ("after", "after_any") if k in options}
+    submission = Submission(caller)
+    spec = submission.add(words, options)
+    template, notes = submission.templates[0], model.hints(spec)
+    if is_piped or (header and header.dialect):
+        if len(data) > limits.SCRIPT_BYTES:
+            most = format_size(limits.SCRIPT_BYTES)
+            raise Refused(f"{words[0]} is over the limit of {most} for a batch script.")
+        start = len(spec.command) - len(words) + 1
+        script = Script(_as_seen_from(template.cwd, path, spec.command[start - 1]), data, start)
+        template = template._replace(script=script)
+    if header:
+        notes[:0] = header.notes
+        template = _with_needs(template, header, caller.folder.path, options)
+        submission.specs[0] = spec._replace(singleton=bool(header.needs and header.needs.singleton))
+    if template.placeholders and not (is_piped or data):
+        _refuse_own_headers(words[0], template.cwd, spec)
+    notes += _unread_header_notes(words, options.get("cwd", ""))
+    if not (readers or is_piped or template.stdin):
+        notes += filter(None, [unread_input_note(words)])
+    submission.templates[0] = _with_scratch_used(template, words, data)
+    return submission, notes
+
+
+def _piped_script(options: model.Options) -> bytes:
+    data = b"" if os.isatty(0) or OWN_INPUT in options.values() else read_own_input("The script")
+    if not data.strip():
+        raise Refused("There is no command. Put one last, as in `pq submit -- hostname`.")
+    start_of("The script", "", data, executable=False)
+    return data
+
+
+def _read_script(program: str, cwd: str) -> tuple[str, bytes]:
+    """The absolute path and the bytes of a text file that `program` names; else both are empty."""
+    if (path := find_script(program, cwd)) is None:
+        return "", b""
+    path = os.path.abspath(os.path.join(cwd, path))
+    try:
+        with open(path, "rb") as file:
+            head = file.read(512)
+            is_text = b"#" in head[:4] or b"\0" not in head
+            return (path, head + file.read(limits.SCRIPT_BYTES)) if is_text else ("", b"")
+    except OSError:
+        return "", b""  # a program may be executable without being readable
+
+
+def _as_seen_from(cwd: str, path: str, short: str) -> str:
+    """`short` if a task in `cwd` reaches the file at `path` by it, else `path`."""
+    return short if path and os.path.normpath(os.path.join(cwd, short)) == path else path
+
+
+def _with_needs(
+    template: Template, header: "Merged", folder: str, options: model.Options
+) -> Template:
+    needs, script = header.needs, template.script
+    if needs is None or script is None:
+        return template
+    script = script._replace(
+        shell=needs.shell or script.shell,
+        spread=header.layout.spread,
+        variables=tuple(sorted(needs.variables.items())),
+        signal_to=needs.signal_to,
+        open_mode=needs.open_mode,
+    )
+    template = header.layout.applied_to(template)._replace(dialect=header.dialect, script=script)
+    if (needs.exports.names is not None or needs.exports.login) and not options.get("clean_env"):
+        template = template._replace(environment=capture_some(folder, *needs.exports))
+    if needs.limits is not None:
+        kept = {RESOURCES.get(name) for name in needs.limits}
+        template = template._replace(limits=tuple(one for one in template.limits if one[0] in kept))
+    return template if needs.umask is None else template._replace(umask=needs.umask)
+
+
+def _refuse_own_headers(program: str, cwd: str, spec: JobSpec) -> None:
+    given = {"array": spec.array} if spec.array else {"each_line": spec.entries}
+    if placeholders.PATTERN.search(cwd) and _has_header(program, first_folder(cwd, given)):
+        raise Refused(
+            f"Each task's folder has a {program} with directives of its own, and a job has only "
+            "one set. Submit them one by one, or run them with `bash` and give the options to pq."
+        )
+
+
+def _unread_header_notes(words: tuple[str, ...], cwd: str) -> list[str]:
+    if os.path.basename(words[0]).rstrip("0123456789.") not in _INTERPRETERS or "-c" in words[1:3]:
+        return []
+    script = next((word for word in words[1:] if not word.startswith("-")), None)
+    if script is None or not _has_header(script, cwd):
+        return []
+    return [
+        f"The directives in {script} are not read, since the command is {words[0]}. "
+        f"For them to count, leave {words[0]} out."
+    ]
+
+
+def _has_header(program: str, cwd: str) -> bool:
+    if not may_have_directives(data := _read_script(program, cwd)[1]):
+        return False
+    from pilot.directives.header import read_header
+
+    return bool(read_header(program, data.decode(errors="replace")).directives)
+
+
+def _with_scratch_used(template: Template, words: tuple[str, ...], data: bytes) -> Template:
+    if len(words) > 1 and os.path.basename(words[0]) in _INTERPRETERS:
+        data += _read_script(words[1], template.cwd)[1]
+    code = "\n".join((*words, data.decode(errors="replace")))
+    if "$" not in code:
+        return template
+    from pilot.model.scratch import scratch_used
+
+    given = {name for name, _ in template.env} | ({"TMPDIR"} if template.tmpdir else set())
+    captured = b"\0" + template.environment
+    unset = (n for n in scratch_used(code) - given if b"\0%s=" % n.encode() not in captured)
+    return template._replace(scratch_used=tuple(sorted(unset)))

@@ -1,0 +1,33 @@
+"""Notices input that is meant for a task, and that pq would drop."""
+
+import fcntl
+import os
+import re
+import select
+import stat
+import sys
+import termios
+from collections.abc import Sequence
+
+_READS_COMMANDS = re.compile(r"(ba|da|k|z|t?c)?sh|i?python[\d.]*|R|julia")
+
+
+def unread_input_note(words: Sequence[str]) -> str | None:
+    """Reads nothing, since a loop around pq may be reading the same input."""
+    if _has_data():
+        return "The task does not get what waits on pq's standard input. For that, add `--stdin -`."
+    if len(words) == 1 and _READS_COMMANDS.fullmatch(os.path.basename(words[0])):
+        return f"A task's standard input is empty, so {words[0]} has nothing to do. See --stdin."
+    return None
+
+
+def _has_data() -> bool:
+    try:
+        found = os.fstat(0)
+        if stat.S_ISREG(found.st_mode):
+            return os.lseek(0, 0, os.SEEK_CUR) < found.st_size
+        if stat.S_ISCHR(found.st_mode) or not select.select([0], [], [], 0)[0]:
+            return False
+        return int.from_bytes(fcntl.ioctl(0, termios.FIONREAD, bytes(4)), sys.byteorder) > 0
+    except OSError:
+        return False

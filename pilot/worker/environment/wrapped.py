@@ -1,0 +1,55 @@
+"""Puts pq's wrappers in front of a batch system's commands; see `pilot.worker.wrappers`."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Collection, Mapping
+
+from pilot.worker.wrappers.calling import PROGRAMS
+from pilot.worker.wrappers.srun import PROLOG
+
+# bash finds these as functions too, which outlast a login file or module that resets PATH.
+_FUNCTIONS = {
+    "slurm": ("scancel", "scontrol", "squeue"),
+    "pbs": ("qdel", "qrerun"),
+    "pals": ("mpiexec",),
+}
+_PALS = ("/opt/cray/pals", "/opt/cray/pe/pals")
+
+
+def for_wrappers(
+    systems: Collection[str], worker: Mapping[str, str], path: str, has_srun: bool
+) -> tuple[dict[str, str], str]:
+    """The variables for a task that sees these batch systems, and a prelude for its script."""
+    kinds = [*systems, *(["pals"] if "pbs" in systems and any(map(os.path.isdir, _PALS)) else [])]
+    programs = {name: f"{PROGRAMS}/{kind}/{name}" for kind in kinds for name in _FUNCTIONS[kind]}
+    found = {"PQ_WORKER_PATH": worker.get("PATH", "")}
+    search = ":".join(
+        each
+        for each in f"{path}:{found['PQ_WORKER_PATH']}".split(":")
+        if "/pilot/worker/bin" not in each
+    )
+    real = shutil.which("srun", path=search) if "slurm" in systems else None
+    if real:
+        programs["srun"] = f"{PROGRAMS}/srun"
+    if real and has_srun:  # Slurm passes on the variables that start so, even under --export=NONE
+        found |= {"SLURM_PQ_SRUN": real, "SLURM_PQ_PYTHON": sys.executable}
+        found["SLURM_PQ_LIBRARIES"] = worker.get("LD_LIBRARY_PATH", "")
+    folders = ":".join(dict.fromkeys(map(os.path.dirname, programs.values())))
+    found["PATH"] = f"{folders}:{path}"
+    calls = {name: f'{{ {shlex.quote(program)} "$@"; }}' for name, program in programs.items()}
+    found |= {f"BASH_FUNC_{name}%%": f"() {call}" for name, call in calls.items()}
+    prelude = (
+        f"case $PATH in {shlex.quote(folders)}:*) ;; *) PATH={shlex.quote(folders)}:$PATH;; esac; "
+    )
+    if real and real.isascii() and shlex.quote(real) == real:
+        # Outside its POSIX mode, bash lets a function stand in for a path.
+        function = shlex.quote(f"function {real} {calls['srun']}")
+        prelude += f"case ${{BASH-}}:${{SHELLOPTS-}} in :*|*posix*) ;; *) eval {function};; esac; "
+    return found, prelude
+
+
+def for_unwrapped_srun() -> dict[str, str]:
+    """With these, an srun that bypasses the wrapper still binds its ranks, or fails."""
+    return {"SLURM_TASK_PROLOG": PROLOG}

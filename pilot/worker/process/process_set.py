@@ -1,0 +1,164 @@
+"""All that one run has started on this node: measures it, and ends it."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from pilot.model.job import GRACE
+from pilot.model.units import format_size
+from pilot.protocol.messages import MEMORY
+from pilot.worker.io.log import log
+from pilot.worker.process import procfs
+from pilot.worker.process.procfs import Process
+
+_SETTLE = 0.2  # for what the command left behind to finish by itself, such as a `tee`
+_KILL_PATIENCE = 60.0
+_SAMPLE_LIMITED, _SAMPLE_OTHERS = 0.2, 1.0
+
+
+class Owner(Protocol):
+    steps: str | None
+
+    def forget(self, processes: "ProcessSet") -> None: ...
+
+
+class ProcessSet:
+    """All the processes of one run on this node. They bear the same mark; see `procfs`."""
+
+    __slots__ = (
+        *("_on_gone", "_sampled", "_sizes", "_supervisor", "_term_at", "_terminated", "cpu_time"),
+        *("cpus", "grace", "is_ending_elsewhere", "mark", "mem_limit", "on_request", "on_trouble"),
+        *("peak", "roots", "step_times"),
+    )
+
+    def __init__(self, supervisor: Owner, mark: int) -> None:
+        self._supervisor = supervisor
+        self.mark = mark
+        self.roots: set[int] = set()  # those that are the worker's own children
+        self.cpu_time = 0.0
+        self.step_times: dict[int, float] = {}  # CPU time of srun's ranks, by pid
+        self.peak = 0
+        self.mem_limit = 0
+        self.is_ending_elsewhere = False  # other nodes still have processes of the run
+        self.cpus = 1
+        self.grace = GRACE
+        self.on_trouble: Callable[[str, str | None], object] | None = None  # a reason, a message
+        self.on_request: Callable[[Any], object] | None = None  # from the agent or a wrapper
+        self._sizes: dict[int, int] = {}  # of each process, at the last sample
+        self._sampled = time.monotonic()
+        self._on_gone: Callable[[], object] | None = None
+        self._term_at = 0.0
+        self._terminated: set[int] = set()  # already sent SIGTERM; a group is negative
+
+    @property
+    def is_ending(self) -> bool:
+        return self._on_gone is not None
+
+    def end(self, on_gone: Callable[[], object], gently: bool = False) -> None:
+        """Sends SIGTERM, then SIGKILL after `grace`. `gently` first waits for a moment.
+
+        `on_gone` runs when no process is left, which may be at once.
+        """
+        now = time.monotonic()
+        self._on_gone = on_gone
+        self._term_at = now + _SETTLE if gently else now
+        self.advance(now)
+
+    def scan(self) -> list[Process]:
+        return [*procfs.trees(self.roots), *self._steps()]
+
+    def advance(self, now: float) -> None:
+        """After `end`: sends the signals that are due, or runs `on_gone` if nothing is left."""
+        if self._on_gone is None:
+            return
+        steps = self._steps()
+        waited = now - self._term_at
+        if waited > self.grace + _KILL_PATIENCE:
+            log(f"These processes outlive SIGKILL: {[each.pid for each in self.scan()]}.")
+        elif self.roots or steps:
+            if waited >= 0:
+                self._send_signals([*procfs.trees(self.roots), *steps], bool(steps), waited)
+            return
+        on_gone = self._on_gone
+        self._on_gone = self.on_trouble = self.on_request = None
+        self.cpu_time += sum(self.step_times.values())
+        self._supervisor.forget(self)
+        on_gone()
+
+    def sample(self, now: float) -> None:
+        """Measures the memory in use, if that is due, and checks it against the limit."""
+        if now - self._sampled < (_SAMPLE_LIMITED if self.mem_limit else _SAMPLE_OTHERS):
+            return
+        self._sampled = now
+        if 0 < self.mem_limit < self.measure(only_new_peak=True):
+            self.report(
+                MEMORY,
+                f"It used {format_size(self.peak)} of memory on {os.uname().nodename}; "
+                f"--mem allows {format_size(self.mem_limit)}.",
+            )
+
+    def measure(self, only_new_peak: bool = False) -> int:
+        """The memory in use. With `only_new_peak`, shared pages may count twice below the peak."""
+        found = self.scan()
+        self._sizes = {process.pid: process.rss for process in found}
+        size = sum(self._sizes.values())
+        if len(found) > 1 and (size > self.peak or not only_new_peak):
+            size = sum(map(procfs.proportional_size, found))
+        self.peak = max(self.peak, size)
+        return size
+
+    def largest_gone(self) -> int:
+        """The size of the largest process that has ended since the last measurement."""
+        found = ((procfs.describe(pid), size) for pid, size in self._sizes.items())
+        return max((size for now, size in found if not now or now.is_zombie), default=0)
+
+    def report(self, reason: str, message: str) -> None:
+        if self.on_trouble and not self._on_gone:
+            self.on_trouble(reason, message)
+
+    def signal_steps(self, number: int) -> None:
+        for process in self._steps():
+            procfs.send(process.pid, number)
+
+    def _send_signals(self, found: Sequence[Process], has_steps: bool, waited: float) -> None:
+        if waited >= self.grace:
+            for process in found:
+                procfs.send(process.pid, signal.SIGKILL)
+            return
+        # Signal whole groups, so that no process escapes by forking. But srun answers SIGTERM
+        # by killing its ranks outright, so it is spared while they may be using their grace.
+        sruns = {process.pid: process.group for process in found if process.name == b"srun"}
+        groups = {process.group for process in found if -process.group not in self._terminated}
+        mixed = groups & {os.getpgrp(), *sruns.values()}
+        targets = [-group for group in groups - mixed]
+        targets += [each.pid for each in found if each.group in mixed and each.pid not in sruns]
+        if waited >= self.grace - 1 or not (has_steps or self.is_ending_elsewhere):
+            targets += sruns.keys() - self._terminated
+        for target in targets:
+            procfs.send(target, signal.SIGTERM)
+            procfs.send(target, signal.SIGCONT)
+        self._terminated.update(targets, (-group for group in mixed))
+
+    def _steps(self) -> list[Process]:
+        """The ranks that srun started here: Slurm's children, which the task prolog has marked."""
+        folder = self._supervisor.steps
+        if not folder or not os.access(f"{folder}/{self.mark}", os.F_OK):
+            return []
+        ours = {process.pid for process in procfs.trees(self.roots)}
+        marked = (pid for pid, mark in procfs.all_marked() if mark == self.mark)
+        found = {
+            pid: process
+            for pid in marked
+            if pid not in ours and (process := procfs.describe(pid)) and not process.is_zombie
+        }
+        # Slurm reaps them, so their CPU time is known only as of the last scan.
+        totals: dict[int, float] = {}
+        for process in found.values():
+            top = process
+            while top.parent in found:
+                top = found[top.parent]
+            totals[top.pid] = totals.get(top.pid, 0.0) + process.cpu_time
+        self.step_times |= totals
+        return list(found.values())

@@ -1,0 +1,182 @@
+"""What runs before each rank: it binds the rank, and gives it its own node's variables."""
+
+import contextlib
+import json
+import os
+import re
+import resource
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pilot.worker.wrappers import binding
+from pilot.worker.wrappers.binding import Rank
+from pilot.worker.wrappers.calling import MARK_BITS, RLIMIT_LOCKS, Call, Failure, agent_name
+from pilot.worker.wrappers.shares import Share, read_ids, read_shares
+
+STEP = "SLURM_PQ_STEP"  # what `srun.py` has settled for a step, as JSON
+SCRATCH = "SLURM_PQ_SCRATCH"  # the name of the attempt's folder, and the variables that it is for
+LAUNCHER_BINDING = "PQ_AGENT_BINDING"  # `binding_options` of an mpirun on another node
+
+_GPU_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
+    "ZE_AFFINITY_MASK",
+)
+_FOR_LAUNCHERS = ("HWLOC_FSROOT", "HWLOC_THISSYSTEM", "HWLOC_COMPONENTS")
+_BINDING_OPTION = re.compile(
+    r"^--?(bind-?to|cpu-set|cpu-list|rankfile|rf$)|:pe-list=|:pe=\d+", re.I
+)
+_POLICIES = ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy")
+
+
+def main(call: Call) -> int:
+    if call.name == "task-prolog":
+        return _task_prolog(call)
+    return _mpi_rank(call) if call.name == "mpi-rank" else _pals_mpiexec(call)
+
+
+def binding_options(pid: int) -> str:
+    """What an mpirun's command line says about binding; empty if nothing."""
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            words = os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return ""
+    return " ".join(found[0].lower() for found in map(_BINDING_OPTION.search, words) if found)
+
+
+def _task_prolog(call: Call) -> int:
+    """Slurm runs this after the site's own task prolog, and obeys the lines that it prints."""
+    environment, shares = call.environment, read_shares(call.environment)
+    node = environment.get("SLURMD_NODENAME")
+    index = next((n for n, share in enumerate(shares) if share.node == node), None)
+    if index is None:
+        raise Failure(f"{node} is not one of the task's nodes. Call srun by that name alone.")
+    share, pid = shares[index], int(environment["SLURM_TASK_PID"])
+    step: dict[str, Any] = json.loads(environment.get(STEP, "{}"))
+    rank = Rank(
+        int(environment["SLURM_LOCALID"]), environment.get("SLURM_GTIDS", "").count(",") + 1
+    )
+    cores, gpus = range(share.size), range(len(share.gpus))
+    for nodes, *places in step.get("places", ()):
+        if index in read_ids(nodes):
+            cores, gpus = places
+    if share.moves and step.get("cpus"):
+        share = share._replace(cpus=tuple(step["cpus"]), cores=tuple(step["cores"]))
+    visible = binding.gpus_of(share, gpus, cores, rank, step.get("gpu_bind", ""))
+    found: dict[str, str | None] = dict.fromkeys((*_GPU_VARIABLES, *_FOR_LAUNCHERS))
+    found |= step.get("variables", {}) | _scratch(environment) | _of_the_node(share, index, visible)
+    if share.size:
+        found["SLURM_CPUS_ON_NODE"] = str(len(cores))
+    found["SLURM_GPUS_ON_NODE"] = str(len(gpus)) if gpus else None
+    found["SLURM_STEP_GPUS"] = ",".join(share.gpus[place] for place in gpus) or None
+    if share.mark_file:
+        found["PQ_AGENT"] = _mark(share, pid, step.get("oom_score"))
+        cpus: Collection[int] = share.cpus
+        if share.cores:
+            cpus = binding.cpus_of(
+                share, cores, rank, step.get("cpu_bind", ""), step.get("one_thread", False)
+            )
+        _bind(share, pid, cpus, environment.get("SLURM_PROCID", "?"), step.get("verbose", False))
+    for name, value in found.items():
+        if value != environment.get(name) and "\n" not in (value or ""):
+            print(f"unset {name}" if value is None else f"export {name}={value}")
+    if prolog := step.get("prolog"):
+        merged = {name: value for name, value in (environment | found).items() if value is not None}
+        call._replace(environment=merged).become((), prolog)
+    return 0
+
+
+def _scratch(environment: Mapping[str, str]) -> dict[str, str]:
+    """The site's prolog has just set these to the whole allocation's folders again."""
+    folder, *names = environment.get(SCRATCH, "").split() or [""]
+    own = {name: os.path.join(environment[name], folder) for name in names if environment.get(name)}
+    return {name: path for name, path in own.items() if os.path.isdir(path)}
+
+
+def _of_the_node(share: Share, index: int, gpus: Collection[str]) -> dict[str, str]:
+    found = dict.fromkeys(("PQ_NODE_RANK", "PET_NODE_RANK"), str(index))
+    found[share.gpu_variable] = ",".join(gpus) or share.no_gpus
+    return found | ({"TMPDIR": share.tmpdir} if share.tmpdir else {})
+
+
+def _mark(share: Share, pid: int, oom_score: str | None) -> str:
+    """Makes the rank, which is Slurm's child, known to its node's worker. Returns that's socket."""
+    mark = int(os.path.basename(share.mark_file))
+    with contextlib.suppress(OSError, ValueError):  # a hard limit may bar marks
+        resource.prlimit(pid, RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
+        open(share.mark_file, "w").close()
+    if oom_score:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "w") as file:
+            file.write(oom_score)
+    return agent_name(mark >> MARK_BITS)
+
+
+def _bind(share: Share, pid: int, cpus: Collection[int], rank: str, verbose: bool = False) -> None:
+    if not cpus:
+        return
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(pid, cpus)
+    wanted, got = (",".join(map(str, sorted(ids))) for ids in (cpus, os.sched_getaffinity(pid)))
+    if wanted != got:
+        message = f"cannot be bound to the CPUs {wanted}, and runs on {got}, which others may use"
+        sys.stderr.write(f"pq: rank {rank} on {share.node} {message}.\n")
+    elif verbose:
+        sys.stderr.write(f"pq: rank {rank} on {share.node} is bound to the CPUs {got}.\n")
+
+
+def _mpi_rank(call: Call) -> int:
+    """Open MPI starts each rank through this."""
+    environment, shares = call.environment, read_shares(call.environment)
+    for name in _FOR_LAUNCHERS:
+        environment.pop(name, None)
+    host = os.uname().nodename
+    here = [(n, share) for n, share in enumerate(shares) if share.host == host]
+    if here and "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:
+        rank = Rank(*(int(environment[f"OMPI_COMM_WORLD_LOCAL_{n}"]) for n in ("RANK", "SIZE")))
+        index, share = here[0]
+        if len(here) > 1:  # Open MPI takes workers that share a host for one
+            owners = [binding.part(here, Rank(local, rank.of))[0] for local in range(rank.of)]
+            index, share = owner = owners[rank.local]
+            rank = Rank(rank.local - owners.index(owner), owners.count(owner))
+            environment |= _of_the_node(share, index, share.gpus)
+        cpus = _cpus_under_mpirun(environment, share, rank, is_local=index == here[0][0])
+        _bind(share, 0, cpus, environment.get("OMPI_COMM_WORLD_RANK", "?"))
+    call.become(call.arguments[1:], call.arguments[0])
+
+
+def _cpus_under_mpirun(
+    environment: Mapping[str, str], share: Share, rank: Rank, is_local: bool
+) -> Collection[int]:
+    if share.moves:
+        share = as_it_is_now(share, os.getppid())
+    if not share.cores:
+        return share.cpus
+    options = environment.get(LAUNCHER_BINDING) or binding_options(os.getppid())
+    per_rank = re.search(r":pe=(\d+)", options)
+    has_policy = any(environment.get(name, "none") != "none" for name in _POLICIES)
+    if has_policy or re.sub(r":pe=\d+", "", options).strip():  # the user's own binding
+        bound = os.sched_getaffinity(0) & set(share.cpus)
+        return bound if bound and is_local else share.cpus
+    places = range(share.size)
+    return binding.cpus_of(
+        share, places[: int(per_rank[1]) * rank.of] if per_rank else places, rank
+    )
+
+
+def as_it_is_now(share: Share, pid: int) -> Share:
+    """A warm process's share, with the CPUs that `pid` has."""
+    cpus = tuple(sorted(os.sched_getaffinity(pid)))
+    return share._replace(cpus=cpus, cores=cpus[: share.size])  # siblings have the higher ids
+
+
+def _pals_mpiexec(call: Call) -> int:
+    """Cray's launcher starts ranks through daemons of its own, alike on every node."""
+    if "/pals/" in os.path.realpath(call.real()):
+        if len({(share.gpus, share.cores) for share in read_shares(call.environment)}) > 1:
+            raise Failure(
+                "Cray's mpiexec cannot give each node other CPUs or GPUs. Use whole nodes."
+            )
+        if allocation := call.ids("PBS_").allocation:
+            call.environment["PBS_JOBID"] = allocation
+    call.become()

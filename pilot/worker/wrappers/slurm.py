@@ -1,0 +1,235 @@
+"""Slurm's other commands. A task's own job id means that task, and any other goes to Slurm."""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from pilot.worker.wrappers.calling import PROGRAMS, Call, Failure, JobIds
+from pilot.worker.wrappers.shares import host_list, read_ids
+
+_SCANCEL_VALUES = ("-A", "-M", "-n", "-p", "-q", "-R", "-s", "-t", "-u", "-w", "--signal", "--name")
+_READING = ("show", "listpids", "pidinfo", "ping", "version", "wait_job")
+
+
+def main(call: Call) -> int:
+    ids = call.ids("SLURM_")
+    if not ids.own:
+        call.become()
+    if call.name == "scancel":
+        return _scancel(call, ids)
+    if call.name == "scontrol":
+        return _scontrol(call, ids)
+    if call.name == "sbcast":
+        return _broadcast(call)
+    return _sbatch(call, ids) if call.name == "sbatch" else _query(call, ids)
+
+
+def _own_id(environment: Mapping[str, str], ids: JobIds) -> re.Pattern[str]:
+    """Finds the task's id within a word. In an array, JOB_TASK is one too."""
+    forms = [ids.own]
+    if job := environment.get("SLURM_ARRAY_JOB_ID"):
+        forms.append(f"{job}_{environment.get('SLURM_ARRAY_TASK_ID')}")
+    return re.compile(rf"(?:(?<=-j)|(?<![\w.]))(?:{'|'.join(map(re.escape, forms))})(?!\w)")
+
+
+def _scancel(call: Call, ids: JobIds) -> int:
+    environment, own = call.environment, _own_id(call.environment, ids)
+    options, targets = _split(call.arguments)
+    signal = _value(options, "-s", "--signal")
+    if _value(options, "-n", "--name") == environment.get("SLURM_JOB_NAME", object()):
+        raise Failure(
+            "Slurm does not know pq's jobs by name. Give $SLURM_JOB_ID, or use `pq cancel`."
+        )
+    array, steps = environment.get("SLURM_ARRAY_JOB_ID"), environment.get("SLURM_STEP_ID")
+    others, siblings, is_own = [], [], False
+    for target in targets:
+        job, dot, step = target.partition(".")
+        if own.fullmatch(job) and step in ("", "batch"):
+            is_own = True
+            options += ["-b"] * bool(dot)
+        elif own.fullmatch(job) and step == steps:
+            others.append(f"{ids.allocation}.{step}")
+        elif own.fullmatch(job):
+            raise Failure("steps are numbered across the allocation's tasks. End its srun instead.")
+        elif found := array and re.fullmatch(rf"{array}(?:_\[?([\d,-]+)\]?|_\*)?", job):
+            siblings.append(read_ids(found[1] or ""))
+        else:
+            others.append(target)
+    if not (is_own or siblings):
+        call.become([*options, *others])
+    if siblings and options and set(options) - {"-Q", "--quiet", "-v", "--verbose"}:
+        raise Failure("pq cancels an array's other tasks only without options. See `pq cancel`.")
+    code = call.output_of([*options, *others])[0] if others else 0
+    for tasks in siblings:
+        call.cancel_in_array(tasks)
+    if is_own and signal and signal.upper().removeprefix("SIG") not in ("KILL", "9"):
+        to = "all" if {"-f", "--full"} & set(options) else "steps"
+        call.ask_worker("signal", signal, "shell" if {"-b", "--batch"} & set(options) else to)
+    elif is_own and (_value(options, "-t", "--state") or "R").upper().startswith("R"):
+        call.ask_worker("cancel")
+    return code
+
+
+def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """scancel's options with their values, and its job ids."""
+    options, targets, previous = [], [], ""
+    for word in arguments:
+        if word[:1].isdigit() and previous not in _SCANCEL_VALUES:
+            targets += re.split(r",(?![^[]*\])", word)
+        else:
+            options.append(word)
+        previous = word
+    return options, targets
+
+
+def _value(words: Sequence[str], short: str, long: str) -> str | None:
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word in (short, long):
+            return following
+        if word.startswith((short, f"{long}=")):
+            return word.removeprefix(short).removeprefix(f"{long}=")
+    return None
+
+
+def _scontrol(call: Call, ids: JobIds) -> int:
+    own = _own_id(call.environment, ids)
+    words = [word.lower() for word in call.arguments if not word.startswith("-")]
+    if words[:1] == ["show"] and words[1:2] and words[1].startswith("host"):
+        return _host_names(call, words)
+    if not words or not any(map(own.search, words[1:])):
+        call.become()
+    if words[0] == "requeue" and len(words) == 2 and own.fullmatch(words[1]):
+        call.ask_worker("requeue")
+        return 0
+    if words[:2] == ["write", "batch_script"] and ids.is_of_script:
+        body = json.loads(call.ask_worker("describe"))["body"]
+        path = (
+            call.arguments[-1] if len(words) > 3 or "-" in call.arguments else f"slurm-{ids.own}.sh"
+        )
+        with open(1 if path == "-" else path, "w", errors="surrogateescape") as file:
+            file.write(body)
+        return 0
+    if not any(command.startswith(words[0]) for command in _READING):
+        raise Failure(
+            f"{words[0]} would act on the whole allocation. Use `pq modify` or `pq cancel`."
+        )
+    if ids.is_of_script and words[1].startswith("job") and "--json" not in call.arguments:
+        return _show_job(call, ids)
+    return _query(call, ids)
+
+
+def _host_names(call: Call, words: Sequence[str]) -> int:
+    """Scripts list their nodes so, also where the task runs without Slurm."""
+    if call.ids("SLURM_").allocation or not "hostnames".startswith(words[1]):
+        call.become()
+    listed = (
+        call.arguments[-1] if len(words) > 2 else call.environment.get("SLURM_JOB_NODELIST", "")
+    )
+    print(*host_list(listed), sep="\n")
+    return 0
+
+
+def _facts(call: Call, ids: JobIds) -> dict[str, str]:
+    """The task's own values for the fields of `scontrol show job`."""
+    environment, task = call.environment, json.loads(call.ask_worker("describe"))
+    now, start, end = time.time(), task["start"], task["end"]
+    return {
+        **{"JobId": ids.own, "JobName": task["name"], "JobState": "RUNNING"},
+        **{"Requeue": str(int(task["requeue"])), "Restarts": str(task["restarts"])},
+        **{"RunTime": _clock(now - start), "TimeLimit": _clock(end and end - start)},
+        **{"StartTime": _date(start), "EndTime": _date(end), "TimeLeft": _clock(end and end - now)},
+        "NodeList": environment.get("SLURM_JOB_NODELIST", ""),
+        "BatchHost": environment.get("SLURM_JOB_NODELIST", "").partition(",")[0],
+        **{"NumNodes": str(task["nodes"]), "NumCPUs": str(task["cpus"])},
+        "NumTasks": environment.get("SLURM_NTASKS", str(task["nodes"])),
+        "CPUs/Task": environment.get("SLURM_CPUS_PER_TASK", "1"),
+        **{"Command": task["script"], "WorkDir": task["cwd"], "StdErr": task["stderr"]},
+        **{"StdIn": task["stdin"], "StdOut": task["stdout"]},
+    }
+
+
+def _show_job(call: Call, ids: JobIds) -> int:
+    facts = _facts(call, ids)
+    del facts["TimeLeft"]
+    if ids.allocation:
+        code, text = call.output_of(_translated(call, ids))
+        fields = re.compile(rf"(?<!\S)({'|'.join(facts)})=.*?(?= \S+=|\s*$)", re.MULTILINE)
+        sys.stdout.write(fields.sub(lambda found: f"{found[1]}={facts[found[1]]}", text))
+        return code
+    separator = " " if {"-o", "--oneliner"} & set(call.arguments) else "\n   "
+    print(separator.join(f"{name}={value}" for name, value in facts.items()))
+    return 0
+
+
+def _query(call: Call, ids: JobIds) -> int:
+    """Asks Slurm about the allocation in the task's place."""
+    arguments = _translated(call, ids)
+    if not ids.is_of_script or arguments == call.arguments:
+        call.become()
+    if not ids.allocation:
+        raise Failure("the task is not in a Slurm allocation. Ask `pq tasks $PQ_JOB_ID` instead.")
+    if call.name == "squeue" and {"-h", "--noheader"} & set(arguments):
+        arguments = _with_own_fields(arguments, _facts(call, ids))
+    code, text = call.output_of(arguments)
+    sys.stdout.write(
+        re.sub(rf"(?m)(^ *|JobId=|StepId=){ids.allocation}(?!\w)", rf"\g<1>{ids.own}", text)
+    )
+    return code
+
+
+def _translated(call: Call, ids: JobIds) -> list[str]:
+    own = _own_id(call.environment, ids)
+    return [own.sub(ids.allocation, word) for word in call.arguments]
+
+
+def _with_own_fields(arguments: list[str], facts: Mapping[str, str]) -> list[str]:
+    """Puts the task's values into squeue's --format, where scripts ask how much time is left."""
+    names = {"i": "JobId", "A": "JobId", "j": "JobName", "L": "TimeLeft", "l": "TimeLimit"}
+    names |= {"M": "RunTime", "S": "StartTime", "e": "EndTime", "N": "NodeList", "D": "NumNodes"}
+    names |= {"C": "NumCPUs", "o": "Command", "Z": "WorkDir"}
+
+    def replace(found: re.Match[str]) -> str:
+        if found[3] not in names or "%" in (value := facts[names[found[3]]]):
+            return found[0]
+        value = re.sub(r"^00:0?|^0(?=\d:)", "", value) if found[3] in "LlM" else value
+        return (str.rjust if found[1] else str.ljust)(value, int(found[2] or 0))
+
+    return [re.sub(r"%(\.?)(\d*)([a-zA-Z])", replace, word) for word in arguments]
+
+
+def _broadcast(call: Call) -> int:
+    """sbcast would copy to all of the allocation's nodes, so a step of the task's does it."""
+    files = [word for word in call.arguments if not word.startswith("-")][-2:]
+    if len(files) < 2:
+        raise Failure("give a file and where to put it.")
+    source, destination = files
+    count = call.environment.get("SLURM_JOB_NUM_NODES", "1")
+    copy = 'cat >"$0.$SLURM_NODEID" && chmod "$1" "$0.$SLURM_NODEID" && mv "$0.$SLURM_NODEID" "$0"'
+    try:
+        mode = f"{os.stat(source).st_mode & 0o777:o}"
+        os.dup2(os.open(source, os.O_RDONLY), 0)
+    except OSError as error:
+        raise Failure(f"cannot read {source}: {error.strerror}.") from None
+    step = ["--overlap", "-N", count, "-n", count, "-c", "1", "--input=all", "--mpi=none"]
+    call.become([*step, "/bin/sh", "-c", copy, destination, mode], f"{PROGRAMS}/srun")
+
+
+def _sbatch(call: Call, ids: JobIds) -> int:
+    own = _own_id(call.environment, ids)
+    if ids.is_of_script and any("after" in word and own.search(word) for word in call.arguments):
+        raise Failure("a Slurm job cannot wait for a task. Use `pq submit --after $PQ_JOB_ID`.")
+    call.outside_the_task().become(program=call.real())
+
+
+def _clock(seconds: float | None) -> str:
+    if seconds is None:
+        return "UNLIMITED"
+    days, rest = divmod(max(round(seconds), 0), 86400)
+    return f"{days}-" * bool(days) + time.strftime("%H:%M:%S", time.gmtime(rest))
+
+
+def _date(when: float | None) -> str:
+    return "Unknown" if when is None else time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(when))
