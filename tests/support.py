@@ -33,10 +33,14 @@ def has_ended(pid):
 
 
 class Pq:
-    """One `$PQ_DIR` and one working folder, on loopback or on the hosts of a lab."""
+    """One `$PQ_DIR` and one working folder, on loopback or on the hosts of a lab.
+
+    In a lab, everything runs as its ordinary account, and `root` must lie in `lab.folder`.
+    """
 
     def __init__(self, root, lab=None):
         self.lab = lab
+        self._root = root
         self.dir = root / "pq"
         self.cwd = root / "work"
         self.cwd.mkdir(parents=True)
@@ -47,22 +51,29 @@ class Pq:
         }
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile all of pq
         self.env = inherited | {"PQ_DIR": str(self.dir), "PATH": f"{BIN}:{os.environ['PATH']}"}
-        self.env |= lab.env if lab else {"PQ_HOST": "127.0.0.1"}
+        self.env = lab.for_user(self.env) if lab else self.env | {"PQ_HOST": "127.0.0.1"}
         self._children = []
 
-    def __call__(self, *args, code=0, host="login", env=None, timeout=120, **options):
-        """Runs `pq ARGS`, and checks its exit code unless `code` is None."""
+    def __call__(self, *args, **options):
+        """Runs `pq ARGS`."""
+        return self.run_program("pq", *args, **options)
+
+    def run_program(self, *argv, code=0, host="login", env=None, timeout=120, **options):
+        """Runs a command where pq would run, and checks its exit code unless `code` is None."""
         done = subprocess.run(
-            self.command("pq", *args, host=host),
+            self.command(*argv, host=host),
             **{"cwd": self.cwd, "capture_output": True, "text": True} | options,
             env=self.env | (env or {}),
             timeout=timeout,
         )
-        assert code is None or done.returncode == code, (args, done.stdout, done.stderr)
+        assert code is None or done.returncode == code, (argv, done.stdout, done.stderr)
         return done
 
     def command(self, *argv, host="login"):
-        return [*(self.lab.prefix(host) if self.lab else ()), *map(str, argv)]
+        if not self.lab:
+            return [*map(str, argv)]
+        self.lab.hand_over(self._root)
+        return [*self.lab.prefix(host), *map(str, argv)]
 
     def spawn(self, *args, **options):
         """Starts `pq ARGS` in the background; it is ended with the test."""

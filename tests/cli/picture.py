@@ -79,11 +79,6 @@ def drawn(lines):
 
 
 if __name__ == "__main__":
-    lab = Lab("pq-lab-picture")
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            lab("up")
-            picture = drawn(transcript(Pq(Path(folder), lab)))
-        finally:
-            lab("down")
+    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), eight_cpus=True) as lab:
+        picture = drawn(transcript(Pq(lab.folder, lab)))
     (REPOSITORY / "docs" / "status.svg").write_text(picture, "utf-8")

@@ -1,26 +1,17 @@
-import os
-
 import pytest
 
-from tests.cluster.lab import Lab, why_unavailable
+from tests.cluster.lab import Lab
 from tests.support import Pq
 
 
 @pytest.fixture
-def lab():
+def lab(request, tmp_path):
     """A fresh cluster for each test, which may do to it what it likes."""
-    if reason := why_unavailable():
-        message = (
-            f"no Slurm cluster: {reason}. As root on Debian 12, run "
-            "`tests/cluster/slurm-lab install`, then `make test`."
-        )
-        (pytest.fail if os.environ.get("PQ_TEST_REQUIRE_CLUSTER") else pytest.skip)(message)
-    cluster = Lab(f"pq-lab-{os.getpid()}")
-    try:
-        cluster("up")
+    options = {"eight_cpus": bool(request.node.get_closest_marker("eight_cpus"))}
+    if marker := request.node.get_closest_marker("lab"):
+        options |= marker.kwargs
+    with Lab(tmp_path, **options) as cluster:
         yield cluster
-    finally:
-        cluster("down")
 
 
 @pytest.fixture
