@@ -20,6 +20,9 @@ NODES = ("cn1", "cn2", "cn3", "cn4", "gn1", "gn2")
 SLURM = os.environ.get("PQ_TEST_SLURM") or "24.11"
 USER, UID = "user", 42001
 
+# Jobs of two nodes wait there for good. Newer Slurms refuse at once what exceeds the whole cluster.
+NARROW = "PartitionName=narrow Nodes=cn[1-4] MaxNodes=1"
+
 _CACHE = os.environ.get("LAB_CACHE") or f"{os.environ.get('TMPDIR') or '/tmp'}/slurm-lab-cache"
 _CONTROLLERS = {"memory", "cpuset", "freezer", "devices", "cpuacct"}
 _numbers = itertools.count(1)
@@ -115,6 +118,10 @@ class Lab:
                 with contextlib.suppress(FileNotFoundError):  # a task or pq has just removed it
                     if os.lstat(path).st_uid != UID:
                         os.lchown(path, UID, UID)
+
+    def path_on(self, host, path):
+        """Where the test finds what that host calls `path`, as each has a /run of its own."""
+        return Path(f"/proc/{int((self.dir / host / 'anchor').read_text())}/root{path}")
 
     def squeue(self, fields="%i", states="PD,R,CG"):
         """A row of these fields per batch job."""

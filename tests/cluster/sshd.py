@@ -20,12 +20,13 @@ def give_private_homes(lab, hosts, profile=""):
         printf '%s\\n' {shlex.quote(profile)} >>.bash_profile
     """
     for host in hosts:
-        lab("on", host, "bash", "-c", script)
+        lab.as_user("bash", "-c", script, host=host)
     reconfigure(lab, hosts)
 
 
 def give_shared_home(lab, host, home):
     home.mkdir()
+    lab.hand_over(home)
     with open(lab.dir / "etc" / "sshd_config", "a") as config:
         config.write(f"SetEnv HOME={home}\n")
     reconfigure(lab, [host])

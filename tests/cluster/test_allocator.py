@@ -4,17 +4,17 @@ import json
 import os
 import re
 import signal
-import subprocess
 from datetime import datetime, timezone
 
 import pytest
 
+from tests.cluster.lab import NARROW, SLURM
 from tests.support import until
 
 
 def queue_file(defaults="", **queues):
     lines = [
-        f"defaults: {{backend: slurm, partition: cpu, cpus: 8, walltime: 10m, {defaults}}}",
+        f"defaults: {{backend: slurm, partition: cpu, cpus: 2, walltime: 10m, {defaults}}}",
         "server: {poll_interval: 1s}",
         "queues:",
         *(f"  {name}: {{{keys}}}" for name, keys in queues.items()),
@@ -35,23 +35,24 @@ def in_batch_job(pq, options, script):
     """Runs a shell script as a batch job of the user's own, and returns what it printed."""
     sbatch = ["sbatch", "--parsable", "--output=own.out", "--error=own.err", *options]
     wrapped = f"trap 'touch own.done' EXIT; set -e; {script}"
-    command = pq.command(*sbatch, f"--wrap={wrapped}")
-    subprocess.run(command, cwd=pq.cwd, env=pq.env, check=True, capture_output=True)
+    pq.run_program(*sbatch, f"--wrap={wrapped}")
     until((pq.cwd / "own.done").exists, what="the batch job's end")
     print((pq.cwd / "own.err").read_text())
     return (pq.cwd / "own.out").read_text()
 
 
+@pytest.mark.core
 def test_a_ten_step_chain_buys_one_allocation(pq, lab):
     pq.write_queues(queue_file(cpu=""))
-    job = pq.submit("--cpus", 8, "sh", "-c", "until [ -e go ]; do sleep 0.2; done")
+    job = pq.submit("--cpus", 2, "sh", "-c", "until [ -e go ]; do sleep 0.2; done")
     for _ in range(9):
-        job = pq.submit("--cpus", 8, "--after", job, "true")
+        job = pq.submit("--cpus", 2, "--after", job, "true")
     (pq.cwd / "go").touch()
     pq("wait", "all")
     assert lab.squeue("%i", "all") == [[pq.task(job)["batch_id"]]]
 
 
+@pytest.mark.core
 def test_cancelling_all_work_empties_a_stuck_queue(pq, lab):
     pq.write_queues(queue_file(stuck="partition: stuck, idle_timeout: 1s"))
     pq.submit("--array", "1-100", "true")
@@ -87,6 +88,7 @@ def test_a_failing_setup_pauses_after_three_allocations_and_resume_resumes(pq, l
     assert pq.task(job)["attempt"] == 1
 
 
+@pytest.mark.core
 def test_a_rejected_request_pauses_with_slurm_s_words_and_the_next_queue_buys(pq):
     pq.write_queues(queue_file(wrong="constraint: nope", right=""))
     assert pq("run", "printenv", "PQ_ALLOC").stdout == "right\n"
@@ -112,6 +114,7 @@ def test_a_frozen_controller_causes_no_duplicate(pq, lab):
     assert len(lab.squeue("%i", "all")) == 1
 
 
+@pytest.mark.slow
 def test_a_checkpointing_task_finishes_across_two_allocations(pq):
     (pq.cwd / "steps.sh").write_text(
         "#!/bin/sh\n"
@@ -129,6 +132,8 @@ def test_a_checkpointing_task_finishes_across_two_allocations(pq):
     assert pq.task(job)["attempt"] == 2
 
 
+@pytest.mark.core
+@pytest.mark.eight_cpus
 def test_init_after_a_refusal_writes_a_file_that_runs_a_gpu_task(pq):
     assert "pq init" in pq("submit", "--gpus", 4, "true", code=2).stderr
     pq("init")
@@ -137,13 +142,16 @@ def test_init_after_a_refusal_writes_a_file_that_runs_a_gpu_task(pq):
     assert pq("run", "--gpus", 4, "printenv", "CUDA_VISIBLE_DEVICES").stdout == "0,1,2,3\n"
 
 
+@pytest.mark.lab(conf=NARROW)
+@pytest.mark.core
 def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab):
     pq.start(
         queue_file(
             good="partition: gpu, nodes: 2, gpus: 4",
             rejected="partition: nope",
             broken="setup: ls /no/such/module",
-            endless="nodes: 5, cpus: 1",
+            endless="partition: narrow, nodes: 2",
+            huge="nodes: 5, cpus: 1",
         )
     )
     pq("alloc", "test", "good")
@@ -151,6 +159,7 @@ def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab
         ("rejected", "Invalid partition name"),
         ("broken", "/no/such/module"),
         ("endless", "Partition(Config|NodeLimit)"),  # the first until Slurm's scheduler has run
+        ("huge", "Partition(Config|NodeLimit)" if SLURM == "22.05" else "configuration is not av"),
     ]:
         done = pq("alloc", "test", name, code=1)
         assert re.search(words, done.stdout + done.stderr)
@@ -159,7 +168,7 @@ def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab
 
 def test_the_report_agrees_with_slurm_s_own_times(pq, lab):
     pq.write_queues(queue_file(gpu="partition: gpu, nodes: 2, gpus: 4, idle_timeout: 2s"))
-    job = pq.submit("--nodes", 2, "--cpus", 4, "--gpus", 1, "sleep", 3)
+    job = pq.submit("--nodes", 2, "--cpus", 1, "--gpus", 1, "sleep", 3)
     pq("wait", job)
     until(lambda: [a["state"] for a in pq.allocations()] == ["ended"], what="the release")
     ((start, end),) = lab.squeue("%S %e", "all")
@@ -173,6 +182,7 @@ def test_the_report_agrees_with_slurm_s_own_times(pq, lab):
         assert hours["idle"] == pytest.approx(hours["paid"] - hours["used"])
 
 
+@pytest.mark.core
 def test_nothing_of_the_batch_job_that_holds_the_server_leaks_into_allocations(pq):
     setup = f"setup: env >{pq.cwd}/$HOSTNAME.env"
     pq.write_queues(queue_file(two=f"nodes: 2, mem: 1G, {setup}"))
@@ -187,7 +197,7 @@ def test_nothing_of_the_batch_job_that_holds_the_server_leaks_into_allocations(p
 
 
 def test_without_a_file_local_is_all_of_the_user_s_own_allocation(pq, lab):
-    options = ["--partition=gpu", "--nodes=2", "--ntasks=5", "--gres=gpu:2", "--time=10"]
+    options = ["--partition=gpu", "--nodes=2", "--ntasks=3", "--gres=gpu:2", "--time=10"]
     script = (
         "pq run --nodes 2 --cpus 1 --gpus 2 --ranks-per-node 1 --each-node true >&2; "
         "pq submit --nodes 3 true || pq submit --time 11m true || pq worker list --json; "
@@ -195,13 +205,12 @@ def test_without_a_file_local_is_all_of_the_user_s_own_allocation(pq, lab):
     )
     workers = json.loads(in_batch_job(pq, options, script))
     offers = sorted((w["host"], w["cpus"], w["gpus"], w["batch_id"]) for w in workers)
-    assert offers == [("gn1", 4, 2, "1"), ("gn2", 1, 2, "1")]
+    assert offers == [("gn1", 2, 2, "1"), ("gn2", 1, 2, "1")]
     assert [w["mem"] for w in workers] == [2 << 30] * 2  # what the smaller node was granted
     assert lab.squeue("%i", "all") == [["1"]]
 
 
 def test_a_server_that_outlives_salloc_says_so(pq):
-    salloc = pq.command("salloc", "--nodes=1", "pq", "server", "start")
-    subprocess.run(salloc, env=pq.env, check=True, capture_output=True)
+    pq.run_program("salloc", "--nodes=1", "pq", "server", "start")
     job = pq.submit("true")
     until(lambda: "pq server restart" in pq("why", job).stdout, what="the explanation")

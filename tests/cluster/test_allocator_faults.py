@@ -2,7 +2,8 @@
 
 import itertools
 import shutil
-from pathlib import Path
+
+import pytest
 
 from tests.backends.probe import HOSTILE
 from tests.cluster.test_allocator import queue_file, queue_named
@@ -32,12 +33,12 @@ def test_a_partition_that_takes_no_jobs_for_now_is_waited_for(pq, lab):
     pq("wait", job)
 
 
+@pytest.mark.lab(
+    conf="PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n"
+    "PartitionName=urgent Nodes=cn[1-4] PriorityTier=9"
+)
+@pytest.mark.slow
 def test_preemption_and_a_dead_node_buy_again_and_cost_no_retry(pq, lab):
-    lab.env["LAB_CONF"] = (
-        "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n"
-        "PartitionName=urgent Nodes=cn[1-4] PriorityTier=9"
-    )
-    lab("up")
     pq.write_queues(queue_file(cpu=""))
     job = pq.submit(*HELD)
 
@@ -96,6 +97,7 @@ def test_the_files_of_failed_allocations_are_bounded(pq):
     until(lambda: len(list((pq.dir / "allocations").iterdir())) == 10, what="ten folders")
 
 
+@pytest.mark.slow
 def test_a_node_that_fails_what_succeeds_elsewhere_is_left_out(pq, lab):
     # Later on it drops --exclude, as PBS has no such option.
     drop = f'case $word in --exclude=*) [ -e {pq.cwd}/deaf ] && continue; esac; set -- "$@" "$word"'
@@ -125,4 +127,4 @@ def test_odd_folders_names_and_tags_stay_text(lab, tmp_path):
     text = HOSTILE.replace("'", "''")
     pq.write_queues(queue_file(cpu=f"nodes: 2, account: '{text}'"))
     assert pq("run", "--nodes", 2, "--cpus", 1, "--each-node", "pwd").stdout == f"{pq.cwd}\n" * 2
-    assert not [*tmp_path.rglob("RAN"), *Path.home().glob("RAN")]
+    assert not [*tmp_path.rglob("RAN"), *lab.home.glob("RAN")]

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,9 +12,11 @@ from tests.cluster.mpi import LAUNCHERS, MPICH, OPEN_MPI, SRUN_PMI2, finish, see
 from tests.support import REPOSITORY, until
 
 
+@pytest.mark.core
+@pytest.mark.slow
 def test_two_tasks_halve_an_allocation_without_ssh(pq, lab):
     (lab.dir / "etc" / "user_key.pub").write_text("")
-    assert subprocess.run(pq.command("ssh", "cn2", "true", host="cn1"), env=pq.env).returncode
+    pq.run_program("ssh", "cn2", "true", host="cn1", code=255)
     mpi.start(pq, "partition: cpu, nodes: 4, cpus: 2")
     script = 'export NOTE="$NOTE, then the script"; "$@"'
     for launcher in LAUNCHERS:
@@ -28,6 +29,8 @@ def test_two_tasks_halve_an_allocation_without_ssh(pq, lab):
     assert len(pq.allocations()) == 1
 
 
+@pytest.mark.eight_cpus
+@pytest.mark.slow
 def test_four_single_node_tasks_fill_two_nodes(pq):
     mpi.start(pq, "partition: cpu, nodes: 2, cpus: 8")
     for launcher in LAUNCHERS:
@@ -37,6 +40,8 @@ def test_four_single_node_tasks_fill_two_nodes(pq):
         finish(pq, *jobs)
 
 
+@pytest.mark.eight_cpus
+@pytest.mark.slow
 def test_tasks_that_share_nodes_see_their_own_gpus(pq):
     mpi.start(pq, "partition: gpu, nodes: 2, cpus: 8, gpus: 4")
     shape = ("--nodes", 2, "--cpus", 2, "--gpus", 2)
@@ -62,23 +67,28 @@ def test_tasks_that_share_nodes_see_their_own_gpus(pq):
         finish(pq, first, second)
 
 
-def test_hybrid_ranks_share_the_task_s_cpus_and_its_tmpdir(pq):
+@pytest.mark.eight_cpus
+def test_hybrid_ranks_share_the_task_s_cpus_and_its_tmpdir(pq, lab):
     mpi.start(pq, "partition: cpu, nodes: 2, cpus: 8")
     for launcher in (OPEN_MPI, MPICH, SRUN_PMI2):
         job = pq.submit("--nodes", 2, "--cpus", 6, "--ranks-per-node", 2, "--tmpdir", *launcher)
         ranks = world(pq, job, 2, nodes=2)
         assert {rank["threads"] for rank in ranks} == {3}, launcher
-        folders = set(seen(ranks, "tmpdir").values())
-        assert len(folders) == 2
-        assert all(map(os.path.isdir, folders))
+        folders = seen(ranks, "tmpdir")
+        assert len(set(folders.values())) == 2
+        assert all(lab.path_on(*each).is_dir() for each in folders.items())
         finish(pq, job)
-        assert not any(map(os.path.exists, folders))
+        assert not any(lab.path_on(*each).exists() for each in folders.items())
 
 
-@pytest.mark.parametrize("plugin", ["task/none", "task/affinity"])
-def test_pinning_survives_the_launcher(pq, lab, plugin):
+def only_plugin(name):
+    hook = f"sed -i 's,^TaskPlugin=.*,TaskPlugin=task/{name},' slurm.conf"
+    return pytest.param(name, marks=pytest.mark.lab(eight_cpus=True, hook=hook))
+
+
+@pytest.mark.parametrize("plugin", [only_plugin("none"), only_plugin("affinity"), "cgroup"])
+def test_pinning_survives_the_launcher(pq, plugin):
     cpus = sorted(os.sched_getaffinity(0))[:2]
-    lab("up", env=os.environ | lab.env | {"LAB_CONF": f"TaskPlugin={plugin}"})
     pin = f"taskset -c {cpus[0]},{cpus[1]} pq"
     mpi.start(pq, f"partition: cpu, nodes: 2, cpus: 2, hyperthreads: true, pq_command: '{pin}'")
     for launcher in (OPEN_MPI, MPICH, SRUN_PMI2):
@@ -89,8 +99,9 @@ def test_pinning_survives_the_launcher(pq, lab, plugin):
         finish(pq, *jobs)
 
 
+@pytest.mark.core
 def test_srun_s_options_keep_their_meaning_within_the_task(pq):
-    mpi.start(pq, "partition: cpu, nodes: 4, cpus: 4")
+    mpi.start(pq, "partition: cpu, nodes: 4, cpus: 2")
     other = pq.submit("--nodes", 2, "sleep", 600)
     pq.until_state(other, "running")
     script = """
@@ -102,7 +113,7 @@ def test_srun_s_options_keep_their_meaning_within_the_task(pq):
         on -N1 -n1 -w $1
         srun -N1 -n1 echo -x -r 5
         for _ in 1 2 3 4; do
-            srun --exclusive -N1 -n1 -c4 sh -c 'echo $(hostname)+ >>log
+            srun --exclusive -N1 -n1 -c2 sh -c 'echo $(hostname)+ >>log
                 until [ $(wc -l <log) -ge 2 ]; do sleep 0.1; done; echo $(hostname)- >>log' &
         done
         wait
@@ -116,6 +127,8 @@ def test_srun_s_options_keep_their_meaning_within_the_task(pq):
         assert "++" not in "".join(line[-1] for line in log if line.startswith(host))
 
 
+@pytest.mark.core
+@pytest.mark.eight_cpus
 def test_srun_shares_out_the_task_s_own_gpus(pq):
     mpi.start(pq, "partition: gpu, cpus: 8, gpus: 4")
     pq.until_state(pq.submit("--gpus", 2, "sleep", 600), "running")
@@ -146,7 +159,7 @@ def test_srun_shares_out_the_task_s_own_gpus(pq):
 
 
 def test_each_node_starts_a_copy_and_one_failure_fails_all(pq):
-    mpi.start(pq, "partition: cpu, nodes: 2, cpus: 8")
+    mpi.start(pq, "partition: cpu, nodes: 2, cpus: 2")
     script = "echo $(hostname) $PQ_NODE_RANK $PET_NODE_RANK $PET_NNODES $MASTER_ADDR:$MASTER_PORT"
     done = pq("run", "--nodes", 2, "--each-node", "sh", "-c", script)
     first, second = pq.task("last")["nodes"]
@@ -174,14 +187,14 @@ def test_the_local_backend_launches_without_slurm(pq):
 def test_the_example(pq):
     shutil.copytree(REPOSITORY / "examples" / "mpi", pq.cwd, dirs_exist_ok=True)
     pq("alloc", "load", "queues.yaml")
-    printed = subprocess.check_output(pq.command("./run.sh"), cwd=pq.cwd, env=pq.env, text=True)
+    printed = pq.run_program("./run.sh").stdout
     assert printed.splitlines() == [
         f"pi = 3.14159265 from {ranks} ranks of {threads} threads"
         for ranks, threads in ((2, 1), (4, 1), (4, 2))
     ]
 
 
-def test_launchers_work_with_an_awkward_tmpdir(pq):
+def test_launchers_work_with_an_awkward_tmpdir(pq, lab):
     folder = pq.cwd / ("a:b, é|" * 20)
     folder.mkdir()
     mpi.start(pq, f"partition: cpu, nodes: 2, cpus: 2, setup: \"export TMPDIR='{folder}'\"")

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 
 import psutil
 import pytest
@@ -21,7 +20,8 @@ env -i setsid -f sh -c "echo \\$\\$ >>$PQ_JOB_ID.pids; exec sleep 600" </dev/nul
 echo $$ >>$PQ_JOB_ID.pids
 exec "$@"
 """
-PAIR = "partition: cpu, nodes: 2, cpus: 8"
+PAIR = "partition: cpu, nodes: 2, cpus: 2"
+LARGE_PAIR = "partition: cpu, nodes: 2, cpus: 8"  # for a task of each launcher at once
 
 
 def start_tasks(pq, *options):
@@ -56,8 +56,10 @@ def _lives(process):
         return False
 
 
+@pytest.mark.core
+@pytest.mark.eight_cpus
 def test_a_cancel_leaves_nothing_by_the_time_the_nodes_are_free(pq, lab):
-    mpi.start(pq, PAIR)
+    mpi.start(pq, LARGE_PAIR)
     jobs, processes = start_tasks(pq)
     for job in jobs:
         mpi.world(pq, job, 1, nodes=2)
@@ -67,14 +69,17 @@ def test_a_cancel_leaves_nothing_by_the_time_the_nodes_are_free(pq, lab):
     until(lambda: len(lab("run", "squeue", "-hs", "-o", "%i").split()) == 2, what="no step left")
 
 
+@pytest.mark.eight_cpus
+@pytest.mark.slow
 def test_a_time_out_leaves_nothing(pq):
-    mpi.start(pq, PAIR)
+    mpi.start(pq, LARGE_PAIR)
     jobs, processes = start_tasks(pq, "--time", "12s")
     pq("wait", *jobs, code=1)
     assert [pq.task(job)["reason"] for job in jobs] == ["timeout"] * 3
     assert left(pq, processes) == []
 
 
+@pytest.mark.core
 def test_success_leaves_nothing(pq):
     mpi.start(pq, PAIR)
     script = "setsid -f sleep 600 </dev/null >/dev/null 2>&1"
@@ -84,8 +89,9 @@ def test_success_leaves_nothing(pq):
 
 
 @pytest.mark.parametrize("node", [0, 1], ids=["first", "second"])
+@pytest.mark.eight_cpus
 def test_a_killed_worker_leaves_nothing_on_any_node(pq, node):
-    mpi.start(pq, PAIR, server="worker_timeout: 10s")
+    mpi.start(pq, LARGE_PAIR, server="worker_timeout: 10s")
     jobs, processes = start_tasks(pq)
     host = pq.task(jobs[0])["nodes"][node]
     (worker,) = (each for each in pq.json("worker", "list") if each["host"] == host)
@@ -95,6 +101,7 @@ def test_a_killed_worker_leaves_nothing_on_any_node(pq, node):
     until(lambda: not left(pq, processes), what="the end of all processes")
 
 
+@pytest.mark.core
 def test_remote_ranks_get_sigterm_and_their_grace(pq):
     mpi.start(pq, PAIR)
     script = "trap 'sleep $PQ_NODE_RANK; echo saved >>$PQ_JOB_ID.log; exit' TERM; "
@@ -120,12 +127,13 @@ def test_a_remote_rank_over_its_memory_stops_the_task(pq):
         assert task["peak_mem"] > 100 << 20
 
 
-def test_a_launcher_that_cannot_reach_a_node_fails_with_its_name(pq):
-    mpi.start(pq, PAIR, server="worker_timeout: 6s")
+@pytest.mark.eight_cpus
+@pytest.mark.slow
+def test_a_launcher_that_cannot_reach_a_node_fails_with_its_name(pq, lab):
+    mpi.start(pq, LARGE_PAIR, server="worker_timeout: 6s")
     pq("run", "--nodes", 2, "true")
     # Both still hear the server and Slurm's controller, but not each other.
-    cut = pq.command("ip", "route", "add", "blackhole", "10.77.0.3", host="cn1")
-    subprocess.run(cut, env=pq.env, check=True)
+    lab("on", "cn1", "ip", "route", "add", "blackhole", "10.77.0.3")
     starts = (OPEN_MPI, MPICH, SRUN_PMI2, ("--each-node", "true"))
     jobs = [pq.submit("--nodes", 2, "--cpus", 1, *start) for start in starts]
     pq("wait", *jobs, code=1)
@@ -136,7 +144,7 @@ def test_a_launcher_that_cannot_reach_a_node_fails_with_its_name(pq):
 
 
 def test_srun_keeps_to_its_gpus_where_a_firewall_parts_the_workers(pq, lab):
-    mpi.start(pq, "partition: gpu, nodes: 2, cpus: 8, gpus: 4")
+    mpi.start(pq, "partition: gpu, nodes: 2, cpus: 2, gpus: 4")
     pq("run", "--nodes", 2, "true")
     (pid,) = (each["pid"] for each in pq.json("worker", "list") if each["host"] == "gn2")
     (port,) = re.findall(rf":(\d+) .*pid={pid},", lab("on", "gn2", "ss", "-Hltnp"))
@@ -147,7 +155,7 @@ def test_srun_keeps_to_its_gpus_where_a_firewall_parts_the_workers(pq, lab):
 
 
 def test_a_launcher_is_refused_a_node_of_another_task(pq):
-    mpi.start(pq, "partition: cpu, nodes: 4, cpus: 8")
+    mpi.start(pq, "partition: cpu, nodes: 4, cpus: 2")
     for nodes in (1, 2):
         for launcher, option in (("mpirun.openmpi", "--host"), ("mpiexec.mpich", "-hosts")):
             command = (launcher, "-n", 1, option, "gn2", "touch", "escaped")

@@ -11,7 +11,7 @@ import pytest
 from tests.support import until
 
 QUEUES = """\
-defaults: {backend: slurm, partition: cpu, cpus: 8, walltime: 10m}
+defaults: {backend: slurm, partition: cpu, cpus: 2, walltime: 10m}
 queues:
   cpu: {nodes: 1}
   two: {nodes: 2}
@@ -55,7 +55,7 @@ def worker_states(pq):
     return [worker["state"] for worker in pq.json("worker", "list", "--all")]
 
 
-@pytest.mark.parametrize("successor", ["login", "gn2"])
+@pytest.mark.parametrize("successor", [pytest.param("login", marks=pytest.mark.core), "gn2"])
 def test_an_mpi_task_never_notices_that_the_server_was_killed(pq, lab, successor):
     build = ["mpicc.openmpi", "-x", "c", "-", "-o", pq.cwd / "meeting"]
     subprocess.run(build, input=MEETING, text=True, check=True)
@@ -81,6 +81,7 @@ def test_an_mpi_task_never_notices_that_the_server_was_killed(pq, lab, successor
     lab.until_empty()
 
 
+@pytest.mark.slow
 def test_a_link_that_heals_within_worker_timeout_costs_nothing(pq, lab):
     pq.write_queues(QUEUES % 24)
     job = pq.submit("--alloc", "cpu", *STAGED)
@@ -120,6 +121,7 @@ def test_an_attempt_beyond_a_long_cut_is_superseded_and_spoils_nothing(pq, lab):
         assert pq("logs", job).stdout == "begin 1\nbegin 2\nend 2\n"
 
 
+@pytest.mark.core
 def test_a_killed_node_ends_the_attempt_everywhere_and_the_task_reruns(pq, lab):
     pq.write_queues(QUEUES % 6)
     job = pq.submit("--nodes", 2, *STAGED)
@@ -133,14 +135,15 @@ def test_a_killed_node_ends_the_attempt_everywhere_and_the_task_reruns(pq, lab):
     assert second not in pq.task(job)["nodes"]
 
 
+@pytest.mark.core
 def test_tasks_rerun_when_their_allocation_is_canceled_behind_pq_s_back(pq, lab):
     pq.write_queues(QUEUES % 120)
-    job = pq.submit("--alloc", "cpu", "--array", "1-4", *STAGED)
-    until(lambda: pq("logs", job).stdout.count("begin") == 4, what="all four")
+    job = pq.submit("--alloc", "cpu", "--array", "1-2", *STAGED)
+    until(lambda: pq("logs", job).stdout.count("begin") == 2, what="both tasks")
     (pq.cwd / "go2").touch()
     lab("run", "scancel", pq.json("tasks", job)[0]["batch_id"])
     pq("wait", job)
-    assert [task["attempt"] for task in pq.json("tasks", job)] == [2] * 4
+    assert [task["attempt"] for task in pq.json("tasks", job)] == [2] * 2
 
 
 def test_a_worker_joins_from_a_host_without_the_folder(pq):

@@ -2,10 +2,12 @@
 
 import subprocess
 
+import pytest
+
 from tests.support import until
 
 QUEUES = """\
-defaults: {backend: slurm, partition: cpu, cpus: 8, walltime: 10m, idle_timeout: 2s}
+defaults: {backend: slurm, partition: cpu, cpus: 2, walltime: 10m, idle_timeout: 2s}
 queues:
   cpu: {nodes: 1, tags: plain}
   two: {nodes: 2}
@@ -13,6 +15,7 @@ queues:
   gpu: {partition: gpu, nodes: [1, 2], gpus: 4, tags: a100}
 server: {poll_interval: 1s}
 """
+LARGE_QUEUES = QUEUES.replace("cpus: 2", "cpus: 8")
 
 HELLO = r"""
 #include <mpi.h>
@@ -40,10 +43,12 @@ def bought(lab):
     return sorted((name, int(nodes)) for name, nodes in lab.squeue("%P %D", "all"))
 
 
+@pytest.mark.core
+@pytest.mark.eight_cpus
 def test_one_mpi_world_spans_the_gpu_nodes_and_slurm_s_queue_empties(pq, lab):
     compile_hello = ["mpicc.openmpi", "-x", "c", "-", "-o", pq.cwd / "hello"]
     subprocess.run(compile_hello, input=HELLO, text=True, check=True)
-    pq.write_queues(QUEUES)
+    pq.write_queues(LARGE_QUEUES)
     script = "mpirun --hostfile $PQ_HOSTFILE ./hello"
     for count, options in enumerate([("--alloc", "gpu"), ("--gpus", 4)], 1):
         job = pq.submit(*options, "--nodes", 2, "--", "sh", "-c", script)
@@ -57,6 +62,7 @@ def test_one_mpi_world_spans_the_gpu_nodes_and_slurm_s_queue_empties(pq, lab):
         assert bought(lab) == [("gpu", 2)] * count
 
 
+@pytest.mark.core
 def test_small_and_wide_tasks_each_keep_to_their_own_queue(pq, lab):
     pq.write_queues(QUEUES)
     jobs = {
@@ -73,9 +79,10 @@ def test_small_and_wide_tasks_each_keep_to_their_own_queue(pq, lab):
     lab.until_empty()
 
 
+@pytest.mark.core
 def test_a_pending_two_node_task_never_buys_a_single_node(pq, lab):
     pq.write_queues(
-        "defaults: {backend: slurm, cpus: 8, walltime: 10m, hedge_after: 1s}\n"
+        "defaults: {backend: slurm, cpus: 2, walltime: 10m, hedge_after: 1s}\n"
         "queues:\n"
         "  cpu: {partition: cpu}\n"
         "  two: {partition: stuck, nodes: [1, 2]}\n"
@@ -89,8 +96,9 @@ def test_a_pending_two_node_task_never_buys_a_single_node(pq, lab):
     assert bought(lab) == [("stuck", 2)] * 2
 
 
+@pytest.mark.eight_cpus
 def test_ten_jobs_from_ten_processes_keep_their_own_requests(pq):
-    pq.write_queues(QUEUES)
+    pq.write_queues(LARGE_QUEUES)
     wishes = [("a100" if n % 2 else "plain", n % 4 + 1) for n in range(10)]
     submits = [
         pq.spawn("submit", "--tag", tag, "--cpus", n, "printenv", "PQ_CPUS", stdout=subprocess.PIPE)

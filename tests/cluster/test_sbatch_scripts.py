@@ -4,6 +4,8 @@ import re
 import shutil
 import subprocess
 
+import pytest
+
 from tests.support import REPOSITORY, until
 
 EXAMPLES = REPOSITORY / "examples" / "shell"
@@ -29,6 +31,8 @@ def results(folder):
     }
 
 
+@pytest.mark.core
+@pytest.mark.eight_cpus
 def test_same_results(pq, lab, tmp_path):
     shutil.copytree(EXAMPLES, pq.cwd, dirs_exist_ok=True)
     subprocess.run(
@@ -36,7 +40,7 @@ def test_same_results(pq, lab, tmp_path):
     )
     plain = shutil.copytree(pq.cwd, tmp_path / "sbatch")
     for script in SCRIPTS:
-        lab("run", "sbatch", script, cwd=plain)
+        lab.as_user("sbatch", script, cwd=plain)
     lab.until_empty()
     expected = results(plain)
     assert len(expected) == 4 + 1 + 1
@@ -52,7 +56,7 @@ def test_same_results(pq, lab, tmp_path):
 
 
 def test_why_gives_slurms_reason_for_a_scripts_partition(pq):
-    pq.start(QUEUES)
+    pq.start(QUEUES.replace("cpus: 8", "cpus: 2"))
     (pq.cwd / "job.sh").write_text("#!/bin/sh\n#SBATCH -p stuck\n")
     job = pq.submit("job.sh")
     until(lambda: "PartitionDown" in pq("why", job).stdout, what="Slurm's reason")

@@ -9,6 +9,7 @@ from autoalloc.backends.base import Rejected
 from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.slurm.backend import SlurmBackend
 from tests.backends.probe import Site, option
+from tests.cluster.lab import NARROW
 from tests.support import until
 
 
@@ -16,8 +17,9 @@ from tests.support import until
 def site(lab, tmp_path):
     class OnLogin(LocalHost):
         async def run(self, argv, *, env=None, **options):
+            lab.hand_over(tmp_path)
             argv = [*lab.prefix("login"), *argv]
-            return await super().run(argv, env=lab.env | (env or {}), **options)
+            return await super().run(argv, env=lab.for_user({}) | (env or {}), **options)
 
     return Site(tmp_path, lambda home: SlurmBackend(OnLogin(home)))
 
@@ -26,6 +28,8 @@ def slurm(site, size=1, **keys):
     return site.order("slurm", size, **{"walltime": 600, "cpus": 2} | keys)
 
 
+@pytest.mark.core
+@pytest.mark.eight_cpus
 def test_each_node_gets_one_worker_with_what_was_asked_and_values_stay_text(site, lab):
     text = site.hostile
     order = slurm(
@@ -71,10 +75,12 @@ def test_exclusive_nodes_give_all_their_cpus_and_one_failure_spares_the_other_no
     site.submit(order)
     assert site.ended(order).reason == "FAILED (NonZeroExitCode)"
     (probe,) = site.probes(1)
-    assert (probe["env"]["SLURM_CPUS_ON_NODE"], probe["env"]["SLURM_GPUS_ON_NODE"]) == ("8", "4")
+    assert (probe["env"]["SLURM_CPUS_ON_NODE"], probe["env"]["SLURM_GPUS_ON_NODE"]) == ("2", "4")
     assert "setup failed on gn1" in site.logs(order)
 
 
+@pytest.mark.core
+@pytest.mark.lab(conf=NARROW)
 def test_bad_requests_are_told_from_those_that_only_wait(site, lab):
     for keys, words in [
         ({"partition": site.hostile}, "Invalid partition name"),
@@ -87,7 +93,7 @@ def test_bad_requests_are_told_from_those_that_only_wait(site, lab):
         assert words in outcome.message
     assert not site.ran_hostile_text()
 
-    orders = [slurm(site, partition="short"), slurm(site, 5), slurm(site, partition="stuck")]
+    orders = [slurm(site, 2, partition=name) for name in ("short", "narrow", "stuck")]
     ids = [site.submit(order).batch_id for order in orders]
     expected = {
         ("PartitionTimeLimit", True),

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import sshd
+from tests.cluster.lab import USER
 from tests.releases import until_connected
 from tests.support import Pq, until
 
@@ -27,13 +28,14 @@ class Workstation(Pq):
         super().__init__(root, lab)
         self.env |= {"PQ_DIR": str(PRIVATE / "pq"), "PQ_HOST": "127.0.0.1"}
         self.env |= {"HOME": str(PRIVATE), "SSH_AUTH_SOCK": ""}
-        lab("on", DESK, "mkdir", "-m", "700", PRIVATE, PRIVATE / "pq")
+        lab.as_user("mkdir", "-m", "700", PRIVATE, PRIVATE / "pq", host=DESK)
+        self.shell("cp", "-r", lab.home / ".ssh", ".")
 
     def command(self, *argv, host=None):
         return super().command("env", "-C", PRIVATE, *argv, host=DESK)
 
     def shell(self, *argv, **options):
-        return self.lab("on", DESK, "env", "-C", PRIVATE, *argv, **options)
+        return self.lab.as_user("env", "-C", PRIVATE, *argv, host=DESK, **options)
 
     def write_queues(self, text):
         self.shell("tee", "pq/queues.yaml", input=text)
@@ -76,7 +78,7 @@ def test_a_two_node_task_runs_through_a_broken_tunnel_and_a_restart(pq, lab, mod
         until(lambda: pq("logs", job).stdout.count(name) == 2, what=f"the output of {name}")
 
     take_step("begun")
-    connections = sshd.processes(lab, GATEWAY[mode], "sshd: root")
+    connections = sshd.processes(lab, GATEWAY[mode], f"sshd: {USER}")
     assert connections
     for pid in connections:
         os.kill(pid, signal.SIGKILL)

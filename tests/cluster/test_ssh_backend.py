@@ -20,6 +20,7 @@ from autoalloc.backends.host import Unanswered
 from autoalloc.backends.ssh.remote_host import RemoteHost
 from tests.backends.probe import Site, option
 from tests.cluster import sshd
+from tests.cluster.lab import USER
 from tests.support import until
 
 HOSTS = ("cn1", "cn2", "cn3")
@@ -40,6 +41,7 @@ class SshSite(Site):
         shutil.copy(lab.dir / "etc" / "known_hosts", self.ssh)
         shutil.copy(lab.dir / "etc" / "user_key", self.ssh / "id_ed25519")
         self.configure()
+        lab.hand_over(self.seen)
         self.restart()
 
     def _access(self, addresses, port):
@@ -53,7 +55,7 @@ class SshSite(Site):
 
     def configure(self, text=""):
         into_lab = shlex.join([*self.lab.prefix("login"), "ssh", "-qW", "%h:%p", "login"])
-        (self.ssh / "config").write_text(f"{text}\nHost *\nProxyCommand {into_lab}\n")
+        (self.ssh / "config").write_text(f"{text}\nHost *\nUser {USER}\nProxyCommand {into_lab}\n")
 
     def restart(self, site=("ssh", None)):
         if self.backend:
@@ -109,7 +111,7 @@ def test_it_picks_hosts_that_are_free_and_answer(site, lab):
     first = site.pool(hosts=("cn1:1", *HOSTS), setup=STAYS)
     assert site.submit(first) == Accepted("cn1")
     site.restart()
-    second = replace(site.pool(hosts=("cn1", "root@cn2", "cn3"), setup=STAYS), excluded=("cn2",))
+    second = replace(site.pool(hosts=("cn1", f"{USER}@cn2", "cn3"), setup=STAYS), excluded=("cn2",))
     assert site.submit(second) == Accepted("cn3")
     refusal = site.submit(site.pool(2))
     assert not refusal.permanent
@@ -155,7 +157,7 @@ def test_a_key_that_is_not_known_is_never_accepted(site, lab):
 def test_aliases_jump_hosts_and_the_agent(site, monkeypatch, tmp_path):
     key = site.ssh / "elsewhere"
     (site.ssh / "id_ed25519").rename(key)
-    site.configure("Host box\nHostName cn3\nProxyJump root@cn2:22\nIdentityFile ~/.ssh/missing")
+    site.configure(f"Host box\nHostName cn3\nProxyJump {USER}@cn2:22\nIdentityFile ~/.ssh/missing")
     refusal = site.submit(site.pool(hosts=("box",)))
     assert refusal.permanent
     assert "accepts none of your SSH keys" in refusal.message
@@ -205,7 +207,7 @@ def test_commands_get_their_words_and_input_unchanged(site, lab):
 
     running = asyncio.run_coroutine_threadsafe(host.run(["sleep", "601"]), site.loop)
     until(lambda: sshd.processes(lab, "cn1", "sleep\x00601"), what="the command")
-    for pid in sshd.processes(lab, "cn1", "sshd: root"):
+    for pid in sshd.processes(lab, "cn1", f"sshd: {USER}"):
         os.kill(pid, 9)
     with pytest.raises(Unanswered):
         running.result()

@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 from pilot.version import __version__
 from tests.cli.helpers import gated
 from tests.cluster import mpi
@@ -23,6 +25,7 @@ LAUNCHES = "mpirun ./meeting && mpiexec.mpich uname -n >hydra && srun uname -n >
 CALL = "lambda n: __import__('os').system('until [ -e go ]; do sleep 0.1; done') or n * n"
 
 
+@pytest.mark.slow
 def test_all_work_finishes_on_attempt_1(pq, lab, installed, release):
     mpi.build(pq)
     build = ["mpicc.openmpi", "-x", "c", "-", "-o", pq.cwd / "meeting"]
