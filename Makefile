@@ -1,14 +1,21 @@
-# demo          run a 2-node task on this machine
-# test          run the tests; those on Slurm need root and `tests/cluster/slurm-lab install`
-# test-sweeps   the simulator on many more seeds
-# test-engines  AiiDA, Hydra, Snakemake and Parsl, with the wheel in an environment of their own
-# test-torch    real torchrun on the Slurm cluster, with PyTorch in an environment of its own
-# bench         pq beside its peers; BENCH="--rounds 1 peers scale cluster" chooses what runs
-# lint          ruff, mypy and import-linter
+# demo              run a 2-node task on this machine
+# test              the tests that need no cluster
+# test-cluster      those on Slurm 24.11, or on the one in PQ_TEST_SLURM: 22.05 or 26.05
+# test-cluster-old  the core of those, on Slurm 22.05
+# test-parity       the same scripts under Slurm itself and under pq
+# test-sweeps       the simulator on many more seeds
+# test-engines      AiiDA, Hydra, Snakemake and Parsl, with the wheel in an environment of their own
+# test-torch        real torchrun on Slurm, with PyTorch in an environment of its own
+# bench             pq beside its peers; BENCH="--rounds 1 peers scale cluster" chooses what runs
+# lint              ruff, mypy and import-linter
+#
+# Tests on Slurm need root, cgroup v1 and `tests/cluster/slurm-lab install`.
 
 PYTHON ?= python3
 VENV ?= .venv
 TESTS ?= tests
+JOBS ?= 4
+PQ_TEST_SLURM ?= 24.11
 TORCH ?= $(VENV)-torch
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -16,14 +23,33 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 ENGINES := $(VENV)-engines
 ENGINES_INSTALL := $(ENGINES)/bin/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-sweeps test-torch test-engines bench lint
+# Most tests wait on processes, so more of them run at once than a small machine has cores.
+# They are handed out one by one, which keeps the slow ones at the start.
+SPREAD := -n $(JOBS) --dist load --maxschedchunk 1 -rfEs
+ON_SLURM = PQ_TEST_REQUIRE_CLUSTER=1 PQ_TEST_SLURM=$(PQ_TEST_SLURM)
+GET_SLURM = LAB_SLURM=$(PQ_TEST_SLURM) tests/cluster/slurm-lab get
+
+.PHONY: demo test test-cluster test-cluster-old test-parity test-sweeps test-torch test-engines
+.PHONY: bench lint
 
 demo: $(VENV)/.installed
 	@PATH="$(abspath $(BIN)):$$PATH" bash examples/demo/run.sh
 
-# Most tests wait on processes, so more of them run at once than a small machine has cores.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 4 --dist worksteal -rfEs -m "not sweep" $(TESTS)
+	$(BIN)/pytest $(SPREAD) -m "not sweep and not cluster" $(TESTS)
+
+test-cluster: $(VENV)/.installed-dev
+	$(GET_SLURM)
+	$(ON_SLURM) $(BIN)/pytest $(SPREAD) -m cluster $(TESTS)
+
+test-cluster-old: PQ_TEST_SLURM = 22.05
+test-cluster-old: $(VENV)/.installed-dev
+	$(GET_SLURM)
+	$(ON_SLURM) $(BIN)/pytest $(SPREAD) -m core $(TESTS)
+
+test-parity: $(VENV)/.installed-dev
+	$(GET_SLURM)
+	$(ON_SLURM) $(BIN)/pytest $(SPREAD) tests/parity
 
 test-sweeps: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --dist worksteal -rfEs -m sweep tests/simulation
@@ -32,10 +58,11 @@ test-sweeps: $(VENV)/.installed-dev
 test-engines: $(ENGINES)/.installed
 	$(ENGINES_INSTALL) --force-reinstall --no-deps .
 	$(ENGINES)/bin/mypy --cache-dir $(ENGINES)/mypy-cache pilot/integrations/*.py
-	env -u PYTHONDONTWRITEBYTECODE $(ENGINES)/bin/pytest -n 4 -rfEs tests/engines
+	env -u PYTHONDONTWRITEBYTECODE $(ENGINES)/bin/pytest $(SPREAD) tests/engines
 
 test-torch: $(TORCH)/.installed
-	PQ_TEST_REQUIRE_CLUSTER=1 $(TORCH)/bin/pytest -rfEs tests/torch
+	$(GET_SLURM)
+	$(ON_SLURM) $(TORCH)/bin/pytest -rfEs tests/torch
 
 # Not editable, since it is the installed wheel that is measured.
 bench: $(VENV)-bench/.installed

@@ -17,6 +17,16 @@ for _number in (signal.SIGHUP, signal.SIGQUIT):
     signal.signal(_number, signal.SIG_DFL)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    for item in items:  # before `-m` chooses
+        if "lab" in item.fixturenames:
+            item.add_marker("cluster")
+    yield
+    # A long test that starts last leaves the other processes idle.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 @pytest.fixture
 def pq(tmp_path):
     """pq on loopback. No server runs until the test starts one."""
