@@ -5,9 +5,9 @@ import pytest
 from tests.cluster.conftest import lab  # noqa: F401
 from tests.support import Pq
 
-# The queues of examples/queues/slurm.yaml, but quick to let go.
+# The queues of examples/queues/slurm.yaml, but on the lab's two CPUs, and quick to let go.
 QUEUES = """\
-defaults: {backend: slurm, partition: cpu, cpus: 8, walltime: 20m, idle_timeout: 10s}
+defaults: {backend: slurm, partition: cpu, cpus: 2, walltime: 20m, idle_timeout: 10s}
 queues:
   cpu: {nodes: 1}
   mpi: {nodes: 2}
@@ -20,6 +20,8 @@ server: {poll_interval: 1s}
 def cluster(lab, tmp_path):  # noqa: F811
     """pq on the login host of a Slurm cluster. No server runs until an engine needs one."""
     driver = Pq(tmp_path, lab)
+    # The engines are installed without bytecode, which the lab's user cannot add to them.
+    driver.env["PYTHONPYCACHEPREFIX"] = str(lab.home / "bytecode")
     driver.write_queues(QUEUES)
     yield driver
     lab("down")

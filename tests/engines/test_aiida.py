@@ -9,6 +9,7 @@ import textwrap
 import pytest
 
 from tests.cluster import sshd
+from tests.cluster.lab import USER, Lab
 from tests.engines.helpers import check_example, copy_example, finish, run, start, write
 from tests.support import Pq, until
 
@@ -56,9 +57,18 @@ def verdi_run(profile):
     shutil.rmtree(home)
 
 
-def test_the_example_on_slurm_through_ssh(cluster, verdi_run):
-    lab = cluster.lab
-    variables = {"HOME": cluster.cwd, "PATH": cluster.env["PATH"], "PQ_DIR": cluster.dir} | lab.env
+@pytest.fixture
+def lab(tmp_path, profile, verdi_run):
+    """One whose user has the test's copy of the profile."""
+    _, home = profile
+    with Lab(tmp_path, show=[home]) as cluster:
+        cluster.hand_over(home)
+        yield cluster
+
+
+def test_the_example_on_slurm_through_ssh(cluster, lab, verdi_run):
+    variables = {name: cluster.env[name] for name in ("PATH", "PQ_DIR", "PYTHONPYCACHEPREFIX")}
+    variables["HOME"] = cluster.cwd
     config = lab.dir / "etc" / "sshd_config"
     config.write_text(
         "KexAlgorithms curve25519-sha256@libssh.org\n"  # the name by which paramiko knows it
@@ -68,8 +78,8 @@ def test_the_example_on_slurm_through_ssh(cluster, verdi_run):
     )
     sshd.reconfigure(lab, ["login"])
     script = f"""
-        key = "{lab.dir}/etc/user_key"
-        make_code("core.ssh", username="root", key_filename=key, key_policy="AutoAddPolicy")
+        key = "{lab.home}/.ssh/lab_key"
+        make_code("core.ssh", username="{USER}", key_filename=key, key_policy="AutoAddPolicy")
     """
     run(cluster, *verdi_run(cluster, script))
     copy_example(cluster, "aiida")

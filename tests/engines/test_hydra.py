@@ -2,6 +2,9 @@ import json
 import re
 import signal
 
+import pytest
+
+from tests.engines.conftest import QUEUES
 from tests.engines.helpers import copy_example, finish, placements, run, start, write
 from tests.support import until
 
@@ -46,7 +49,9 @@ def results(pq):
     return json.loads((pq.cwd / "results.json").read_text())
 
 
+@pytest.mark.eight_cpus
 def test_the_example_and_eight_runs_at_once_on_slurm(cluster):
+    cluster.write_queues(QUEUES.replace("cpus: 2", "cpus: 8"))
     copy_example(cluster, "hydra")
     run(cluster, "python", "train.py", "-m", "gpus=0,1", "rate=0.1,0.5", "hydra.sweep.dir=out")
     places = [r"cn\d with GPUs \[\]"] * 2 + [r"gn\d with GPUs \[\d\]"] * 2

@@ -3,13 +3,15 @@
 import json
 import shutil
 
+import pytest
+
 from tests.cluster.mpi import lines_from
 from tests.support import REPOSITORY
 
 QUEUES = """
 server: {poll_interval: 1s}
 queues:
-  pair: {backend: slurm, partition: gpu, nodes: 2, cpus: 8, gpus: 4, walltime: 30m,
+  pair: {backend: slurm, partition: gpu, nodes: 2, cpus: %d, gpus: 4, walltime: 30m,
          max_allocations: 1}
 """
 ALL_REDUCE = """
@@ -30,8 +32,9 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.eight_cpus
 def test_two_trainings_all_reduce_across_the_same_two_nodes_at_once(pq):
-    pq.start(QUEUES)
+    pq.start(QUEUES % 8)
     (pq.cwd / "reduce.py").write_text(ALL_REDUCE)
     command = ("--nodes", 2, "--cpus", 2, "--gpus", 2, "--each-node", "torchrun", "reduce.py")
     jobs = [pq.submit(*command) for _ in range(2)]
@@ -50,7 +53,7 @@ def test_two_trainings_all_reduce_across_the_same_two_nodes_at_once(pq):
 
 
 def test_the_example_trains(pq):
-    pq.start(QUEUES)
+    pq.start(QUEUES % 2)
     shutil.copy(REPOSITORY / "examples" / "mpi" / "train.py", pq.cwd)
     done = pq("run", "--nodes", 2, "--cpus", 2, "--each-node", "torchrun", "train.py")
     assert sorted(done.stdout.splitlines()) == [
