@@ -20,7 +20,7 @@ NODES = ("cn1", "cn2", "cn3", "cn4", "gn1", "gn2")
 SLURM = os.environ.get("PQ_TEST_SLURM") or "24.11"
 USER, UID = "user", 42001
 
-# Jobs of two nodes wait there for good. Newer Slurms refuse at once what exceeds the whole cluster.
+# Jobs of two nodes wait there for good. Slurm 24.11 refuses at once what exceeds the whole cluster.
 NARROW = "PartitionName=narrow Nodes=cn[1-4] MaxNodes=1"
 
 _CACHE = os.environ.get("LAB_CACHE") or f"{os.environ.get('TMPDIR') or '/tmp'}/slurm-lab-cache"

@@ -6,13 +6,15 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
+from tests.cluster.lab import SLURM
 from tests.support import until
 
 OPEN_MPI = ("mpirun.openmpi", "./openmpi")
 MPICH = ("mpiexec.mpich", "./mpich")
 SRUN_PMIX = ("srun", "--mpi=pmix", "./openmpi")
 SRUN_PMI2 = ("srun", "--mpi=pmi2", "./mpich")
-LAUNCHERS = (OPEN_MPI, MPICH, SRUN_PMIX, SRUN_PMI2)
+# Debian builds Slurm 26.05 without PMIx.
+LAUNCHERS = (OPEN_MPI, MPICH, *([] if SLURM == "26.05" else [SRUN_PMIX]), SRUN_PMI2)
 # Open MPI says this whenever its child, be that ssh or pq's agent, gets to run before it.
 _HARMLESS = re.compile(r".*plm:rsh: Warning: setpgid.*\n")
 

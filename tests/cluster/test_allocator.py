@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from tests.cluster.lab import NARROW, SLURM
+from tests.cluster.lab import NARROW
 from tests.support import until
 
 
@@ -159,7 +159,7 @@ def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab
         ("rejected", "Invalid partition name"),
         ("broken", "/no/such/module"),
         ("endless", "Partition(Config|NodeLimit)"),  # the first until Slurm's scheduler has run
-        ("huge", "Partition(Config|NodeLimit)" if SLURM == "22.05" else "configuration is not av"),
+        ("huge", "Partition(Config|NodeLimit)|configuration is not available"),  # 24.11 refuses it
     ]:
         done = pq("alloc", "test", name, code=1)
         assert re.search(words, done.stdout + done.stderr)

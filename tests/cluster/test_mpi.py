@@ -194,7 +194,7 @@ def test_the_example(pq):
     ]
 
 
-def test_launchers_work_with_an_awkward_tmpdir(pq, lab):
+def test_launchers_work_with_an_awkward_tmpdir(pq):
     folder = pq.cwd / ("a:b, é|" * 20)
     folder.mkdir()
     mpi.start(pq, f"partition: cpu, nodes: 2, cpus: 2, setup: \"export TMPDIR='{folder}'\"")

@@ -63,6 +63,7 @@ def test_a_cancel_leaves_nothing_by_the_time_the_nodes_are_free(pq, lab):
     jobs, processes = start_tasks(pq)
     for job in jobs:
         mpi.world(pq, job, 1, nodes=2)
+    assert left(pq, []), "the search must see into the lab's mount namespaces"
     pq("cancel", *jobs)
     pq("run", "--nodes", 2, "true")
     assert left(pq, processes) == []

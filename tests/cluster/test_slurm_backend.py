@@ -14,7 +14,9 @@ from tests.support import until
 
 
 @pytest.fixture
-def site(lab, tmp_path):
+def site(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(lab.home))  # where hostile text that ran would leave its trace
+
     class OnLogin(LocalHost):
         async def run(self, argv, *, env=None, **options):
             lab.hand_over(tmp_path)
