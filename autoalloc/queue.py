@@ -39,14 +39,14 @@ class Queue:
     idle_timeout: float = 120.0
     hedge_after: float = 900.0
     backfill: bool = False
+    pinned_only: bool = False
+    grace: float | None = None
+    scratch: tuple[str, ...] = ()
     setup: str | None = None
     teardown: str | None = None
     hosts: tuple[str, ...] = ()
     submit_host: str | None = None
     pq_command: str | None = None
-    scratch: tuple[str, ...] = ()
-    grace: float | None = None
-    pinned_only: bool = False
 
     @property
     def site(self) -> tuple[str, str | None]:

@@ -19,14 +19,14 @@ class Partitions:
         self._folder = folder
         self._known: dict[str, dict[str, list[int]]] = {}
 
-    def traits(self, recipe: Recipe) -> PartitionTraits | None:
-        """None unless the queue's batch system runs here and knows its partition."""
+    def traits(self, recipe: Recipe, of_default: bool = False) -> PartitionTraits | None:
+        """Of the queue's partition, or its site's default. None unless that site is this one."""
         backend = recipe.get("backend")  # a server of 0.1.0 does not say
         if backend not in BATCH_MARKS or recipe["is_remote"]:
             return None
         if backend not in self._known:
             self._known[backend] = self._load(backend)
-        found = self._known[backend].get(recipe["partition"] or "")
+        found = self._known[backend].get("" if of_default else recipe["partition"] or "")
         return PartitionTraits(bool(found[0]), *found[1:3]) if found else None
 
     def _load(self, backend: str) -> dict[str, list[int]]:

@@ -81,7 +81,10 @@ class _Fitter:
     def _gives_whole_nodes(self, recipe: Recipe) -> bool:
         if self._needs.whole_by_queue and recipe.get("exclusive"):
             return True
-        traits = self._partitions.traits(recipe) if self._needs.whole_by_partition else None
+        if not self._needs.whole_by_partition:
+            return False
+        is_named = self._needs.partition or "alloc" in self._overrides
+        traits = self._partitions.traits(recipe, of_default=not is_named)
         return bool(traits and traits.whole_nodes)
 
     def _first(

@@ -1,5 +1,7 @@
 """What scripts' directives come to. `test_scripts.py` runs such scripts."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,8 +15,8 @@ from pilot.protocol.rpc import api
 G = 1 << 30
 
 
-def recipe(name, partition, sizes=(1,), gpus=0, constraint=None, gpu_type=None, tags=()):
-    offer = Offer(8, gpus, nodes=max(sizes), tags=tags)
+def recipe(name, partition, sizes=(1,), gpus=0, constraint=None, gpu_type=None, tags=(), **more):
+    offer = Offer(8, gpus, nodes=max(sizes), tags=tags, time=3480.0)
     return {
         "name": name,
         "partition": partition,
@@ -22,7 +24,9 @@ def recipe(name, partition, sizes=(1,), gpus=0, constraint=None, gpu_type=None, 
         "gpu_type": gpu_type,
         "sizes": sizes,
         "offer": tuple(offer),
-    }
+        **{"backend": "local", "is_remote": False, "walltime": 3600.0, "extra_args": ()},
+        **dict.fromkeys(("exclusive", "hyperthreads", "pinned_only"), False),
+    } | more
 
 
 SITE = (
@@ -56,6 +60,10 @@ def shape(text, **settings):
         ("#SBATCH -n 8", (1, 8, 8, None)),
         ("#SBATCH -n 8 -c 4", (4, 2, 8, None)),
         ("#SBATCH -N 1-4 -n 16", (2, 8, 8, None)),
+        ("#SBATCH -n 11", (2, 6, 6, None)),
+        ("#SBATCH -N 4 -n 6", (4, 2, 2, None)),
+        ("#SBATCH -N 1,4 -n 16", (4, 4, 4, None)),
+        ("#SBATCH --exclusive -n 4 -c 4", (2, 2, None, None)),
         ("#SBATCH -N 4 -n 2", (2, 1, 1, None)),
         ("#SBATCH -N 2 --exclusive --ntasks-per-node 2", (2, 2, None, None)),
         ("#SBATCH --gres=gpu", (1, 1, 1, 1)),
@@ -70,6 +78,10 @@ def shape(text, **settings):
         ("#PBS -l select=1:ncpus=4+1:ncpus=4,place=excl", (2, 1, None, None)),
         ("#PBS -l nodes=2:ppn=4:gpus=1", (2, 4, 4, 1)),
         ("#PBS -lncpus=6", (1, 1, 6, None)),
+        ("#PBS -l ncpus=16,ngpus=8", (2, 8, 8, 4)),
+        ("#PBS -l select=4", (4, 1, None, None)),
+        ("#PBS -l select=2:mpiprocs=4", (2, 4, None, None)),
+        ("#PBS -l select=16", (2, 8, 8, None)),
     ],
 )
 def test_amounts_become_amounts_per_node(line, expected):
@@ -104,6 +116,13 @@ def test_amounts_become_amounts_per_node(line, expected):
         ("#SBATCH -o %x-%j%%.log", {"stdout": "{name}-{job}%.log", "stderr": "{name}-{job}%.log"}),
         ("#SBATCH -a 1-2 -o %A.%a -e %j", {"stdout": "{job}.{task}", "stderr": "{job}_{task}"}),
         ("#SBATCH -o /dev/null", {"stdout": "none", "stderr": "none"}),
+        ("#SBATCH -o %4j-%N", {"stdout": "{job:4}-{node:short}"}),
+        ("#SBATCH --signal=B:TERM", {"signal": "TERM@60s"}),
+        (
+            "#SBATCH --nice --time-min=5 -i in",
+            {"priority": -100, "min_time": "300s", "stdin": "in"},
+        ),
+        ("#PBS -J 1-9 -W max_run_subjobs=2", {"max_parallel": "2"}),
         ("#PBS -o out.txt", {"stdout": "out.txt", "stderr": None}),
         ("#PBS -j oe -o host:/a/^array_index^", {"stdout": "/a/{task}", "stderr": "/a/{task}"}),
         ("#PBS -j oe", {"stdout": "pq-{job}.out", "stderr": "pq-{job}.out"}),
@@ -156,23 +175,77 @@ def test_what_wins_changes_what_follows_from_it():
     assert shape("#SBATCH -N 2 -n 8 -c 2", ranks_per_node="3") == (2, "3", 6, None)
 
 
-def test_export_adds_variables():
-    found = read("#SBATCH --export=ALL,A=1,HOME,B=x=y")
-    assert (found.options["env"][1:], found.notes) == (("A=1", "B=x=y"), [])
+@pytest.mark.parametrize(
+    ("line", "extra_args", "constraint"),
+    [
+        ("#SBATCH -x cn[1-2]", ("--exclude=cn[1-2]",), None),
+        ("#SBATCH -L abaqus:2", ("-Labaqus:2",), None),
+        ("#SBATCH --gres=nvme:10", ("--gres", "nvme:500"), None),
+        ("#PBS -l jobfs=1gb", ("-l", "jobfs=100gb"), None),
+        ("#PBS -l select=1:ncpus=1:scratch=10gb", (), "scratch=1tb"),
+    ],
+)
+def test_what_only_an_allocation_can_ask_for_chooses_the_queue_that_does(
+    line, extra_args, constraint
+):
+    plain = recipe("plain", "cpu", constraint=constraint and "scratch=1gb")
+    site = (plain, recipe("has", "cpu", extra_args=extra_args, constraint=constraint))
+    assert read(line, site).options["alloc"] == ["has"]
+    with pytest.raises(Refused, match="line 1"):
+        read(line, [plain])
+    assert read(line, [plain], alloc="plain").options["alloc"] == "plain"
 
 
 @pytest.mark.parametrize(
-    ("line", "warns"),
+    ("line", "queue", "traits", "cpus"),
     [
-        ("mkdir /scratch/${SLURM_JOB_ID}", True),
-        ("echo done > $PBS_JOBID.log", True),
-        ("echo job $SLURM_JOB_ID", False),
-        ("# cd $SLURM_JOBID", False),
+        ("-N 1", {"exclusive": True}, (False, 8, 1), None),
+        ("-N 1 -n 2", {"exclusive": True}, (False, 8, 1), 2),
+        ("-p cpu -N 1 -n 2", {}, (True, 8, 1), None),
+        ("-N 1 -n 2", {}, (True, 8, 1), 2),  # sbatch would take the default partition
+        ("-p cpu -n 2", {}, (True, 8, 1), 2),
+        ("-p cpu -N 1", {"is_remote": True}, (True, 8, 1), 1),
+        ("-c 8", {}, (False, 8, 2), 8),
+        ("-c 15", {}, (False, 8, 2), 8),
+        ("-c 15 --hint=nomultithread", {}, (False, 8, 2), 15),  # which the server then refuses
     ],
 )
-def test_a_path_named_after_the_batch_job_is_warned_of(line, warns):
-    notes = read(f"#SBATCH -c 1\n{line}").notes
-    assert ["line 2" in note and "$PQ_JOB_ID" in note for note in notes] == [True] * warns
+def test_whole_nodes_and_threads_depend_on_the_site(
+    tmp_path, monkeypatch, line, queue, traits, cpus
+):
+    monkeypatch.setenv("PQ_DIR", str(tmp_path))
+    (tmp_path / "partitions-slurm.json").write_text(json.dumps({"cpu": traits, "": (0, 8, 1)}))
+    site = [recipe("only", "cpu", backend="slurm", **queue)]
+    assert read(f"#SBATCH {line}", site).options.get("cpus") == cpus
+
+
+def test_a_time_of_the_whole_walltime_waits_for_a_new_allocation():
+    found = read("#SBATCH -t 1:00:00 --signal=USR1@80")
+    assert (found.options["time"], found.options["min_time"]) == ("3600s", "3400.0s")
+    assert "only 58m" in found.notes[0]
+    assert "min_time" not in read("#SBATCH -t 58").options
+    assert "min_time" not in read("#SBATCH -t 61").options
+
+
+def test_a_dependency_names_pq_s_jobs_only_where_nothing_else_has_ids(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    options = read("#SBATCH -d afterok:3:4,afterany:5").options
+    assert (options["after"], options["after_any"]) == (("3", "4"), ("5",))
+    site = [recipe("far", "cpu", backend="slurm", is_remote=True)]
+    with pytest.raises(Refused, match="`--after 3 --after 4`"):
+        read("#SBATCH -d afterok:3:4", site)
+    assert read("#SBATCH -d aftercorr:3", site, after=("9",)).options["after"] == ("9",)
+
+
+def test_a_queue_for_pinned_tasks_takes_only_scripts_that_name_its_partition():
+    site = [recipe("debug", "debug", pinned_only=True), recipe("long", "cpu", constraint="ib")]
+    assert read("#SBATCH -p debug", site).options["alloc"] == ["debug"]
+    assert read("#SBATCH -t 60", site).options["alloc"] == ["long"]
+
+
+def test_export_adds_variables():
+    found = read("#SBATCH --export=ALL,A=1,HOME,B=x=y")
+    assert (found.options["env"][1:], found.notes) == (("A=1", "B=x=y"), [])
 
 
 def test_ignored_lines_are_named():
@@ -206,7 +279,22 @@ def test_ignored_lines_are_named():
         ("#SBATCH \N{EN DASH}ntasks=2", "dash"),
         ("#SBATCH -t 1h", "not a time for Slurm"),
         ("#SBATCH -N $NODES", "not a whole number"),
-        ("#SBATCH -N 4 -n 6", "evenly"),
+        ("#SBATCH -N 2 -n 6 --ntasks-per-node=2", "do not fit"),
+        ("#SBATCH --ntasks-per-gpu=2", "needs a number of GPUs"),
+        ("#SBATCH --gres=gpu:1 --gpus=a:1,b:1", "one type"),
+        ("#SBATCH -d afternotok:3", "no dependency like afternotok"),
+        ("#SBATCH -d afterok:3?afterok:4", "just one"),
+        ("#SBATCH --site-s-own", "extra_args"),
+        ("#SBATCH -x cn1", "only an allocation"),
+        ("#SBATCH -C '[a*1&b*1]'", "only an allocation"),
+        ("#SBATCH --propagate=STAK", "not a limit"),
+        ("#SBATCH --open-mode=write", "neither"),
+        ("#SBATCH --signal=KILL", "cannot catch"),
+        ("#PBS -a 2300", "cannot hold"),
+        ("#PBS -I", "interactive"),
+        ("#PBS -W stagein=a@b:c", "nothing like stagein"),
+        ("#PBS -W depend=afterok:3.server", "names no job of pq's"),
+        ("#PBS -l software=abaqus", "only an allocation"),
         ("#SBATCH -a 9-1", "empty"),
         ("#SBATCH -p debug", "no queue has debug, only cpu, gpu"),
         ("#SBATCH -p cpu -C knl", "no queue has knl"),
@@ -236,12 +324,13 @@ CLEAN = "#SBATCH --job-name=café\n#SBATCH --ntasks-per-node=2 --mem=2G\n#PQ --m
     ],
 )
 def test_however_a_script_was_saved(saved):
-    assert read(saved) == read(CLEAN)
+    assert read(saved)._replace(needs=None) == read(CLEAN)._replace(needs=None)
 
 
 _PIECES = """
     -N -n -c -G -t -a -o -p -C -l -J -j -v --gres --mem --exclusive --nodes --array --signal
     0 1 3 99999999999 1-3 -1 gpu: gpu:a:2 % %9a {x} ' \\ = : , + | select= select=3: nodes=²
+    --ntasks-per-gpu --gpus-per-task --tres-per-task -O -W -d -i depend= afterok: B: @ --export
     ncpus=0 mem= walltime= place=pack -- - oe
 """
 _WORDS = st.sampled_from(_PIECES.split() + [" "] * 20)

@@ -23,7 +23,7 @@ USER, UID = "user", 42001
 # Jobs of two nodes wait there for good. Slurm 24.11 refuses at once what exceeds the whole cluster.
 NARROW = "PartitionName=narrow Nodes=cn[1-4] MaxNodes=1"
 
-_CACHE = os.environ.get("LAB_CACHE") or f"{os.environ.get('TMPDIR') or '/tmp'}/slurm-lab-cache"
+CACHE = os.environ.get("LAB_CACHE") or f"{os.environ.get('TMPDIR') or '/tmp'}/slurm-lab-cache"
 _CONTROLLERS = {"memory", "cpuset", "freezer", "devices", "cpuacct"}
 _numbers = itertools.count(1)
 
@@ -42,7 +42,7 @@ def why_unavailable():
     mounted = {name for row in mounts if row[2] == "cgroup" for name in row[3].split(",")}
     if missing := sorted(_CONTROLLERS - mounted):
         return f"it needs cgroup v1, and these controllers are not mounted: {', '.join(missing)}"
-    if not Path(_CACHE, f"slurm-{SLURM}", "complete").exists():
+    if not Path(CACHE, f"slurm-{SLURM}", "complete").exists():
         return f"Slurm {SLURM} is not unpacked. Run `LAB_SLURM={SLURM} {SCRIPT} get`"
     return None
 

@@ -16,7 +16,7 @@ SRUN_PMI2 = ("srun", "--mpi=pmi2", "./mpich")
 # Debian builds Slurm 26.05 without PMIx.
 LAUNCHERS = (OPEN_MPI, MPICH, *([] if SLURM == "26.05" else [SRUN_PMIX]), SRUN_PMI2)
 # Open MPI says this whenever its child, be that ssh or pq's agent, gets to run before it.
-_HARMLESS = re.compile(r".*plm:rsh: Warning: setpgid.*\n")
+HARMLESS = re.compile(r".*plm:rsh: Warning: setpgid.*\n")
 
 
 def start(pq, queue, server=""):
@@ -80,7 +80,7 @@ def finish(pq, *jobs):
         size = len((pq.cwd / f"{job}.ranks").read_text().splitlines())
         printed = (pq.cwd / f"pq-{job}.out").read_text().splitlines()
         assert sorted(printed) == sorted(f"rank {rank} is done" for rank in range(size))
-        complaints = _HARMLESS.sub("", (pq.cwd / f"pq-{job}.err").read_text())
+        complaints = HARMLESS.sub("", (pq.cwd / f"pq-{job}.err").read_text())
         assert not complaints, complaints
 
 

@@ -126,4 +126,4 @@ def test_a_store_whose_rows_have_unknown_fields_opens_whole(tmp_path):
 
 def test_an_argument_that_the_server_does_not_know_is_refused():
     with pytest.raises(Refused, match="pq server restart"):
-        world_with().server.call("retry", "1", "a later option")
+        world_with().server.call("retry", "1", (), "a later option")

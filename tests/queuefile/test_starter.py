@@ -31,7 +31,8 @@ def queues_of(backend, partitions):
 
 def test_slurm():
     queues = queues_of("slurm", slurm.read_partitions(PARTITIONS, NODES))
-    assert list(queues) == ["main", "main-a100x4", "wide_1", "condo"]
+    assert list(queues) == ["main", "main-a100x4", "debug", "wide_1", "condo"]
+    assert [name for name, queue in queues.items() if queue.pinned_only] == ["debug"]
     main = Queue(
         "main",
         "slurm",
@@ -48,7 +49,7 @@ def test_slurm():
     )
     wide = queues["wide_1"]
     assert (wide.partition, wide.nodes, wide.cpus, wide.exclusive) == ("wide.1", (16,), None, True)
-    assert (queues["condo"].mem, queues["condo"].walltime) == (6400 << 20, 4 * 3600)
+    assert (queues["condo"].mem, queues["condo"].walltime) == (6400 << 20, 24 * 3600)
 
 
 def test_a_queue_that_was_left_out_works_once_uncommented():

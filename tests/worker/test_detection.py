@@ -7,7 +7,7 @@ from pilot.hardware import cpus, gpus
 from pilot.hardware.cpus import Core
 from pilot.hardware.gpus import AMD, NVIDIA, Gpus
 from pilot.model.errors import Refused
-from pilot.worker.node.batch_job import BatchJob, read_batch_job
+from pilot.worker.node.batch_job import BatchJob, first_task_id, read_batch_job
 from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import choose_cpus, choose_gpus
 from pilot.worker.node.options import WorkerOptions
@@ -132,10 +132,26 @@ def test_core_sets_are_disjoint_and_within_a_socket_where_possible(system):
 
 def test_what_a_batch_job_grants():
     job = {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "4"}
-    assert read_batch_job(job | {"SLURM_MEM_PER_CPU": "512"}) == (SLURM, "7", 4, 2 << 30)
-    assert read_batch_job(job | {"SLURM_MEM_PER_NODE": "0"}) == (SLURM, "7", 4, None)
+    assert read_batch_job(job | {"SLURM_MEM_PER_CPU": "512"}) == (SLURM, "7", 4, 2 << 30, 0)
+    threads = {"SLURM_THREADS_PER_CORE": "1", "SLURM_CPUS_PER_TASK": "2", "SLURM_NODEID": "3"}
+    assert read_batch_job(job | threads | {"SLURM_MEM_PER_CPU": "512"})[2:] == (4, 1 << 30, 3)
+    assert read_batch_job(job | {"SLURM_MEM_PER_NODE": "0"}) == (SLURM, "7", 4, None, 0)
     assert read_batch_job({"SLURM_JOB_ID": "7"}) == BatchJob()
-    assert read_batch_job({"PBS_JOBID": "7.head", "NCPUS": "2"}) == (PBS, "7.head", 2, None)
+    assert read_batch_job({"PBS_JOBID": "7.head", "NCPUS": "2"}) == (PBS, "7.head", 2, None, 0)
+
+
+@pytest.mark.parametrize(
+    ("job", "federation", "prefix"),
+    [
+        (7, None, 31),
+        (2 << 26, "Federation: f\nSelf: a:h:1 ID:2 FedState:ACTIVE\nSibling: b:h:1 ID:31", 30),
+        (31 << 26, "Self: a:h:1 ID:31\nSibling: b:h:1 ID:30", 29),
+        (2 << 26, "", None),
+    ],
+)
+def test_scripts_ids_avoid_those_of_a_federation(monkeypatch, job, federation, prefix):
+    monkeypatch.setattr("pilot.worker.node.batch_job._query", lambda *_: federation)
+    assert first_task_id(BatchJob(SLURM, str(job)), {}) == (prefix and prefix << 26)
 
 
 def test_a_pbs_job_ends_its_walltime_after_its_start():

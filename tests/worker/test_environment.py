@@ -8,7 +8,7 @@ import pytest
 from autoalloc.backends.registry import BATCH_SYSTEMS
 from autoalloc.backends.system import JobShape
 from pilot.worker.environment import mpi_variables
-from pilot.worker.environment.hostfiles import Part
+from pilot.worker.environment.hostfiles import HostFiles, Part
 from pilot.worker.environment.setup_diff import apply_changes, find_changes
 from pilot.worker.environment.variables import carried_over, encoded
 
@@ -117,14 +117,11 @@ def test_batch_variables_describe_the_task_alone():
     assert picked(BATCH_SYSTEMS["pbs"].job_variables(shape), expected) == expected
 
 
-def test_a_node_s_cpus_reach_srun_as_ranges():
-    line = mpi_variables.srun_share("a", "GPUS", ("0",), (0, 64, 1, 65, 7), "/sign")
-    assert line == "a|GPUS=0|0-1,7-7,64-65|/sign"
-
-
 def test_a_rank_gets_its_own_gpus_back_after_intel_mpi_has_overwritten_them():
     parts = [Part("a", 1, ("0",), 1), Part("b", 1, ("3",), 1)]
-    common = mpi_variables.for_mpi(parts, "/hosts", "/agent", True) | {"NOTE": "kept"}
+    common = mpi_variables.for_mpi(parts, HostFiles(*["/hosts"] * 4), "/agent", True) | {
+        "NOTE": "kept"
+    }
     first = encoded(common | {"CUDA_VISIBLE_DEVICES": "0", "TMPDIR": "/a"})
     second = encoded(common | {"CUDA_VISIBLE_DEVICES": "3", "TMPDIR": "/it's b"})
     tool = common["I_MPI_GTOOL"].removesuffix(":all")

@@ -1,0 +1,123 @@
+"""A task's input, folder, umask, limits, signal and grace."""
+
+import stat
+import subprocess
+
+import pytest
+
+from tests.support import until
+
+
+def test_input_from_a_file_for_each_task(shared):
+    for name in "ab":
+        (shared.cwd / f"{name}.in").write_text(f"of {name}\n")
+    done = shared("run", "--each-line", "-", "--stdin", "{entry}.in", "cat", input="a\nb\n")
+    assert (sorted(done.stdout.splitlines()), done.stderr) == (["of a", "of b"], "")
+    done = shared("run", "--stdin", "missing", "cat", code=1)
+    assert "Cannot read" in done.stderr and shared.task("last")["reason"] == "launch"
+
+
+def test_pq_s_own_input_is_stored_for_every_attempt(shared):
+    script = "wc -l; [ $PQ_ATTEMPT = 2 ]"
+    done = shared("run", "--retries", 1, "--stdin", "-", "sh", "-c", script, input="1\n2\n3\n")
+    assert done.stdout == "3\n3\n"
+    twice = shared("submit", "--stdin", "-", "--each-line", "-", "cat", input="a\n", code=2)
+    assert "needed twice" in twice.stderr
+    large = shared("submit", "--stdin", "-", "cat", input="x" * (17 << 20), code=2)
+    assert "over the limit of 16M" in large.stderr
+
+
+def test_input_that_waits_is_left_alone_and_named(shared):
+    (shared.cwd / "lines").write_text("a\nb\n")
+    for loop in ("{ %s; } <lines", "cat lines | { %s; }"):
+        done = shared.run_program("sh", "-c", loop % "while read x; do pq run echo $x; done")
+        assert done.stdout == "a\nb\n"
+        assert done.stderr.count("--stdin -") == 1  # nothing is left to wait for the second
+    assert not shared("run", "true", stdin=subprocess.DEVNULL).stderr
+    assert "nothing to do" in shared("run", "bash", stdin=subprocess.DEVNULL).stderr
+
+
+def test_each_task_has_its_own_folder_and_variables(shared):
+    for name in "ab":
+        (shared.cwd / "run" / name).mkdir(parents=True)
+    options = ("--each-line", "-", "--cwd", "run/{entry}", "--env", "SEED=n {task} ${task}")
+    script = 'echo "$(basename $PWD) $(basename $(pwd -P)) $SEED"'
+    expected = ["a a n 0 ${task}", "b b n 1 ${task}"]
+    for output in ((), ("--stdout", "log")):
+        done = shared("run", *options, *output, "sh", "-c", script, input="a\nb\n")
+        assert sorted(done.stdout.splitlines()) == expected
+    assert (shared.cwd / "run" / "b" / "log").read_text() == f"{expected[1]}\n"
+    assert len(list((shared.cwd / "run").glob("pq-*"))) == 2
+    assert "has no value" in shared("submit", "--env", "A={entry}", "true", code=2).stderr
+
+
+@pytest.mark.parametrize(("umask", "mode"), [("077", 0o600), ("002", 0o664)])
+@pytest.mark.parametrize("array", ["", "--array 1"])
+def test_the_submitter_s_umask_holds_for_the_output_too(shared, umask, mode, array):
+    done = shared.run_program("sh", "-c", f"umask {umask}; pq run {array} sh -c 'umask; : >made'")
+    assert done.stdout == f"0{umask}\n"
+    files = [path for path in shared.cwd.rglob("*") if path.is_file()]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {mode}
+
+
+def test_the_submitter_s_limits_apply_and_leave_the_worker_alone(shared):
+    lowered = "ulimit -Sn 40; ulimit -St 7; ulimit -Sv 4000000; ulimit -Ss 512"
+    show = "pq run bash -c 'ulimit -Sn; ulimit -St; ulimit -Sv; ulimit -Ss'"
+    assert shared.run_program("bash", "-c", f"{lowered}; {show}").stdout == "40\n7\n4000000\n512\n"
+    own = shared.run_program("bash", "-c", "ulimit -Sn; ulimit -St; ulimit -Sv; ulimit -Ss")
+    assert shared.run_program("bash", "-c", show).stdout == own.stdout
+
+
+def test_a_login_node_s_caps_stay_there(pq):
+    capped = "ulimit -St 1800; pq server start; pq run bash -c 'ulimit -St'"
+    pq.write_queues("queues: {}")
+    pq.run_program("bash", "-c", capped.rpartition("; pq run")[0])
+    pq.worker("--cpus", 1)
+    assert pq.run_program("bash", "-c", capped).stdout == "unlimited\n"
+
+
+def test_a_scratch_variable_that_nothing_sets_is_warned_of(shared):
+    def warnings(*options, code="echo $SCRATCHDIR/*"):
+        return shared("run", *options, "--stdout", "none", "sh", "-c", code).stderr.count(
+            "means /*"
+        )
+
+    assert warnings() == 1
+    assert warnings("--env", "SCRATCHDIR=/nowhere") == 0
+    assert warnings(code="SCRATCHDIR=/nowhere; echo $SCRATCHDIR/*") == 0
+    assert warnings(code="echo ${SCRATCHDIR:-/nowhere}/*") == 0
+
+
+def test_a_queue_without_a_batch_system_warns_at_submit(pq):
+    pq.start("queues: {here: {backend: local, cpus: 1}}")
+    assert "$SLURM_TMPDIR" in pq("submit", "sh", "-c", "echo $SLURM_TMPDIR").stderr
+
+
+def test_a_clean_environment_keeps_module(shared):
+    code = (
+        "module() { echo loaded $2; }; export -f module; pq run --clean-env bash -c 'module load x'"
+    )
+    assert shared.run_program("bash", "-c", code).stdout == "loaded x\n"
+
+
+@pytest.mark.parametrize(("queue", "options"), [(", grace: 1h", ()), ("", ("--grace", "1h"))])
+def test_a_task_has_its_grace_to_save(pq, queue, options):
+    pq.start(f"queues: {{here: {{backend: local, cpus: 1{queue}}}}}")
+    script = "trap 'sleep 11; touch saved; exit' TERM; touch up; sleep 999 & wait"
+    job = pq.submit(*options, "sh", "-c", script)
+    until((pq.cwd / "up").exists)
+    pq("cancel", job)
+    until((pq.cwd / "saved").exists)
+
+
+def test_no_grace_means_no_time_to_save(shared):
+    script = "trap 'sleep 5; touch saved' TERM; touch up; sleep 999 & wait"
+    job = shared.submit("--grace", "0s", "--cpus", 8, "sh", "-c", script)
+    until((shared.cwd / "up").exists)
+    shared("cancel", job)
+    assert shared("run", "ls", "saved", code=2)
+
+
+def test_too_many_cpus_for_a_node_get_a_hint(pq):
+    pq.start("queues: {here: {backend: local, cpus: 8, nodes: [1, 2]}}")
+    assert "`--nodes 2 --cpus 8`" in pq("submit", "--cpus", 16, "true", code=2).stderr
