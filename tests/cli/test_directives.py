@@ -164,10 +164,10 @@ def test_workers_names_and_tags_stand_in_for_queues():
 
 
 def test_the_command_line_wins_over_pq_lines_and_those_over_the_rest():
-    script = "#SBATCH -J slurm -t 5 -p nowhere -a 1-9%2\n#PQ --name own --time 1h --env A=1\n"
+    script = "#SBATCH -J slurm -t 5 -p nowhere -a 1-9%2\n#PQ --name own --time 9m --env A=1\n"
     options = read(script, name="typed", alloc="wide", each_line="x", env=("A=2",)).options
     assert options.pop("env")[-2:] == ("A=1", "A=2")
-    assert options == {"name": "typed", "time": "1h", "alloc": "wide", "each_line": "x"}
+    assert options == {"name": "typed", "time": "9m", "alloc": "wide", "each_line": "x"}
 
 
 def test_what_wins_changes_what_follows_from_it():
@@ -284,7 +284,7 @@ def test_ignored_lines_are_named():
         ("#SBATCH --gres=gpu:1 --gpus=a:1,b:1", "one type"),
         ("#SBATCH -d afternotok:3", "no dependency like afternotok"),
         ("#SBATCH -d afterok:3?afterok:4", "just one"),
-        ("#SBATCH --site-s-own", "extra_args"),
+        ("#SBATCH --zone=b", "extra_args"),
         ("#SBATCH -x cn1", "only an allocation"),
         ("#SBATCH -C '[a*1&b*1]'", "only an allocation"),
         ("#SBATCH --propagate=STAK", "not a limit"),

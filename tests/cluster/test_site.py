@@ -6,7 +6,6 @@ import pytest
 
 from tests.cluster import mpi
 from tests.cluster.mpi import MPICH, OPEN_MPI, SRUN_PMI2, finish, world
-from tests.support import until
 
 
 def start(pq, queue):
@@ -52,7 +51,7 @@ def test_an_attempt_s_scratch_is_its_own_on_every_node_and_is_removed(pq, lab):
         ]
         assert own.startswith("/run/tmp/job.1/") and more.startswith("/run/tmp/job.1/more/")
         for host in ("cn1", "cn2"):
-            until(lambda path=lab.path_on(host, own): not path.exists(), what="the clean-up")
+            assert not lab.path_on(host, own).exists()
             assert lab.path_on(host, "/run/tmp/job.1/more").is_dir()
         folders.add(own)
     assert len(folders) == 2

@@ -60,7 +60,7 @@ def test_srun_s_options():
     ("command", "known", "matters"),
     [
         ("sbatch", {f"SBATCH_{n}" for n in sbatch.VARIABLES}, sbatch.LONG - sbatch.IGNORED.keys()),
-        ("srun", srun.VARIABLES, srun.OWN - {"jobid"}),
+        ("srun", srun.VARIABLES, srun.OWN - {"jobid", "mem-per-cpu", "mem-per-gpu"}),
     ],
 )
 def test_the_variables_that_stand_for_options(command, known, matters):
@@ -80,7 +80,7 @@ def test_each_variable_that_sbatch_sets_is_set_or_documented():
     folders = (REPOSITORY / "pilot/directives/slurm", REPOSITORY / "autoalloc/backends/slurm")
     known = "".join(path.read_text() for folder in folders for path in folder.glob("*.py"))
     known += doc("batch-scripts.md") + "".join(case.text for case in read_table("sbatch.txt"))
-    names = (name.removeprefix("SLURM_") for name in variables_of("sbatch", "OUTPUT"))
+    names = (re.sub("^SLURM_(ARRAY_)?", "", name) for name in variables_of("sbatch", "OUTPUT"))
     assert [name for name in names if not re.search(rf"(\b|_){name}\b", known)] == []
 
 

@@ -1,4 +1,4 @@
-"""Each script of `sbatch.txt` gives the same under sbatch and under pq, or pq says that it won't."""
+"""Each script of `sbatch.txt` gives the same under sbatch and under pq, or pq says otherwise."""
 
 import contextlib
 import re

@@ -49,7 +49,7 @@ def test_slurm():
     )
     wide = queues["wide_1"]
     assert (wide.partition, wide.nodes, wide.cpus, wide.exclusive) == ("wide.1", (16,), None, True)
-    assert (queues["condo"].mem, queues["condo"].walltime) == (6400 << 20, 24 * 3600)
+    assert (queues["condo"].mem, queues["condo"].walltime) == (6400 << 20, 7 * 86400)
 
 
 def test_a_queue_that_was_left_out_works_once_uncommented():

@@ -213,6 +213,17 @@ def test_checkpoints_cost_neither_retries_nor_restarts(site):
     assert (user.task(job)["state"], len(bought(world))) == ("finished", 5)
 
 
+@pytest.mark.parametrize(("lead", "ends"), [(60.0, ("finished", 2)), (600.0, ("failed", 1))])
+def test_the_signal_counts_back_from_the_task_s_own_time_if_that_is_longer(site, lead, ends):
+    world, user = site(queues(cpu="walltime: 5h"))
+    options = {"time": 600.0, "signal": 10, "signal_lead": lead, "max_restarts": 0}
+    job = user.submit(seconds=lambda run: 5 if run.attempt == 2 else 9999, **options)
+    user.wait()
+    task = user.task(job)
+    assert (task["state"], task["attempt"], len(bought(world))) == (*ends, 1)
+    assert task["reason"] == (None if lead < 600 else "timeout")
+
+
 def test_work_of_a_removed_queue_says_so_and_can_be_moved(site):
     world, user = site(queues(old=""))
     world.batch.waits["old"] = (9999, 9999)

@@ -178,7 +178,7 @@ class Resources:
     def take_cpus(self):
         self._holds_cpus = True
 
-    def watch(self, on_trouble, on_launch_request=None):
+    def watch(self, on_trouble, on_output, on_launch_request=None):
         self._on_trouble, self._on_launch_request = on_trouble, on_launch_request
 
     def prepare(self):

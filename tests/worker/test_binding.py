@@ -1,4 +1,4 @@
-"""Ranks' CPUs and GPUs on larger nodes than the lab has: two sockets, with two threads to a core."""
+"""Ranks' CPUs and GPUs on larger nodes than the lab's: two sockets, and two threads to a core."""
 
 import subprocess
 import sys
@@ -38,7 +38,15 @@ def test_a_share_survives_its_line_and_one_of_the_first_release_is_read():
     assert Share.read(SHARE.line()) == SHARE
     old = Share.read("a|GPUS=0|0-1,7-7|/mark|/tmp/t")
     assert (old.gpus, old.cpus, old.tmpdir, old.cores) == (("0",), (0, 1, 7), "/tmp/t", ())
-    assert host_list("cn[08-10,12],r[1-2]n[1] gn1") == "cn08 cn09 cn10 cn12 r1n1 r2n1 gn1".split()
+    assert host_list("cn[08-10,12],r[1-2]n[1] gn1") == [
+        "cn08",
+        "cn09",
+        "cn10",
+        "cn12",
+        "r1n1",
+        "r2n1",
+        "gn1",
+    ]
 
 
 @pytest.mark.parametrize(

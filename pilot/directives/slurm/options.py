@@ -97,12 +97,20 @@ VARIABLES = {
     **{
         name.upper().replace("-", "_"): name
         for name in (
-            *("batch", "clusters", "constraint", "container", "core-spec", "cpus-per-gpu"),
+            *(
+                "batch",
+                "clusters",
+                "constraint",
+                "container",
+                "container-id",
+                "core-spec",
+                "cpus-per-gpu",
+            ),
             *("distribution", "error", "exclusive", "export", "get-user-env", "gpu-bind"),
             *("gpu-freq", "gpus", "gpus-per-node", "gpus-per-task", "gres", "hint", "input"),
             *("job-name", "mem-bind", "mem-per-cpu", "mem-per-gpu", "network", "no-requeue"),
             *("open-mode", "output", "overcommit", "partition", "requeue", "signal", "spread-job"),
-            *("thread-spec", "threads-per-core", "tres-bind", "tres-per-task"),
+            *("thread-spec", "threads-per-core", "tres-bind", "tres-per-task", "wait"),
         )
     },
     **{"ARRAY_INX": "array", "MEM_PER_NODE": "mem", "TIMELIMIT": "time"},

@@ -41,7 +41,9 @@ class LongLivedProcess:
             resources.release(partial(resources.remove_files, lambda: None))
             raise
         resources.free_cpus()
-        resources.watch(lambda reason, text: self._begin_ending(EndCause(reason, message=text)))
+        resources.watch(
+            lambda reason, text: self._begin_ending(EndCause(reason, message=text)), self._write
+        )
 
     def begin(self, run: m.Run, ready: Callable[[str | None], object]) -> None:
         """Takes CPUs and opens the output for `run`. `finish` must follow, even after an error.

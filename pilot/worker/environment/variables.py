@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 from autoalloc.backends.environment import GPU_VARIABLES
 from autoalloc.backends.registry import BATCH_SYSTEMS
-from autoalloc.backends.system import BatchSystem, JobShape
+from autoalloc.backends.system import BatchSystem
 from pilot.hardware import gpus
 from pilot.model import placeholders
 from pilot.model.job import Template
 from pilot.protocol.messages import Run
 from pilot.worker.environment import mpi_variables, topology
+from pilot.worker.environment.batch_variables import BatchVariables
 from pilot.worker.environment.hostfiles import HostFiles, Part, parts_of, write_host_files
 from pilot.worker.environment.setup_diff import Changes, apply_changes, parse_environment
 from pilot.worker.environment.site import Site
-from pilot.worker.environment.wrapped import for_unwrapped_srun, for_wrappers
+from pilot.worker.environment.wrapped import for_wrappers
 from pilot.worker.process.spawn import Environment
 from pilot.worker.wrappers.calling import SET_BY_PQ
 from pilot.worker.wrappers.ranks import SCRATCH
@@ -77,6 +78,7 @@ class Setting(NamedTuple):
 class Environments:
     def __init__(self, node: NodeEnvironment) -> None:
         self.node = node
+        self._batch = BatchVariables(node.system, node.own, node.first_task_id)
         self.topologies = topology.Topologies(node.scratch)
         self._worker, self._store = 0, ""
         self._settings: dict[tuple[object, ...], Setting] = {}
@@ -137,7 +139,7 @@ class Environments:
             more |= {name: os.path.join(path, folder) for name, path in setting.scratch.items()}
             more[SCRATCH] = " ".join([folder, *setting.scratch])
         if template.script and template.dialect:
-            more |= self._of_a_script(run, template, end)
+            more |= self._batch.of_a_script(run, template, end)
         if template.placeholders:
             more["PWD"] = placeholders.folder(template.cwd, run.task, run.entry)
         for given, value in template.env if more else ():
@@ -147,28 +149,10 @@ class Environments:
                 more.pop(given, None)
         return found | encoded(more) if more else found
 
-    def _of_a_script(self, run: Run, template: Template, end: float | None) -> dict[str, str]:
-        here, found = self.node, dict[str, str]()
-        if here.first_task_id is None:
-            raise OSError(0, "Slurm does not say which job ids its federation uses", "its job id")
-        for system in self._systems_of(template):
-            own = system.task_id(here.first_task_id + run.serial)
-            found |= system.script_variables(own, run.attempt, end)
-            found[f"{system.installation.variable_prefix}PQ_JOB"] = f"{own} {self._id_in(system)}"
-        return found
-
-    def _id_in(self, system: BatchSystem) -> str:
-        return self.node.own[system.variables.job_id] if system is self.node.system else ""
-
-    def _systems_of(self, template: Template) -> list[BatchSystem]:
-        """A task sees the variables of its allocation's batch system, and those of its script's."""
-        names = (self.node.system and self.node.system.name, template.dialect)
-        return [system for system in BATCH_SYSTEMS.values() if system.name in names]
-
     def _build(self, run: Run, template: Template, parts: list[Part], files: HostFiles) -> Setting:
         here, given = self.node, dict(template.env)
         parts = [p._replace(gpus=gpus.ordered(here.gpus.variable, p.gpus)) for p in parts]
-        own, systems = parts[run.node_rank], self._systems_of(template)
+        own, systems = parts[run.node_rank], self._batch.systems_of(template)
         found = parse_environment(template.environment)
         if not os.path.isdir(found.get("HOME", "/")):
             _move_to_this_account(found, here.own)
@@ -258,27 +242,7 @@ class Environments:
             advice |= mpi_variables.for_pals(parts, files.nodefile)
         if script and script.spread.fills:
             advice["PET_NPROC_PER_NODE"] = "1"  # torchrun's own default
-        for system in self._systems_of(template):
-            nodes = parts if run.nodes else self._as_named_by(system, parts)
-            request = template.request
-            advice |= system.job_variables(
-                JobShape(
-                    nodes, run.node_rank, request.mem, template.cwd, files.hostfile, run.alloc or ""
-                )
-            )
-        if own := here.system:
-            advice |= {n: here.own[n] for n in own.variables.inherited if n in here.own}
-            advice[f"{own.installation.variable_prefix}PQ_JOB"] = " ".join([self._id_in(own)] * 2)
-            if own.has_srun and not (script and template.dialect):
-                advice |= for_unwrapped_srun()
-        return advice | dict(script.variables if script else ())
-
-    def _as_named_by(self, system: BatchSystem, parts: list[Part]) -> list[Part]:
-        """A single-node run's part, with the name that `system` has for this node."""
-        variable = system.variables.node_name if system is self.node.system else None
-        if variable is None or variable not in self.node.own:
-            return parts
-        return [parts[0]._replace(host=self.node.own[variable])]
+        return advice | self._batch.of_the_shape(run, template, parts, files.hostfile)
 
 
 def _move_to_this_account(found: dict[str, str], own: Mapping[str, str]) -> None:

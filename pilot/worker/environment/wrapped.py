@@ -7,7 +7,6 @@ import sys
 from collections.abc import Collection, Mapping
 
 from pilot.worker.wrappers.calling import PROGRAMS
-from pilot.worker.wrappers.srun import PROLOG
 
 # bash finds these as functions too, which outlast a login file or module that resets PATH.
 _FUNCTIONS = {
@@ -48,8 +47,3 @@ def for_wrappers(
         function = shlex.quote(f"function {real} {calls['srun']}")
         prelude += f"case ${{BASH-}}:${{SHELLOPTS-}} in :*|*posix*) ;; *) eval {function};; esac; "
     return found, prelude
-
-
-def for_unwrapped_srun() -> dict[str, str]:
-    """With these, an srun that bypasses the wrapper still binds its ranks, or fails."""
-    return {"SLURM_TASK_PROLOG": PROLOG}

@@ -36,7 +36,7 @@ class AgentRequest:
         pairs = (variable.partition(b"=") for variable in variables)
         self._environment = {name: value for name, _, value in pairs if name}
 
-    def drop_unchanged(self, given: Mapping[bytes, bytes | None]) -> None:
+    def drop_unchanged(self, given: Mapping[bytes, bytes]) -> None:
         """Leaves out the variables that still have these values, so the other node sets its own."""
         self._environment = {n: v for n, v in self._environment.items() if given.get(n) != v}
 

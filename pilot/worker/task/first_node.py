@@ -71,7 +71,7 @@ class FirstNode:
 
     def start(self) -> None:
         self._resources.take_cpus()
-        self._resources.watch(self.fail, self._launch_requested)
+        self._resources.watch(self.fail, self.write, self._launch_requested)
         self._host.outputs.open(self._run, self._template, self._opened)
 
     def end(self, reason: str = m.KILLED) -> None:

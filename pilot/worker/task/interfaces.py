@@ -75,9 +75,10 @@ class Resources(Protocol):
     def watch(
         self,
         on_trouble: OnTrouble,
+        on_output: OnOutput,
         on_launch_request: Callable[[LaunchRequest], object] | None = None,
     ) -> None:
-        """Sets the callbacks for what the processes do."""
+        """Sets the callbacks for what the processes do. `on_output` gets warnings about them."""
 
     def prepare(self) -> None:
         """Sets up the run's variables and files, or raises `LaunchError`."""

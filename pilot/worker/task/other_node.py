@@ -32,7 +32,7 @@ class OtherNode:
 
     def start(self) -> None:
         self._resources.take_cpus()
-        self._resources.watch(self._trouble)
+        self._resources.watch(self._trouble, self._forward)
         failure = None
         try:
             self._resources.prepare()

@@ -263,8 +263,8 @@ class Outputs:
         then: Opened,
         pattern: str,
     ) -> None:
-        (cwd, common), host = _folders(run, template), os.uname().nodename
-        path = paths.plain_path(pattern, cwd, run.job, run.task, run.attempt, run.name, host)
+        cwd, common = _folders(run, template)
+        path = path_for(pattern, cwd, run)
         shared = paths.is_shared(pattern, run.array is not None, own_folders=cwd != common)
         open_mode = template.script.open_mode if template.script else None
         mode, umask = mode_for(pattern, shared, run.attempt, run.overlap, open_mode), template.umask
@@ -320,6 +320,11 @@ class Outputs:
                 )
                 sender.ask(opening, lambda _: None)  # a write would report the same fault
         return pack
+
+
+def path_for(pattern: str, cwd: str, run: Run) -> str:
+    host = os.uname().nodename
+    return paths.plain_path(pattern, cwd, run.job, run.task, run.attempt, run.name, host)
 
 
 def _folders(run: Run, template: Template) -> tuple[str, str]:

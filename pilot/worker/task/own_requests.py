@@ -1,62 +1,84 @@
-"""What a task asks its worker about itself, through the wrappers of scancel and its like."""
+"""What a task asks its worker about itself, through the wrappers."""
 
 import json
 import os
 import signal
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD, Template
+from pilot.model.script import TO_SHELL
 from pilot.model.values import signal_number
 from pilot.output import paths
 from pilot.protocol import messages as m
+from pilot.worker.io.event_loop import Timers
+from pilot.worker.process import procfs
+from pilot.worker.process.memory_kills import make_likelier_victim
+from pilot.worker.task.interfaces import OnOutput, OnTrouble
+from pilot.worker.task.output_files import path_for
+
+_RANK_DELAYS = (0.03, 0.3, 3.0)  # a rank's /proc files are root's until it has started its program
 
 
-def carry_out(
-    request: str,
-    template: Template,
-    end: Callable[[str, str | None], object],
-    send: Callable[[int, str], object],
-    describe: Callable[[], dict[str, Any]],
-) -> str:
-    """The answer to `cancel`, `requeue`, `describe` or `signal NAME TO`. May raise `Refused`."""
-    match request.split():
-        case ["cancel"]:
-            end(m.CANCELED, None)
-        case ["requeue"] if template.max_restarts:
-            end(m.REQUEUED, None)
-        case ["requeue"]:
-            raise Refused("the job may not run twice, by its --no-requeue or --max-restarts 0.")
-        case ["signal", name, to] if (number := signal_number(name)) != signal.SIGSTOP:
-            send(number, to)
-        case ["describe"]:
-            return json.dumps(describe())
-        case _:
-            raise Refused(f"the worker cannot do '{request}'.")
-    return ""
+class OwnRequests(NamedTuple):
+    run: m.Run
+    template: Template
+    cwd: str
+    start: float
+    end: float | None  # when its time runs out
+    loop: Timers
+    on_trouble: OnTrouble
+    on_output: OnOutput
+    send_signal: Callable[[int, str], object]
 
+    def carry_out(self, request: str) -> str:
+        """Returns the answer, or raises `Refused`."""
+        match request.split(" ", 2):
+            case ["cancel"]:
+                self.on_trouble(m.CANCELED, None)
+            case ["requeue"] if self.template.max_restarts:
+                self.on_trouble(m.REQUEUED, None)
+            case ["requeue"]:
+                raise Refused("the job may not run twice, by its --no-requeue or --max-restarts 0.")
+            case ["signal", name, to] if (number := signal_number(name)) != signal.SIGSTOP:
+                if len(self.run.nodes) > 1 and (to != TO_SHELL or self.run.node_rank):
+                    raise Refused(
+                        "pq cannot pass a signal to other nodes. Send it to srun instead."
+                    )
+                self.send_signal(number, to)
+            case ["rank", pid, warning] if pid.isdecimal():
+                self._rank_starts(int(pid), warning)
+            case ["describe"]:
+                return json.dumps(self._description())
+            case _:
+                raise Refused(f"the worker cannot do '{request}'.")
+        return ""
 
-def description(
-    run: m.Run, template: Template, cwd: str, host: str, start: float, end: float | None
-) -> dict[str, Any]:
-    """What `scontrol show job` says of a job."""
+    def _rank_starts(self, pid: int, warning: str) -> None:
+        if warning:
+            self.on_output(paths.STDERR, os.fsencode(warning))
+        for delay in _RANK_DELAYS:
+            self.loop.after(delay, partial(self._make_likelier_victim, pid, procfs.mark_of(pid)))
 
-    def path(pattern: str | None) -> str:
-        if pattern in (None, DISCARD):
-            return os.devnull
-        return paths.plain_path(pattern or "", cwd, run.job, run.task, run.attempt, run.name, host)
+    def _make_likelier_victim(self, pid: int, mark: int) -> None:
+        for process in procfs.trees([pid]) if procfs.mark_of(pid) == mark else ():
+            make_likelier_victim(process.pid, bool(self.template.request.mem))
 
-    script = template.script
-    return {
-        **{"name": run.name, "start": start, "end": end, "cwd": cwd},
-        **{"requeue": template.max_restarts > 0, "restarts": run.attempt - 1},
-        **{"nodes": len(run.nodes) or 1, "cpus": sum(n.cpus for n in run.nodes) or run.cpus},
-        "script": os.path.normpath(os.path.join(cwd, script.path))
-        if script and script.path
-        else "(null)",
-        "body": os.fsdecode(script.body) if script else "",
-        "stdin": path(template.stdin),
-        "stdout": path(template.stdout or paths.default_pattern(paths.STDOUT)),
-        "stderr": path(template.stderr or paths.default_pattern(paths.STDERR)),
-    }
+    def _description(self) -> dict[str, object]:
+        """What `scontrol show job` says of a job."""
+        run, template, script = self.run, self.template, self.template.script
+        command = script and script.path and os.path.normpath(os.path.join(self.cwd, script.path))
+        return {
+            **{"name": run.name, "start": self.start, "end": self.end, "cwd": self.cwd},
+            **{"requeue": template.max_restarts > 0, "restarts": run.attempt - 1},
+            **{"nodes": len(run.nodes) or 1, "cpus": sum(n.cpus for n in run.nodes) or run.cpus},
+            **{"script": command or "(null)", "body": os.fsdecode(script.body) if script else ""},
+            "stdin": self._path(template.stdin or DISCARD),
+            "stdout": self._path(template.stdout or paths.default_pattern(paths.STDOUT)),
+            "stderr": self._path(template.stderr or paths.default_pattern(paths.STDERR)),
+        }
+
+    def _path(self, pattern: str) -> str:
+        return os.devnull if pattern == DISCARD else path_for(pattern, self.cwd, self.run)

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from autoalloc.backends.slurm.system import node_list_variables
 from pilot.hardware.cpus import Core
@@ -13,7 +12,6 @@ from pilot.model.errors import Refused
 from pilot.model.job import Template
 from pilot.model.scratch import unset_scratch_warning
 from pilot.model.script import TO_GROUP, TO_SHELL, TO_STEPS
-from pilot.output import paths
 from pilot.output.paths import STDERR, STDOUT, STREAMS
 from pilot.protocol.messages import Run
 from pilot.worker.environment import mpi_variables
@@ -27,11 +25,11 @@ from pilot.worker.process import procfs
 from pilot.worker.process.child import ChildProcess
 from pilot.worker.process.pipes import Pipe, open_pipes
 from pilot.worker.process.spawn import Environment, Launch, LaunchError
-from pilot.worker.task import own_requests
 from pilot.worker.task.agent_server import AgentRequest, launcher_s_limits
 from pilot.worker.task.files import RunFiles, make_job_id_folders
 from pilot.worker.task.interfaces import Child, LaunchRequest, OnExit, OnOutput, OnTrouble
-from pilot.worker.task.output_files import Output
+from pilot.worker.task.output_files import Output, path_for
+from pilot.worker.task.own_requests import OwnRequests
 from pilot.worker.task.services import Services
 from pilot.worker.wrappers.shares import ELSEWHERE, UNDER_SLURM, Share
 
@@ -108,10 +106,13 @@ class RunResources:
     def watch(
         self,
         on_trouble: OnTrouble,
+        on_output: OnOutput,
         on_launch_request: Callable[[LaunchRequest], object] | None = None,
     ) -> None:
         self._processes.on_trouble = on_trouble
-        self._processes.on_request = partial(self._requested, on_trouble, on_launch_request)
+        self._processes.on_request = partial(
+            self._requested, on_trouble, on_output, on_launch_request
+        )
 
     def prepare(self) -> None:
         services, run, template = self._services, self._run, self._template
@@ -206,15 +207,7 @@ class RunResources:
                 on_output(STDERR, f"pq: {warning}\n".encode())
         argv, stdin = self._arguments(), None
         if template.stdin or template.input is not None:
-            path = template.stdin and paths.plain_path(
-                template.stdin,
-                self._cwd,
-                run.job,
-                run.task,
-                run.attempt,
-                run.name,
-                self._services.name,
-            )
+            path = template.stdin and path_for(template.stdin, self._cwd, run)
             path = path and placeholders.filled(path, run.task, run.entry)
             stdin = self._files.open_input(path, template.input)
         try:
@@ -297,37 +290,27 @@ class RunResources:
     def _requested(
         self,
         on_trouble: OnTrouble,
+        on_output: OnOutput,
         on_launch_request: Callable[[LaunchRequest], object] | None,
         request: AgentRequest,
     ) -> None:
+        assert self._setting
         if not request.host:
+            own = OwnRequests(
+                self._run, self._template, self._cwd, self._began, self._end(), self._services.loop,
+                on_trouble, on_output, self.signal,
+            )  # fmt: skip
             try:
-                answer = own_requests.carry_out(
-                    request.code, self._template, on_trouble, self._signal_for_task, self._describe
-                )
+                request.answer(0, own.carry_out(request.code))
             except Refused as error:
                 request.answer(1, str(error))
-            else:
-                request.answer(0, answer)
-        elif on_launch_request and self._setting:
+        elif on_launch_request:
             request.drop_unchanged(
-                {name: self._variables.get(name) for name in self._setting.of_the_site}
+                {n: self._variables[n] for n in self._setting.of_the_site if n in self._variables}
             )
             on_launch_request(request)
         else:
             request.refuse()
-
-    def _signal_for_task(self, number: int, to: str) -> None:
-        if len(self._run.nodes) > 1 and (to != TO_SHELL or self._run.node_rank):
-            raise Refused(
-                "pq cannot pass a signal to a task's other nodes. Send it to srun instead."
-            )
-        self.signal(number, to)
-
-    def _describe(self) -> dict[str, Any]:
-        return own_requests.description(
-            self._run, self._template, self._cwd, self._services.name, self._began, self._end()
-        )
 
     def _open_streams(
         self, output: Output | None, on_output: OnOutput

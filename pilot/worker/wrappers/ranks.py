@@ -71,13 +71,18 @@ def _task_prolog(call: Call) -> int:
     found["SLURM_GPUS_ON_NODE"] = str(len(gpus)) if gpus else None
     found["SLURM_STEP_GPUS"] = ",".join(share.gpus[place] for place in gpus) or None
     if share.mark_file:
-        found["PQ_AGENT"] = _mark(share, pid, step.get("oom_score"))
+        _mark(share, pid)
         cpus: Collection[int] = share.cpus
         if share.cores:
             cpus = binding.cpus_of(
                 share, cores, rank, step.get("cpu_bind", ""), step.get("one_thread", False)
             )
-        _bind(share, pid, cpus, environment.get("SLURM_PROCID", "?"), step.get("verbose", False))
+        said = _bind(share, pid, cpus, environment["SLURM_PROCID"], step.get("verbose", False))
+        if share.ranks:  # a worker of 0.1.0 takes no such request
+            agent = found["PQ_AGENT"] = agent_name(_mark_of(share) >> MARK_BITS)
+            # Slurm drops what a prolog writes to stderr, so the worker passes it on.
+            with contextlib.suppress(Failure):
+                call._replace(environment={"PQ_AGENT": agent}).ask_worker("rank", str(pid), said)
     for name, value in found.items():
         if value != environment.get(name) and "\n" not in (value or ""):
             print(f"unset {name}" if value is None else f"export {name}={value}")
@@ -100,29 +105,29 @@ def _of_the_node(share: Share, index: int, gpus: Collection[str]) -> dict[str, s
     return found | ({"TMPDIR": share.tmpdir} if share.tmpdir else {})
 
 
-def _mark(share: Share, pid: int, oom_score: str | None) -> str:
-    """Makes the rank, which is Slurm's child, known to its node's worker. Returns that's socket."""
-    mark = int(os.path.basename(share.mark_file))
+def _mark(share: Share, pid: int) -> None:
+    """Makes the rank, which is Slurm's child, and this process known to their node's worker."""
     with contextlib.suppress(OSError, ValueError):  # a hard limit may bar marks
-        resource.prlimit(pid, RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
+        for each in (pid, 0):
+            resource.prlimit(each, RLIMIT_LOCKS, (_mark_of(share), resource.RLIM_INFINITY))
         open(share.mark_file, "w").close()
-    if oom_score:
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "w") as file:
-            file.write(oom_score)
-    return agent_name(mark >> MARK_BITS)
 
 
-def _bind(share: Share, pid: int, cpus: Collection[int], rank: str, verbose: bool = False) -> None:
+def _mark_of(share: Share) -> int:
+    return int(os.path.basename(share.mark_file))
+
+
+def _bind(share: Share, pid: int, cpus: Collection[int], rank: str, verbose: bool = False) -> str:
+    """Returns what there is to tell the user."""
     if not cpus:
-        return
+        return ""
     with contextlib.suppress(OSError):
         os.sched_setaffinity(pid, cpus)
     wanted, got = (",".join(map(str, sorted(ids))) for ids in (cpus, os.sched_getaffinity(pid)))
+    subject = f"pq: rank {rank} on {share.node}"
     if wanted != got:
-        message = f"cannot be bound to the CPUs {wanted}, and runs on {got}, which others may use"
-        sys.stderr.write(f"pq: rank {rank} on {share.node} {message}.\n")
-    elif verbose:
-        sys.stderr.write(f"pq: rank {rank} on {share.node} is bound to the CPUs {got}.\n")
+        return f"{subject} cannot be bound to the CPUs {wanted}, and runs on {got}.\n"
+    return f"{subject} is bound to the CPUs {got}.\n" if verbose else ""
 
 
 def _mpi_rank(call: Call) -> int:
@@ -141,7 +146,7 @@ def _mpi_rank(call: Call) -> int:
             rank = Rank(rank.local - owners.index(owner), owners.count(owner))
             environment |= _of_the_node(share, index, share.gpus)
         cpus = _cpus_under_mpirun(environment, share, rank, is_local=index == here[0][0])
-        _bind(share, 0, cpus, environment.get("OMPI_COMM_WORLD_RANK", "?"))
+        sys.stderr.write(_bind(share, 0, cpus, environment["OMPI_COMM_WORLD_RANK"]))
     call.become(call.arguments[1:], call.arguments[0])
 
 
@@ -158,7 +163,9 @@ def _cpus_under_mpirun(
     if has_policy or re.sub(r":pe=\d+", "", options).strip():  # the user's own binding
         bound = os.sched_getaffinity(0) & set(share.cpus)
         return bound if bound and is_local else share.cpus
-    places = range(share.size)
+    # mpirun itself may have been started on only some of the task's CPUs.
+    inherited = os.sched_getaffinity(0) if is_local else set(share.cpus)
+    places = [n for n, core in enumerate(share.cores) if core in inherited] or range(share.size)
     return binding.cpus_of(
         share, places[: int(per_rank[1]) * rank.of] if per_rank else places, rank
     )

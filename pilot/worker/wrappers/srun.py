@@ -142,8 +142,6 @@ def _for_the_prolog(
     for name in ("cpus-per-task", "ntasks-per-node", "ntasks-per-gpu"):
         if name in options.typed:
             variables[f"SLURM_{name.upper().replace('-', '_')}"] = options.typed[name]
-    with open("/proc/self/oom_score_adj") as file:
-        oom_score = file.read().strip()
     prolog = options.get("task-prolog")
     return {
         "places": [[",".join(nodes), *json.loads(seat)] for seat, nodes in places.items()],
@@ -153,7 +151,6 @@ def _for_the_prolog(
         "one_thread": options.get("hint") == "nomultithread"
         or options.get("threads-per-core") == "1",
         "variables": variables,
-        "oom_score": oom_score,
         "prolog": None if prolog == PROLOG else prolog,
         **({"cpus": shares[0].cpus, "cores": shares[0].cores} if shares[0].moves else {}),
     }

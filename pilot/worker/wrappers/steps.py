@@ -113,8 +113,6 @@ def _counts(
     if least and int(least) > len(allowed):
         raise Failure(f"it asks for {least} nodes, and can have {len(allowed)} of the task's.")
     nodes = min(int(most or least or options.number("nodes") or len(allowed)), len(allowed))
-    if ranks and per_node and not least:
-        nodes = min(math.ceil(ranks / per_node), nodes)
     nodes = max(nodes, named if not least else 1)
     if ranks is None:
         ranks = _default_ranks(options, shares[allowed[0]], nodes, per_node, is_of_script)

@@ -1,0 +1,62 @@
+"""The variables that a batch system would have set for a task that was a job of its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from autoalloc.backends.registry import BATCH_SYSTEMS
+from autoalloc.backends.system import BatchSystem, JobShape
+from pilot.model.job import Template
+from pilot.protocol.messages import Run
+from pilot.worker.environment.hostfiles import Part
+from pilot.worker.wrappers.srun import PROLOG
+
+
+class BatchVariables(NamedTuple):
+    system: BatchSystem | None  # of the batch job that the worker runs in
+    own: Mapping[str, str]  # the worker's environment
+    first_task_id: int | None  # the job ids of batch scripts count from it
+
+    def systems_of(self, template: Template) -> list[BatchSystem]:
+        """A task sees the variables of its allocation's batch system, and those of its script's."""
+        names = (self.system and self.system.name, template.dialect)
+        return [system for system in BATCH_SYSTEMS.values() if system.name in names]
+
+    def of_the_shape(
+        self, run: Run, template: Template, parts: Sequence[Part], hostfile: str
+    ) -> dict[str, str | None]:
+        """Those that are the same for all runs with this share. None unsets."""
+        found: dict[str, str | None] = {}
+        for system in self.systems_of(template):
+            nodes = parts if run.nodes else self._as_named_by(system, parts)
+            mem, queue = template.request.mem, run.alloc or ""
+            found |= system.job_variables(
+                JobShape(nodes, run.node_rank, mem, template.cwd, hostfile, queue)
+            )
+        if own := self.system:
+            found |= {name: self.own[name] for name in own.variables.inherited if name in self.own}
+            found |= self._ids(own, self.own[own.variables.job_id])
+            if own.has_srun and not (template.script and template.dialect):
+                found["SLURM_TASK_PROLOG"] = PROLOG  # for an srun that bypasses the wrapper
+        return found | dict(template.script.variables if template.script else ())
+
+    def of_a_script(self, run: Run, template: Template, end: float | None) -> dict[str, str]:
+        """Those of one attempt, whose time runs out at `end`. May raise `OSError`."""
+        if self.first_task_id is None:
+            raise OSError(0, "Slurm does not say which job ids its federation uses", "its job id")
+        found: dict[str, str] = {}
+        for system in self.systems_of(template):
+            task_id = system.task_id(self.first_task_id + run.serial)
+            found |= system.script_variables(task_id, run.attempt, end) | self._ids(system, task_id)
+        return found
+
+    def _ids(self, system: BatchSystem, task_id: str) -> dict[str, str]:
+        """For the wrappers: the id that the task sees, and its allocation's."""
+        allocation = self.own[system.variables.job_id] if system is self.system else ""
+        return {f"{system.installation.variable_prefix}PQ_JOB": f"{task_id} {allocation}"}
+
+    def _as_named_by(self, system: BatchSystem, parts: Sequence[Part]) -> Sequence[Part]:
+        """A single-node run's part, with the name that `system` has for this node."""
+        variable = system.variables.node_name if system is self.system else None
+        if variable is None or variable not in self.own:
+            return parts
+        return [parts[0]._replace(host=self.own[variable])]
