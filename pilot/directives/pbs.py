@@ -53,6 +53,7 @@ _IGNORED_RESOURCES = (
     *("cput", "pcput", "vmem", "pvmem", "file", "nice", "soft_walltime", "qos", "wd"),
     *("filesystems", "job_priority"),
 )
+_VARIABLE = re.compile(r"""(\w+)=(?:(['"])(.*?)\2(?=,|$)|(.*?)(?=,\s*\w+(?:=|,|$)|$))""")
 _SUBMITTER_S = ("HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
 
 
@@ -93,6 +94,8 @@ def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
                 read_option(keyword, value)
     _finish_paths(needs.options, overrides, join)
     needs.layouts = lambda _whole, _threads: _layouts(chunks, overrides)
+    if chunks != _Chunks() and not (chunks.means_nodes or chunks.is_total or "cpus" in overrides):
+        needs.variables.setdefault("NCPUS", str(chunks.cpus))  # of one chunk, not of its node
     needs.shell = needs.shell or os.environ.get("SHELL")
     needs.variables |= {f"PBS_O_{n}": os.environ[n] for n in _SUBMITTER_S if n in os.environ}
     needs.variables |= {"PBS_O_HOST": os.uname().nodename, "PBS_O_SYSTEM": os.uname().sysname}
@@ -119,8 +122,8 @@ def _read_setting(header: Header, option: Option, needs: Needs) -> None:
     elif name == "r":
         options["max_restarts"] = 0 if value == "n" else None
     elif name == "v":  # a bare name passes the submitter's value on, as pq does anyway
-        pairs = re.split(r",\s*(?=\w+(?:=|,|$))", value)
-        needs.add_env(*(pair for pair in pairs if "=" in pair))
+        for key, _, quoted, plain in _VARIABLE.findall(value):
+            needs.add_env(f"{key}={quoted or plain}")
     elif name == "S":
         needs.shell = value.partition(",")[0].partition("@")[0]
     elif name in _IGNORED:

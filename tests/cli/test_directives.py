@@ -243,6 +243,11 @@ def test_a_queue_for_pinned_tasks_takes_only_scripts_that_name_its_partition():
     assert read("#SBATCH -t 60", site).options["alloc"] == ["long"]
 
 
+def test_qsub_s_variables_may_be_quoted():
+    found = read("""#PBS -v "A='x,B=y'",HOME,C=1,D=,E=a=b""").options["env"][1:]
+    assert found == ("A=x,B=y", "C=1", "D=", "E=a=b")
+
+
 def test_export_adds_variables():
     found = read("#SBATCH --export=ALL,A=1,HOME,B=x=y")
     assert (found.options["env"][1:], found.notes) == (("A=1", "B=x=y"), [])

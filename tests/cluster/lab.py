@@ -73,7 +73,7 @@ class Lab:
             "LAB_CONF": conf,
             "LAB_HOOK": str(SCRIPT.with_name("site.sh")),
             "PQ_TEST_HOOK": hook,
-            "LAB_SHOW": "\n".join(map(str, [*_installation(), folder, *show])),
+            "LAB_SHOW": "\n".join(map(str, [*installation(), folder, *show])),
         } | settings
 
     def __enter__(self):
@@ -138,7 +138,7 @@ def _output(argv, check, **options):
     return done.stdout
 
 
-def _installation():
+def installation():
     """Python, its environment and the checkout; of a private one, the entries."""
     folders = [Path(each).absolute() for each in (sys.base_prefix, sys.prefix, REPOSITORY)]
     for folder in sorted({*folders, *(each.resolve() for each in folders)}):

@@ -18,6 +18,9 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.cluster.mpi import HARMLESS
+from tests.support import REPOSITORY
+
 FOLDER = Path(__file__).parent
 _DEVICES = re.compile(r"(cpus|gpus)<(\w+):([\d,-]*)>")
 _NOT_COMPARED = ("job.sh", "probe.sh", "err", "met")
@@ -95,6 +98,27 @@ def results(folder, job, binds=True):
         )
         for path, text in texts.items()
     }
+
+
+def check(case, folders, left, codes, tasks):
+    """`folders` and what was `left` in them are the real system's and pq's. So are the last two."""
+    expected, found = (codes, left[0]), (sorted(map(_ending, tasks), key=str), left[1])
+    errors = ["".join(path.read_text() for path in folder.glob("err")) for folder in folders]
+    assert "complains" in case.notes or not errors[0], "the script itself is at fault"
+    assert any(lines for _, lines in left[0].values()), f"it printed nothing: {errors[0]}"
+    if "differs" in case.notes:
+        assert found != expected
+        manual = (REPOSITORY / "docs" / "batch-scripts.md").read_text()
+        assert case.notes["differs"] in " ".join(manual.split())
+    else:
+        assert found == expected, errors
+        assert "complains" in case.notes or not HARMLESS.sub("", errors[1])
+
+
+def _ending(task):
+    if task["state"] == "canceled":
+        return "canceled"
+    return task["exit_code"] if task["reason"] in (None, "exit") else task["reason"]
 
 
 def _ids(text):

@@ -6,9 +6,8 @@ import re
 import pytest
 
 from tests.cluster.lab import Lab
-from tests.cluster.mpi import HARMLESS
-from tests.parity.table import FOLDER, devices_in, read_table, results
-from tests.support import REPOSITORY, Pq, until
+from tests.parity.table import FOLDER, check, devices_in, read_table, results
+from tests.support import Pq, until
 
 CASES = read_table("sbatch.txt")
 WHOLE = "PartitionName=whole Nodes=cn4 OverSubscribe=EXCLUSIVE"
@@ -72,16 +71,6 @@ class Twins:
 
         return sorted((code(*row) for row in until(ended, 150, f"Slurm's job {job}")), key=str)
 
-    def codes_from_pq(self, job):
-        self.pq("wait", job, code=None, timeout=150)
-
-        def code(task):
-            if task["state"] == "canceled":
-                return "canceled"
-            return task["exit_code"] if task["reason"] in (None, "exit") else task["reason"]
-
-        return sorted(map(code, self.pq.json("tasks", job)), key=str)
-
 
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
@@ -109,22 +98,12 @@ def test_script(twins, case):
     assert accepted.returncode == submitted.returncode == 0, (accepted.stderr, submitted.stderr)
     real, job = accepted.stdout.strip(), submitted.stdout.strip()
     try:
-        expected = site.codes_from_slurm(real), results(theirs, real, not site.eight)
-        found = site.codes_from_pq(job), results(ours, job, not site.eight)
+        codes = site.codes_from_slurm(real)
+        site.pq("wait", job, code=None, timeout=150)
     finally:
         site.slurm("run", "scancel", real)
         site.pq("cancel", job, code=None)
-    errors = [
-        (path.read_text() if path.exists() else "") for path in (theirs / "err", ours / "err")
-    ]
-    assert "complains" in case.notes or not errors[0], "the script itself is at fault"
-    assert any(lines for _, lines in expected[1].values()), f"it printed nothing: {errors[0]}"
-    if "differs" in case.notes:
-        assert found != expected
-        manual = (REPOSITORY / "docs" / "batch-scripts.md").read_text()
-        assert case.notes["differs"] in " ".join(manual.split())
-    else:
-        assert found == expected, errors
-        assert "complains" in case.notes or not HARMLESS.sub("", errors[1])
+    left = results(theirs, real, not site.eight), results(ours, job, not site.eight)
+    check(case, (theirs, ours), left, codes, site.pq.json("tasks", job))
     seen = "".join(path.read_text() for path in ours.glob("out*"))
     assert not devices_in(seen) & site.taken, "it used a bystander's CPU or GPU"
