@@ -31,7 +31,7 @@ _KEPT_FOR_TASKS = {"PQ_DIR", "PQ_HOST", *(n for system in _SYSTEMS for n in syst
 
 # A job sets the next two groups for its own nodes. Outside a job they are the user's, and stay.
 _JOB_OTHERS = {
-    *(*SCRATCH_VARIABLES, "MASTER_ADDR", "MASTER_PORT"),
+    *("TMPDIR", "MASTER_ADDR", "MASTER_PORT"),
     *(name for system in _SYSTEMS for name in system.job_others),
 }
 _PARALLEL_SETTINGS = {

@@ -42,7 +42,7 @@ class Variables(NamedTuple):
     inherited: tuple[str, ...]
     # These differ between the nodes of a job.
     per_node: tuple[str, ...]
-    # A pattern for all that the system sets itself. Any other that a job gains is the site's.
+    # A pattern for each NAME or NAME=VALUE that the system sets. All others are the site's.
     own: str
     # The system's name for this node, if that may differ from the host name.
     node_name: str | None = None

@@ -67,7 +67,7 @@ def submission_for(
     if template.placeholders and not (is_piped or data):
         _refuse_own_headers(words[0], template.cwd, spec)
     notes += _unread_header_notes(words, options.get("cwd", ""))
-    if not (readers or is_piped or template.stdin):
+    if not (readers or is_piped or options.get("stdin")):
         notes += filter(None, [unread_input_note(words)])
     submission.templates[0] = _with_scratch_used(template, words, data)
     return submission, notes

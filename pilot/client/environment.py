@@ -60,8 +60,15 @@ def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:
 
 
 def capture_some(folder: str, names: Collection[str] | None, login: bool) -> bytes:
-    """Those of this process's variables that `names` lists, or all, over those of a `login`."""
-    own = {name: value for name, value in os.environ.items() if names is None or name in names}
+    """Those of this process's variables that `names` lists, or all, over those of a `login`.
+
+    Like sbatch, this always keeps Slurm's own settings.
+    """
+    own = {
+        name: value
+        for name, value in os.environ.items()
+        if names is None or name in names or name.startswith("SLURM_")
+    }
     return capture((_of_a_login() if login else {}) | own | {"PQ_DIR": folder})
 
 

@@ -1,6 +1,7 @@
 """Gathers jobs into one `submit` RPC, adding what they need from this process and its files."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,9 @@ from pilot.model.units import format_size
 from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 from pilot.protocol.views import Submitted
+
+# Inputs that would be something else on a worker, such as what `<(command)` gives.
+_OF_THIS_PROCESS = re.compile(r"-|/dev/(stdin|tty|fd/\d+)|/proc/self/fd/\d+")
 
 
 class Caller(Protocol):
@@ -47,7 +51,7 @@ class Submission:
         self._common = {k: _kept(v) for k, v in (common or {}).items()}
         self._common_own = self._read_own(self._common)
         self._environments: dict[bool, bytes] = {}
-        self._input: bytes | None = None
+        self._inputs: dict[str, bytes] = {}
         self._template_indexes: dict[object, int] = {}
         self._programs: dict[tuple[str, str], tuple[tuple[str, ...], str]] = {}
 
@@ -91,10 +95,10 @@ class Submission:
         if clean not in self._environments:
             self._environments[clean] = capture_own(self._caller.folder.path, clean)
         template = model.make_template(given, here, self._environments[clean])
-        if template.stdin == OWN_INPUT:
-            if self._input is None:
-                self._input = read_own_input("--stdin -")
-            template = template._replace(stdin=None, input=self._input)
+        if template.stdin and _OF_THIS_PROCESS.fullmatch(path := template.stdin):
+            if path not in self._inputs:
+                self._inputs[path] = read_own_input(f"--stdin {path}", path)
+            template = template._replace(stdin=None, input=self._inputs[path])
         return template._replace(umask=umask(), limits=soft_limits())
 
     def send(self) -> Submitted:
@@ -137,12 +141,16 @@ def first_folder(cwd: str, given: model.Options) -> str:
     return placeholders.folder(cwd, given["array"][0][0] if "array" in given else 0, entries[0])
 
 
-def read_own_input(purpose: str) -> bytes:
-    """This process's standard input, to its end."""
+def read_own_input(purpose: str, path: str = OWN_INPUT) -> bytes:
+    """This process's standard input, or another of its descriptors, to its end."""
     try:
-        data = sys.stdin.buffer.read(limits.INPUT_BYTES + 1)
+        if path == OWN_INPUT:
+            data = sys.stdin.buffer.read(limits.INPUT_BYTES + 1)
+        else:
+            with open(path, "rb") as file:
+                data = file.read(limits.INPUT_BYTES + 1)
     except (OSError, ValueError, AttributeError):
-        raise Refused(f"{purpose}: standard input cannot be read.") from None
+        raise Refused(f"{purpose}: the input cannot be read.") from None
     if len(data) > limits.INPUT_BYTES:
         most = format_size(limits.INPUT_BYTES)
         raise Refused(f"{purpose}: the input is over the limit of {most}. Name a file instead.")

@@ -28,11 +28,11 @@ class Wish(NamedTuple):
 
 
 class Extra(NamedTuple):
-    """Something that only an allocation can ask for, so a queue's `extra_args` must hold `text`."""
+    """Something that only an allocation can ask for, so a queue must ask for it."""
 
     line: int
     typed: str
-    text: str
+    pattern: str  # finds it in a queue's `extra_args` and `constraint`, joined by spaces
 
 
 class Layout(NamedTuple):

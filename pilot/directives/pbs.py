@@ -181,7 +181,7 @@ def _read_resource(header: Header, line: int, item: str, needs: Needs, chunks: _
     elif key in _IGNORED_RESOURCES:
         header.ignore(line, f"-l {item}", NO_EFFECT)
     else:  # a site's own, such as a licence or scratch space
-        needs.extras.append(Extra(line, f"-l {item}", key))
+        needs.extras.append(Extra(line, f"-l {item}", rf"(?:[ ,:]|-l){re.escape(key)}[= ,]"))
 
 
 def _read_chunks(line: int, text: str, needs: Needs, chunks: _Chunks) -> None:

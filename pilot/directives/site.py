@@ -175,7 +175,7 @@ def _meant(
                 named = [recipe["gpu_type"] for recipe in meant if Offer(*recipe["offer"]).gpus]
             _unmet(header, wish, list(filter(None, named)) if all(named) else [])
     for extra in needs.extras:
-        meant = [recipe for recipe in meant if _has_extra(recipe, extra.text)]
+        meant = [recipe for recipe in meant if _has_extra(recipe, extra.pattern)]
         if not meant:
             with header.at(extra.line):
                 raise Refused(
@@ -203,9 +203,9 @@ def _is_enough(offered: str, wanted: str) -> bool:
     return bool(have and want and have[1] == want[1] and pbs_bytes(have[2]) >= pbs_bytes(want[2]))
 
 
-def _has_extra(recipe: Recipe, text: str) -> bool:
+def _has_extra(recipe: Recipe, pattern: str) -> bool:
     words = " ".join((*recipe.get("extra_args", ()), recipe["constraint"] or ""))
-    return bool(re.search(rf"(?:^|[\s=,:/]|\s?-\w){re.escape(text)}(?:$|[\s=,:])", words))
+    return bool(re.search(pattern, f" {words} "))
 
 
 def _unmet(header: Header, wish: Wish, others: list[str]) -> None:

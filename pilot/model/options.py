@@ -4,7 +4,6 @@ Keywords are the command's options with underscores. A value is text as typed on
 or the natural Python value, and None means not given. `pilot.client.submission` adds the I/O.
 """
 
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -107,7 +106,7 @@ def make_template(options: Options, cwd: str, environment: bytes) -> Template:
     texts = (given.get("cwd", ""), *(value for _, value in given.get("env", ())))
     template = Template(
         _request(given),
-        os.path.normpath(os.path.join(cwd, given.get("cwd", ""))),
+        placeholders.absolute(cwd, given.get("cwd", "")),
         environment,
         nodes_given="nodes" in given,
         signal=given["signal"][0] if "signal" in given else None,

@@ -13,7 +13,10 @@ def scratch_used(code: str) -> set[str]:
         return set()
     code = re.sub(r"(?m)^\s*#.*", "", code)
     names = {braced or bare for braced, bare in _USE.findall(code)}
-    guard = r"(?<![\w$]){0}=|setenv\s+{0}\b|\$\{{{0}:?[=?]|\s-[dnz]\s+\"?\$\{{?{0}\b"
+    assignment = (
+        r"(?m:^|[;&|({{]|\b(?:export|local|then|do|env))\s*{0}=(?![^\s;]*\$\{{?{0}\b(?!:?-))"
+    )
+    guard = assignment + r"|setenv\s+{0}\b|\$\{{{0}:?[=?]|\s-[dnz]\s+\"?\$\{{?{0}\b"
     return {name for name in names if not re.search(guard.format(name), code)}
 
 

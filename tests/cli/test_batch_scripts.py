@@ -32,7 +32,10 @@ def test_each_submit_keeps_the_script_as_it_was(shared):
     [
         ('#!/bin/bash\necho $0 ${BASH_SOURCE[0]} "${BASH_SOURCE%/*}" $1', "sub/job sub/job sub a"),
         ("#!/usr/bin/env -S bash -e\nf() { echo $BASH_SOURCE $LINENO; }; f", "sub/job 3"),
-        ("#!/bin/bash\ncat <<'END'\n$BASH_SOURCE\nEND\necho $BASH_SOURCE", "$BASH_SOURCE\nsub/job"),
+        ("#!/bin/bash\n# isn't BASH_SOURCE[1]\necho $BASH_SOURCE 'x'", "sub/job x"),
+        ("#!/bin/bash\ncat <<'END'\n$BASH_SOURCE\nEND\nbasename ${0%/*}", "$BASH_SOURCE\nsub"),
+        ("#!/bin/bash\necho '$BASH_SOURCE' $LINENO", "$BASH_SOURCE 3"),
+        ("#!/bin/bash\necho ${#BASH_SOURCE[@]} $(dirname ${BASH_SOURCE[-1]})", "1 {0}/sub"),
         ("#!/bin/sh -\necho $0 $1", "sub/job a"),
         (
             "#!/usr/bin/env python3\nimport sys, beside\nprint(__file__, sys.path[0], *sys.argv)",
@@ -80,6 +83,27 @@ def test_a_key_ignores_the_body_the_umask_and_the_limits(shared):
     line = "echo '#SBATCH -n 1\necho {}' >job.sh; {}; pq submit --key stored job.sh"
     lines = line.format(1, "umask 022"), line.format(2, "umask 077; ulimit -Sn 99")
     assert len({shared.run_program("bash", "-c", each).stdout for each in lines}) == 1
+    piped = ("submit", "--key", "piped")
+    first = shared(*piped, input="#PBS -N a\ntrue").stdout
+    assert shared(*piped, input="#PBS -N a\ntrue", env={"LANG": "other"}).stdout == first
+    shared(*piped, input="#PBS -N a\nfalse", code=2)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sbatch -d afterok:$SLURM_ARRAY_JOB_ID next.sh",
+        "sbatch -d$SLURM_JOB_ID next.sh",
+        "sbatch --dependency ${SLURM_ARRAY_JOB_ID}_9 next.sh",
+        "scontrol requeue $SLURM_ARRAY_JOB_ID",
+        "squeue -j$SLURM_ARRAY_JOB_ID",
+        "scancel -t PENDING $SLURM_ARRAY_JOB_ID",
+    ],
+)
+def test_pq_s_ids_never_reach_slurm(shared, line):
+    (shared.cwd / "job.sh").write_text(f"#SBATCH -a 1\n{line}\n")
+    said = shared("run", "job.sh", code=1).stderr
+    assert said.startswith(f"pq: {line.split()[0]}: ") and "`pq " in said.splitlines()[0]
 
 
 def test_a_script_from_standard_input(shared):

@@ -192,7 +192,18 @@ def test_what_only_an_allocation_can_ask_for_chooses_the_queue_that_does(
     site = (plain, recipe("has", "cpu", extra_args=extra_args, constraint=constraint))
     assert read(line, site).options["alloc"] == ["has"]
     with pytest.raises(Refused, match="line 1"):
-        read(line, [plain])
+        read(
+            line,
+            [
+                plain,
+                recipe(
+                    "other",
+                    "cpu",
+                    extra_args=("--nodelist=cn[1-2]", "-Jnvme"),
+                    constraint=plain["constraint"],
+                ),
+            ],
+        )
     assert read(line, [plain], alloc="plain").options["alloc"] == "plain"
 
 

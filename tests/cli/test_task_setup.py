@@ -86,6 +86,27 @@ def test_a_scratch_variable_that_nothing_sets_is_warned_of(shared):
     assert warnings("--env", "SCRATCHDIR=/nowhere") == 0
     assert warnings(code="SCRATCHDIR=/nowhere; echo $SCRATCHDIR/*") == 0
     assert warnings(code="echo ${SCRATCHDIR:-/nowhere}/*") == 0
+    assert warnings(code="export SCRATCHDIR=${SCRATCHDIR:-/nowhere}; echo $SCRATCHDIR/*") == 0
+    assert warnings(code='echo "SCRATCHDIR=$SCRATCHDIR"') == 1
+    assert warnings(code="export SCRATCHDIR=$SCRATCHDIR/mine") == 1
+
+
+def test_a_submitter_s_own_scratch_folder_stays_also_from_within_a_task(shared):
+    done = shared("run", "pq", "run", "printenv", "SCRATCHDIR", env={"SCRATCHDIR": "/mine"})
+    assert done.stdout == "/mine\n"
+
+
+def test_input_from_the_submitter_s_descriptors_is_stored(shared):
+    line = "pq run --stdin /dev/stdin cat <<<one; pq run --stdin <(echo two) cat"
+    assert shared.run_program("bash", "-c", line).stdout == "one\ntwo\n"
+
+
+def test_an_entry_may_be_an_absolute_path(shared):
+    (shared.cwd / "far").mkdir()
+    (shared.cwd / "far" / "in").write_text("read\n")
+    options = ("--each-line", "-", "--cwd", "{entry}", "--stdin", "{entry}/in")
+    done = shared("run", *options, "sh", "-c", "cat; pwd", input=f"{shared.cwd}/far\n")
+    assert done.stdout == f"read\n{shared.cwd}/far\n"
 
 
 def test_a_queue_without_a_batch_system_warns_at_submit(pq):

@@ -138,7 +138,8 @@ def test_init_after_a_refusal_writes_a_file_that_runs_a_gpu_task(pq):
     assert "pq init" in pq("submit", "--gpus", 4, "true", code=2).stderr
     pq("init")
     queues = pq.json("alloc", "check")["queues"]
-    assert {name: queue["gpus"] for name, queue in queues.items()} == {"cpu": 0, "gpu": 4}
+    gpus = {name: queue["gpus"] for name, queue in queues.items()}
+    assert gpus == {"cpu": 0, "gpu": 4, "short": 0}
     assert pq("run", "--gpus", 4, "printenv", "CUDA_VISIBLE_DEVICES").stdout == "0,1,2,3\n"
 
 

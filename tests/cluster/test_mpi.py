@@ -137,7 +137,7 @@ def test_srun_shares_out_the_task_s_own_gpus(pq):
         echo $NOTE
         gpus() { srun "$@" printenv CUDA_VISIBLE_DEVICES | sort | xargs; }
         gpus
-        unset SLURM_GPUS_PER_TASK
+        unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
         gpus
         gpus --gpus-per-task=1
         gpus --gpus-per-task 1 --gpu-bind=none

@@ -78,6 +78,22 @@ with pilot.Client() as pq, pq.executor() as pool:
     assert first == second and first[1].startswith("/run/tmp/job.1/pq-") and first[2]
 
 
+def test_a_warm_process_s_ranks_follow_it_to_other_cores(pq):
+    start(pq, "cpus: 2")
+    code = """
+import os, subprocess, time, pilot
+def where():
+    ranks = subprocess.check_output("srun grep Cpus_allowed_list /proc/self/status".split())
+    return os.getpid(), int(ranks.split()[1]), *os.sched_getaffinity(0)
+with pilot.Client() as pq, pq.executor() as pool:
+    print(*pool.submit(where).result())
+    other = pq.submit(["sh", "-c", "touch up; sleep 600"])
+    while not os.path.exists("up"): time.sleep(0.1)
+    print(*pool.submit(where).result())"""
+    first, second = map(str.split, pq.run_program("python", "-c", code).stdout.splitlines())
+    assert (first[1:], second) == (["0", "0"], [first[0], "1", "1"])
+
+
 @pytest.mark.core
 def test_any_task_cancels_or_requeues_itself_alone(pq):
     start(pq, "cpus: 2")
@@ -135,8 +151,11 @@ def test_the_task_over_its_share_is_killed_and_named(pq, launcher):
 
 def test_an_innocent_victim_runs_again_for_free(pq):
     start(pq, "cpus: 2, mem: 900M")
-    # It makes itself the kernel's first choice, as a large task would be.
-    choose_me = ("sh", "-c", 'echo 1000 >/proc/self/oom_score_adj; exec "$@"', "sh")
+    # It makes itself the kernel's first choice, as a large task would be. The worker sets the
+    # score just after the start, so the task must wait for that.
+    score = "/proc/$$/oom_score_adj"
+    script = f'until grep -qx 300 {score}; do sleep 0.1; done; echo 1000 >{score}; exec "$@"'
+    choose_me = ("sh", "-c", script, "sh")
     within = pq.submit("--mem", "700M", *choose_me, *hog(600))
     mpi.lines_from(pq, within, f"pq-{within}.out", 1)
     pq("run", *hog(400), code=None)

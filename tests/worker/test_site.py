@@ -13,8 +13,9 @@ SERVER = {"PATH": "/bin", "KRB5CCNAME": "login", "OWN": "server's", "SCRATCHDIR"
 JOB = SERVER | {
     **{"PATH": "/site:/bin", "KRB5CCNAME": "node", "SLURM_TMPDIR": "/local/7", "JOB_TMP": "/ssd/7"},
     **{"SLURM_NTASKS": "64", "SLURM_STEP_ID": "0", "OMP_NUM_THREADS": "64", "PMI_FD": "5"},
-    **{"TMPDIR": "/tmp", "SLINGSHOT_VNIS": "9"},
+    **{"TMPDIR": "/tmp", "SLINGSHOT_VNIS": "9", "SLURM_MPI_TYPE": "none", "MKL_NUM_THREADS": "64"},
 }
+SETTINGS = {"PMIX_MCA_gds": "hash", "SLURM_MPI_TYPE": "pmix", "MKL_NUM_THREADS": "1"}
 
 
 def test_what_the_job_gained_reaches_a_task_and_its_size_does_not():
@@ -26,6 +27,10 @@ def test_what_the_job_gained_reaches_a_task_and_its_size_does_not():
         **{"SLURM_TMPDIR": "/local/7", "JOB_TMP": "/ssd/7", "SLINGSHOT_VNIS": "9"},
     }
     assert site.scratch == {"SLURM_TMPDIR": "/local/7", "JOB_TMP": "/ssd/7"}
+
+
+def test_the_site_s_settings_for_launchers_and_libraries_are_passed_on():
+    assert find_site(SLURM, "7", SERVER | SETTINGS, SERVER).apply({}) == SETTINGS
 
 
 def test_a_worker_started_by_hand_passes_on_only_the_known_kinds():

@@ -107,7 +107,8 @@ class Amounts:
         elif kind.lower() == "cpu" and per_task:
             self.given["cpus-per-task"] = values.whole(rest)
         elif kind.lower() != "none":
-            needs.extras.append(Extra(option.line, f"--{option.name}={item}", kind))
+            pattern = rf" --gres[= ](?:\S*[,:/])?{re.escape(kind)}[ ,:]"
+            needs.extras.append(Extra(option.line, f"--{option.name}={item}", pattern))
 
     def _override(self, keyword: str) -> int:
         number: int = read_option(keyword, self._overrides.get(keyword)) or 0

@@ -136,7 +136,7 @@ def _read_setting(header: Header, option: Option, needs: Needs, is_array: bool) 
     if name in known.IGNORED:
         header.ignore(line, typed, known.IGNORED[name])
     elif name in known.OF_THE_ALLOCATION:
-        needs.extras.append(Extra(line, typed, "--tmp" if name == "tmp" else value or f"--{name}"))
+        needs.extras.append(Extra(line, typed, known.pattern_for(name, value)))
     elif name in known.FOR_SRUN:
         if name == "distribution" and "arbitrary" in value:
             raise Refused("pq chooses a job's nodes itself. Give --distribution to srun instead.")
@@ -165,7 +165,7 @@ def _read_job_option(option: Option, needs: Needs) -> None:
     elif name == "constraint" and not re.search(r"[][()*]|\|.*[&,]|[&,].*\|", value):
         needs.features = [Wish(line, typed, tuple(t.split("|"))) for t in re.split("[&,]", value)]
     elif name == "constraint":
-        needs.extras.append(Extra(line, typed, value))
+        needs.extras.append(Extra(line, typed, rf"(?: |=|-C){re.escape(value)} "))
     elif name in ("requeue", "no-requeue"):
         needs.options["max_restarts"] = 0 if name == "no-requeue" else None
     elif name == "nice":
@@ -193,7 +193,7 @@ def _read_surroundings(name: str, value: str, needs: Needs) -> None:
             raise Refused(f"{min(unknown)} is not a limit. Choose from {', '.join(RESOURCES)}.")
         needs.limits = None if "ALL" in names else names
     else:
-        items = value.split(",")
+        items = re.findall(r"""(?:[^,'"]|'[^']*'|"[^"]*"|['"])+""", value)
         bare = tuple(item for item in items if "=" not in item)
         needs.add_env(*(item for item in items if "=" in item))
         if "ALL" not in map(str.upper, bare):

@@ -10,7 +10,7 @@ from pilot.model.job import JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.ranges import TaskIds, check_spans
 from pilot.model.scratch import unset_scratch_warning
-from pilot.model.script import SERIALS
+from pilot.model.script import SERIALS, Script
 from pilot.model.units import PARTS, format_size
 from pilot.protocol import features
 from pilot.protocol.views import Submitted
@@ -192,7 +192,8 @@ class Submissions:
         What was captured is left out, as it differs from one login to the next. So is a script's
         body, unless it has no file. Defaults are left out, so that digests survive new options.
         """
-        script = template.script if template.script and not template.script.path else None
+        script = template.script
+        script = Script("", script.body, 1) if script and not script.path else None
         template = template._replace(environment=b"", script=script, placeholders=False)
         parts = (template.request, template, spec._replace(check=True))
         chosen = [

@@ -10,12 +10,11 @@ from pilot.worker.wrappers.shares import Share
 # Open MPI 4 and 5 start each rank through the program that these name: `bin/mpi-rank`.
 RANK_STARTERS = (
     "OMPI_MCA_orte_fork_agent",
-    "PRTE_MCA_prte_exec_agent",
     "PRTE_MCA_odls_base_exec_agent",
 )
 # Its path is the agent's and this, so that another node turns both into its own at once.
 RANK_SUFFIX = "-rank"
-BINDING_VARIABLES = (*RANK_STARTERS, "HYDRA_BINDING", "PALS_CPU_BIND")
+BINDING_VARIABLES = (*RANK_STARTERS, "HYDRA_BINDING", "PALS_CPU_BIND", "PRTE_MCA_prte_hetero_nodes")
 
 
 def for_mpi(
@@ -90,6 +89,8 @@ def for_binding(shares: Sequence[Share], agent: str) -> dict[str, str]:
         found = dict.fromkeys(RANK_STARTERS, f"{agent}{RANK_SUFFIX}")
     if not all(share.cores and not share.moves for share in shares):
         return found
+    if len({share.cpus for share in shares}) > 1:  # or Open MPI 5 binds as on the first node
+        found["PRTE_MCA_prte_hetero_nodes"] = "1"
     # MPICH and PALS take one binding for all nodes.
     first, is_uniform = shares[0], len({(share.cores, share.ranks) for share in shares}) == 1
     if is_uniform:

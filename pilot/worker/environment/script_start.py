@@ -13,7 +13,8 @@ from pilot.model.script import Script
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _NAMELESS = "pq-script"  # `$0` of a script from standard input
 _OWN_SOURCE = re.compile(rb"(?<!\\)\$(\{?)BASH_SOURCE(?:\[0\]|(?![\w[]))")
-_QUOTED_HERE_DOCUMENT = re.compile(rb"""(<<-?\s*['"\\](\w+)['"]?.*?\n\t*\2$)""", re.DOTALL | re.M)
+# Comments, single quotes, and here-documents with a quoted delimiter.
+_QUOTED = re.compile(rb"""(?m:^\s*#.*)|<<-?\s*['"\\](\w+)(?s:.*?)\n\t*\1\n|'[^']*'""")
 
 # It also runs under Python 2. With -c, `sys.path[0]` is the current folder, unless -I or -P is on.
 _PYTHON = """\
@@ -36,12 +37,17 @@ exec(_pq_load())"""
 class Start(NamedTuple):
     interpreter: tuple[str, ...]
     kind: str  # "shell", "python", or empty for one that cannot be told another name
-    body: bytes  # of the copy
+    body: bytes
+    takes_prelude: bool = False  # it is for a shell, though it has no `kind`
+
+    def text(self, prelude: str) -> bytes:
+        """Of the copy. The prelude shares its first line, so that the lines keep their numbers."""
+        return os.fsencode(prelude) + self.body if self.takes_prelude else self.body
 
     def arguments(self, script: Script, copy: str, prelude: str) -> Sequence[str]:
         """All but the script's own. A shell runs `prelude` after its login files."""
         name = script.path or _NAMELESS
-        if self.kind == "shell":  # on one line, so that the script's lines keep their numbers
+        if self.kind == "shell":
             code = f'{prelude}eval "$(command -p cat {shlex.quote(copy)})"'
             return *self.interpreter, "-c", code, name
         if self.kind == "python":
@@ -61,17 +67,20 @@ def start_for(script: Script) -> Start:
     program = os.path.basename(words[0])
     if program in _SHELLS:
         interpreter = tuple(word for word in interpreter if word not in ("-", "--"))
-        return Start(interpreter, "shell", _with_own_source(body))
+        if (code := _with_own_source(body)) is None:
+            return Start(interpreter, "", body, takes_prelude=True)
+        return Start(interpreter, "shell", code)
     return Start(interpreter, "python" if re.fullmatch(r"python[\d.]*", program) else "", body)
 
 
-def _with_own_source(body: bytes) -> bytes:
-    """bash leaves `BASH_SOURCE` empty in `eval`. In a script's own text it equals `$0`."""
+def _with_own_source(body: bytes) -> bytes | None:
+    """bash leaves `BASH_SOURCE` empty in `eval`, but in a script's own code it equals `$0`.
+
+    None if the script uses it in any other way, or within text that may be for another script.
+    """
     if b"BASH_SOURCE" not in body:
         return body
-    pieces = _QUOTED_HERE_DOCUMENT.split(body)  # code, a document and its delimiter, in turn
-    return b"".join(
-        piece if n % 3 else _OWN_SOURCE.sub(rb"$\g<1>0", piece)
-        for n, piece in enumerate(pieces)
-        if n % 3 != 2
-    )
+    replaced = _OWN_SOURCE.sub(rb"$\g<1>0", body)
+    texts = (found[0] for found in _QUOTED.finditer(body) if not found[0].lstrip().startswith(b"#"))
+    is_quoted = any(b"BASH_SOURCE" in text for text in texts)
+    return None if is_quoted or b"BASH_SOURCE" in _QUOTED.sub(b"", replaced) else replaced

@@ -10,7 +10,7 @@ from autoalloc.backends.system import BatchSystem
 from pilot.worker.environment.setup_diff import Changes, apply_changes, find_changes, is_list
 
 # These describe the whole allocation, or the step that the worker runs in.
-_NOT_FOR_TASKS = re.compile(r"(PQ|PMIX?|OMPI_COMM_WORLD)_.*|.*_NUM_THREADS")
+_NOT_FOR_TASKS = re.compile(r"(PQ|PMI|PMIX(?!_MCA)|OMPI_COMM_WORLD)_.*|OMP_NUM_THREADS")
 # Tickets and the keys of interconnects, which hold only on the host that they were made for.
 _HOST_BOUND = re.compile(r"KRB5CCNAME|SLINGSHOT_.*|OMPI_MCA_orte_precondition_transports")
 _SHARED_TMP = "/tmp"
@@ -66,7 +66,10 @@ def find_site(
         for name, change in find_changes(submitted, job).items()
         if change[1] is not None
         and not (name in GPU_VARIABLES or _NOT_FOR_TASKS.fullmatch(name))
-        and not (system and re.fullmatch(system.variables.own, name))
+        and not (
+            system and re.fullmatch(rf"({system.variables.own})(=.*)?", f"{name}={change[1]}", re.S)
+        )
+        and not (name.endswith("_NUM_THREADS") and change[1] != "1")  # it counts the job's CPUs
     }
     scratch = {name: job[name] for name in sorted(names & changes.keys()) if job[name][:1] == "/"}
     defaults = {}

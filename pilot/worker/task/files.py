@@ -42,7 +42,7 @@ class RunFiles:
             if not (may_exist and _is_own_folder(path)):
                 raise LaunchError(f"make the task's scratch folder {path}", error) from None
 
-    def copy_script(self, script: Script, start: Start, cwd: str) -> str:
+    def copy_script(self, script: Script, start: Start, prelude: str, cwd: str) -> str:
         """Where the interpreter can be told no other name, the copy lies beside the original."""
         paths = [f"{self._stem}.script"]
         if script.path and not start.kind:
@@ -52,7 +52,7 @@ class RunFiles:
             try:
                 with open(path, "xb", opener=partial(os.open, mode=0o700)) as file:
                     self._files.append(path)
-                    file.write(start.body)
+                    file.write(start.text(prelude))
                 return path
             except OSError as error:
                 failure = LaunchError(f"copy the script to {path}", error)

@@ -207,8 +207,8 @@ class RunResources:
                 on_output(STDERR, f"pq: {warning}\n".encode())
         argv, stdin = self._arguments(), None
         if template.stdin or template.input is not None:
-            path = template.stdin and path_for(template.stdin, self._cwd, run)
-            path = path and placeholders.filled(path, run.task, run.entry)
+            path = template.stdin and path_for(template.stdin, "", run)
+            path = path and os.path.join(self._cwd, placeholders.filled(path, run.task, run.entry))
             stdin = self._files.open_input(path, template.input)
         try:
             pipes, streams = self._open_streams(output, on_output)
@@ -284,7 +284,7 @@ class RunResources:
         if script is None:
             return argv
         start = start_for(script)
-        copy = self._files.copy_script(script, start, self._cwd)
+        copy = self._files.copy_script(script, start, self._setting.prelude, self._cwd)
         return (*start.arguments(script, copy, self._setting.prelude), *argv[script.words :])
 
     def _requested(

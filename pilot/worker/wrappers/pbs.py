@@ -1,5 +1,6 @@
 """PBS's commands. A task's own job id means that task, and any other goes to PBS."""
 
+import re
 import sys
 
 from pilot.worker.wrappers.calling import Call, Failure
@@ -10,12 +11,18 @@ def main(call: Call) -> int:
     if call.name == "pbsdsh" and ids.own:
         raise Failure("it would leave the task's nodes. Use mpirun, or submit with --each-node.")
     forms = {ids.own, ids.own.partition(".")[0]} - {""}
+    array = call.environment.get("PBS_ARRAY_ID", "\0")
     others = [word for word in call.arguments if word not in forms]
     if call.name == "qsub":
-        if ids.is_of_script and any("depend=" in word and ids.own in word for word in others):
+        parents = {each for word in others if "depend=" in word for each in re.split("[:,]", word)}
+        if parents & {*forms, array}:
             raise Failure("a PBS job cannot wait for a task. Use `pq submit --after $PQ_JOB_ID`.")
         call.outside_the_task().become(program=call.real())
-    if call.name == "qdel" and (array := call.environment.get("PBS_ARRAY_ID")) in others:
+    if array in others:
+        if call.name != "qdel":
+            raise Failure(
+                "PBS does not know this task's array. Use `pq tasks`, `retry` or `modify`."
+            )
         call.cancel_in_array(())
         others.remove(array)
     if others == call.arguments:

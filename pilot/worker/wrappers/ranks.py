@@ -65,7 +65,8 @@ def _task_prolog(call: Call) -> int:
         share = share._replace(cpus=tuple(step["cpus"]), cores=tuple(step["cores"]))
     visible = binding.gpus_of(share, gpus, cores, rank, step.get("gpu_bind", ""))
     found: dict[str, str | None] = dict.fromkeys((*_GPU_VARIABLES, *_FOR_LAUNCHERS))
-    found |= step.get("variables", {}) | _scratch(environment) | _of_the_node(share, index, visible)
+    found |= step.get("variables", {}) | _scratch(environment, step.get("scratch", {}))
+    found |= _of_the_node(share, index, visible)
     if share.size:
         found["SLURM_CPUS_ON_NODE"] = str(len(cores))
     found["SLURM_GPUS_ON_NODE"] = str(len(gpus)) if gpus else None
@@ -92,11 +93,17 @@ def _task_prolog(call: Call) -> int:
     return 0
 
 
-def _scratch(environment: Mapping[str, str]) -> dict[str, str]:
-    """The site's prolog has just set these to the whole allocation's folders again."""
+def _scratch(environment: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str]:
+    """The attempt's folders, where the site's prolog has just named the allocation's again."""
     folder, *names = environment.get(SCRATCH, "").split() or [""]
-    own = {name: os.path.join(environment[name], folder) for name in names if environment.get(name)}
-    return {name: path for name, path in own.items() if os.path.isdir(path)}
+    found = {}
+    for name in names:
+        value = environment.get(name, "")
+        if value and value != before.get(name) and os.path.basename(value) != folder:
+            found[name] = os.path.join(value, folder)
+            with contextlib.suppress(OSError):  # the task may have removed it
+                os.mkdir(found[name], 0o700)
+    return found
 
 
 def _of_the_node(share: Share, index: int, gpus: Collection[str]) -> dict[str, str]:

@@ -1,16 +1,23 @@
 """Slurm's other commands. A task's own job id means that task, and any other goes to Slurm."""
 
+import getopt
 import json
 import os
 import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pilot.worker.wrappers.calling import PROGRAMS, Call, Failure, JobIds
 from pilot.worker.wrappers.shares import host_list, read_ids
 
-_SCANCEL_VALUES = ("-A", "-M", "-n", "-p", "-q", "-R", "-s", "-t", "-u", "-w", "--signal", "--name")
+_SCANCEL_SHORT = "A:bcfHiM:n:p:Qq:R:s:t:u:Vvw:"
+_SCANCEL_LONG = (
+    *("batch", "cron", "ctld", "full", "help", "hurry", "interactive", "me", "quiet", "usage"),
+    *("verbose", "version", "account=", "clusters=", "jobname=", "name=", "nodelist=", "qos="),
+    *("partition=", "reservation=", "sibling=", "signal=", "state=", "user=", "wckey="),
+)
+_NO_FILTER = {"-Q", "--quiet", "-v", "--verbose", "--ctld", "-H", "--hurry"}
 _READING = ("show", "listpids", "pidinfo", "ping", "version", "wait_job")
 
 
@@ -20,11 +27,13 @@ def main(call: Call) -> int:
         call.become()
     if call.name == "scancel":
         return _scancel(call, ids)
-    if call.name == "scontrol":
-        return _scontrol(call, ids)
     if call.name == "sbcast":
         return _broadcast(call)
-    return _sbatch(call, ids) if call.name == "sbatch" else _query(call, ids)
+    if call.name == "sbatch":
+        return _sbatch(call, ids)
+    if _names_its_array(call, _own_id(call.environment, ids), call.arguments):
+        raise Failure("Slurm does not know this task's array. Use `pq tasks`, `retry` or `modify`.")
+    return _scontrol(call, ids) if call.name == "scontrol" else _query(call, ids)
 
 
 def _own_id(environment: Mapping[str, str], ids: JobIds) -> re.Pattern[str]:
@@ -32,66 +41,59 @@ def _own_id(environment: Mapping[str, str], ids: JobIds) -> re.Pattern[str]:
     forms = [ids.own]
     if job := environment.get("SLURM_ARRAY_JOB_ID"):
         forms.append(f"{job}_{environment.get('SLURM_ARRAY_TASK_ID')}")
-    return re.compile(rf"(?:(?<=-j)|(?<![\w.]))(?:{'|'.join(map(re.escape, forms))})(?!\w)")
+    return re.compile(rf"(?:(?<=-[jd])|(?<![\w.]))(?:{'|'.join(map(re.escape, forms))})(?!\w)")
+
+
+def _names_its_array(call: Call, own: re.Pattern[str], words: Iterable[str]) -> bool:
+    """Whether a word holds the id of the task's array, which to Slurm would be some other job."""
+    job = call.environment.get("SLURM_ARRAY_JOB_ID")
+    array = re.compile(rf"(?:(?<=-[jd])|(?<![\w.%-])){job}(?![\da-zA-Z])")
+    return bool(job) and any(array.search(own.sub("", word)) for word in words)
 
 
 def _scancel(call: Call, ids: JobIds) -> int:
     environment, own = call.environment, _own_id(call.environment, ids)
-    options, targets = _split(call.arguments)
-    signal = _value(options, "-s", "--signal")
-    if _value(options, "-n", "--name") == environment.get("SLURM_JOB_NAME", object()):
-        raise Failure(
-            "Slurm does not know pq's jobs by name. Give $SLURM_JOB_ID, or use `pq cancel`."
-        )
-    array, steps = environment.get("SLURM_ARRAY_JOB_ID"), environment.get("SLURM_STEP_ID")
-    others, siblings, is_own = [], [], False
-    for target in targets:
-        job, dot, step = target.partition(".")
+    try:
+        pairs, words = getopt.gnu_getopt(call.arguments, _SCANCEL_SHORT, _SCANCEL_LONG)
+    except getopt.GetoptError as error:
+        raise Failure(f"{error}.") from None
+    given = dict(pairs)
+    names = [value for option, value in pairs if option in ("-n", "--name", "--jobname")]
+    if environment.get("SLURM_JOB_NAME") in names:
+        raise Failure("Slurm does not know pq's jobs by name. Give their id, or use `pq cancel`.")
+    array, others, siblings, own_steps = environment.get("SLURM_ARRAY_JOB_ID"), [], [], set()
+    for target in (each for word in words for each in re.split(r",(?![^[]*\])", word)):
+        job, _, step = target.partition(".")
         if own.fullmatch(job) and step in ("", "batch"):
-            is_own = True
-            options += ["-b"] * bool(dot)
-        elif own.fullmatch(job) and step == steps:
+            own_steps.add(step)
+        elif own.fullmatch(job) and step == environment.get("SLURM_STEP_ID"):
             others.append(f"{ids.allocation}.{step}")
-        elif own.fullmatch(job):
-            raise Failure("steps are numbered across the allocation's tasks. End its srun instead.")
-        elif found := array and re.fullmatch(rf"{array}(?:_\[?([\d,-]+)\]?|_\*)?", job):
+        elif (
+            found := array and not step and re.fullmatch(rf"{array}(?:_\[?([\d,-]+)\]?|_\*)?", job)
+        ):
             siblings.append(read_ids(found[1] or ""))
+        elif own.fullmatch(job) or _names_its_array(call, own, [job]):
+            raise Failure(f"pq cannot tell which step or tasks {target} is. End its srun instead.")
         else:
             others.append(target)
-    if not (is_own or siblings):
+    options = [word for name, value in pairs for word in (name, value) if word]
+    if not (own_steps or siblings):
         call.become([*options, *others])
-    if siblings and options and set(options) - {"-Q", "--quiet", "-v", "--verbose"}:
-        raise Failure("pq cancels an array's other tasks only without options. See `pq cancel`.")
+    of_signals = () if siblings else ("-s", "--signal", "-b", "--batch", "-f", "--full")
+    if unfit := given.keys() - {*_NO_FILTER, *of_signals}:
+        raise Failure(
+            f"{min(unfit)} does not work with these ids, which are pq's. See `pq cancel`."
+        )
     code = call.output_of([*options, *others])[0] if others else 0
     for tasks in siblings:
         call.cancel_in_array(tasks)
-    if is_own and signal and signal.upper().removeprefix("SIG") not in ("KILL", "9"):
-        to = "all" if {"-f", "--full"} & set(options) else "steps"
-        call.ask_worker("signal", signal, "shell" if {"-b", "--batch"} & set(options) else to)
-    elif is_own and (_value(options, "-t", "--state") or "R").upper().startswith("R"):
+    signal = given.get("-s") or given.get("--signal") or "KILL"
+    if own_steps and signal.upper().removeprefix("SIG") in ("KILL", "9"):
         call.ask_worker("cancel")
+    elif own_steps:
+        to = "shell" if "batch" in own_steps or given.keys() & {"-b", "--batch"} else "steps"
+        call.ask_worker("signal", signal, "all" if given.keys() & {"-f", "--full"} else to)
     return code
-
-
-def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """scancel's options with their values, and its job ids."""
-    options, targets, previous = [], [], ""
-    for word in arguments:
-        if word[:1].isdigit() and previous not in _SCANCEL_VALUES:
-            targets += re.split(r",(?![^[]*\])", word)
-        else:
-            options.append(word)
-        previous = word
-    return options, targets
-
-
-def _value(words: Sequence[str], short: str, long: str) -> str | None:
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        if word in (short, long):
-            return following
-        if word.startswith((short, f"{long}=")):
-            return word.removeprefix(short).removeprefix(f"{long}=")
-    return None
 
 
 def _scontrol(call: Call, ids: JobIds) -> int:
@@ -171,7 +173,7 @@ def _query(call: Call, ids: JobIds) -> int:
         call.become()
     if not ids.allocation:
         raise Failure("the task is not in a Slurm allocation. Ask `pq tasks $PQ_JOB_ID` instead.")
-    if call.name == "squeue" and {"-h", "--noheader"} & set(arguments):
+    if call.name == "squeue" and any(re.match(r"-[alrsv]*h|--noh", word) for word in arguments):
         arguments = _with_own_fields(arguments, _facts(call, ids))
     code, text = call.output_of(arguments)
     sys.stdout.write(
@@ -219,7 +221,13 @@ def _broadcast(call: Call) -> int:
 
 def _sbatch(call: Call, ids: JobIds) -> int:
     own = _own_id(call.environment, ids)
-    if ids.is_of_script and any("after" in word and own.search(word) for word in call.arguments):
+    pairs = zip(call.arguments, [*call.arguments[1:], ""], strict=True)
+    parents = [
+        following if re.fullmatch(r"-d|--\w+", word) else word
+        for word, following in pairs
+        if word.startswith(("-d", "--dep"))
+    ]
+    if any(map(own.search, parents)) or _names_its_array(call, own, parents):
         raise Failure("a Slurm job cannot wait for a task. Use `pq submit --after $PQ_JOB_ID`.")
     call.outside_the_task().become(program=call.real())
 

@@ -74,6 +74,7 @@ def _placement(
         nodes = step.required[: step.ranks]
     else:
         words.append(f"--nodes={step.nodes}")
+    if not re.search("arbitrary|plane", distribution):
         # To pack, Slurm would count the allocation's CPUs, most of which are not the task's.
         distribution = f"{re.sub(r'(?i),?(no)?pack', '', distribution) or 'block'},NoPack"
     words += [
@@ -135,14 +136,7 @@ def _for_the_prolog(
     for position, seat in enumerate(seats):
         places.setdefault(json.dumps([seat.cores, seat.gpus]), []).append(str(seat.node))
         _check_bindings(shares[seat.node], seat, step.ranks_on(position), cpu_bind, gpu_bind)
-    hidden = (name for name in (*VARIABLES, *_MEMORY) if name not in _OF_THE_STEP)
-    variables = {name: environment.get(name) for name in (*hidden, "SLURM_OVERLAP")}
-    kept = (*_OF_THE_TASK, *environment.get(KEPT, "").split())
-    variables |= {name: environment[name] for name in kept if name in environment}
-    for name in ("cpus-per-task", "ntasks-per-node", "ntasks-per-gpu"):
-        if name in options.typed:
-            variables[f"SLURM_{name.upper().replace('-', '_')}"] = options.typed[name]
-    prolog = options.get("task-prolog")
+    prolog, scratch = options.get("task-prolog"), environment.get(ranks.SCRATCH, "").split()[1:]
     return {
         "places": [[",".join(nodes), *json.loads(seat)] for seat, nodes in places.items()],
         "cpu_bind": cpu_bind,
@@ -150,10 +144,28 @@ def _for_the_prolog(
         "verbose": verbose,
         "one_thread": options.get("hint") == "nomultithread"
         or options.get("threads-per-core") == "1",
-        "variables": variables,
+        "variables": _for_ranks(options, environment),
+        "scratch": {name: environment.get(name) for name in scratch},
         "prolog": None if prolog == PROLOG else prolog,
         **({"cpus": shares[0].cpus, "cores": shares[0].cores} if shares[0].moves else {}),
     }
+
+
+def _for_ranks(options: Options, environment: Mapping[str, str]) -> dict[str, str | None]:
+    """The variables that the prolog is to put back as they would have been. None unsets."""
+    of_the_step = () if "preserve-env" in options.typed else _OF_THE_STEP
+    found = {n: environment.get(n) for n in (*VARIABLES, *_MEMORY) if n not in of_the_step}
+    kept = (*_OF_THE_TASK, *environment.get(KEPT, "").split())
+    found |= {name: environment[name] for name in kept if name in environment}
+    for name in ("cpus-per-task", "ntasks-per-node", "ntasks-per-gpu", "job-name"):
+        if name in options.typed:
+            found[f"SLURM_{name.upper().replace('-', '_')}"] = options.typed[name]
+    exports = options.typed.get("export") or environment.get("SLURM_EXPORT_ENV", "")
+    for name in re.findall(r"(?:^|,)(\w+)=", options.typed.get("export", "")):
+        found.pop(name, None)
+    if exports and not re.search(r"(?i)(^|,)(ALL|OMP_NUM_THREADS)(,|$)", exports):
+        found.pop("OMP_NUM_THREADS", None)
+    return found
 
 
 def _binding_type(text: str) -> tuple[str, bool]:
