@@ -80,7 +80,7 @@ def _unknown(word: str) -> str:
         return "pq gives all of a job's nodes the same, so it cannot run a heterogeneous job."
     hint = did_you_mean(word, [f"--{name}" for name in sorted(known.LONG)])
     advice = " If it is your site's own, move it to the queue's `extra_args`."
-    return f"'{word}' is not an option of sbatch.{hint or advice}"
+    return f"'{word}' is not an option of sbatch.{hint}{advice}"
 
 
 def _from_environment() -> Iterator[Option]:
