@@ -53,6 +53,8 @@ def main(call: Call) -> int:
     settled = _for_the_prolog(options, environment, shares, step, seats)
     for name in (*VARIABLES, *_MEMORY):
         environment.pop(name, None)
+    if re.search(r"(^|,)OMP_NUM_THREADS=", options.typed.get("export", "")):
+        environment.pop("OMP_NUM_THREADS", None)  # Slurm would prefer pq's default to the option
     environment[ranks.STEP] = json.dumps(settled, separators=(",", ":"))
     environment |= _for_the_real_srun(environment, ids)
     call.become([*arguments, *options.passed, *options.command])
