@@ -3,7 +3,7 @@
 import contextlib
 import re
 import shlex
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -88,7 +88,8 @@ class Header:
         for line, found, text in self.directives:
             if found == mark:
                 with self.at(line):
-                    options = list(_options(line, _words(text, tight_comments), name_of, flags))
+                    words = _words(text, tight_comments)
+                    options = list(split_options(line, words, name_of, flags))
                 yield from options
 
     def _place(self, line: int) -> str:
@@ -130,12 +131,14 @@ def _words(text: str, tight_comments: bool) -> list[str]:
     return words
 
 
-def _options(
+def split_options(
     line: int,
-    words: list[str],
+    words: Sequence[str],
     name_of: Callable[[str], str | None],
     flags: Container[str],
 ) -> Iterator[Option]:
+    """The options in these words; `Header.options` explains `name_of` and `flags`."""
+    words = list(words)
     while words:
         word = typed = words.pop(0)
         if word[:1] in ("\N{EN DASH}", "\N{EM DASH}"):

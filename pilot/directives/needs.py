@@ -1,7 +1,7 @@
 """What a batch script asks for, whichever system it was written for."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ NO_EFFECT = "it changes no result"
 SET_BY_QUEUE = "the queue file decides that"
 NO_BEGIN = "pq cannot hold a job until a time. Submit it then, or remove the line."
 NO_HOLD = "pq cannot hold a job. Submit it later, or with --after."
+
+# An amount, which any larger one serves too, or words that must all be there.
+Wanted = int | frozenset[str]
 
 _WORD_BYTES = 8
 _MOST_NODES = 10_000  # the largest node count that is tried
@@ -32,7 +35,14 @@ class Extra(NamedTuple):
 
     line: int
     typed: str
-    pattern: str  # finds it in a queue's `extra_args` and `constraint`, joined by spaces
+    name: str
+    wanted: Wanted
+
+    def is_met_by(self, offered: Mapping[str, Wanted]) -> bool:
+        found = offered.get(self.name)
+        if isinstance(self.wanted, int):
+            return isinstance(found, int) and found >= self.wanted
+        return isinstance(found, frozenset) and found >= self.wanted
 
 
 class Layout(NamedTuple):
@@ -64,6 +74,8 @@ class Needs:
     """A batch script's request."""
 
     submit_folder: str  # the variable in which the script expects the submitter's folder
+    # What a queue's `extra_args` and `constraint` ask for, by the names that `extras` have.
+    extras_of_queue: Callable[[Sequence[str], str | None], Mapping[str, Wanted]]
     options: dict[str, Any] = field(default_factory=dict)  # as for `submit`
     # The alternatives, the best first, given whether nodes are whole and each core's threads.
     layouts: Callable[[bool, int], list[Layout]] = lambda _whole, _threads: []

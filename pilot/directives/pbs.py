@@ -3,12 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pilot.directives import BATCH_MARKS
-from pilot.directives.header import Header, Option
+from pilot.directives.header import Header, Option, split_options
 from pilot.directives.needs import (
     NO_BEGIN,
     NO_EFFECT,
@@ -17,6 +17,7 @@ from pilot.directives.needs import (
     Extra,
     Layout,
     Needs,
+    Wanted,
     Wish,
     array_options,
     divisors,
@@ -77,7 +78,7 @@ class _Chunks:
 
 def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
     """What the script asks for. `overrides` are pq's own options, which shape the layouts."""
-    needs, chunks, join = Needs("PBS_O_WORKDIR"), _Chunks(), ""
+    needs, chunks, join = Needs("PBS_O_WORKDIR", _extras_of_queue), _Chunks(), ""
     for option in header.options(BATCH_MARKS["pbs"], _KNOWN.get, _FLAGS):
         with header.about(option):
             if option.name == "l":
@@ -181,7 +182,21 @@ def _read_resource(header: Header, line: int, item: str, needs: Needs, chunks: _
     elif key in _IGNORED_RESOURCES:
         header.ignore(line, f"-l {item}", NO_EFFECT)
     else:  # a site's own, such as a licence or scratch space
-        needs.extras.append(Extra(line, f"-l {item}", rf"(?:[ ,:]|-l){re.escape(key)}[= ,]"))
+        needs.extras.append(Extra(line, f"-l {item}", key, _wanted(value)))
+
+
+def _extras_of_queue(words: Sequence[str], constraint: str | None) -> dict[str, Wanted]:
+    lists = (each.value for each in split_options(0, words, _KNOWN.get, _FLAGS) if each.name == "l")
+    items = (*(constraint or "").split(":"), *",".join(lists).split(","))
+    pairs = (item.strip().partition("=") for item in items)
+    return {key.lower(): _wanted(value) for key, _, value in pairs}
+
+
+def _wanted(text: str) -> Wanted:
+    """The value of a site's own PBS resource: a size, a number, or a list such as `a+b`."""
+    if re.fullmatch(r"\d{1,9}([kmgt]?[bw])?", text, re.IGNORECASE | re.ASCII):
+        return pbs_bytes(text)
+    return frozenset(["true"] if text.lower() == "true" else text.split("+"))
 
 
 def _read_chunks(line: int, text: str, needs: Needs, chunks: _Chunks) -> None:

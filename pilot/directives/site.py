@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pilot.directives.header import Header
-from pilot.directives.needs import Layout, Needs, Wish, pbs_bytes
+from pilot.directives.needs import Extra, Layout, Needs, Wish, pbs_bytes
 from pilot.directives.partitions import Partitions
 from pilot.model.errors import Refused
 from pilot.model.matching import Offer, Request, mismatches
@@ -29,6 +29,9 @@ def placed(
     if "alloc" in overrides:
         names = overrides["alloc"].replace(",", " ").split()
         meant = [recipe for recipe in recipes if recipe["name"] in names]
+        for extra in needs.extras:
+            if not (meant and all(_has_extra(recipe, needs, extra) for recipe in meant)):
+                header.ignore(extra.line, extra.typed, "--alloc counts instead")
     else:
         workers = functools.cache(lambda: server.workers(False))
         meant = _meant(header, needs, recipes, workers, chosen)
@@ -175,7 +178,7 @@ def _meant(
                 named = [recipe["gpu_type"] for recipe in meant if Offer(*recipe["offer"]).gpus]
             _unmet(header, wish, list(filter(None, named)) if all(named) else [])
     for extra in needs.extras:
-        meant = [recipe for recipe in meant if _has_extra(recipe, extra.pattern)]
+        meant = [recipe for recipe in meant if _has_extra(recipe, needs, extra)]
         if not meant:
             with header.at(extra.line):
                 raise Refused(
@@ -194,18 +197,21 @@ def _has_feature(recipe: Recipe, any_of: Sequence[str]) -> bool:
     """Whether each of the queue's nodes surely has one of these."""
     terms = re.split("[&,:]", recipe["constraint"] or "")
     features = {*terms, *Offer(*recipe["offer"]).tags, recipe["gpu_type"]}
-    return any(w in features or any(_is_enough(term, w) for term in terms) for w in any_of)
+    return any(w in features or any(_has_as_much(term, w) for term in terms) for w in any_of)
 
 
-def _is_enough(offered: str, wanted: str) -> bool:
-    """For two amounts of a PBS resource, such as `scratch=1tb` and `scratch=10gb`."""
+def _has_as_much(offered: str, wanted: str) -> bool:
+    """For two sizes of a PBS resource, such as `scratch=1tb` and `scratch=10gb`."""
     have, want = (_AMOUNT.fullmatch(term) for term in (offered, wanted))
     return bool(have and want and have[1] == want[1] and pbs_bytes(have[2]) >= pbs_bytes(want[2]))
 
 
-def _has_extra(recipe: Recipe, pattern: str) -> bool:
-    words = " ".join((*recipe.get("extra_args", ()), recipe["constraint"] or ""))
-    return bool(re.search(pattern, f" {words} "))
+def _has_extra(recipe: Recipe, needs: Needs, extra: Extra) -> bool:
+    try:
+        offered = needs.extras_of_queue(recipe.get("extra_args", ()), recipe["constraint"])
+    except Refused:  # its words are for another batch system
+        return False
+    return extra.is_met_by(offered)
 
 
 def _unmet(header: Header, wish: Wish, others: list[str]) -> None:

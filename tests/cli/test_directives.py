@@ -176,35 +176,43 @@ def test_what_wins_changes_what_follows_from_it():
 
 
 @pytest.mark.parametrize(
-    ("line", "extra_args", "constraint"),
+    ("line", "enough", "too_little"),
     [
-        ("#SBATCH -x cn[1-2]", ("--exclude=cn[1-2]",), None),
-        ("#SBATCH -L abaqus:2", ("-Labaqus:2",), None),
-        ("#SBATCH --gres=nvme:10", ("--gres", "nvme:500"), None),
-        ("#PBS -l jobfs=1gb", ("-l", "jobfs=100gb"), None),
-        ("#PBS -l select=1:ncpus=1:scratch=10gb", (), "scratch=1tb"),
+        ("#SBATCH -x cn[1-2]", "--exclude=cn[1-2]", "--nodelist=cn[1-2]"),
+        ("#SBATCH -w cn1", "--nodel cn1", "-w cn2"),
+        ("#SBATCH -L abaqus:2", "-Labaqus:2", "-Labaqus:2 -Lansys"),
+        ("#SBATCH -C [a*1&b*1]", "-C [a*1&b*1]", "-J [a*1&b*1]"),
+        ("#SBATCH --tmp=2048", "--tmp=2G", "--tmp=2047"),
+        ("#SBATCH --gres=nvme", "--gres=gpu:1,nvme", "-Jnvme"),
+        ("#SBATCH --gres=nvme:10", "--gres nvme:fast:500", "--gres=nvme:9"),
+        ("#SBATCH --gres=nvme:fast:1024M", "--gres=nvme:fast:1G", "--gres=nvme:slow:1G"),
+        ("#SBATCH --tres-per-task=gres/nic=2", "--gres=nic:2", "--gres=nic"),
+        ("#PBS -l jobfs=1gb", "-l wd,jobfs=100gb", "-l jobfs=1000mb"),
+        ("#PBS -l abaqus=5", "-labaqus=5", "-l abaqus=4"),
+        ("#PBS -l software=abaqus", "-l software=abaqus", "-l software=ansys"),
+        ("#PBS -l storage=a+b", "-l storage=b+c+a", "-l storage=a"),
+        ("#PBS -l ib=True", "-l ib=true", "--exclusive -N"),
     ],
 )
-def test_what_only_an_allocation_can_ask_for_chooses_the_queue_that_does(
-    line, extra_args, constraint
-):
-    plain = recipe("plain", "cpu", constraint=constraint and "scratch=1gb")
-    site = (plain, recipe("has", "cpu", extra_args=extra_args, constraint=constraint))
+def test_what_only_an_allocation_can_ask_for_chooses_the_queue_that_does(line, enough, too_little):
+    short = recipe("short", "cpu", extra_args=too_little.split())
+    site = (short, recipe("has", "cpu", extra_args=enough.split()))
     assert read(line, site).options["alloc"] == ["has"]
+    with pytest.raises(Refused, match="line 1: only an allocation"):
+        read(line, [short])
+    assert read(line, site, alloc="has").notes == []
+    overridden = read(line, site, alloc="short")
+    assert overridden.options["alloc"] == "short"
+    assert "--alloc counts instead" in overridden.notes[0]
+
+
+@pytest.mark.parametrize("line", ["#PBS -l select=1:ncpus=1:scratch=10gb", "#PBS -l scratch=10gb"])
+def test_a_constraint_serves_a_smaller_size(line):
+    small = recipe("small", "cpu", constraint="scratch=1gb")
+    site = (small, recipe("large", "cpu", constraint="ib=true:scratch=1tb"))
+    assert read(line, site).options["alloc"] == ["large"]
     with pytest.raises(Refused, match="line 1"):
-        read(
-            line,
-            [
-                plain,
-                recipe(
-                    "other",
-                    "cpu",
-                    extra_args=("--nodelist=cn[1-2]", "-Jnvme"),
-                    constraint=plain["constraint"],
-                ),
-            ],
-        )
-    assert read(line, [plain], alloc="plain").options["alloc"] == "plain"
+        read(line, [small])
 
 
 @pytest.mark.parametrize(

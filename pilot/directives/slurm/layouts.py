@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pilot.directives.header import Option
-from pilot.directives.needs import Extra, Layout, Needs, Wish, node_counts
+from pilot.directives.needs import Layout, Needs, Wish, node_counts
+from pilot.directives.slurm.extras import gres_extra
 from pilot.directives.slurm.options import COUNTS, GPU_COUNTS, SIZES
 from pilot.model import values
 from pilot.model.errors import Refused
@@ -107,8 +108,7 @@ class Amounts:
         elif kind.lower() == "cpu" and per_task:
             self.given["cpus-per-task"] = values.whole(rest)
         elif kind.lower() != "none":
-            pattern = rf" --gres[= ](?:\S*[,:/])?{re.escape(kind)}[ ,:]"
-            needs.extras.append(Extra(option.line, f"--{option.name}={item}", pattern))
+            needs.extras.append(gres_extra(option, item))
 
     def _override(self, keyword: str) -> int:
         number: int = read_option(keyword, self._overrides.get(keyword)) or 0

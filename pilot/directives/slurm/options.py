@@ -3,8 +3,6 @@
 `docs/batch-scripts.md` lists the same for users, and a test compares both with sbatch's manual.
 """
 
-import re
-
 from pilot.directives.needs import NO_BEGIN, NO_EFFECT, NO_HOLD, SET_BY_QUEUE
 
 COUNTS = (
@@ -128,12 +126,3 @@ def name_of(spelling: str) -> str | None:
         return start
     completions = {_OLD_NAMES.get(n, n) for n in (*LONG, *_OLD_NAMES) if n.startswith(start)}
     return completions.pop() if len(completions) == 1 else None
-
-
-def pattern_for(name: str, value: str) -> str:
-    """Finds an option with this value among words that each have a space on both sides."""
-    spellings = [
-        f"--{name}[= ]?",
-        *(f"-{letter} ?" for letter, long in _SHORT.items() if long == name),
-    ]
-    return f" (?:{'|'.join(spellings)}){re.escape(value)} "

@@ -12,13 +12,13 @@ from pilot.directives.header import ENVIRONMENT, Header, Option
 from pilot.directives.needs import (
     NO_EFFECT,
     Exports,
-    Extra,
     Layout,
     Needs,
     Wish,
     array_options,
     read_dependencies,
 )
+from pilot.directives.slurm import extras
 from pilot.directives.slurm import options as known
 from pilot.directives.slurm.layouts import Amounts
 from pilot.hardware.limits import RESOURCES
@@ -35,7 +35,7 @@ _WIDEST_NUMBER = 10  # in a file's name
 
 def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
     """What the script asks for. `overrides` are pq's own options, which shape the layouts."""
-    needs, amounts = Needs("SLURM_SUBMIT_DIR"), Amounts(overrides)
+    needs, amounts = Needs("SLURM_SUBMIT_DIR", extras.of_queue), Amounts(overrides)
     found = _last_of_each(header)
     if found.get("dependency") and overrides.keys() & {"after", "after_any"}:
         option = found.pop("dependency")
@@ -136,7 +136,7 @@ def _read_setting(header: Header, option: Option, needs: Needs, is_array: bool) 
     if name in known.IGNORED:
         header.ignore(line, typed, known.IGNORED[name])
     elif name in known.OF_THE_ALLOCATION:
-        needs.extras.append(Extra(line, typed, known.pattern_for(name, value)))
+        needs.extras.append(extras.extra(option))
     elif name in known.FOR_SRUN:
         if name == "distribution" and "arbitrary" in value:
             raise Refused("pq chooses a job's nodes itself. Give --distribution to srun instead.")
@@ -165,7 +165,7 @@ def _read_job_option(option: Option, needs: Needs) -> None:
     elif name == "constraint" and not re.search(r"[][()*]|\|.*[&,]|[&,].*\|", value):
         needs.features = [Wish(line, typed, tuple(t.split("|"))) for t in re.split("[&,]", value)]
     elif name == "constraint":
-        needs.extras.append(Extra(line, typed, rf"(?: |=|-C){re.escape(value)} "))
+        needs.extras.append(extras.extra(option))
     elif name in ("requeue", "no-requeue"):
         needs.options["max_restarts"] = 0 if name == "no-requeue" else None
     elif name == "nice":
