@@ -104,8 +104,12 @@ def test_a_node_that_fails_what_succeeds_elsewhere_is_left_out(pq, lab):
     wrap(pq, "sbatch", f"for word; do shift; {drop}; done")
     limits = "max_allocations: 2, idle_timeout: 1s"
     pq.write_queues(queue_file(limits, cpu="cpus: 1, exclusive: true"))
-    both_are_up = "touch $(uname -n); until [ -e cn1 -a -e cn2 ]; do sleep 0.1; done"
-    script = f"{both_are_up}; [ $(uname -n) != cn1 ]"
+    # cn2 waits for cn1's failures, or it could finish the whole job before there are enough.
+    script = """
+        touch $(uname -n) failures; until [ -e cn1 -a -e cn2 ]; do sleep 0.1; done
+        if [ $(uname -n) = cn1 ]; then echo >>failures; exit 1; fi
+        until [ $(wc -l <failures) -ge 10 ]; do sleep 0.1; done
+    """
     job = pq.submit("--array", "1-40", "--retries", 40, "sh", "-c", script)
     pq("wait", job)
     assert '"worker_set_aside"' in pq("events").stdout
