@@ -13,7 +13,7 @@ from pilot.worker.wrappers import binding, ranks
 from pilot.worker.wrappers.calling import PROGRAMS, Call, Failure, JobIds
 from pilot.worker.wrappers.seats import Seat, Seats
 from pilot.worker.wrappers.shares import UNDER_SLURM, Share, read_shares
-from pilot.worker.wrappers.srun_options import VARIABLES, Options, read_options
+from pilot.worker.wrappers.srun_options import VARIABLES, Options, read_exports, read_options
 from pilot.worker.wrappers.steps import Step, plan_step
 
 KEPT = "SLURM_PQ_KEPT"  # the variables that the user has set in place of the site's
@@ -53,7 +53,7 @@ def main(call: Call) -> int:
     settled = _for_the_prolog(options, environment, shares, step, seats)
     for name in (*VARIABLES, *_MEMORY):
         environment.pop(name, None)
-    if re.search(r"(^|,)OMP_NUM_THREADS=", options.typed.get("export", "")):
+    if "OMP_NUM_THREADS" in read_exports(options, environment).assigned:
         environment.pop("OMP_NUM_THREADS", None)  # Slurm would prefer pq's default to the option
     environment[ranks.STEP] = json.dumps(settled, separators=(",", ":"))
     environment |= _for_the_real_srun(environment, ids)
@@ -162,10 +162,10 @@ def _for_ranks(options: Options, environment: Mapping[str, str]) -> dict[str, st
     for name in ("cpus-per-task", "ntasks-per-node", "ntasks-per-gpu", "job-name"):
         if name in options.typed:
             found[f"SLURM_{name.upper().replace('-', '_')}"] = options.typed[name]
-    exports = options.typed.get("export") or environment.get("SLURM_EXPORT_ENV", "")
-    for name in re.findall(r"(?:^|,)(\w+)=", options.typed.get("export", "")):
+    exports = read_exports(options, environment)
+    for name in exports.assigned:
         found.pop(name, None)
-    if exports and not re.search(r"(?i)(^|,)(ALL|OMP_NUM_THREADS)(,|$)", exports):
+    if not exports.passes("OMP_NUM_THREADS"):
         found.pop("OMP_NUM_THREADS", None)
     return found
 

@@ -123,6 +123,24 @@ class Options(NamedTuple):
         return int(count)
 
 
+class Exports(NamedTuple):
+    """Which variables a step's ranks get."""
+
+    assigned: set[str]  # those to which srun's command line gives a value
+    listed: set[str] | None  # those that are passed on; None for all
+
+    def passes(self, name: str) -> bool:
+        return self.listed is None or name in self.listed
+
+
+def read_exports(options: Options, environment: Mapping[str, str]) -> Exports:
+    typed = options.typed.get("export", "")
+    items = (typed or environment.get("SLURM_EXPORT_ENV") or "ALL").split(",")
+    names = {item.partition("=")[0] for item in items}
+    assigned = {item.partition("=")[0] for item in typed.split(",") if "=" in item}
+    return Exports(assigned, None if "ALL" in map(str.upper, items) else names)
+
+
 def read_options(arguments: Sequence[str], environment: Mapping[str, str]) -> Options:
     words, typed, passed = list(arguments), dict[str, str](), list[str]()
     while words and words[0].startswith("-") and words[0] != "-":
