@@ -136,7 +136,7 @@ def test_no_grace_means_no_time_to_save(shared):
     job = shared.submit("--grace", "0s", "--cpus", 8, "sh", "-c", script)
     until((shared.cwd / "up").exists)
     shared("cancel", job)
-    assert shared("run", "ls", "saved", code=2)
+    assert "saved" not in shared("run", "ls").stdout
 
 
 def test_too_many_cpus_for_a_node_get_a_hint(pq):

@@ -48,12 +48,8 @@ class Twins:
     def submit(self, case, side):
         folder = self.folder / case.name / ("sbatch", "pq")[side]
         folder.mkdir(parents=True)
-        case.write(
-            folder,
-            "#SBATCH -o out -e err --open-mode=append"
-            if "-a " in case.text
-            else "#SBATCH -o out -e err",
-        )
+        is_array = "-a " in case.text
+        case.write(folder, "#SBATCH -o out -e err" + " --open-mode=append" * is_array)
         line = case.submit_line(("sbatch --parsable", "pq submit")[side], side)
         driver = self.pq if side else Pq(folder.parent / "unused", self.slurm)
         self.slurm.hand_over(folder)

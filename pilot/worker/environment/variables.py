@@ -171,13 +171,9 @@ class Environments:
         advice = self._advice(run, template, parts, files, needs_port, bool(of_the_site))
         prelude = ""
         if systems:
-            path, has_srun = (
-                found.get("PATH", os.defpath),
-                bool(here.system and here.system.has_srun),
-            )
-            wrappers, prelude = for_wrappers(
-                [each.name for each in systems], here.own, path, has_srun
-            )
+            names, path = [each.name for each in systems], found.get("PATH", os.defpath)
+            has_srun = bool(here.system and here.system.has_srun)
+            wrappers, prelude = for_wrappers(names, here.own, path, has_srun)
             found["PATH"] = wrappers.pop("PATH")
             advice |= wrappers | ({KEPT: " ".join(kept)} if has_srun else {})
         for name, value in advice.items():

@@ -36,9 +36,8 @@ def detect_resources(
     if found.variable != gpus.INTEL and any("." in gpu for gpu in options.gpu_ids or ()):
         raise Refused("--gpu-ids: only Intel's GPUs have tiles such as 0.1, and none was found.")
     mem = options.mem
-    if mem is None or (
-        batch_job.system and options.allocation
-    ):  # the job may have less than it asked
+    may_have_less = batch_job.system and options.allocation  # than its queue asked for
+    if mem is None or may_have_less:
         mem = min(filter(None, (mem or batch_job.mem, memory.limit())), default=memory.total())
     ids = choose_gpus(options, batch_job, found)
     return NodeResources(count, cores if pinned else (), ids, found, mem)
