@@ -82,6 +82,13 @@ class PartitionTraits(NamedTuple):
     threads: int  # how many of the system's CPUs a core counts as, on all of its nodes
 
 
+class Period(NamedTuple):
+    """In seconds since the epoch."""
+
+    start: float
+    end: float | None  # when the time runs out
+
+
 class NodeShare(Protocol):
     """What a job has on one of its nodes."""
 
@@ -185,8 +192,8 @@ class BatchSystem(ABC):
         """The job id that a batch script's task sees."""
 
     @abstractmethod
-    def script_variables(self, task_id: str, attempt: int, end: float | None) -> dict[str, str]:
-        """Those for one attempt of a batch script, whose time runs out at `end`."""
+    def script_variables(self, task_id: str, attempt: int, period: Period) -> dict[str, str]:
+        """Those for one attempt of a batch script."""
 
     @abstractmethod
     def id_prefixes(

@@ -19,7 +19,7 @@ AS_A_WORKER = """
 import sys
 import pilot.worker.main
 from autoalloc.backends.registry import BATCH_SYSTEMS
-from autoalloc.backends.system import JobShape
+from autoalloc.backends.system import JobShape, Period
 from pilot.worker.environment.hostfiles import Part
 
 at_start = set(sys.modules)
@@ -27,7 +27,8 @@ for system in BATCH_SYSTEMS.values():
     system.grant({}), system.counts_threads({}), system.end_time("7", {}, lambda *_: "")
     system.job_variables(JobShape([Part("a", 1, (), 1)], 0, 0, "/", "/hosts"))
     system.array_variables(1, 0, (0, 1, 2, 1))
-    system.script_variables(system.task_id(7), 2, 1.0), system.id_prefixes("7", {}, None)
+    system.script_variables(system.task_id(7), 2, Period(0.0, 1.0))
+    system.id_prefixes("7", {}, None)
 print(*at_start)
 print(*sys.modules.keys() - at_start)
 """

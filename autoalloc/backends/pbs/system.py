@@ -14,6 +14,7 @@ from autoalloc.backends.system import (
     Installation,
     JobShape,
     PartitionTraits,
+    Period,
     Query,
     Reserved,
     Variables,
@@ -164,7 +165,7 @@ class Pbs(BatchSystem):
     def task_id(self, number: int) -> str:
         return f"{number}.pq"
 
-    def script_variables(self, task_id: str, attempt: int, end: float | None) -> dict[str, str]:
+    def script_variables(self, task_id: str, attempt: int, period: Period) -> dict[str, str]:
         return {"PBS_JOBID": task_id}
 
     def id_prefixes(

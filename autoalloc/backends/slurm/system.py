@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ from autoalloc.backends.system import (
     Installation,
     JobShape,
     PartitionTraits,
+    Period,
     Query,
     Reserved,
     Variables,
@@ -200,10 +200,10 @@ class Slurm(BatchSystem):
     def task_id(self, number: int) -> str:
         return str(number)
 
-    def script_variables(self, task_id: str, attempt: int, end: float | None) -> dict[str, str]:
+    def script_variables(self, task_id: str, attempt: int, period: Period) -> dict[str, str]:
         found = dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), task_id)
-        found["SLURM_JOB_START_TIME"] = str(int(time.time()))
-        found |= {} if end is None else {"SLURM_JOB_END_TIME": str(int(end))}
+        found["SLURM_JOB_START_TIME"] = str(int(period.start))
+        found |= {} if period.end is None else {"SLURM_JOB_END_TIME": str(int(period.end))}
         return found | ({"SLURM_RESTART_COUNT": str(attempt - 1)} if attempt > 1 else {})
 
     def id_prefixes(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from autoalloc.backends.registry import BATCH_SYSTEMS
-from autoalloc.backends.system import BatchSystem, JobShape
+from autoalloc.backends.system import BatchSystem, JobShape, Period
 from pilot.model.job import Template
 from pilot.protocol.messages import Run
 from pilot.worker.environment.hostfiles import Part
@@ -39,14 +39,15 @@ class BatchVariables(NamedTuple):
                 found["SLURM_TASK_PROLOG"] = PROLOG  # for an srun that bypasses the wrapper
         return found | dict(template.script.variables if template.script else ())
 
-    def of_a_script(self, run: Run, template: Template, end: float | None) -> dict[str, str]:
-        """Those of one attempt, whose time runs out at `end`. May raise `OSError`."""
+    def of_a_script(self, run: Run, template: Template, period: Period) -> dict[str, str]:
+        """Those of one attempt. May raise `OSError`."""
         if self.first_task_id is None:
             raise OSError(0, "Slurm does not say which job ids its federation uses", "its job id")
         found: dict[str, str] = {}
         for system in self.systems_of(template):
             task_id = system.task_id(self.first_task_id + run.serial)
-            found |= system.script_variables(task_id, run.attempt, end) | self._ids(system, task_id)
+            found |= system.script_variables(task_id, run.attempt, period)
+            found |= self._ids(system, task_id)
         return found
 
     def _ids(self, system: BatchSystem, task_id: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from autoalloc.backends.environment import GPU_VARIABLES
 from autoalloc.backends.registry import BATCH_SYSTEMS
-from autoalloc.backends.system import BatchSystem
+from autoalloc.backends.system import BatchSystem, Period
 from pilot.hardware import gpus
 from pilot.model import placeholders
 from pilot.model.job import Template
@@ -119,9 +119,8 @@ class Environments:
         return f"pq-{self._store[:8]}-{run.id:x}"
 
     def variables_for(
-        self, run: Run, template: Template, setting: Setting, end: float | None
+        self, run: Run, template: Template, setting: Setting, period: Period
     ) -> Environment:
-        """`end` is when the run's time runs out, in seconds since the epoch."""
         found = setting.variables.copy()
         found[b"PQ_JOB_ID"] = b"%d" % run.job
         found[b"PQ_TASK_ID"] = b"%d" % run.task
@@ -139,7 +138,7 @@ class Environments:
             more |= {name: os.path.join(path, folder) for name, path in setting.scratch.items()}
             more[SCRATCH] = " ".join([folder, *setting.scratch])
         if template.script and template.dialect:
-            more |= self._batch.of_a_script(run, template, end)
+            more |= self._batch.of_a_script(run, template, period)
         if template.placeholders:
             more["PWD"] = placeholders.folder(template.cwd, run.task, run.entry)
         for given, value in template.env if more else ():

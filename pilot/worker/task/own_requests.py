@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from autoalloc.backends.system import Period
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD, Template
 from pilot.model.script import TO_SHELL
@@ -26,8 +27,7 @@ class OwnRequests(NamedTuple):
     run: m.Run
     template: Template
     cwd: str
-    start: float
-    end: float | None  # when its time runs out
+    period: Period
     loop: Timers
     on_trouble: OnTrouble
     on_output: OnOutput
@@ -71,7 +71,7 @@ class OwnRequests(NamedTuple):
         run, template, script = self.run, self.template, self.template.script
         command = script and script.path and os.path.normpath(os.path.join(self.cwd, script.path))
         return {
-            **{"name": run.name, "start": self.start, "end": self.end, "cwd": self.cwd},
+            **{"name": run.name, "cwd": self.cwd, **self.period._asdict()},
             **{"requeue": template.max_restarts > 0, "restarts": run.attempt - 1},
             **{"nodes": len(run.nodes) or 1, "cpus": sum(n.cpus for n in run.nodes) or run.cpus},
             **{"script": command or "(null)", "body": os.fsdecode(script.body) if script else ""},

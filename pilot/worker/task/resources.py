@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from autoalloc.backends.slurm.system import node_list_variables
+from autoalloc.backends.system import Period
 from pilot.hardware.cpus import Core
 from pilot.model import placeholders
 from pilot.model.errors import Refused
@@ -119,7 +120,7 @@ class RunResources:
         environments = services.environments
         try:
             setting = self._setting = environments.setting(run, template)
-            self._variables = environments.variables_for(run, template, setting, self._end())
+            self._variables = environments.variables_for(run, template, setting, self._period())
             if setting.needs_port and not run.node_rank:
                 self._port = Port()
                 self.set_port(self._port.number)
@@ -269,10 +270,10 @@ class RunResources:
     def remove_files(self, then: Callable[[], object]) -> None:
         self._files.remove(self._services.loop, then)
 
-    def _end(self) -> float | None:
-        """When its time runs out, in seconds since the epoch."""
+    def _period(self) -> Period:
         limit, deadline = self._template.request.time, self._services.ends_at
-        return min(filter(None, (limit and self._began + limit, deadline)), default=None)
+        ends = filter(None, (limit and self._began + limit, deadline))
+        return Period(self._began, min(ends, default=None))
 
     def _add_defaults(self, variables: dict[str, str]) -> None:
         for name, value in variables.items():
@@ -297,7 +298,7 @@ class RunResources:
         assert self._setting
         if not request.host:
             own = OwnRequests(
-                self._run, self._template, self._cwd, self._began, self._end(), self._services.loop,
+                self._run, self._template, self._cwd, self._period(), self._services.loop,
                 on_trouble, on_output, self.signal,
             )  # fmt: skip
             try:
