@@ -23,6 +23,8 @@ from tests.support import REPOSITORY
 
 FOLDER = Path(__file__).parent
 _DEVICES = re.compile(r"(cpus|gpus)<(\w+):([\d,-]*)>")
+# Slurm follows a signal with SIGCONT, and says this if the process has ended in between.
+_GONE_ALREADY = re.compile(r".*failed signal 18 .*No such process\n")
 _NOT_COMPARED = ("job.sh", "probe.sh", "err", "met")
 
 
@@ -104,6 +106,7 @@ def check(case, folders, left, codes, tasks):
     """`folders` and what was `left` in them are the real system's and pq's. So are the last two."""
     expected, found = (codes, left[0]), (sorted(map(_ending, tasks), key=str), left[1])
     errors = ["".join(path.read_text() for path in folder.glob("err")) for folder in folders]
+    errors[0] = _GONE_ALREADY.sub("", errors[0])
     assert "complains" in case.notes or not errors[0], "the script itself is at fault"
     assert any(lines for _, lines in left[0].values()), f"it printed nothing: {errors[0]}"
     if "differs" in case.notes:
