@@ -1,12 +1,9 @@
 """Notices input that is meant for a task, and that pq would drop."""
 
-import fcntl
 import os
 import re
-import select
 import stat
 import sys
-import termios
 from collections.abc import Sequence
 
 _READS_COMMANDS = re.compile(r"(ba|da|k|z|t?c)?sh|i?python[\d.]*|R|julia")
@@ -26,8 +23,14 @@ def _has_data() -> bool:
         found = os.fstat(0)
         if stat.S_ISREG(found.st_mode):
             return os.lseek(0, 0, os.SEEK_CUR) < found.st_size
-        if stat.S_ISCHR(found.st_mode) or not select.select([0], [], [], 0)[0]:
-            return False
-        return int.from_bytes(fcntl.ioctl(0, termios.FIONREAD, bytes(4)), sys.byteorder) > 0
+        return not stat.S_ISCHR(found.st_mode) and _waiting_bytes() > 0
     except OSError:
         return False
+
+
+def _waiting_bytes() -> int:
+    """Of a pipe or socket. The imports are late, since most submits have a terminal."""
+    import fcntl
+    import termios
+
+    return int.from_bytes(fcntl.ioctl(0, termios.FIONREAD, bytes(4)), sys.byteorder)
