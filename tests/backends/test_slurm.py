@@ -10,6 +10,7 @@ from autoalloc.backends.host import Completed, Place, Unanswered
 from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.slurm.backend import read_listed, read_submission
 from autoalloc.backends.slurm.sbatch import sbatch_command
+from autoalloc.backends.slurm.survey import traits
 from autoalloc.queue import Queue
 
 FAILED = "sbatch: error: Batch job submission failed: "
@@ -76,3 +77,26 @@ def test_a_hanging_command_is_given_up_with_its_last_words():
     host = LocalHost(Home(Path("/"), ("pq",), ("127.0.0.1", 1), lambda *_: ""))
     with pytest.raises(Unanswered, match="within 3s: retrying"):
         asyncio.run(host.run(["sh", "-c", "echo retrying >&2; sleep 600; true"], timeout=3))
+
+
+@pytest.mark.parametrize(
+    ("fields", "select", "whole_nodes"),
+    [
+        ("ExclusiveUser=NO ExclusiveTopo=NO OverSubscribe=EXCLUSIVE", "cons_tres", True),
+        ("ExclusiveUser=NO ExclusiveTopo=YES OverSubscribe=NO", "cons_tres", True),
+        ("ExclusiveUser=YES ExclusiveTopo=NO OverSubscribe=NO", "cons_tres", False),
+        ("Exclusive=NODE OverSubscribe=NO", "cons_tres", True),  # as of Slurm 26.05
+        ("Exclusive=TOPO OverSubscribe=NO", "cons_tres", True),
+        ("Exclusive=USER OverSubscribe=NO", "cons_tres", False),
+        ("Exclusive=NO OverSubscribe=NO", "linear", True),
+    ],
+)
+def test_a_partition_of_whole_nodes_is_known_in_every_version(fields, select, whole_nodes):
+    def ask(*argv):
+        if argv[0] == "sinfo":
+            return "big*|128|2|32\n"
+        return (
+            f"SelectType = select/{select}" if "config" in argv else f"PartitionName=big {fields}"
+        )
+
+    assert traits(ask) == dict.fromkeys(("big", ""), (whole_nodes, 64, 2))

@@ -28,7 +28,8 @@ gpus() {
 }
 
 where() {
-    local rank=${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${SLURM_STEP_ID:+$SLURM_PROCID}}} host
+    local step=${SLURM_STEP_ID##-*} # Slurm 26.05 gives the script itself a negative one
+    local rank=${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${step:+$SLURM_PROCID}}} host
     host=$(uname -n)
     echo "${1:-rank ${rank:-none}} on $host cpus<$host:$(taskset -pc $$ | cut -d' ' -f6)> gpus<$host:$(gpus)>"
 }

@@ -22,15 +22,17 @@ def partitions(ask: Ask) -> list[Partition]:
 
 
 def traits(ask: Ask) -> dict[str, PartitionTraits]:
-    listing = ask("sinfo", "--all", "--noheader", "--exact", "--format=%P|%h|%c|%X|%Y")
+    listing = ask("sinfo", "--all", "--noheader", "--exact", "--format=%P|%c|%X|%Y")
     is_linear = bool(re.search(r"SelectType += select/linear", ask("scontrol", "show", "config")))
+    records = _records(ask("scontrol", "--all", "--oneliner", "show", "partition"), "PartitionName")
+    whole = {record["PartitionName"] for record in records if _gives_whole_nodes(record)}
     found: dict[str, PartitionTraits] = {}
-    for row in re.finditer(r"^(\S+?)(\*?)\|(\S+)\|(\d+)\|(\d+)\|(\d+)$", listing, re.MULTILINE):
-        name, cores = row[1], max(int(row[5]) * int(row[6]), 1)
-        threads = max(int(row[4]) // cores, 1)
+    for row in re.finditer(r"^(\S+?)(\*?)\|(\d+)\|(\d+)\|(\d+)$", listing, re.MULTILINE):
+        name, cores = row[1], max(int(row[4]) * int(row[5]), 1)
+        threads = max(int(row[3]) // cores, 1)
         if other := found.get(name):
             cores, threads = max(cores, other.cores), min(threads, other.threads)
-        found[name] = PartitionTraits(is_linear or row[3] == "EXCLUSIVE", cores, threads)
+        found[name] = PartitionTraits(is_linear or name in whole, cores, threads)
         if row[2]:
             found[""] = found[name]
     return found
@@ -59,6 +61,15 @@ def _partition(record: Record, nodes: Sequence[Record]) -> Partition:
         max_nodes=number(record.get("MaxNodes")),
         closed=_closed(record),
         restricted=None if accounts == "ALL" else f"the accounts {accounts}",
+    )
+
+
+def _gives_whole_nodes(record: Record) -> bool:
+    """Slurm 26.05 has `Exclusive` in place of the other two, and its sinfo does not show it."""
+    return (
+        record.get("Exclusive") in ("NODE", "TOPO")
+        or record.get("OverSubscribe") == "EXCLUSIVE"
+        or record.get("ExclusiveTopo") == "YES"
     )
 
 

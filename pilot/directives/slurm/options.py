@@ -97,15 +97,8 @@ VARIABLES = {
     **{
         name.upper().replace("-", "_"): name
         for name in (
-            *(
-                "batch",
-                "clusters",
-                "constraint",
-                "container",
-                "container-id",
-                "core-spec",
-                "cpus-per-gpu",
-            ),
+            *("batch", "clusters", "constraint", "container", "container-id", "container-type"),
+            *("core-spec", "cpus-per-gpu"),
             *("distribution", "error", "exclusive", "export", "get-user-env", "gpu-bind"),
             *("gpu-freq", "gpus", "gpus-per-node", "gpus-per-task", "gres", "hint", "input"),
             *("job-name", "mem-bind", "mem-per-cpu", "mem-per-gpu", "network", "no-requeue"),
