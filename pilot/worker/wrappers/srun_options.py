@@ -100,6 +100,7 @@ VARIABLES = {
         "SRUN_CPUS_PER_TASK": "cpus-per-task",
         "SLURM_HOSTFILE": "nodefile",
     },
+    **{"SLURM_STDERRMODE": "error", "SLURM_STDINMODE": "input", "SLURM_STDOUTMODE": "output"},
     **{"SRUN_ERROR": "error", "SRUN_INPUT": "input", "SRUN_OUTPUT": "output"},
 }
 
