@@ -14,6 +14,11 @@ def extra(option: Option) -> Extra:
     return Extra(option.line, option.typed, option.name or "", _wanted(option.name, option.value))
 
 
+def plain_gres(item: str) -> str:
+    """An item of --gres or --tres-per-task in one spelling: `gres/gpu=2` becomes `gpu:2`."""
+    return re.sub(r"^gres[:/]", "", item).replace("=", ":")
+
+
 def gres_extra(option: Option, item: str) -> Extra:
     """For an item of a list, such as `nvme:fast:100G`."""
     return Extra(option.line, f"--{option.name}={item}", *_gres(item))
@@ -35,7 +40,7 @@ def _wanted(name: str | None, value: str) -> Wanted:
 
 
 def _gres(item: str) -> tuple[str, Wanted]:
-    whole = re.sub(r"^gres[:/]", "", item).replace("=", ":")
+    whole = plain_gres(item)
     kind, _, last = whole.rpartition(":")
     count = _count(last) if kind else None
     return (f"gres/{whole}", 1) if count is None else (f"gres/{kind}", count)

@@ -1,13 +1,12 @@
 """From sbatch's counts, which are over the whole job, to pq's amounts per node."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from pilot.directives.header import Option
 from pilot.directives.needs import Layout, Needs, Wish, node_counts
-from pilot.directives.slurm.extras import gres_extra
+from pilot.directives.slurm.extras import gres_extra, plain_gres
 from pilot.directives.slurm.options import COUNTS, GPU_COUNTS, SIZES
 from pilot.model import values
 from pilot.model.errors import Refused
@@ -100,7 +99,7 @@ class Amounts:
 
     def _read_item(self, option: Option, item: str, needs: Needs) -> None:
         """Reads `gpu:a100:2` of --gres, or `gres/gpu=1` or `cpu=4` of --tres-per-task."""
-        kind, _, rest = re.sub(r"^gres[:/]", "", item).replace("=", ":").partition(":")
+        kind, _, rest = plain_gres(item).partition(":")
         per_task = option.name == "tres-per-task"
         if kind.lower() == "gpu":
             name = "gpus-per-task" if per_task else "gpus-per-node"
