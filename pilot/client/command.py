@@ -4,23 +4,23 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from pilot.client import own_input
 from pilot.client.environment import capture_some
-from pilot.client.own_input import unread_input_note
 from pilot.client.script import find_script, launcher, start_of
-from pilot.client.submission import Caller, Submission, first_folder, read_own_input
+from pilot.client.submission import Caller, Submission, first_folder
 from pilot.directives import may_have_directives
 from pilot.hardware.limits import RESOURCES
 from pilot.model import limits, placeholders
 from pilot.model import options as model
 from pilot.model.errors import Refused
-from pilot.model.job import OWN_INPUT, JobSpec, Template
+from pilot.model.job import JobSpec, Template
 from pilot.model.script import Script
 from pilot.model.units import format_size
 
 if TYPE_CHECKING:
     from pilot.directives.merge import Merged
 
-_FROM_INPUT = "(stdin)"  # the program, if the script came from standard input
+_FROM_INPUT = "(stdin)"  # the program, if the script came from one of pq's own descriptors
 _INTERPRETERS = ("sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "perl", "Rscript", "python")
 
 
@@ -31,9 +31,11 @@ def submission_for(
     read_jobs: Callable[[str, Any], Any],
 ) -> tuple[Submission, list[str]]:
     """The submission, and notes for the user. `read_jobs` reads what `--after` was given."""
-    is_piped = not words
+    submission = Submission(caller)
+    is_piped = not words or own_input.is_own(words[0])
     if is_piped:
-        words, path, data = (_FROM_INPUT,), "", _piped_script(options)
+        data = _piped_script(submission.own_input, words, options)
+        words, path = (_FROM_INPUT, *words[1:]), ""
     else:
         path, data = _read_script(words[0], options.get("cwd", ""))
     header: Merged | None = None
@@ -44,13 +46,7 @@ def submission_for(
             launcher(words[0], options.get("cwd", ""))  # refuses a script that cannot start at all
         header = merged(words[0], data, options, caller.starting_api, caller.folder)
         options = header.options
-    readers = [k for k in ("stdin", "each_line", "from_json") if options.get(k) == OWN_INPUT]
-    if len(readers) + is_piped > 1:
-        raise Refused(
-            f"{model.spelled(readers[0])} -: standard input is needed twice. Name a file."
-        )
     options |= {k: read_jobs(k, options[k]) for k in ("after", "after_any") if k in options}
-    submission = Submission(caller)
     spec = submission.add(words, options)
     template, notes = submission.templates[0], model.hints(spec)
     if is_piped or (header and header.dialect):
@@ -67,14 +63,18 @@ def submission_for(
     if template.placeholders and not (is_piped or data):
         _refuse_own_headers(words[0], template.cwd, spec)
     notes += _unread_header_notes(words, options.get("cwd", ""))
-    if not (readers or is_piped or options.get("stdin")):
-        notes += filter(None, [unread_input_note(words)])
+    notes += filter(None, [submission.unread_input_note(words)])
     submission.templates[0] = _with_scratch_used(template, words, data)
     return submission, notes
 
 
-def _piped_script(options: model.Options) -> bytes:
-    data = b"" if os.isatty(0) or OWN_INPUT in options.values() else read_own_input("The script")
+def _piped_script(
+    source: own_input.OwnInput, words: tuple[str, ...], options: model.Options
+) -> bytes:
+    """From the descriptor that the command names. With no command, from standard input if free."""
+    data = b""
+    if words or not (os.isatty(0) or any(map(own_input.is_standard, options.values()))):
+        data = source.read("the script", words[0] if words else own_input.STANDARD)
     if not data.strip():
         raise Refused("There is no command. Put one last, as in `pq submit -- hostname`.")
     start_of("The script", "", data, executable=False)

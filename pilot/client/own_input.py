@@ -1,4 +1,4 @@
-"""Notices input that is meant for a task, and that pq would drop."""
+"""What pq's own descriptors hold for a task, which a worker could not read there."""
 
 import os
 import re
@@ -6,11 +6,66 @@ import stat
 import sys
 from collections.abc import Sequence
 
+from pilot.model import limits
+from pilot.model.errors import Refused
+from pilot.model.units import format_size
+
+STANDARD = "-"
+_STANDARD_NAMES = (STANDARD, "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+_OTHER_NAMES = re.compile(r"/dev/(tty|fd/\d+)|/proc/self/fd/\d+")  # as `<(command)` gives
 _READS_COMMANDS = re.compile(r"(ba|da|k|z|t?c)?sh|i?python[\d.]*|R|julia")
 
 
-def unread_input_note(words: Sequence[str]) -> str | None:
-    """Reads nothing, since a loop around pq may be reading the same input."""
+def is_standard(path: object) -> bool:
+    return path in _STANDARD_NAMES
+
+
+def is_own(path: str) -> bool:
+    """Whether `path` names a descriptor of this process, and so something else on a worker."""
+    return is_standard(path) or bool(_OTHER_NAMES.fullmatch(path))
+
+
+class OwnInput:
+    """Gives each descriptor to one purpose, since a second reader would find it empty."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, tuple[str, bytes]] = {}
+        self._has_noted = False
+
+    def read(self, purpose: str, path: str, most: int = limits.INPUT_BYTES) -> bytes:
+        name = STANDARD if is_standard(path) else path
+        if name not in self._read:
+            self._read[name] = purpose, _read_to_end(purpose, name, most)
+        first, data = self._read[name]
+        if first != purpose:
+            shown = "Standard input" if name == STANDARD else name
+            raise Refused(f"{shown} is needed twice, for {first} and for {purpose}. Name a file.")
+        return data
+
+    def unread_note(self, words: Sequence[str] = ()) -> str | None:
+        """At most one. It reads nothing, since a loop around pq may be reading the same input."""
+        if self._has_noted or STANDARD in self._read:
+            return None
+        text = _why_input_is_missed(words)
+        self._has_noted = text is not None
+        return text
+
+
+def _read_to_end(purpose: str, path: str, most: int) -> bytes:
+    try:
+        if path == STANDARD:
+            data = sys.stdin.buffer.read(most + 1)
+        else:
+            with open(path, "rb") as file:
+                data = file.read(most + 1)
+    except (OSError, ValueError, AttributeError):
+        raise Refused(f"The input for {purpose} cannot be read.") from None
+    if len(data) > most:
+        raise Refused(f"The input for {purpose} is over the limit of {format_size(most)}.")
+    return data
+
+
+def _why_input_is_missed(words: Sequence[str]) -> str | None:
     if _has_data():
         return "The task does not get what waits on pq's standard input. For that, add `--stdin -`."
     if len(words) == 1 and _READS_COMMANDS.fullmatch(os.path.basename(words[0])):

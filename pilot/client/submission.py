@@ -1,25 +1,20 @@
 """Gathers jobs into one `submit` RPC, adding what they need from this process and its files."""
 
 import os
-import re
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pilot.client.environment import capture_own
+from pilot.client.own_input import OwnInput, is_own
 from pilot.client.script import launcher
 from pilot.hardware.limits import soft_limits, umask
 from pilot.model import limits, placeholders, values
 from pilot.model import options as model
 from pilot.model.errors import Refused
-from pilot.model.job import OWN_INPUT, JobSpec, Template
-from pilot.model.units import format_size
+from pilot.model.job import JobSpec, Template
 from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 from pilot.protocol.views import Submitted
-
-# Inputs that would be something else on a worker, such as what `<(command)` gives.
-_OF_THIS_PROCESS = re.compile(r"-|/dev/(stdin|tty|fd/\d+)|/proc/self/fd/\d+")
 
 
 class Caller(Protocol):
@@ -47,11 +42,11 @@ class Submission:
     def __init__(self, caller: Caller, common: model.Options | None = None) -> None:
         self.templates: list[Template] = []
         self.specs: list[JobSpec] = []
+        self.own_input = OwnInput()
         self._caller = caller
         self._common = {k: _kept(v) for k, v in (common or {}).items()}
         self._common_own = self._read_own(self._common)
         self._environments: dict[bool, bytes] = {}
-        self._inputs: dict[str, bytes] = {}
         self._template_indexes: dict[object, int] = {}
         self._programs: dict[tuple[str, str], tuple[tuple[str, ...], str]] = {}
 
@@ -95,11 +90,16 @@ class Submission:
         if clean not in self._environments:
             self._environments[clean] = capture_own(self._caller.folder.path, clean)
         template = model.make_template(given, here, self._environments[clean])
-        if template.stdin and _OF_THIS_PROCESS.fullmatch(path := template.stdin):
-            if path not in self._inputs:
-                self._inputs[path] = read_own_input(f"--stdin {path}", path)
-            template = template._replace(stdin=None, input=self._inputs[path])
+        if template.stdin and is_own(template.stdin):
+            data = self.own_input.read("--stdin", template.stdin)
+            template = template._replace(stdin=None, input=data)
         return template._replace(umask=umask(), limits=soft_limits())
+
+    def unread_input_note(self, words: Sequence[str] = ()) -> str | None:
+        """For the user, if the tasks of the command `words` seem to be left without their input."""
+        if any(one.stdin or one.input is not None for one in self.templates):
+            return None
+        return self.own_input.unread_note(words)
 
     def send(self) -> Submitted:
         """Starts a server if there is none. The nonce makes a resent RPC harmless."""
@@ -115,10 +115,21 @@ class Submission:
                 own[keyword] = self._job_ids(keyword, value)
                 continue
             if keyword in ("each_line", "from_json") and isinstance(value, str | os.PathLike):
-                own[keyword] = model.read_option(keyword, _read_file(keyword, value), str(value))
+                data = self._read_entries(model.spelled(keyword), value)
+                own[keyword] = model.read_option(keyword, data, str(value))
             else:
                 own[keyword] = model.read_option(keyword, value)
         return own
+
+    def _read_entries(self, option: str, path: str | os.PathLike[str]) -> bytes:
+        if isinstance(path, str) and is_own(path):
+            return self.own_input.read(option, path, limits.MESSAGE_BYTES)
+        try:
+            with open(path, "rb") as file:
+                return file.read()
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise Refused(f"{option}: cannot read {path}: {cause}.") from None
 
     def _job_ids(self, keyword: str, jobs: Any) -> tuple[int, ...]:
         ids = []
@@ -141,22 +152,6 @@ def first_folder(cwd: str, given: model.Options) -> str:
     return placeholders.folder(cwd, given["array"][0][0] if "array" in given else 0, entries[0])
 
 
-def read_own_input(purpose: str, path: str = OWN_INPUT) -> bytes:
-    """This process's standard input, or another of its descriptors, to its end."""
-    try:
-        if path == OWN_INPUT:
-            data = sys.stdin.buffer.read(limits.INPUT_BYTES + 1)
-        else:
-            with open(path, "rb") as file:
-                data = file.read(limits.INPUT_BYTES + 1)
-    except (OSError, ValueError, AttributeError):
-        raise Refused(f"{purpose}: the input cannot be read.") from None
-    if len(data) > limits.INPUT_BYTES:
-        most = format_size(limits.INPUT_BYTES)
-        raise Refused(f"{purpose}: the input is over the limit of {most}. Name a file instead.")
-    return data
-
-
 def _kept(value: Any) -> Any:
     """Turns an iterator into a list, since a common option is read once for each template."""
     return list(value) if isinstance(value, Iterator) else value
@@ -177,14 +172,3 @@ def _frozen(value: Any) -> object:
         return kind, hash(value), value
     except TypeError:
         return object()
-
-
-def _read_file(keyword: str, path: str | os.PathLike[str]) -> bytes:
-    try:
-        if path == "-":
-            return sys.stdin.buffer.read()
-        with open(path, "rb") as file:
-            return file.read()
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise Refused(f"{model.spelled(keyword)}: cannot read {path}: {cause}.") from None

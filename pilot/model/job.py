@@ -16,7 +16,6 @@ WAITING, RUNNING, FINISHED, FAILED, CANCELED = STATES = (
 ENDED_STATES = (FINISHED, FAILED, CANCELED)
 
 DISCARD = "none"  # as `stdout` or `stderr`
-OWN_INPUT = "-"  # as `stdin`
 GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the job or the queue says otherwise
 CONTINUE_EXIT_CODE = 75  # a signalled task's "continue me"
 

@@ -114,6 +114,13 @@ def test_a_script_from_standard_input(shared):
     assert "no command" in shared("submit", input=" \n", code=2).stderr
 
 
+@pytest.mark.parametrize("named", ["/dev/stdin x <job.sh", "- x <job.sh", "<(cat job.sh) x"])
+def test_a_script_from_a_named_descriptor(shared, named):
+    (shared.cwd / "job.sh").write_text("echo got $1\n")
+    done = shared.run_program("bash", "-c", f"pq run {named}")
+    assert (done.stdout, done.stderr) == ("got x\n", "")
+
+
 def test_an_interpreter_in_front_leaves_the_header_unread(shared):
     (shared.cwd / "job.sh").write_text("#SBATCH -c 2\necho $PQ_CPUS\n")
     done = shared("run", "bash", "-e", "job.sh")

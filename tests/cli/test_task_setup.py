@@ -21,10 +21,29 @@ def test_pq_s_own_input_is_stored_for_every_attempt(shared):
     script = "wc -l; [ $PQ_ATTEMPT = 2 ]"
     done = shared("run", "--retries", 1, "--stdin", "-", "sh", "-c", script, input="1\n2\n3\n")
     assert done.stdout == "3\n3\n"
-    twice = shared("submit", "--stdin", "-", "--each-line", "-", "cat", input="a\n", code=2)
-    assert "needed twice" in twice.stderr
     large = shared("submit", "--stdin", "-", "cat", input="x" * (17 << 20), code=2)
     assert "over the limit of 16M" in large.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        ("--stdin - --each-line - cat", "a"),
+        ("--stdin /dev/stdin --each-line - cat", "a"),
+        ("--stdin - --from-json /dev/fd/0 cat", "[1]"),
+        ("--stdin /dev/stdin -", "cat"),
+        ("", "#PQ --stdin /dev/stdin\ncat"),
+    ],
+)
+def test_input_has_one_reader_under_any_name(shared, words, text):
+    assert "needed twice" in shared("submit", *words.split(), input=text, code=2).stderr
+
+
+def test_input_that_comes_after_the_submit_is_named_too(shared):
+    writer = "until [ -e up ]; do sleep 0.1; done; echo a; touch sent"
+    task = "touch up; until [ -e sent ]; do sleep 0.1; done"
+    done = shared.run_program("sh", "-c", f"{{ {writer}; }} | pq run sh -c '{task}'")
+    assert done.stderr.count("--stdin -") == 1
 
 
 def test_input_that_waits_is_left_alone_and_named(shared):

@@ -45,7 +45,10 @@ def run(words: tuple[str, ...], **values: Any) -> None:
         channel.connect(start=True)
         with interrupts_held():  # or a job could be left behind whose id nobody knows
             job = send(submission)
-        sys.exit(_see_through(channel, job))
+        code = _see_through(channel, job)
+        if text := submission.unread_input_note():  # a slow writer had sent nothing at the submit
+            note(text)
+        sys.exit(code)
     except KeyboardInterrupt:
         if job is not None:
             _cancel(channel, job)
