@@ -81,6 +81,17 @@ def test_memory_counts_the_whole_tree_and_stops_only_the_offender(shared):
     assert shared.task(modest)["state"] == "running"
 
 
+def test_the_peak_of_a_task_without_a_limit_counts_its_whole_tree(shared):
+    script = "import os, time; os.fork(); held = b'x' * (60 << 20); time.sleep(5)"
+    shared("run", "python", "-c", script)
+    assert shared.task("last")["peak_mem"] > 120 << 20
+
+
+def test_a_child_that_is_forked_at_once_is_the_kernel_s_first_choice_too(shared):
+    wait = "until grep -qx 1000 /proc/$$/oom_score_adj; do sleep 0.1; done"
+    shared("run", "--array", "1-100", "--time", "30s", "sh", "-c", 'sh -c "$0" && :', wait)
+
+
 def test_pages_that_forks_share_count_once(shared):
     script = "import os, time; held = b'x' * (80 << 20); os.fork(); os.fork(); time.sleep(1.5)"
     shared("run", "--mem", "150M", "python", "-c", script)

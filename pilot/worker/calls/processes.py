@@ -14,6 +14,8 @@ from pilot.worker.task.first_node import FirstNode
 from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
 
+_EXIT_PATIENCE = 1.0  # for a process that has closed its socket to be reaped
+
 
 class WarmProcess:
     """Runs one call after another. Raises `LaunchError` if it cannot be started."""
@@ -31,11 +33,11 @@ class WarmProcess:
         self.request = template.request
         self.is_usable = True
         self.idle_since = 0.0
-        self._on_gone = on_gone
+        self._on_gone, self._loop = on_gone, services.loop
         self._run: m.Run | None = None  # the call in progress
         self._was_told_to_end = False
         self._socket = RunnerSocket(
-            services.loop, template.interpreter, self._answered, self._retire
+            services.loop, template.interpreter, self._answered, self._hung_up
         )
         descriptor = self._socket.far_end.fileno()
         try:
@@ -52,8 +54,8 @@ class WarmProcess:
         self._process.begin(run, self._ready)
 
     def end(self) -> None:
-        self._was_told_to_end = True
-        self._retire()
+        self._was_told_to_end, self.is_usable = True, False
+        self._process.end()
 
     def signal(self, number: int) -> None:
         self._process.signal(number)
@@ -71,10 +73,10 @@ class WarmProcess:
             self._run = None
             self._process.finish(ended)
 
-    def _retire(self) -> None:
-        if self.is_usable:
-            self.is_usable = False
-            self._process.end()
+    def _hung_up(self) -> None:
+        """A process that pq is ending does not count as killed for memory, so this waits first."""
+        self.is_usable = False
+        self._loop.after(_EXIT_PATIENCE, self._process.end)
 
     def _gone(self, ended: m.Ended) -> None:
         self.is_usable = False

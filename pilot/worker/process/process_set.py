@@ -92,7 +92,8 @@ class ProcessSet:
         if now - self._sampled < (_SAMPLE_LIMITED if self.mem_limit else _SAMPLE_OTHERS):
             return
         self._sampled = now
-        if 0 < self.mem_limit < self.measure(only_new_peak=True):
+        size = self.measure(only_new_peak=True)  # also without a limit, for the peak and for kills
+        if 0 < self.mem_limit < size:
             self.report(
                 MEMORY,
                 f"It used {format_size(self.peak)} of memory on {os.uname().nodename}; "

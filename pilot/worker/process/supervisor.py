@@ -32,6 +32,7 @@ class Supervisor:
         self._children: dict[int, tuple[ProcessSet | None, Callable[[int], object] | None]] = {}
         self._first_groups: dict[int, int] = {}  # each mark's first process group
         self._memory_kills = MemoryKills(mem)
+        self._just_started: list[int] = []
         self._next_sample = 0.0
         self._own_peak = 0
         self._children_file = None
@@ -67,6 +68,7 @@ class Supervisor:
         """Starts a process. `on_exit` gets its exit code, or the negative number of a signal."""
         pid = self.spawner.spawn(launch, job, processes.mark, cpus)
         make_likelier_victim(pid, bool(processes.mem_limit))
+        self._just_started.append(pid)
         self._children[pid] = (processes, on_exit)
         self._first_groups.setdefault(processes.mark, pid)
         processes.roots.add(pid)
@@ -85,6 +87,7 @@ class Supervisor:
     def tick(self, now: float) -> None:
         if self._children_file is not None:
             self._adopt()
+        self._score_early_children()
         process_sets = list(self._process_sets.values())
         for processes in process_sets:
             processes.advance(now)
@@ -97,6 +100,14 @@ class Supervisor:
             self._next_sample = now + min(
                 (time.thread_time() - began) / _SAMPLING_LOAD, _LONGEST_PAUSE
             )
+
+    def _score_early_children(self) -> None:
+        """A child that was forked before its parent got its score has not inherited it."""
+        started, self._just_started = self._just_started, []
+        for pid in started:
+            if processes := self._children.get(pid, (None, None))[0]:
+                for child in {each.pid for each in procfs.trees([pid])} - {pid}:
+                    make_likelier_victim(child, bool(processes.mem_limit))
 
     def _reap(self) -> None:
         reaped = []
