@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pilot.client import own_input
 from pilot.client.environment import capture_some
-from pilot.client.script import find_script, launcher, start_of
+from pilot.client.script import launcher, read_script, script_of_interpreter, start_of
 from pilot.client.submission import Caller, Submission, first_folder
 from pilot.directives import may_have_directives
 from pilot.hardware.limits import RESOURCES
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from pilot.directives.merge import Merged
 
 _FROM_INPUT = "(stdin)"  # the program, if the script came from one of pq's own descriptors
-_INTERPRETERS = ("sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "perl", "Rscript", "python")
 
 
 def submission_for(
@@ -37,7 +36,7 @@ def submission_for(
         data = _piped_script(submission.own_input, words, options)
         words, path = (_FROM_INPUT, *words[1:]), ""
     else:
-        path, data = _read_script(words[0], options.get("cwd", ""))
+        path, data = read_script(words[0], options.get("cwd", ""))
     header: Merged | None = None
     if may_have_directives(data):
         from pilot.directives.merge import merged
@@ -48,7 +47,7 @@ def submission_for(
         options = header.options
     options |= {k: read_jobs(k, options[k]) for k in ("after", "after_any") if k in options}
     spec = submission.add(words, options)
-    template, notes = submission.templates[0], model.hints(spec)
+    template, notes = submission.templates[spec.template], model.hints(spec)
     if is_piped or (header and header.dialect):
         if len(data) > limits.SCRIPT_BYTES:
             most = format_size(limits.SCRIPT_BYTES)
@@ -64,7 +63,9 @@ def submission_for(
         _refuse_own_headers(words[0], template.cwd, spec)
     notes += _unread_header_notes(words, options.get("cwd", ""))
     notes += filter(None, [submission.unread_input_note(words)])
-    submission.templates[0] = _with_scratch_used(template, words, data)
+    if template.script:  # its body and its variables are known only now
+        template = template._replace(scratch_used=submission.scratch.unset(template, words, ""))
+    submission.templates[spec.template] = template
     return submission, notes
 
 
@@ -79,20 +80,6 @@ def _piped_script(
         raise Refused("There is no command. Put one last, as in `pq submit -- hostname`.")
     start_of("The script", "", data, executable=False)
     return data
-
-
-def _read_script(program: str, cwd: str) -> tuple[str, bytes]:
-    """The absolute path and the bytes of a text file that `program` names; else both are empty."""
-    if (path := find_script(program, cwd)) is None:
-        return "", b""
-    path = os.path.abspath(os.path.join(cwd, path))
-    try:
-        with open(path, "rb") as file:
-            head = file.read(512)
-            is_text = b"#" in head[:4] or b"\0" not in head
-            return (path, head + file.read(limits.SCRIPT_BYTES)) if is_text else ("", b"")
-    except OSError:
-        return "", b""  # a program may be executable without being readable
 
 
 def _as_seen_from(cwd: str, path: str, short: str) -> str:
@@ -132,9 +119,7 @@ def _refuse_own_headers(program: str, cwd: str, spec: JobSpec) -> None:
 
 
 def _unread_header_notes(words: tuple[str, ...], cwd: str) -> list[str]:
-    if os.path.basename(words[0]).rstrip("0123456789.") not in _INTERPRETERS or "-c" in words[1:3]:
-        return []
-    script = next((word for word in words[1:] if not word.startswith("-")), None)
+    script = script_of_interpreter(words)
     if script is None or not _has_header(script, cwd):
         return []
     return [
@@ -144,22 +129,8 @@ def _unread_header_notes(words: tuple[str, ...], cwd: str) -> list[str]:
 
 
 def _has_header(program: str, cwd: str) -> bool:
-    if not may_have_directives(data := _read_script(program, cwd)[1]):
+    if not may_have_directives(data := read_script(program, cwd)[1]):
         return False
     from pilot.directives.header import read_header
 
     return bool(read_header(program, data.decode(errors="replace")).directives)
-
-
-def _with_scratch_used(template: Template, words: tuple[str, ...], data: bytes) -> Template:
-    if len(words) > 1 and os.path.basename(words[0]) in _INTERPRETERS:
-        data += _read_script(words[1], template.cwd)[1]
-    code = "\n".join((*words, data.decode(errors="replace")))
-    if "$" not in code:
-        return template
-    from pilot.model.scratch import scratch_used
-
-    given = {name for name, _ in template.env} | ({"TMPDIR"} if template.tmpdir else set())
-    captured = b"\0" + template.environment
-    unset = (n for n in scratch_used(code) - given if b"\0%s=" % n.encode() not in captured)
-    return template._replace(scratch_used=tuple(sorted(unset)))

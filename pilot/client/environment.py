@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Mapping
 
 from pilot.model.errors import Refused
+from pilot.model.own_variables import without_pq_s
 
 _MINIMAL = ("HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "LC_ALL", "TZ", "PQ_DIR")
 # What `module` needs, with Lmod or Environment Modules, apart from the record of what is loaded.
@@ -44,15 +45,13 @@ def capture(environ: Mapping[str, str], clean: bool = False) -> bytes:
     """What a task gets of `environ`, encoded for `Template.environment`."""
     kept = {
         name: value
-        for name, value in environ.items()
+        for name, value in without_pq_s(environ).items()
         if name not in _OF_THE_HOST and not name.startswith(_HOST_PREFIXES)
     }
     if any(name.endswith(_JOB_ID_ENDINGS) for name in environ):
         from autoalloc.backends.environment import for_submitted_task
 
         kept = for_submitted_task(kept)
-    if "PQ_JOB_ID" in environ and environ.get("OMP_NUM_THREADS") == _cpus_per_rank(environ):
-        kept.pop("OMP_NUM_THREADS", None)  # pq set it for the task that submits
     if clean:
         kept = {name: kept[name] for name in (*_MINIMAL, *_OF_MODULES) if name in kept}
     joined = "\0".join(f"{name}={value}" for name, value in sorted(kept.items()))
@@ -98,11 +97,3 @@ def _of_a_login() -> dict[str, str]:
             "Check your login files, or use --export=ALL."
         )
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
-
-
-def _cpus_per_rank(environ: Mapping[str, str]) -> str | None:
-    try:
-        cpus = int(environ["PQ_CPUS"]) * int(environ["PQ_NUM_NODES"])
-        return str(max(cpus // int(environ["PQ_NUM_RANKS"]), 1))
-    except (KeyError, ValueError, ZeroDivisionError):
-        return None

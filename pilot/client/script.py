@@ -2,11 +2,17 @@
 
 import codecs
 import os
+import re
+from collections.abc import Sequence
 
+from pilot.model import limits
 from pilot.model.errors import Refused
 
 _HEAD_BYTES = 512
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
+_INTERPRETERS = (*_SHELLS, "csh", "tcsh", "perl", "Rscript", "python")
+_TAKES_CODE = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
+_TAKES_A_VALUE = re.compile(r"[-+][a-z]*[oO]|-[WX]|--(rcfile|init-file)")
 
 
 def find_script(program: str, cwd: str) -> str | None:
@@ -22,6 +28,35 @@ def find_script(program: str, cwd: str) -> str | None:
         is_program = "/" in program or os.access(whole, os.X_OK) or b"#!" in _head(whole)[:5]
         if is_program or not _is_on_path(program):
             return path
+    return None
+
+
+def read_script(program: str, cwd: str) -> tuple[str, bytes]:
+    """The absolute path and the bytes of a text file that `program` names; else both are empty."""
+    if (path := find_script(program, cwd)) is None:
+        return "", b""
+    path = os.path.abspath(os.path.join(cwd, path))
+    try:
+        with open(path, "rb") as file:
+            head = file.read(512)
+            is_text = b"#" in head[:4] or b"\0" not in head
+            return (path, head + file.read(limits.SCRIPT_BYTES)) if is_text else ("", b"")
+    except OSError:
+        return "", b""  # a program may be executable without being readable
+
+
+def script_of_interpreter(words: Sequence[str]) -> str | None:
+    """The file in a command such as `bash -eo pipefail job.sh`."""
+    if words[0].rpartition("/")[2].rstrip("0123456789.") not in _INTERPRETERS:
+        return None
+    rest = iter(words[1:])
+    for word in rest:
+        if _TAKES_CODE.fullmatch(word):
+            return None
+        if _TAKES_A_VALUE.fullmatch(word):
+            next(rest, None)
+        elif not word.startswith(("-", "+")):
+            return word
     return None
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pilot.client.environment import capture_own
 from pilot.client.own_input import OwnInput, is_own
+from pilot.client.scratch import ScratchFinder
 from pilot.client.script import launcher
 from pilot.hardware.limits import soft_limits, umask
 from pilot.model import limits, placeholders, values
@@ -43,6 +44,7 @@ class Submission:
         self.templates: list[Template] = []
         self.specs: list[JobSpec] = []
         self.own_input = OwnInput()
+        self.scratch = ScratchFinder()
         self._caller = caller
         self._common = {k: _kept(v) for k, v in (common or {}).items()}
         self._common_own = self._read_own(self._common)
@@ -57,11 +59,7 @@ class Submission:
         key = _frozen({k: options[k] for k in shared}) if shared else None
         index = self._template_indexes.get(key)
         if index is None:
-            template = self.template(options)
-            index = self._template_indexes.setdefault(template, len(self.templates))
-            self._template_indexes[key] = index
-            if index == len(self.templates):
-                self.templates.append(template)
+            index = self._template_indexes[key] = self._index_of(self.template(options))
         own = self._common_own
         if len(options) > len(shared):
             own = own | self._read_own(options)
@@ -73,6 +71,8 @@ class Submission:
         if place not in self._programs:
             self._programs[place] = (launcher(*place), model.default_name(words[0]))
         start, name = self._programs[place]
+        if unset := self.scratch.unset(template, words, place[1]):
+            index = self._index_of(template._replace(scratch_used=unset))
         spec = model.make_spec(index, start + words[1:], name, own)
         model.check_placeholders(template, spec)
         self.specs.append(spec)
@@ -105,6 +105,12 @@ class Submission:
         """Starts a server if there is none. The nonce makes a resent RPC harmless."""
         nonce = os.urandom(16).hex()
         return self._caller.starting_api.submit(nonce, self.templates, self.specs)
+
+    def _index_of(self, template: Template) -> int:
+        index = self._template_indexes.setdefault(template, len(self.templates))
+        if index == len(self.templates):
+            self.templates.append(template)
+        return index
 
     def _read_own(self, options: model.Options) -> dict[str, Any]:
         own = {}

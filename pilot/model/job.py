@@ -58,6 +58,7 @@ class Template(NamedTuple):
     umask: int | None = None  # the submitter's
     limits: tuple[tuple[int, int], ...] = ()  # the submitter's soft ones, by resource; -1 is none
     scratch_used: tuple[str, ...] = ()  # scratch variables that the command expects of the site
+    shared_limits: tuple[int, ...] = ()  # the resources in `limits` where the server had the same
 
 
 class JobSpec(NamedTuple):

@@ -104,13 +104,14 @@ def make_template(options: Options, cwd: str, environment: bytes) -> Template:
     if given.get("max_fails") == 0:
         given["max_fails"] = 1  # "tolerate none" and "stop at the first" are the same wish
     texts = (given.get("cwd", ""), *(value for _, value in given.get("env", ())))
+    has_placeholders = any(map(placeholders.PATTERN.search, texts))
     template = Template(
         _request(given),
-        placeholders.absolute(cwd, given.get("cwd", "")),
+        placeholders.absolute(cwd, given.get("cwd", ""), has_placeholders),
         environment,
         nodes_given="nodes" in given,
         signal=given["signal"][0] if "signal" in given else None,
-        placeholders=any(map(placeholders.PATTERN.search, texts)),
+        placeholders=has_placeholders,
         **{field: given[field] for field in _AS_IN_TEMPLATE if field in given},
     )
     size = len(environment) + sum(len(name) + len(value) + 2 for name, value in template.env)
@@ -207,7 +208,8 @@ def make_spec(template: int, command: tuple[str, ...], name: str, given: Options
 
 def check_placeholders(template: Template, spec: JobSpec) -> None:
     if spec.entries is None and (template.placeholders or template.stdin):
-        texts = {"--cwd": template.cwd, "--stdin": template.stdin or ""}
+        cwd = placeholders.given_folder(template.cwd) if template.placeholders else ""
+        texts = {"--cwd": cwd, "--stdin": template.stdin or ""}
         for option, text in (*texts.items(), *(("--env", value) for _, value in template.env)):
             if "entry" in placeholders.PATTERN.findall(text):
                 raise Refused(

@@ -14,18 +14,33 @@ def filled(text: str, task: int, entry: object) -> str:
 
 
 def folder(cwd: str, task: int, entry: object) -> str:
-    start, _, rest = cwd.partition(_GIVEN_FROM_HERE)
-    return os.path.normpath(os.path.join(*(filled(part, task, entry) for part in (start, rest))))
+    here, given = _split(cwd)
+    return os.path.normpath(os.path.join(here, filled(given, task, entry)))
 
 
-def absolute(here: str, cwd: str) -> str:
-    """The path of `--cwd`. A placeholder at its start may turn out to be absolute itself."""
-    if PATTERN.match(cwd):
+def absolute(here: str, cwd: str, is_filled: bool) -> str:
+    """The path of `--cwd`, which `is_filled` later if the job has any placeholder.
+
+    One at its start may turn out to be absolute itself, and braces in `here` are only a name.
+    """
+    if PATTERN.match(cwd) or (is_filled and PATTERN.search(here) and not os.path.isabs(cwd)):
         return f"{here}{_GIVEN_FROM_HERE}{os.path.normpath(cwd)}"
     return os.path.normpath(os.path.join(here, cwd))
 
 
+def given_folder(cwd: str) -> str:
+    """The part of a folder's path in which placeholders count."""
+    return _split(cwd)[1]
+
+
 def common_folder(cwd: str) -> str:
     """The part of a folder's path that is the same for all tasks."""
-    found = PATTERN.search(cwd)
-    return os.path.normpath(os.path.dirname(cwd[: found.start()])) if found else cwd
+    here, given = _split(cwd)
+    if found := PATTERN.search(given):
+        given = os.path.dirname(given[: found.start()])
+    return os.path.normpath(os.path.join(here, given))
+
+
+def _split(cwd: str) -> tuple[str, str]:
+    here, _, given = cwd.rpartition(_GIVEN_FROM_HERE)
+    return here or "/", given

@@ -4,7 +4,9 @@ import re
 
 from autoalloc.backends.scratch import SCRATCH_VARIABLES
 
-_USE = re.compile(rf"\$(?:\{{({'|'.join(SCRATCH_VARIABLES)})\}}|({'|'.join(SCRATCH_VARIABLES)})\b)")
+# Any expansion but those with a default, an alternative or an error for when it is not set.
+_USE = re.compile(rf"\$(\{{)?({'|'.join(SCRATCH_VARIABLES)})\b(?(1)(?!:?(?:[?+]|[-=][^}}])))")
+_TEST = r"(?:\[|\btest|-[ao]|&&|\|\|)\s+(?:!\s+)?-[dnzew]\s+\"?\$\{{?{0}\b"
 
 
 def scratch_used(code: str) -> set[str]:
@@ -12,11 +14,11 @@ def scratch_used(code: str) -> set[str]:
     if not any(name in code for name in SCRATCH_VARIABLES):
         return set()
     code = re.sub(r"(?m)^\s*#.*", "", code)
-    names = {braced or bare for braced, bare in _USE.findall(code)}
+    names = {name for _, name in _USE.findall(code)}
     assignment = (
         r"(?m:^|[;&|({{]|\b(?:export|local|then|do|env))\s*{0}=(?![^\s;]*\$\{{?{0}\b(?!:?-))"
     )
-    guard = assignment + r"|setenv\s+{0}\b|\$\{{{0}:?[=?]|\s-[dnz]\s+\"?\$\{{?{0}\b"
+    guard = "|".join((assignment, r"setenv\s+{0}\b", r"\$\{{{0}:?(?:\?|=[^}}])", _TEST))
     return {name for name in names if not re.search(guard.format(name), code)}
 
 

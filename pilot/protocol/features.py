@@ -18,7 +18,8 @@ CALLS = "function calls"
 OWN_REQUEST = "attempts with a request of their own"
 
 # Every job has these without asking, so requiring them would leave older peers no work at all.
-CAPTURED = ("umask", "limits", "scratch_used")
+CAPTURED = ("umask", "limits", "shared_limits")
+_NOT_OPTIONS = {"scratch_used": "the site's scratch variables"}
 
 _ADDED_FIELDS: dict[type, tuple[str, ...]] = {
     kind: tuple(n for n in kind._fields[legacy.FIELD_COUNTS[kind.__name__] :] if n not in CAPTURED)
@@ -27,7 +28,7 @@ _ADDED_FIELDS: dict[type, tuple[str, ...]] = {
 
 
 def _of_field(name: str) -> str:
-    return f"the option {name}"
+    return _NOT_OPTIONS.get(name, f"the option {name}")
 
 
 OF_OPTIONS = frozenset(_of_field(name) for names in _ADDED_FIELDS.values() for name in names)

@@ -107,7 +107,6 @@ class Welcome(NamedTuple):
     epoch: int
     worker_timeout: float
     store: str = ""  # tells this store's jobs from an older one's with the same ids
-    limits: tuple[tuple[int, int], ...] = ()  # the server's, as in `Template`
 
 
 class Define(NamedTuple):

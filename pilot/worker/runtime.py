@@ -111,7 +111,6 @@ class Runtime:
         if not welcome.worker:
             return  # the server is turning this worker away
         self._services.environments.set_worker_id(welcome.worker, welcome.store)
-        self._services.limits.set_server_s(welcome.limits)
         self._services.outputs.store = welcome.store
         self._services.worker_timeout = welcome.worker_timeout
         log(f"Connected as worker {welcome.worker}.")

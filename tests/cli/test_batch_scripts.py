@@ -34,6 +34,15 @@ def test_each_submit_keeps_the_script_as_it_was(shared):
         ("#!/usr/bin/env -S bash -e\nf() { echo $BASH_SOURCE $LINENO; }; f", "sub/job 3"),
         ("#!/bin/bash\n# isn't BASH_SOURCE[1]\necho $BASH_SOURCE 'x'", "sub/job x"),
         ("#!/bin/bash\ncat <<'END'\n$BASH_SOURCE\nEND\nbasename ${0%/*}", "$BASH_SOURCE\nsub"),
+        (
+            '#!/bin/bash\necho "it\'s" $0 "$(dirname "${BASH_SOURCE[0]}")" it\\\'s # BASH_SOURCE',
+            "it's sub/job sub it's",
+        ),
+        (
+            "#!/bin/bash\ncat <<E\nit's $BASH_SOURCE \\$BASH_SOURCE\nE\necho $0 'x'",
+            "it's sub/job $BASH_SOURCE\nsub/job x",
+        ),
+        ("#!/bin/bash\ntrap 'echo $0 ${BASH_SOURCE[-1]}' EXIT", "sub/job sub/job"),
         ("#!/bin/bash\necho '$BASH_SOURCE' $LINENO", "$BASH_SOURCE 3"),
         ("#!/bin/bash\necho ${#BASH_SOURCE[@]} $(dirname ${BASH_SOURCE[-1]})", "1 {0}/sub"),
         ("#!/bin/sh -\necho $0 $1", "sub/job a"),
@@ -95,6 +104,9 @@ def test_a_key_ignores_the_body_the_umask_and_the_limits(shared):
         "sbatch -d afterok:$SLURM_ARRAY_JOB_ID next.sh",
         "sbatch -d$SLURM_JOB_ID next.sh",
         "sbatch --dependency ${SLURM_ARRAY_JOB_ID}_9 next.sh",
+        "sbatch -d singleton -J job.sh --wrap true",
+        "sbatch --parsable -d singleton job.sh",
+        "printf '#!/bin/sh\\n#SBATCH -d afterany:%s' $SLURM_JOB_ID | sbatch",
         "scontrol requeue $SLURM_ARRAY_JOB_ID",
         "squeue -j$SLURM_ARRAY_JOB_ID",
         "scancel -t PENDING $SLURM_ARRAY_JOB_ID",
@@ -103,7 +115,22 @@ def test_a_key_ignores_the_body_the_umask_and_the_limits(shared):
 def test_pq_s_ids_never_reach_slurm(shared, line):
     (shared.cwd / "job.sh").write_text(f"#SBATCH -a 1\n{line}\n")
     said = shared("run", "job.sh", code=1).stderr
-    assert said.startswith(f"pq: {line.split()[0]}: ") and "`pq " in said.splitlines()[0]
+    assert (
+        said.startswith(f"pq: {line.rpartition('|')[2].split()[0]}: ")
+        and "`pq " in said.splitlines()[0]
+    )
+
+
+def test_a_job_that_a_task_submits_gets_its_script_and_the_user_s_variables(shared):
+    (shared.cwd / "sbatch").write_text('#!/bin/sh\ncat; echo "$OMP_NUM_THREADS,$BASH_ENV"')
+    (shared.cwd / "sbatch").chmod(0o755)
+    (shared.cwd / "job.sh").write_text(
+        "#!/bin/bash\n#SBATCH -c 2\necho '#SBATCH -d singleton' | sbatch\n"
+        "OMP_NUM_THREADS=7 sbatch --wrap true\npq run printenv BASH_ENV"
+    )
+    env = {"PATH": f"{shared.cwd}:{shared.env['PATH']}", "BASH_ENV": "/own"}
+    printed = shared("run", "job.sh", env=env).stdout
+    assert printed == "#SBATCH -d singleton\n,/own\n7,/own\n/own\n"
 
 
 def test_a_script_from_standard_input(shared):
@@ -121,9 +148,10 @@ def test_a_script_from_a_named_descriptor(shared, named):
     assert (done.stdout, done.stderr) == ("got x\n", "")
 
 
-def test_an_interpreter_in_front_leaves_the_header_unread(shared):
+@pytest.mark.parametrize("options", [["-e"], ["-eo", "pipefail"]])
+def test_an_interpreter_in_front_leaves_the_header_unread(shared, options):
     (shared.cwd / "job.sh").write_text("#SBATCH -c 2\necho $PQ_CPUS\n")
-    done = shared("run", "bash", "-e", "job.sh")
+    done = shared("run", "bash", *options, "job.sh")
     assert done.stdout == "1\n"
     assert "directives in job.sh are not read" in done.stderr
 

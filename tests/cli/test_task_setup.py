@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from pilot.model.scratch import scratch_used
 from tests.support import until
 
 
@@ -70,6 +71,13 @@ def test_each_task_has_its_own_folder_and_variables(shared):
     assert "has no value" in shared("submit", "--env", "A={entry}", "true", code=2).stderr
 
 
+def test_braces_in_the_current_folder_are_part_of_its_name(shared):
+    here = shared.cwd / "{task}{entry}"
+    (here / "3").mkdir(parents=True)
+    for options, folder in ((("--env", "A={task}"), here), (("--cwd", "./{task}"), here / "3")):
+        assert shared("run", "--array", 3, *options, "pwd", cwd=here).stdout == f"{folder}\n"
+
+
 @pytest.mark.parametrize(("umask", "mode"), [("077", 0o600), ("002", 0o664)])
 @pytest.mark.parametrize("array", ["", "--array 1"])
 def test_the_submitter_s_umask_holds_for_the_output_too(shared, umask, mode, array):
@@ -95,6 +103,15 @@ def test_a_login_node_s_caps_stay_there(pq):
     assert pq.run_program("bash", "-c", capped).stdout == "unlimited\n"
 
 
+def test_a_waiting_job_keeps_its_limit_if_a_later_server_has_it_too(pq):
+    pq.start()
+    line = "ulimit -Sn 102; pq submit bash -c 'ulimit -Sn'; pq server restart"
+    pq.run_program("bash", "-c", line)
+    pq.worker("--cpus", 1)
+    pq("wait", "last")
+    assert pq("logs", "last").stdout == "102\n"
+
+
 def test_a_scratch_variable_that_nothing_sets_is_warned_of(shared):
     def warnings(*options, code="echo $SCRATCHDIR/*"):
         return shared("run", *options, "--stdout", "none", "sh", "-c", code).stderr.count(
@@ -108,6 +125,37 @@ def test_a_scratch_variable_that_nothing_sets_is_warned_of(shared):
     assert warnings(code="export SCRATCHDIR=${SCRATCHDIR:-/nowhere}; echo $SCRATCHDIR/*") == 0
     assert warnings(code='echo "SCRATCHDIR=$SCRATCHDIR"') == 1
     assert warnings(code="export SCRATCHDIR=$SCRATCHDIR/mine") == 1
+
+
+def test_the_scratch_warning_finds_a_script_and_an_empty_value(shared):
+    (shared.cwd / "job.sh").write_text("echo $SCRATCHDIR/*")
+    for words in (["job.sh"], ["bash", "-eo", "pipefail", "job.sh"]):
+        for options in ((), ("--env", "SCRATCHDIR=")):
+            done = shared("run", *options, *words, env={"SCRATCHDIR": "/set" if options else ""})
+            assert "means /*" in done.stderr
+    code = (
+        "from pilot import Client\n"
+        "jobs = Client().submit_many([['sh', 'job.sh'], ['true']])\n"
+        "print([job.wait() and 'means /*' in job.logs(stderr=True) for job in jobs])"
+    )
+    assert shared.run_program("python", "-c", code).stdout == "[True, False]\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "is_used"),
+    [
+        ("unzip in.zip -d $SCRATCHDIR", True),
+        ("echo -n $SCRATCHDIR", True),
+        ("echo ${SCRATCHDIR%/}/*", True),
+        ("echo ${SCRATCHDIR:-}/*", True),
+        ("echo ${SCRATCHDIR:+/x} ${SCRATCHDIR-/x} $SCRATCHDIRS", False),
+        (": ${SCRATCHDIR:?}; echo $SCRATCHDIR", False),
+        ('test -n "$SCRATCHDIR" || exit; echo $SCRATCHDIR', False),
+        ("[[ $A && ! -d ${SCRATCHDIR} ]] && exit; echo $SCRATCHDIR", False),
+    ],
+)
+def test_what_counts_as_relying_on_a_scratch_variable(code, is_used):
+    assert bool(scratch_used(code)) == is_used
 
 
 def test_a_submitter_s_own_scratch_folder_stays_also_from_within_a_task(shared):

@@ -20,6 +20,11 @@ def hog(megabytes, seconds=600):
     return "python3", "-c", f"import time; {code}; time.sleep({seconds})"
 
 
+def scored(score):
+    """Shell code that waits for the score for memory kills, which comes just after the start."""
+    return f"until grep -qx {score} /proc/$$/oom_score_adj; do sleep 0.1; done"
+
+
 @pytest.mark.core
 def test_each_rank_of_a_gpu_job_has_a_core_of_its_own(pq):
     mpi.build(pq)
@@ -110,6 +115,19 @@ def test_any_task_cancels_or_requeues_itself_alone(pq):
     assert [pq.task(bystander)[key] for key in ("state", "attempt")] == ["running", 1]
 
 
+def test_a_plain_task_s_login_shell_keeps_the_wrappers(pq):
+    start(pq, "cpus: 2")
+    bystander, cancel = pq.submit("sleep", 600), "scancel $SLURM_JOB_ID; sleep 60"
+    for name, mode in (("runs", 0o755), ("is-read", 0o644)):
+        (pq.cwd / name).write_text(f"#!/bin/sh -l\n{cancel}")
+        (pq.cwd / name).chmod(mode)
+    for command in (["runs"], ["is-read"], ["sh", "-lc", cancel], ["bash", "-lc", cancel]):
+        pq("run", *command, code=1)
+        assert pq.task("last")["state"] == "canceled"
+    assert pq("run", "bash", "-lc", "type -p srun").stdout.endswith("/worker/bin/srun\n")
+    assert [pq.task(bystander)[key] for key in ("state", "attempt")] == ["running", 1]
+
+
 def test_an_srun_that_bypasses_the_wrapper_is_bound_or_says_so(pq):
     start(pq, "cpus: 2")
     pq.until_state(pq.submit("sleep", 600), "running")
@@ -137,7 +155,9 @@ def test_hardware_threads_add_no_memory_and_serve_a_script_that_needs_them(pq):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("launcher", [(), ("srun",), ("sh", "-c", '"$@"; echo went on', "sh")])
+@pytest.mark.parametrize(
+    "launcher", [(), ("srun",), ("sh", "-c", f'{scored(1000)}; "$@"; echo went on', "sh")]
+)
 def test_the_task_over_its_share_is_killed_and_named(pq, launcher):
     start(pq, "cpus: 2, mem: 900M")
     within = pq.submit("--mem", "700M", *hog(600))
@@ -149,12 +169,27 @@ def test_the_task_over_its_share_is_killed_and_named(pq, launcher):
     assert len(pq.json("worker", "list", "--all")) == 1
 
 
+def test_a_rank_killed_for_memory_fails_a_script_that_goes_on(pq):
+    start(pq, "cpus: 2, mem: 900M")
+    grow = "import time; held = [b'x' * (10 << 20) for _ in range(30)]; time.sleep(3); held[0] * 99"
+    pq("run", "sh", "-c", 'srun -n1 python3 -c "$0"; echo went on', grow, code=None)
+    assert pq.task("last")["reason"] == "memory"
+
+
+def test_a_call_killed_for_memory_has_that_reason(pq):
+    start(pq, "cpus: 2, mem: 900M")
+    code = """
+import pilot
+with pilot.Client() as pq, pq.executor() as pool:
+    pool.submit(lambda: len(b"x" * (1500 << 20))).exception()"""
+    pq.run_program("python", "-c", code)
+    assert pq.task("last")["reason"] == "memory"
+
+
 def test_an_innocent_victim_runs_again_for_free(pq):
     start(pq, "cpus: 2, mem: 900M")
-    # It makes itself the kernel's first choice, as a large task would be. The worker sets the
-    # score just after the start, so the task must wait for that.
-    score = "/proc/$$/oom_score_adj"
-    script = f'until grep -qx 300 {score}; do sleep 0.1; done; echo 1000 >{score}; exec "$@"'
+    # It makes itself the kernel's first choice, as a large task would be.
+    script = f'{scored(300)}; echo 1000 >/proc/$$/oom_score_adj; exec "$@"'
     choose_me = ("sh", "-c", script, "sh")
     within = pq.submit("--mem", "700M", *choose_me, *hog(600))
     mpi.lines_from(pq, within, f"pq-{within}.out", 1)

@@ -39,6 +39,14 @@ def test_a_hand_started_worker_stays_and_gets_only_what_it_understands(pq, insta
     assert pq.task(running)["attempt"] == 1 and old.poll() is None
 
 
+def test_an_old_worker_gets_no_job_that_relies_on_the_site_s_scratch(pq, installed):
+    pq.start()
+    pq.worker("--cpus", 1)
+    upgrade_and_restart(pq, installed)
+    pq.submit("sh", "-c", "echo $SLURM_TMPDIR/*")
+    assert "cannot take the site's scratch variables" in " ".join(pq("why", "last").stdout.split())
+
+
 def test_an_old_driver_goes_on_with_a_worker_that_has_run_its_calls(pq, installed):
     pq.start()
     pq.worker("--cpus", 1)

@@ -53,7 +53,7 @@ _VARIABLES = Variables(
     ),
     per_node=(
         *("SLURMD_NODENAME", "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE"),
-        *("SLURM_JOB_GPUS", "SLURM_TOPOLOGY_ADDR"),
+        *("SLURM_JOB_GPUS", "SLURM_TOPOLOGY_ADDR", "SLURM_PROCID", "SLURM_GTIDS"),
     ),
     own=(
         r"SLURMD_.*|SRUN_.*|SBATCH_.*|(HYDRA|I_MPI_HYDRA)_(BOOTSTRAP|LAUNCHER).*|.*_plm_slurm_args"

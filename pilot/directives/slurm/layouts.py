@@ -88,6 +88,8 @@ class Amounts:
             if given.get(name) and name[:4] not in overrides
         ]
         found["SLURM_TRES_PER_TASK"] = ",".join(per_task) or None
+        if given.get("gpus-per-node") and "gpus" not in overrides:
+            found["SLURM_PQ_GRES"] = f"gpu:{given['gpus-per-node']}"  # for the srun wrapper
         for name in ("cpus-per-gpu", "ntasks-per-gpu", "overcommit"):
             if name in given:
                 found[_variable(name)] = str(given[name])

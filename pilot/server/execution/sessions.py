@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from autoalloc.allocator import Allocator
-from pilot.hardware.limits import soft_limits
 from pilot.model import limits
 from pilot.model.units import format_duration
 from pilot.protocol import features, legacy, wire
@@ -19,7 +18,6 @@ from pilot.server.store.records import WorkerRecord
 _NEAR_WALLTIME = 60.0
 _MOST_RESENDS = 3
 _MOST_GPUS = 4096
-_OWN_LIMITS = soft_limits()  # workers tell by them which limits a submitter has changed
 _FRAME_BYTES = 32 * limits.MIB  # beyond this, what is left goes in the next frame
 _RUN_BYTES = 256  # apart from its command and entry
 
@@ -249,7 +247,6 @@ class Sessions:
             epoch=self._epoch,
             worker_timeout=self.worker_timeout,
             store=self._store,
-            limits=_OWN_LIMITS,
         )
         self._registry.send(worker, welcome)
 

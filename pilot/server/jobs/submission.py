@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from autoalloc.queue import BATCH_BACKENDS
+from pilot.hardware.limits import soft_limits
 from pilot.model import limits
 from pilot.model.errors import Refused
 from pilot.model.job import JobSpec, Template
@@ -25,7 +26,8 @@ from pilot.server.store.records import JobRecord
 from pilot.server.store.writer import StoreWriter
 
 _NEXT_STEP = "\nAsk for less, or add a queue that fits and run `pq alloc load`."
-_NOT_COMPARED = ("request", "template", *features.CAPTURED)
+_NOT_COMPARED = ("request", "template", "scratch_used", *features.CAPTURED)
+_OWN_LIMITS = soft_limits()  # as the server was started with
 
 
 class Submissions:
@@ -55,7 +57,8 @@ class Submissions:
         for template in templates:
             check_template(template)
         ids, new, keys = self._examine(templates, specs, now)
-        shared = {n: self._lookup.share(templates[n]) for n in sorted({s.template for _, s in new})}
+        used = sorted({spec.template for _, spec in new})
+        shared = {n: self._lookup.share(_with_shared_limits(templates[n])) for n in used}
         if new:
             self._lookup.last_job = new[-1][0]
             self._writer.put_meta("last_job", new[-1][0])
@@ -224,6 +227,12 @@ class Submissions:
         if self._router.waits_for_workers() and not self._router.has_workers:
             return [f"Job {ids[0]} waits for a worker. Start one with `pq worker start`."]
         return []
+
+
+def _with_shared_limits(template: Template) -> Template:
+    """Settled at the submit, since a later server may be started with other limits."""
+    shared = (limit[0] for limit in template.limits if limit in _OWN_LIMITS)
+    return template._replace(shared_limits=tuple(shared))
 
 
 def check_template(template: Template) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pilot.worker.environment.hostfiles import HostFiles, Part
 from pilot.worker.wrappers.binding import Rank, cpus_of
 from pilot.worker.wrappers.calling import PROGRAMS
+from pilot.worker.wrappers.ranks import NO_POLICY
 from pilot.worker.wrappers.shares import Share
 
 # Open MPI 4 and 5 start each rank through the program that these name: `bin/mpi-rank`.
@@ -20,24 +21,25 @@ BINDING_VARIABLES = (*RANK_STARTERS, "HYDRA_BINDING", "PALS_CPU_BIND", "PRTE_MCA
 def for_mpi(
     parts: Sequence[Part], files: HostFiles, agent: str, has_own_folders: bool
 ) -> dict[str, str]:
-    hostfile = files.hostfile
+    # What a host counts for that a host file names only once, as users' own files do.
+    hostfile, slots = files.hostfile, str(min(part.ranks for part in parts))
     found = {
         # Open MPI up to 4. Its binding is off, since `bin/mpi-rank` binds each rank.
         "OMPI_MCA_plm": "rsh",
         "OMPI_MCA_plm_rsh_agent": agent,
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
         "OMPI_MCA_orte_default_hostfile": hostfile,
-        "OMPI_MCA_orte_set_default_slots": "1",
+        "OMPI_MCA_orte_set_default_slots": slots,
         "OMPI_MCA_ras": "^slurm,tm,pbs",
-        "OMPI_MCA_hwloc_base_binding_policy": "none",
+        "OMPI_MCA_hwloc_base_binding_policy": NO_POLICY,
         # Open MPI 5.
         "PRTE_MCA_plm": "ssh",
         "PRTE_MCA_plm_ssh_agent": agent,
         "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
         "PRTE_MCA_prte_default_hostfile": hostfile,
-        "PRTE_MCA_prte_set_default_slots": "1",
+        "PRTE_MCA_prte_set_default_slots": slots,
         "PRTE_MCA_ras": "^slurm,tm,pbs",
-        "PRTE_MCA_hwloc_default_binding_policy": "none",
+        "PRTE_MCA_hwloc_default_binding_policy": NO_POLICY,
         # MPICH. The agent passes the environment on. Hydra would give all nodes this one's GPU ids.
         "HYDRA_LAUNCHER": "rsh",
         "HYDRA_LAUNCHER_EXEC": agent,

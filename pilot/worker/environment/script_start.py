@@ -12,9 +12,16 @@ from pilot.model.script import Script
 
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _NAMELESS = "pq-script"  # `$0` of a script from standard input
-_OWN_SOURCE = re.compile(rb"(?<!\\)\$(\{?)BASH_SOURCE(?:\[0\]|(?![\w[]))")
-# Comments, single quotes, and here-documents with a quoted delimiter.
-_QUOTED = re.compile(rb"""(?m:^\s*#.*)|<<-?\s*['"\\](\w+)(?s:.*?)\n\t*\1\n|'[^']*'""")
+_OWN_SOURCE = re.compile(rb"(?<!\\)\$(\{?)BASH_SOURCE(?:\[(?:0|-1)\]|(?![\w[]))")
+# The parts of shell code in which a quote or a dollar sign means something else than around them.
+_PARTS = re.compile(
+    rb"""(?P<comment> (?<![^\s;]) \#[^\n]* )
+    | (?P<expanded>
+        \\. | <<-? \s* (?P<end>[A-Za-z_]\w*) .*? \n\t* (?P=end) \n | " (?:[^"\\]|\\.)* "
+        | \b (?: trap\s+ | PS4= ) '[^']*' )
+    | (?P<literal> <<-? \s* ['"\\] (?P<quoted_end>\w+) .*? \n\t* (?P=quoted_end) \n | '[^']*' )""",
+    re.VERBOSE | re.DOTALL,
+)
 
 # It also runs under Python 2. With -c, `sys.path[0]` is the current folder, unless -I or -P is on.
 _PYTHON = """\
@@ -80,7 +87,9 @@ def _with_own_source(body: bytes) -> bytes | None:
     """
     if b"BASH_SOURCE" not in body:
         return body
+    parts = _PARTS.finditer(body)
+    if any(b"BASH_SOURCE" in (part["literal"] or b"") for part in parts):
+        return None
     replaced = _OWN_SOURCE.sub(rb"$\g<1>0", body)
-    texts = (found[0] for found in _QUOTED.finditer(body) if not found[0].lstrip().startswith(b"#"))
-    is_quoted = any(b"BASH_SOURCE" in text for text in texts)
-    return None if is_quoted or b"BASH_SOURCE" in _QUOTED.sub(b"", replaced) else replaced
+    code = _PARTS.sub(lambda part: b"" if part["comment"] else part[0], replaced)
+    return None if re.search(rb"(?<!\\\$)(?<!\\\$\{)BASH_SOURCE", code) else replaced

@@ -72,7 +72,7 @@ class Setting(NamedTuple):
     scratch: Mapping[str, str]  # those that are to name a folder within this one of the site's
     scratch_folders: Sequence[str]  # the site's, each once
     of_the_site: Sequence[bytes]  # the variables that the site has set, for this node alone
-    prelude: str  # shell code, for before a stored script
+    prelude: str  # shell code, for after the login files
 
 
 class Environments:
@@ -170,10 +170,10 @@ class Environments:
         advice = self._advice(run, template, parts, files, needs_port, bool(of_the_site))
         prelude = ""
         if systems:
-            names, path = [each.name for each in systems], found.get("PATH", os.defpath)
+            names = [each.name for each in systems]
             has_srun = bool(here.system and here.system.has_srun)
-            wrappers, prelude = for_wrappers(names, here.own, path, has_srun)
-            found["PATH"] = wrappers.pop("PATH")
+            wrappers, prelude = for_wrappers(names, here.own, found, has_srun)
+            found |= {name: wrappers.pop(name) for name in ("PATH", "BASH_ENV")}
             advice |= wrappers | ({KEPT: " ".join(kept)} if has_srun else {})
         for name, value in advice.items():
             if name not in given and value is None:

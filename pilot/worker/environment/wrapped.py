@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Collection, Mapping
 
+from pilot.model.own_variables import BASH_ENV_FILE, USER_S_BASH_ENV, without_pq_s
 from pilot.worker.wrappers.calling import PROGRAMS
 
 # bash finds these as functions too, which outlast a login file or module that resets PATH.
@@ -15,15 +16,18 @@ _FUNCTIONS = {
     "pals": ("mpiexec",),
 }
 _PALS = ("/opt/cray/pals", "/opt/cray/pe/pals")
+_BASH_ENV = f"{PROGRAMS}/{BASH_ENV_FILE}"
+# Patterns for the real launchers. Those for srun must not match the wrapper in worker/bin.
+_SRUNS = ("/bin/srun", "/usr/bin/srun", "*[!r]/bin/srun")
 
 
 def for_wrappers(
-    systems: Collection[str], worker: Mapping[str, str], path: str, has_srun: bool
+    systems: Collection[str], worker: Mapping[str, str], task: Mapping[str, str], has_srun: bool
 ) -> tuple[dict[str, str], str]:
     """The variables for a task that sees these batch systems, and a prelude for its script."""
     kinds = [*systems, *(["pals"] if "pbs" in systems and any(map(os.path.isdir, _PALS)) else [])]
     programs = {name: f"{PROGRAMS}/{kind}/{name}" for kind in kinds for name in _FUNCTIONS[kind]}
-    found = {"PQ_WORKER_PATH": worker.get("PATH", "")}
+    found, path = {"PQ_WORKER_PATH": worker.get("PATH", "")}, task.get("PATH", os.defpath)
     search = ":".join(
         each
         for each in f"{path}:{found['PQ_WORKER_PATH']}".split(":")
@@ -36,14 +40,22 @@ def for_wrappers(
         found |= {"SLURM_PQ_SRUN": real, "SLURM_PQ_PYTHON": sys.executable}
         found["SLURM_PQ_LIBRARIES"] = worker.get("LD_LIBRARY_PATH", "")
     folders = ":".join(dict.fromkeys(map(os.path.dirname, programs.values())))
-    found["PATH"] = f"{folders}:{path}"
+    launchers = [*_SRUNS, real] if real else []
+    launchers += [f"{folder}/*/mpiexec" for folder in _PALS if "pals" in kinds]
+    found |= {"PATH": f"{folders}:{path}", "PQ_WRAPPERS": folders}
+    found |= {"PQ_LAUNCHERS": ":".join(launchers), "BASH_ENV": _BASH_ENV}
+    found[USER_S_BASH_ENV] = without_pq_s(task).get("BASH_ENV", "")
     calls = {name: f'{{ {shlex.quote(program)} "$@"; }}' for name, program in programs.items()}
     found |= {f"BASH_FUNC_{name}%%": f"() {call}" for name, call in calls.items()}
     prelude = (
         f"case $PATH in {shlex.quote(folders)}:*) ;; *) PATH={shlex.quote(folders)}:$PATH;; esac; "
     )
+    # Login files may have named another BASH_ENV, as Lmod's do.
+    in_bash = f"{USER_S_BASH_ENV}= . {shlex.quote(_BASH_ENV)}"
     if real and real.isascii() and shlex.quote(real) == real:
         # Outside its POSIX mode, bash lets a function stand in for a path.
-        function = shlex.quote(f"function {real} {calls['srun']}")
-        prelude += f"case ${{BASH-}}:${{SHELLOPTS-}} in :*|*posix*) ;; *) eval {function};; esac; "
-    return found, prelude
+        in_bash += f"; eval {shlex.quote('function ' + real + ' ' + calls['srun'])}"
+    return (
+        found,
+        f"{prelude}case ${{BASH-}}:${{SHELLOPTS-}} in :*|*posix*) ;; *) {in_bash};; esac; ",
+    )

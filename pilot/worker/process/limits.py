@@ -51,32 +51,27 @@ class TaskLimits:
     def __init__(self, original: Limits) -> None:
         """`original` is what the worker was started with."""
         self._original = dict(original)
-        self._of_server: dict[int, int] = {}
-        self._plans: dict[tuple[Limits, bool], Plan] = {}
+        self._plans: dict[tuple[Limits, tuple[int, ...]], Plan] = {}
 
-    def set_server_s(self, limits: Limits) -> None:
-        self._of_server = dict(limits)
-        self._plans.clear()
-
-    def plan(self, wanted: Limits, exactly: bool = False) -> Plan:
-        """A limit that the server has too is the login node's, and only ever raises the node's.
+    def plan(self, wanted: Limits, shared: tuple[int, ...] = ()) -> Plan:
+        """A limit `shared` with the server is the login node's, and only ever raises the node's.
 
         Sites cap CPU time and memory on login nodes, and keep those caps from their batch jobs.
         """
-        if (plan := self._plans.get((wanted, exactly))) is None:
+        if (plan := self._plans.get((wanted, shared))) is None:
             if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
-            plan = self._plans[wanted, exactly] = self._plan(wanted, exactly)
+            plan = self._plans[wanted, shared] = self._plan(wanted, shared)
         return plan
 
-    def _plan(self, wanted: Limits, exactly: bool) -> Plan:
+    def _plan(self, wanted: Limits, shared: tuple[int, ...]) -> Plan:
         inherited, by_shell, warnings = list[Change](), list[Change](), []
         now = dict(soft_limits())
         for each, soft in wanted:
             if each not in now:
                 continue
             hard = resource.getrlimit(each)[1]
-            is_changed = exactly or soft != self._of_server.get(each)
+            is_changed = each not in shared
             if not is_changed:
                 soft = max(soft, self._original[each], key=_height)
             if _height(soft) > _height(hard):

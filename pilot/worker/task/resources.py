@@ -17,6 +17,7 @@ from pilot.output.paths import STDERR, STDOUT, STREAMS
 from pilot.protocol.messages import Run
 from pilot.worker.environment import mpi_variables
 from pilot.worker.environment.hostfiles import parts_of
+from pilot.worker.environment.login_shell import with_prelude
 from pilot.worker.environment.script_start import start_for
 from pilot.worker.environment.variables import Setting, arguments_for, carried_over, encoded
 from pilot.worker.io import peer_messages
@@ -201,9 +202,9 @@ class RunResources:
         descriptors: Sequence[int] = (),
     ) -> ChildProcess:
         run, template = self._run, self._template
-        limits = self._services.limits.plan(template.limits)
+        limits = self._services.limits.plan(template.limits, template.shared_limits)
         if output and (limits.warnings or template.scratch_used):
-            unset = (name for name in template.scratch_used if name.encode() not in self._variables)
+            unset = (n for n in template.scratch_used if not self._variables.get(n.encode()))
             for warning in (*limits.warnings, *map(unset_scratch_warning, unset)):
                 on_output(STDERR, f"pq: {warning}\n".encode())
         argv, stdin = self._arguments(), None
@@ -232,11 +233,13 @@ class RunResources:
         self, launch: peer_messages.Launch, on_output: OnOutput, on_exit: OnExit
     ) -> ChildProcess:
         assert self._setting
+        template = self._template
         environment = carried_over(
-            launch.environment, self._variables, self._template.tmpdir, self._setting.of_the_site
+            launch.environment, self._variables, template.tmpdir, self._setting.of_the_site
         )
-        umask, limits = launcher_s_limits(environment) or (self._template.umask, ())
-        plan = self._services.limits.plan(limits or self._template.limits, exactly=bool(limits))
+        umask, limits = launcher_s_limits(environment) or (template.umask, ())
+        shared = () if limits else template.shared_limits
+        plan = self._services.limits.plan(limits or template.limits, shared)
         # Open MPI's helper insists on finding the agent that its arguments name.
         code = launch.code.replace(launch.agent, self._services.environments.node.agent)
         cwd = launch.cwd if os.path.isdir(launch.cwd) else self._cwd
@@ -282,11 +285,12 @@ class RunResources:
     def _arguments(self) -> Sequence[str]:
         assert self._setting
         argv, script = arguments_for(self._run, self._setting.files.hostfile), self._template.script
+        prelude = self._setting.prelude
         if script is None:
-            return argv
+            return with_prelude(argv, self._cwd, prelude) if prelude else argv
         start = start_for(script)
-        copy = self._files.copy_script(script, start, self._setting.prelude, self._cwd)
-        return (*start.arguments(script, copy, self._setting.prelude), *argv[script.words :])
+        copy = self._files.copy_script(script, start, prelude, self._cwd)
+        return (*start.arguments(script, copy, prelude), *argv[script.words :])
 
     def _requested(
         self,

@@ -115,10 +115,12 @@ class Call(NamedTuple):
 
     def outside_the_task(self) -> "Call":
         """For a command that submits a batch job, which must not inherit this task's set-up."""
+        from pilot.model.own_variables import without_pq_s
+
         listed = self.environment.get(SET_BY_PQ, "").split(",")
         kept = {
             name: value
-            for name, value in self.environment.items()
+            for name, value in without_pq_s(self.environment).items()
             if name == "PQ_DIR"
             or not (name in listed or name.startswith(("PQ_", "SLURM_PQ_", "PBS_PQ_")))
         }

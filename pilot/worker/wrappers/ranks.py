@@ -17,6 +17,7 @@ from pilot.worker.wrappers.shares import Share, read_ids, read_shares
 STEP = "SLURM_PQ_STEP"  # what `srun.py` has settled for a step, as JSON
 SCRATCH = "SLURM_PQ_SCRATCH"  # the name of the attempt's folder, and the variables that it is for
 LAUNCHER_BINDING = "PQ_AGENT_BINDING"  # `binding_options` of an mpirun on another node
+NO_POLICY = "NONE"  # for Open MPI's binding; the capitals tell it from a user's own `none`
 
 _GPU_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
@@ -166,7 +167,7 @@ def _cpus_under_mpirun(
         return share.cpus
     options = environment.get(LAUNCHER_BINDING) or binding_options(os.getppid())
     per_rank = re.search(r":pe=(\d+)", options)
-    has_policy = any(environment.get(name, "none") != "none" for name in _POLICIES)
+    has_policy = any(environment.get(name, NO_POLICY) != NO_POLICY for name in _POLICIES)
     if has_policy or re.sub(r":pe=\d+", "", options).strip():  # the user's own binding
         bound = os.sched_getaffinity(0) & set(share.cpus)
         return bound if bound and is_local else share.cpus

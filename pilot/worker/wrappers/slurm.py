@@ -150,12 +150,17 @@ def _facts(call: Call, ids: JobIds) -> dict[str, str]:
         "CPUs/Task": environment.get("SLURM_CPUS_PER_TASK", "1"),
         **{"Command": task["script"], "WorkDir": task["cwd"], "StdErr": task["stderr"]},
         **{"StdIn": task["stdin"], "StdOut": task["stdout"]},
+        "ArrayJobId": environment.get("SLURM_ARRAY_JOB_ID", ids.own),
+        "ArrayTaskId": environment.get("SLURM_ARRAY_TASK_ID", "N/A"),
     }
 
 
 def _show_job(call: Call, ids: JobIds) -> int:
     facts = _facts(call, ids)
     del facts["TimeLeft"]
+    of_array = [f"{name}={facts.pop(name)}" for name in ("ArrayJobId", "ArrayTaskId")]
+    if "SLURM_ARRAY_TASK_ID" in call.environment:  # the allocation's record has no such fields
+        facts["JobId"] = " ".join([ids.own, *of_array])
     if ids.allocation:
         code, text = call.output_of(_translated(call, ids))
         fields = re.compile(rf"(?<!\S)({'|'.join(facts)})=.*?(?= \S+=|\s*$)", re.MULTILINE)
@@ -191,7 +196,7 @@ def _with_own_fields(arguments: list[str], facts: Mapping[str, str]) -> list[str
     """Puts the task's values into squeue's --format, where scripts ask how much time is left."""
     names = {"i": "JobId", "A": "JobId", "j": "JobName", "L": "TimeLeft", "l": "TimeLimit"}
     names |= {"M": "RunTime", "S": "StartTime", "e": "EndTime", "N": "NodeList", "D": "NumNodes"}
-    names |= {"C": "NumCPUs", "o": "Command", "Z": "WorkDir"}
+    names |= {"C": "NumCPUs", "o": "Command", "Z": "WorkDir", "F": "ArrayJobId", "K": "ArrayTaskId"}
 
     def replace(found: re.Match[str]) -> str:
         if found[3] not in names or "%" in (value := facts[names[found[3]]]):
@@ -210,6 +215,9 @@ def _broadcast(call: Call) -> int:
     source, destination = files
     count = call.environment.get("SLURM_JOB_NUM_NODES", "1")
     copy = 'cat >"$0.$SLURM_NODEID" && chmod "$1" "$0.$SLURM_NODEID" && mv "$0.$SLURM_NODEID" "$0"'
+    is_forced = any(re.fullmatch(r"-[fpv]*f\w*|--fo\w*", word) for word in call.arguments)
+    if not (is_forced or "SBCAST_FORCE" in call.environment) and os.path.lexists(destination):
+        raise Failure(f"{destination} exists. To replace it, give --force.")
     try:
         mode = f"{os.stat(source).st_mode & 0o777:o}"
         os.dup2(os.open(source, os.O_RDONLY), 0)
@@ -220,14 +228,14 @@ def _broadcast(call: Call) -> int:
 
 
 def _sbatch(call: Call, ids: JobIds) -> int:
-    own = _own_id(call.environment, ids)
-    pairs = zip(call.arguments, [*call.arguments[1:], ""], strict=True)
-    parents = [
-        following if re.fullmatch(r"-d|--\w+", word) else word
-        for word, following in pairs
-        if word.startswith(("-d", "--dep"))
-    ]
-    if any(map(own.search, parents)) or _names_its_array(call, own, parents):
+    """Refuses a job that is to wait for this task, which Slurm might start at once."""
+    from pilot.worker.wrappers.sbatch_options import read_submit  # it imports much
+
+    own, options = _own_id(call.environment, ids), read_submit(call.arguments)
+    parents = options.get("dependency", "")
+    is_namesake = options["job-name"] == call.environment.get("SLURM_JOB_NAME")
+    names_it = own.search(parents) or _names_its_array(call, own, [parents])
+    if names_it or (is_namesake and "singleton" in parents):
         raise Failure("a Slurm job cannot wait for a task. Use `pq submit --after $PQ_JOB_ID`.")
     call.outside_the_task().become(program=call.real())
 

@@ -84,6 +84,7 @@ _OLD_NAMES = {"tasks-per-node": "ntasks-per-node", "cpu_bind": "cpu-bind", "mem_
 
 # The variables that give defaults for `OWN`. Of two for one option, the later counts.
 VARIABLES = {
+    "SLURM_PQ_GRES": "gres",  # the script's own, for which sbatch sets no variable
     **{"SLURM_NPROCS": "ntasks", "SLURM_NNODES": "nodes", "SLURM_JOB_NUM_NODES": "nodes"},
     **{
         f"SLURM_{name.upper().replace('-', '_')}": name
@@ -157,6 +158,8 @@ def read_options(arguments: Sequence[str], environment: Mapping[str, str]) -> Op
     if ":" in words:
         raise Failure("a lone colon makes a heterogeneous step, which pq cannot keep in its task.")
     inherited = {name: environment[v] for v, name in VARIABLES.items() if environment.get(v)}
+    if "nodefile" in inherited and not typed.keys() & {"nodelist", "nodefile"}:
+        typed["distribution"] = "arbitrary"  # SLURM_HOSTFILE has a line for each rank
     return Options(_spelled_out(typed), _spelled_out(inherited), passed, words)
 
 

@@ -8,8 +8,6 @@ from pilot.worker.wrappers.calling import Failure
 from pilot.worker.wrappers.shares import Share, host_list
 from pilot.worker.wrappers.srun_options import Options
 
-_GPU_COUNTS = ("gpus-per-node", "gpus", "gpus-per-task")
-
 
 class Step(NamedTuple):
     """Nodes are indexes into the task's shares."""
@@ -35,11 +33,7 @@ def plan_step(options: Options, shares: Sequence[Share], is_of_script: bool) -> 
     """A batch script's step gets what Slurm would give it. Others may also overcommit CPUs."""
     required, allowed = _nodes_named(options, shares)
     nodes, ranks = _counts(options, shares, required, allowed, is_of_script)
-    # What the job as a whole asked for does not narrow a step.
-    typed = {name: options.number(name, only_typed=True) for name in _GPU_COUNTS}
-    gpus = typed["gpus-per-node"]
-    if gpus is None and typed["gpus"] is not None:
-        gpus = math.ceil(typed["gpus"] / nodes)
+    gpus = _gpus_per_node(options, nodes, only_typed=True)
     per_rank = 0 if gpus is not None else options.number("gpus-per-task") or 0
     most_ranks = math.ceil(ranks / nodes)
     most_gpus = max(len(shares[node].gpus) for node in allowed)
@@ -61,7 +55,14 @@ def plan_step(options: Options, shares: Sequence[Share], is_of_script: bool) -> 
         )
     is_sized = is_exact or bool(gpus or per_rank) or (is_of_script and bool(cpus))
     waits = is_sized and options.get("overlap") is None
+    if waits and is_of_script and gpus is None and not per_rank:
+        gpus = _gpus_per_node(options, nodes, only_typed=False)  # it takes as many as the job did
     return Step(required, allowed, nodes, ranks, cpus, gpus, per_rank, waits)
+
+
+def _gpus_per_node(options: Options, nodes: int, only_typed: bool) -> int | None:
+    per_node, total = (options.number(name, only_typed) for name in ("gpus-per-node", "gpus"))
+    return math.ceil(total / nodes) if per_node is None and total is not None else per_node
 
 
 def _nodes_named(options: Options, shares: Sequence[Share]) -> tuple[list[int], list[int]]:
@@ -129,9 +130,10 @@ def _default_ranks(
     if per_gpu := options.number("ntasks-per-gpu", only_typed=True):
         each = options.number("gpus-per-node", only_typed=True) or len(share.gpus)
         return per_gpu * (options.number("gpus", only_typed=True) or each * nodes)
-    if "nodes" in options.typed and (per_node := options.number("ntasks-per-node")):
+    ranks, per_node = options.number("ntasks"), options.number("ntasks-per-node")
+    if per_node and ("nodes" in options.typed or not ranks):
         return per_node * nodes
-    if ranks := options.number("ntasks"):
+    if ranks:
         return ranks
     cpus = options.number("cpus-per-task") if is_of_script else None
     return nodes * (max(share.size // cpus, 1) if cpus else 1)
