@@ -187,9 +187,13 @@ class BatchSystem(ABC):
     def array_variables(self, job: int, task: int, array: Sequence[int]) -> dict[str, str]:
         """Those for one task of an array. `array` is its first id, last id, size and step."""
 
+    def hosts_in_node_file(self, environment: Mapping[str, str]) -> tuple[str, ...]:
+        """The job's nodes as its scripts find them spelled, if this system lists them in a file."""
+        return ()
+
     @abstractmethod
-    def task_id(self, number: int) -> str:
-        """The job id that a batch script's task sees."""
+    def task_id(self, number: int, array: tuple[int, int] | None) -> str:
+        """The id that a batch script's task sees. `array` is its array's number, and its index."""
 
     @abstractmethod
     def script_variables(self, task_id: str, attempt: int, period: Period) -> dict[str, str]:

@@ -13,6 +13,8 @@ from pilot.model.errors import Refused
 _DIRECTIVE = re.compile(rf"\s*({'|'.join(MARKS)})([\s-].*|)", re.IGNORECASE)
 _WORD = re.compile(r"""(?:[^\s'"\\]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*")+|['"]""")
 _BEFORE_COMMENT = re.compile(r"""(?:[^#'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*(?=#)""")
+_PBS = BATCH_MARKS["pbs"]  # its lines may be indented or continued, and follow lines with a colon
+_CONTINUED = re.compile(r"(?<!\\)(\\\\)*\\$")
 _MOST_NOTES = 12
 ENVIRONMENT = 0  # the line of an option that a variable gives
 
@@ -98,17 +100,21 @@ class Header:
 
 def read_header(script: str, text: str) -> Header:
     """Finds a script's directives. As in Slurm and PBS, they end at its first command."""
-    header, ended = Header(script), False
-    for number, line in enumerate(text.split("\n"), 1):
+    header, ended = Header(script), set[str]()  # the marks that no longer count
+    lines = enumerate(text.split("\n"), 1)
+    for number, line in lines:
         found = _DIRECTIVE.fullmatch(line)
         if not found:
-            ended = ended or line.strip()[:1] not in ("", "#")
+            if line.strip()[:1] not in ("", "#"):
+                ended.update(mark for mark in MARKS if (mark, line[0]) != (_PBS, ":"))
             continue
         mark, rest = found[1].upper(), found[2].strip()
-        exact = line.startswith(mark)
+        exact = (line.lstrip() if mark == _PBS else line).startswith(mark)
+        while mark == _PBS and mark not in ended and _CONTINUED.search(rest):
+            rest = rest[:-1] + next(lines, (0, ""))[1].rstrip()
         if not rest or not (exact or rest.startswith("-")):
             continue  # an ordinary comment
-        if ended:
+        if mark in ended:
             header.ignore(number, line.strip(), "it follows the first command")
         elif not exact and mark != PQ_MARK:
             header.ignore(number, line.strip(), f"it does not start with {mark}")

@@ -32,7 +32,8 @@ from pilot.model.options import ARRAY_OPTIONS, read_option
 _IGNORED = {
     **dict.fromkeys("AP", SET_BY_QUEUE),
     **dict.fromkeys("mM", "pq sends no mail"),
-    **dict.fromkeys("cCfkRz", NO_EFFECT),
+    **dict.fromkeys("kR", "pq writes output where -o and -e say, and keeps it"),
+    **dict.fromkeys("cCfz", NO_EFFECT),
 }
 _REFUSED = {
     "a": NO_BEGIN,
@@ -41,7 +42,8 @@ _REFUSED = {
     **dict.fromkeys("IXG", "pq runs no interactive job."),
 }
 _KNOWN = {f"-{letter}": letter for letter in (*"lNqJtoejvVrpdwSW", *_IGNORED, *_REFUSED)}
-_FLAGS = tuple("VfzhIXG")
+name_of = _KNOWN.get
+FLAGS = tuple("VfzhIXG")
 # Of -W. All others are refused, except those that `_read_attribute` reads.
 _IGNORED_ATTRIBUTES = (
     "group_list",
@@ -49,12 +51,11 @@ _IGNORED_ATTRIBUTES = (
     "release_nodes_on_stageout",
     "tolerate_node_failures",
 )
-# Of -l: limits that pq does not enforce, and what only says where files are.
-_IGNORED_RESOURCES = (
-    *("cput", "pcput", "vmem", "pvmem", "file", "nice", "soft_walltime", "qos", "wd"),
-    *("filesystems", "job_priority"),
-)
-_VARIABLE = re.compile(r"""(\w+)=(?:(['"])(.*?)\2(?=,|$)|(.*?)(?=,\s*\w+(?:=|,|$)|$))""")
+_IGNORED_RESOURCES = {  # of -l
+    **dict.fromkeys(("cput", "pcput", "vmem", "pvmem", "file", "nice"), "pq does not enforce it"),
+    **dict.fromkeys(("soft_walltime", "qos", "wd", "filesystems", "job_priority"), NO_EFFECT),
+}
+_VARIABLE = re.compile(r"""(\w+)=(?:(['"])(.*?)\2(?=,|$)|(.*?)(?=(?<!\\),\s*\w+(?:=|,|$)|$))""")
 _SUBMITTER_S = ("HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
 
 
@@ -79,7 +80,7 @@ class _Chunks:
 def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
     """What the script asks for. `overrides` are pq's own options, which shape the layouts."""
     needs, chunks, join = Needs("PBS_O_WORKDIR", _extras_of_queue), _Chunks(), ""
-    for option in header.options(BATCH_MARKS["pbs"], _KNOWN.get, _FLAGS):
+    for option in header.options(BATCH_MARKS["pbs"], name_of, FLAGS):
         with header.about(option):
             if option.name == "l":
                 for item in filter(None, option.value.split(",")):
@@ -97,6 +98,8 @@ def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
     needs.layouts = lambda _whole, _threads: _layouts(chunks, overrides)
     if chunks != _Chunks() and not (chunks.means_nodes or chunks.is_total or "cpus" in overrides):
         needs.variables.setdefault("NCPUS", str(chunks.cpus))  # of one chunk, not of its node
+        if chunks.exclusive and "ranks_per_node" not in overrides:  # or it would count the node's
+            needs.variables["OMP_NUM_THREADS"] = str(max(chunks.cpus // chunks.ranks, 1))
     needs.shell = needs.shell or os.environ.get("SHELL")
     needs.variables |= {f"PBS_O_{n}": os.environ[n] for n in _SUBMITTER_S if n in os.environ}
     needs.variables |= {"PBS_O_HOST": os.uname().nodename, "PBS_O_SYSTEM": os.uname().sysname}
@@ -115,6 +118,8 @@ def _read_setting(header: Header, option: Option, needs: Needs) -> None:
         options |= array | {"max_parallel": array["max_parallel"] or options.get("max_parallel")}
     elif name in ("o", "e"):
         path = re.sub(r"^[\w.-]+:(?=/)", "", value).replace("^array_index^", "{task}")
+        if re.match(r"[\w.-]+:", path):
+            raise Refused("pq cannot tell where on that host this is. Give an absolute path.")
         options["stdout" if name == "o" else "stderr"] = DISCARD if path == "/dev/null" else path
     elif name in ("d", "w"):
         options["cwd"] = value
@@ -124,7 +129,7 @@ def _read_setting(header: Header, option: Option, needs: Needs) -> None:
         options["max_restarts"] = 0 if value == "n" else None
     elif name == "v":  # a bare name passes the submitter's value on, as pq does anyway
         for key, _, quoted, plain in _VARIABLE.findall(value):
-            needs.add_env(f"{key}={quoted or plain}")
+            needs.add_env(f"{key}={quoted or plain}".replace("\\,", ","))
     elif name == "S":
         needs.shell = value.partition(",")[0].partition("@")[0]
     elif name in _IGNORED:
@@ -180,13 +185,13 @@ def _read_resource(header: Header, line: int, item: str, needs: Needs, chunks: _
         _read_chunk_term(key, value, needs, chunks)
         chunks.is_total = chunks.count == 1 and not chunks.scatter
     elif key in _IGNORED_RESOURCES:
-        header.ignore(line, f"-l {item}", NO_EFFECT)
+        header.ignore(line, f"-l {item}", _IGNORED_RESOURCES[key])
     else:  # a site's own, such as a licence or scratch space
         needs.extras.append(Extra(line, f"-l {item}", key, _wanted(value)))
 
 
 def _extras_of_queue(words: Sequence[str], constraint: str | None) -> dict[str, Wanted]:
-    lists = (each.value for each in split_options(0, words, _KNOWN.get, _FLAGS) if each.name == "l")
+    lists = (each.value for each in split_options(0, words, name_of, FLAGS) if each.name == "l")
     items = (*(constraint or "").split(":"), *",".join(lists).split(","))
     pairs = (item.strip().partition("=") for item in items)
     return {key.lower(): _wanted(value) for key, _, value in pairs}
@@ -266,7 +271,7 @@ def _layouts(chunks: _Chunks, overrides: Mapping[str, Any]) -> list[Layout]:
     if chunks.is_total:
         return [_total_layout(chunks, nodes) for nodes in divisors(chunks.gpus or chunks.cpus)]
     # Chunks of one CPU stand for ranks, so pack them. Larger ones stand for nodes, so spread them.
-    shares = divisors(chunks.count)[:: -1 if chunks.cpus == 1 and not chunks.exclusive else 1]
+    shares = divisors(chunks.count)[:: -1 if chunks.cpus == 1 else 1]
     if chunks.scatter or chunks.pack:
         shares = [1 if chunks.scatter else chunks.count]
     layouts = [_layout(chunks, chunks.count // share, share) for share in shares]

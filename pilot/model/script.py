@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 # Whom `--signal` reaches.
-TO_GROUP, TO_SHELL, TO_STEPS = "group", "shell", "steps"
+TO_GROUP, TO_SHELL, TO_STEPS, TO_ALL = "group", "shell", "steps", "all"
 
 # Slurm's own ids lie below 2**26. A federation puts a cluster's number in the bits above.
 SERIAL_BITS = 26

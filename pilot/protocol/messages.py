@@ -149,6 +149,7 @@ class Run(NamedTuple):
     request: Request | None = None  # this attempt's, if it differs from the template's
     array_step: int = 1
     serial: int = 0  # of a stored script's task: what the job id that it sees is made of
+    first_serial: int = 0  # that of its array's first task
 
 
 class Kill(NamedTuple):

@@ -121,6 +121,31 @@ def test_pq_s_ids_never_reach_slurm(shared, line):
     )
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "qsub -W depend=afterok:$PBS_JOBID next.sh",
+        "qsub -Wumask=22,depend=afterany:1.a:$PBS_ARRAY_ID next.sh",
+        "printf '#PBS -W depend=afterok:%s' ${PBS_JOBID%%.*} | qsub",
+        "qsig ${PBS_JOBID%%[*}[].login",
+        "qrerun $PQ_JOB_ID[2]",
+    ],
+)
+def test_pq_s_ids_never_reach_pbs(shared, line):
+    (shared.cwd / "job.sh").write_text(f"#!/bin/sh\n#PBS -t 1\n{line}\n")
+    said = shared("run", "job.sh", code=1).stderr
+    assert said.startswith("pq: q") and "`pq " in said.splitlines()[0]
+
+
+def test_a_pbs_array_s_task_signals_itself_and_deletes_another(shared):
+    (shared.cwd / "job.sh").write_text(
+        "#!/bin/sh\n#PBS -J 1-3%1\nset -e; trap 'echo $PBS_ARRAY_INDEX' USR1\n"
+        "qsig -s 0 $PBS_JOBID; qsig -sUSR1 $PBS_JOBID\n"
+        "[ $PBS_ARRAY_INDEX != 1 ] || qdel ${PBS_JOBID%%[*}[2].pq"
+    )
+    assert shared("run", "job.sh", code=1).stdout == "1\n3\n"
+
+
 def test_a_job_that_a_task_submits_gets_its_script_and_the_user_s_variables(shared):
     (shared.cwd / "sbatch").write_text('#!/bin/sh\ncat; echo "$OMP_NUM_THREADS,$BASH_ENV"')
     (shared.cwd / "sbatch").chmod(0o755)

@@ -126,6 +126,7 @@ def test_amounts_become_amounts_per_node(line, expected):
         ("#PBS -o out.txt", {"stdout": "out.txt", "stderr": None}),
         ("#PBS -j oe -o host:/a/^array_index^", {"stdout": "/a/{task}", "stderr": "/a/{task}"}),
         ("#PBS -j oe", {"stdout": "pq-{job}.out", "stderr": "pq-{job}.out"}),
+        (":\n\t#PBS -N a \\\n  -o b", {"name": "a", "stdout": "b"}),
         ("#PBS -e logs/", {"stderr": "logs/{name}.e{job}"}),
         ("#SBATCH --no-requeue -D sub", {"max_restarts": 0, "cwd": "sub"}),
         ("#PQ --each-node --tag a --tag=b", {"each_node": True, "tags": ("a", "b")}),

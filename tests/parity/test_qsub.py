@@ -107,7 +107,7 @@ def test_script(sites, case):
     for folder, site in zip(folders, (real, ours), strict=True):
         for path in folder.glob("out*"):
             text = path.read_text().replace(site.dir, "LAB")
-            path.write_text(re.sub(r"\b[cg]n(\d)(\.cluster\.test)?", _as_any_node, text))
+            path.write_text(re.sub(r"\b[cg]n(\d)", _as_any_node, text))
     check(case, folders, [results(folder, job) for folder in folders], codes, tasks)
 
 

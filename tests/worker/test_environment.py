@@ -119,7 +119,7 @@ def test_batch_variables_describe_the_task_alone():
 
 def test_a_rank_gets_its_own_gpus_back_after_intel_mpi_has_overwritten_them():
     parts = [Part("a", 1, ("0",), 1), Part("b", 1, ("3",), 1)]
-    common = mpi_variables.for_mpi(parts, HostFiles(*["/hosts"] * 4), "/agent", True) | {
+    common = mpi_variables.for_mpi(parts, HostFiles(*["/hosts"] * 5), "/agent", True) | {
         "NOTE": "kept"
     }
     first = encoded(common | {"CUDA_VISIBLE_DEVICES": "0", "TMPDIR": "/a"})

@@ -101,14 +101,15 @@ class Pbs(BatchSystem):
         return None
 
     def enclosing_job(self, environment: Mapping[str, str]) -> EnclosingJob | None:
-        if not environment.get("PBS_JOBID"):
-            return None
+        hosts = self.hosts_in_node_file(environment) if environment.get("PBS_JOBID") else ()
+        return EnclosingJob(hosts) if hosts else None
+
+    def hosts_in_node_file(self, environment: Mapping[str, str]) -> tuple[str, ...]:
         try:
             with open(environment.get("PBS_NODEFILE", ""), errors="replace") as file:
-                hosts = tuple(dict.fromkeys(file.read().split()))
+                return tuple(dict.fromkeys(file.read().split()))
         except OSError:
-            return None
-        return EnclosingJob(hosts) if hosts else None
+            return ()
 
     async def launch_command(
         self, host: Host, order: Order, job: str, command: Sequence[str]
@@ -162,8 +163,8 @@ class Pbs(BatchSystem):
     def array_variables(self, job: int, task: int, array: Sequence[int]) -> dict[str, str]:
         return {"PBS_ARRAY_INDEX": str(task), "PBS_ARRAYID": str(task), "PBS_ARRAY_ID": f"{job}[]"}
 
-    def task_id(self, number: int) -> str:
-        return f"{number}.pq"
+    def task_id(self, number: int, array: tuple[int, int] | None) -> str:
+        return f"{array[0]}[{array[1]}].pq" if array else f"{number}.pq"
 
     def script_variables(self, task_id: str, attempt: int, period: Period) -> dict[str, str]:
         return {"PBS_JOBID": task_id}

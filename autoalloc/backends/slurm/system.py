@@ -198,7 +198,7 @@ class Slurm(BatchSystem):
     def array_variables(self, job: int, task: int, array: Sequence[int]) -> dict[str, str]:
         return dict(zip(_ARRAY_VARIABLES, map(str, (job, task, *array)), strict=True))
 
-    def task_id(self, number: int) -> str:
+    def task_id(self, number: int, array: tuple[int, int] | None) -> str:
         return str(number)
 
     def script_variables(self, task_id: str, attempt: int, period: Period) -> dict[str, str]:

@@ -118,6 +118,7 @@ class RunDispatcher:
             request=None if run.request == template.value.request else run.request,
             array_step=spans[0][2] if (spans := job.record.array) and len(spans) == 1 else 1,
             serial=(job.record.serial + task.position) % SERIALS if template.value.script else 0,
+            first_serial=job.record.serial,
         )
         self._registry.send(worker, message)
 

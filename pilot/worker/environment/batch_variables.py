@@ -44,8 +44,9 @@ class BatchVariables(NamedTuple):
         if self.first_task_id is None:
             raise OSError(0, "Slurm does not say which job ids its federation uses", "its job id")
         found: dict[str, str] = {}
+        array = (self.first_task_id + run.first_serial, run.task) if run.array else None
         for system in self.systems_of(template):
-            task_id = system.task_id(self.first_task_id + run.serial)
+            task_id = system.task_id(self.first_task_id + run.serial, array)
             found |= system.script_variables(task_id, run.attempt, period)
             found |= self._ids(system, task_id)
         return found

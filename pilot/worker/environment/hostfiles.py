@@ -1,6 +1,7 @@
 """A run's ranks on its nodes, and the files that list them."""
 
 import os
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pilot.model.job import Template
@@ -27,6 +28,7 @@ class HostFiles(NamedTuple):
     nodefile: str
     slotfile: str
     for_hydra: str  # `hostfile`, unless workers share a host
+    for_script: str  # `hostfile`, unless the batch system spells the hosts otherwise
 
 
 def parts_of(run: Run, template: Template, host: str) -> list[Part]:
@@ -69,22 +71,30 @@ def _ranks(template: Template, cpus: int, gpus: int) -> int:
     return max(cpus, 1) if template.nodes_given else 1
 
 
-def write_host_files(stem: str, parts: list[Part]) -> HostFiles:
-    files = HostFiles(*(f"{stem}.{kind}" for kind in HostFiles._fields))
-    texts = [
-        "".join(f"{part.host}\n" * part.ranks for part in parts),
-        "".join(f"{part.host}\n" for part in parts),
-        "".join(f"{part.host} slots={part.ranks}\n" for part in parts),
-    ]
+def write_host_files(stem: str, parts: list[Part], batch_names: Sequence[str]) -> HostFiles:
+    """`batch_names` are the allocation's nodes, as its batch system lists them."""
+
+    def by_rank(names: Iterable[str]) -> str:
+        return "".join(f"{name}\n" * part.ranks for name, part in zip(names, parts, strict=True))
+
     firsts = {part.host: n for n, part in reversed(list(enumerate(parts)))}
-    if len(firsts) == len(parts):
-        files = files._replace(for_hydra=files.hostfile)
-    else:  # so that MPICH asks each of them, through the agent, to start its own ranks
-        names = (part.host if firsts[part.host] == n else alias(n) for n, part in enumerate(parts))
-        texts.append("".join(f"{name}\n" * p.ranks for name, p in zip(names, parts, strict=True)))
+    spelled = {name.partition(".")[0]: name for name in batch_names}
+    texts = HostFiles(
+        hostfile=by_rank(part.host for part in parts),
+        nodefile="".join(f"{part.host}\n" for part in parts),
+        slotfile="".join(f"{part.host} slots={part.ranks}\n" for part in parts),
+        # So that MPICH asks each worker, through the agent, to start its own ranks.
+        for_hydra=by_rank(p.host if firsts[p.host] == n else alias(n) for n, p in enumerate(parts)),
+        for_script=by_rank(spelled.get(part.host.partition(".")[0], part.host) for part in parts),
+    )
+    kinds = (
+        "hostfile" if kind.startswith("for_") and text == texts.hostfile else kind
+        for kind, text in texts._asdict().items()
+    )
+    files = HostFiles(*(f"{stem}.{kind}" for kind in kinds))
     # A /tmp cleaner may have removed the folder while the worker was idle.
     os.makedirs(os.path.dirname(stem), 0o700, exist_ok=True)
-    for path, text in zip(files, texts, strict=False):
+    for path, text in dict(zip(files, texts, strict=True)).items():
         with open(path, "w") as file:
             file.write(text)
     return files

@@ -20,6 +20,8 @@ def with_prelude(argv: Sequence[str], cwd: str, prelude: str) -> Sequence[str]:
         return argv
     if "c" in letters:
         return *words[:end], prelude + words[end], *words[end + 1 :]
+    if os.path.basename(words[0]) == "zsh":  # whose scripts can tell that they are being sourced
+        return argv
     script = '"$0"' if "/" in words[end] else '"./$0"'
     return *words[:end], "-c", f"{prelude}. {script}", *words[end:]
 

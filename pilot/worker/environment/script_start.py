@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pilot.model.script import Script
 
-_SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
+_SHELLS = ("sh", "bash", "dash", "ksh")
 _NAMELESS = "pq-script"  # `$0` of a script from standard input
 _OWN_SOURCE = re.compile(rb"(?<!\\)\$(\{?)BASH_SOURCE(?:\[(?:0|-1)\]|(?![\w[]))")
 # The parts of shell code in which a quote or a dollar sign means something else than around them.
@@ -72,6 +72,9 @@ def start_for(script: Script) -> Start:
     if os.path.basename(words[0]) == "env":
         words = [word for word in words[1:] if word[0] != "-" and "=" not in word] or words
     program = os.path.basename(words[0])
+    if program == "zsh":  # whose `eval` would read the whole script before it runs any of it
+        name = os.fsencode(f"0={shlex.quote(script.path or _NAMELESS)}; ")
+        return Start(interpreter, "", name + body, takes_prelude=True)
     if program in _SHELLS:
         interpreter = tuple(word for word in interpreter if word not in ("-", "--"))
         if (code := _with_own_source(body)) is None:

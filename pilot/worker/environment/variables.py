@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from autoalloc.backends.environment import GPU_VARIABLES
@@ -80,6 +81,8 @@ class Environments:
         self.node = node
         self._batch = BatchVariables(node.system, node.own, node.first_task_id)
         self.topologies = topology.Topologies(node.scratch)
+        hosts = node.system.hosts_in_node_file(node.own) if node.system else ()
+        self._write_host_files = partial(write_host_files, batch_names=hosts)
         self._worker, self._store = 0, ""
         self._settings: dict[tuple[object, ...], Setting] = {}
         self._files: dict[int, HostFiles] = {}  # of a single node, by ranks
@@ -96,9 +99,10 @@ class Environments:
         parts = parts_of(run, template, self.node.host)
         scratch, ranks = self.node.scratch, parts[0].ranks
         if run.nodes:
-            return self._build(run, template, parts, write_host_files(f"{scratch}/{run.id}", parts))
+            files = self._write_host_files(f"{scratch}/{run.id}", parts)
+            return self._build(run, template, parts, files)
         if ranks not in self._files or not os.path.exists(self._files[ranks].hostfile):
-            self._files[ranks] = write_host_files(f"{scratch}/ranks-{ranks}", parts)
+            self._files[ranks] = self._write_host_files(f"{scratch}/ranks-{ranks}", parts)
         if len(self._settings) >= _REMEMBERED:
             self._settings.clear()
         setting = self._settings[key] = self._build(run, template, parts, self._files[ranks])
@@ -237,7 +241,8 @@ class Environments:
             advice |= mpi_variables.for_pals(parts, files.nodefile)
         if script and script.spread.fills:
             advice["PET_NPROC_PER_NODE"] = "1"  # torchrun's own default
-        return advice | self._batch.of_the_shape(run, template, parts, files.hostfile)
+        hostfile = files.for_script if template.dialect else files.hostfile
+        return advice | self._batch.of_the_shape(run, template, parts, hostfile)
 
 
 def _move_to_this_account(found: dict[str, str], own: Mapping[str, str]) -> None:

@@ -17,6 +17,7 @@ _FUNCTIONS = {
 }
 _PALS = ("/opt/cray/pals", "/opt/cray/pe/pals")
 _BASH_ENV = f"{PROGRAMS}/{BASH_ENV_FILE}"
+_WATCHED_COMMANDS = 2000
 # Patterns for the real launchers. Those for srun must not match the wrapper in worker/bin.
 _SRUNS = ("/bin/srun", "/usr/bin/srun", "*[!r]/bin/srun")
 
@@ -47,15 +48,22 @@ def for_wrappers(
     found[USER_S_BASH_ENV] = without_pq_s(task).get("BASH_ENV", "")
     calls = {name: f'{{ {shlex.quote(program)} "$@"; }}' for name, program in programs.items()}
     found |= {f"BASH_FUNC_{name}%%": f"() {call}" for name, call in calls.items()}
-    prelude = (
-        f"case $PATH in {shlex.quote(folders)}:*) ;; *) PATH={shlex.quote(folders)}:$PATH;; esac; "
-    )
-    # Login files may have named another BASH_ENV, as Lmod's do.
-    in_bash = f"{USER_S_BASH_ENV}= . {shlex.quote(_BASH_ENV)}"
-    if real and real.isascii() and shlex.quote(real) == real:
+    return found, _prelude(shlex.quote(folders), real, calls.get("srun", ""))
+
+
+def _prelude(folders: str, real_srun: str | None, call_srun: str) -> str:
+    """One line of code for a task's own shell, which runs it after its login files."""
+    keep_first = f"case $PATH in {folders}:*) ;; *) PATH={folders}:$PATH;; esac"
+    # `timeout srun` and its like search a PATH that the script may have changed. The trap slows
+    # each command down, and -v would print it, so it serves only the start of a script.
+    stop = f"[[ $((++_pq_commands)) -lt {_WATCHED_COMMANDS} && $- != *v* ]] || trap - DEBUG"
+    in_bash = [
+        f"{USER_S_BASH_ENV}= . {shlex.quote(_BASH_ENV)}",  # login files may have named another
+        "_pq_commands=0",
+    ]
+    if real_srun and real_srun.isascii() and shlex.quote(real_srun) == real_srun:
         # Outside its POSIX mode, bash lets a function stand in for a path.
-        in_bash += f"; eval {shlex.quote('function ' + real + ' ' + calls['srun'])}"
-    return (
-        found,
-        f"{prelude}case ${{BASH-}}:${{SHELLOPTS-}} in :*|*posix*) ;; *) {in_bash};; esac; ",
-    )
+        in_bash.append(f"eval {shlex.quote(f'function {real_srun} {call_srun}')}")
+    in_bash.append(f"trap {shlex.quote(f'{{ {keep_first}; {stop}; }} 2>/dev/null')} DEBUG")
+    code = "; ".join(in_bash)
+    return f"{keep_first}; case ${{BASH-}}:${{SHELLOPTS-}} in :*|*posix*) ;; *) {code};; esac; "

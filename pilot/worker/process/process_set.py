@@ -119,6 +119,12 @@ class ProcessSet:
         if self.on_trouble and not self._on_gone:
             self.on_trouble(reason, message)
 
+    def signal_all(self, number: int) -> None:
+        """Leaves out srun, which would pass the signal on to its ranks a second time."""
+        for process in self.scan():
+            if process.name != b"srun":
+                procfs.send(process.pid, number)
+
     def signal_steps(self, number: int) -> None:
         for process in self._steps():
             procfs.send(process.pid, number)

@@ -12,7 +12,7 @@ from pilot.model import placeholders
 from pilot.model.errors import Refused
 from pilot.model.job import Template
 from pilot.model.scratch import unset_scratch_warning
-from pilot.model.script import TO_GROUP, TO_SHELL, TO_STEPS
+from pilot.model.script import TO_ALL, TO_GROUP, TO_SHELL, TO_STEPS
 from pilot.output.paths import STDERR, STDOUT, STREAMS
 from pilot.protocol.messages import Run
 from pilot.worker.environment import mpi_variables
@@ -253,9 +253,11 @@ class RunResources:
     def signal(self, number: int, to: str | None = None) -> None:
         script = self._template.script
         to = to or (script.signal_to if script else TO_GROUP)
-        if to not in (TO_GROUP, TO_SHELL):
+        if to == TO_ALL:
+            self._processes.signal_all(number)
+        elif to == TO_STEPS:
             self._processes.signal_steps(number)
-        if self._command and to != TO_STEPS:
+        elif self._command:
             self._command.signal(number, alone=to == TO_SHELL)
 
     def has_hanging_launcher(self, pid: int) -> bool:

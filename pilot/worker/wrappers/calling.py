@@ -101,6 +101,11 @@ class Call(NamedTuple):
             raise Failure(text or "the task's worker does not answer.")
         return text
 
+    def signal_task(self, name: str, to: str) -> None:
+        """Signals the calling task, but not this process, whose caller waits for its exit code."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        self.ask_worker("signal", name, to)
+
     def cancel_in_array(self, tasks: Sequence[int]) -> None:
         """Cancels these tasks of the caller's own job, or all of them, through the server."""
         import subprocess

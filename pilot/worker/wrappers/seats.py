@@ -5,12 +5,14 @@ A step holds a lock on one byte of a file for each CPU and GPU that it takes, un
 
 import fcntl
 import itertools
+import math
 import os
 import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pilot.worker.wrappers.binding import near_gpu
+from pilot.worker.wrappers.calling import Failure
 from pilot.worker.wrappers.shares import Share
 from pilot.worker.wrappers.steps import Step
 
@@ -40,8 +42,12 @@ class Seats:
             turn = next(n for n in itertools.count() if self._lock(_TURNS, 0, n))
             return self._shared(step, turn)
         # Steps wait in line at the gate, so that a large one is not starved by small ones.
-        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self._offset(_GATE, 0, 0))
-        while (seats := self._own(step)) is None:
+        if step.patience == math.inf:
+            fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self._offset(_GATE, 0, 0))
+        deadline = time.monotonic() + step.patience
+        while not (self._lock(_GATE, 0, 0) and (seats := self._own(step))):
+            if time.monotonic() > deadline:
+                raise Failure("other steps have the CPUs or GPUs that it needs.")
             time.sleep(_PAUSE)
         self._unlock(_GATE, 0, [0])
         return seats

@@ -7,7 +7,9 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn
 
+from pilot.model.own_variables import without_pq_s
 from pilot.worker.wrappers.calling import PROGRAMS, Call, Failure, JobIds
 from pilot.worker.wrappers.shares import host_list, read_ids
 
@@ -23,6 +25,8 @@ _READING = ("show", "listpids", "pidinfo", "ping", "version", "wait_job")
 
 def main(call: Call) -> int:
     ids = call.ids("SLURM_")
+    if call.name == "nproc":
+        _count_cpus(call, ids)
     if not ids.own:
         call.become()
     if call.name == "scancel":
@@ -92,7 +96,7 @@ def _scancel(call: Call, ids: JobIds) -> int:
         call.ask_worker("cancel")
     elif own_steps:
         to = "shell" if "batch" in own_steps or given.keys() & {"-b", "--batch"} else "steps"
-        call.ask_worker("signal", signal, "all" if given.keys() & {"-f", "--full"} else to)
+        call.signal_task(signal, "all" if given.keys() & {"-f", "--full"} else to)
     return code
 
 
@@ -182,7 +186,7 @@ def _query(call: Call, ids: JobIds) -> int:
         arguments = _with_own_fields(arguments, _facts(call, ids))
     code, text = call.output_of(arguments)
     sys.stdout.write(
-        re.sub(rf"(?m)(^ *|JobId=|StepId=){ids.allocation}(?!\w)", rf"\g<1>{ids.own}", text)
+        re.sub(rf"(?m)(^ *|JobId=|StepId=){ids.allocation}(?![\w:-])", rf"\g<1>{ids.own}", text)
     )
     return code
 
@@ -227,13 +231,24 @@ def _broadcast(call: Call) -> int:
     call.become([*step, "/bin/sh", "-c", copy, destination, mode], f"{PROGRAMS}/srun")
 
 
+def _count_cpus(call: Call, ids: JobIds) -> NoReturn:
+    """nproc obeys OMP_NUM_THREADS, which pq sets to one rank's CPUs and sbatch does not set."""
+    environment = without_pq_s(call.environment) if ids.is_of_script else call.environment
+    if "OMP_NUM_THREADS" not in environment and "SLURM_CPUS_ON_NODE" in environment:
+        environment.setdefault("OMP_THREAD_LIMIT", environment["SLURM_CPUS_ON_NODE"])
+    call._replace(environment=environment).become()
+
+
 def _sbatch(call: Call, ids: JobIds) -> int:
     """Refuses a job that is to wait for this task, which Slurm might start at once."""
-    from pilot.worker.wrappers.sbatch_options import read_submit  # it imports much
+    from pilot.directives.slurm.options import FLAGS, name_of  # late, as these import much
+    from pilot.worker.wrappers.submit_options import read_submit
 
-    own, options = _own_id(call.environment, ids), read_submit(call.arguments)
-    parents = options.get("dependency", "")
-    is_namesake = options["job-name"] == call.environment.get("SLURM_JOB_NAME")
+    script, options = read_submit("slurm", call.arguments, name_of, FLAGS)
+    values = {option.name: option.value for option in options}
+    own, parents = _own_id(call.environment, ids), values.get("dependency", "")
+    name = values.get("job-name", os.path.basename(script or "sbatch"))
+    is_namesake = name == call.environment.get("SLURM_JOB_NAME")
     names_it = own.search(parents) or _names_its_array(call, own, [parents])
     if names_it or (is_namesake and "singleton" in parents):
         raise Failure("a Slurm job cannot wait for a task. Use `pq submit --after $PQ_JOB_ID`.")

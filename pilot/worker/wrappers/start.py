@@ -7,7 +7,7 @@ _MODULES = {
     "srun": "srun",
     **dict.fromkeys(("task-prolog", "mpi-rank", "mpiexec"), "ranks"),
     **dict.fromkeys(
-        ("scancel", "scontrol", "squeue", "sacct", "sstat", "sbatch", "sbcast"), "slurm"
+        ("scancel", "scontrol", "squeue", "sacct", "sstat", "sbatch", "sbcast", "nproc"), "slurm"
     ),
 }
 

@@ -20,6 +20,7 @@ class Step(NamedTuple):
     gpus_per_node: int | None  # None for all
     gpus_per_rank: int
     waits: bool  # until other steps have given back what it needs
+    patience: float = math.inf  # for how long it waits, in seconds
 
     def ranks_on(self, position: int) -> int:
         """On the n-th of its nodes. Slurm gives the first ones any remainder."""
@@ -55,9 +56,12 @@ def plan_step(options: Options, shares: Sequence[Share], is_of_script: bool) -> 
         )
     is_sized = is_exact or bool(gpus or per_rank) or (is_of_script and bool(cpus))
     waits = is_sized and options.get("overlap") is None
-    if waits and is_of_script and gpus is None and not per_rank:
+    if is_of_script and gpus is None and not per_rank:
         gpus = _gpus_per_node(options, nodes, only_typed=False)  # it takes as many as the job did
-    return Step(required, allowed, nodes, ranks, cpus, gpus, per_rank, waits)
+    step = Step(required, allowed, nodes, ranks, cpus, gpus, per_rank, waits)
+    if (seconds := options.typed.get("immediate")) is not None:
+        return step._replace(patience=int(seconds) if seconds.isdecimal() else 1)
+    return step
 
 
 def _gpus_per_node(options: Options, nodes: int, only_typed: bool) -> int | None:
@@ -105,7 +109,10 @@ def _counts(
     ranks, named = options.number("ntasks", only_typed=True), len(set(required))
     per_node = options.number("ntasks-per-node", only_typed=True)
     if "arbitrary" in (options.get("distribution") or "") and required:
-        return len(set(required[: ranks or None])), ranks or len(required)
+        ranks = options.number("ntasks") or len(required)
+        if ranks > len(required):
+            raise Failure(f"its list of nodes has {len(required)} names for {ranks} ranks.")
+        return len(set(required[:ranks])), ranks
     least, _, most = options.typed.get("nodes", "").partition("-")
     if "nodes" in options.typed and not (
         least.isdecimal() and (most or least).isdecimal() and int(least)
