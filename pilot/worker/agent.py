@@ -23,14 +23,20 @@ def main(libraries: str, words: list[str]) -> int:
     if len(words) < 2:
         print("usage: pq-agent HOST COMMAND...", file=sys.stderr)
         return _FAILED
-    # A task's --signal reaches its whole process group, and must not end the agent.
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM}:
-        signal.signal(number, signal.SIG_IGN)
     host = words[0].rpartition("@")[2]
     with open("/proc/self/environ", "rb") as file:  # Python has changed `os.environ`'s locale
         variables = os.fsdecode(file.read()).split("\0")
     kept = (variable for variable in variables if not variable.startswith("LD_LIBRARY_PATH="))
-    fields = [host, " ".join(words[1:]), os.getcwd(), *kept, libraries]
+    code, environment, own = " ".join(words[1:]), [*kept, libraries], os.uname().nodename
+    if host != own and host.partition(".")[0] == own.partition(".")[0]:
+        # MPICH does not know its own node by its full name, as PBS's node file gives it.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # which Python ignores
+        pairs = (variable.partition("=") for variable in environment)
+        os.execve("/bin/bash", ["bash", "-p", "-c", code], {n: v for n, _, v in pairs if n})
+    # A task's --signal reaches its whole process group, and must not end the agent.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM}:
+        signal.signal(number, signal.SIG_IGN)
+    fields = [host, code, os.getcwd(), *environment]
     try:
         with socket.socket(socket.AF_UNIX) as worker:
             worker.connect(f"\0{os.environ.get('PQ_AGENT')}")
@@ -39,10 +45,10 @@ def main(libraries: str, words: list[str]) -> int:
             answer = worker.makefile("rb").read()
     except OSError:
         answer = b""
-    code, _, message = answer.decode(errors="replace").partition(" ")
-    if message or not code:
+    status, _, message = answer.decode(errors="replace").partition(" ")
+    if message or not status:
         print(f"pq: {message or f'Cannot start anything on {host}.'}", file=sys.stderr)
-    return int(code or _FAILED)
+    return int(status or _FAILED)
 
 
 if __name__ == "__main__":

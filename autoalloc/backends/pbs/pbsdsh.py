@@ -15,6 +15,7 @@ from autoalloc.backends.script import LOG, NODE_SCRIPT, save_submitted_environme
 _ENVIRONMENT = "environment"
 _PATIENCE = 30  # seconds for the workers to leave, beyond the queue's `grace`
 _OF_THE_LOGIN = "login-environment"
+_NODE_FILE = "nodes"  # a copy of the job's, of which pbsdsh tells its processes nothing
 _ON_NODE_SCRIPT = "on-node.sh"
 _LAUNCH_SCRIPT = "launch.sh"
 
@@ -38,6 +39,7 @@ source "$1/{_ENVIRONMENT}" 2>/dev/null
 eval "$of_the_job"
 source "$1/{_OF_THE_LOGIN}" 2>/dev/null
 unset NCPUS OMP_NUM_THREADS
+export PBS_NODEFILE=$1/{_NODE_FILE}
 options=("${{@:3}}") shares=($2)
 share=${{shares[PBS_NODENUM]:-0}}
 if ((share && share < $(nproc))); then options+=(--cpus "$share"); fi
@@ -72,6 +74,7 @@ shares=
     [[ $name != PBS_* && ${{!name}} == *"$PBS_JOBID"* ]] ||
         [[ " {scratch} " == *" $name "* ]] && declare -p "$name"
 done >"$folder/{of_the_login}")
+cp "$PBS_NODEFILE" "$folder/{node_file}"
 # In a file, since a launch hook cuts pbsdsh's arguments at their first line's end.
 printf '%s\\n' {on_node} >"$folder/{on_node_script}" || exit
 command=(/bin/bash "$folder/{on_node_script}" "$folder" "$shares" --batch-id "$PBS_JOBID")
@@ -131,6 +134,7 @@ def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
         node_script=NODE_SCRIPT,
         redirect=f'exec >>"$folder/{LOG}" 2>&1\n' if keeps_log else "",
         find_shares=_FIND_SHARES if order.queue.hosts else "",
+        node_file=_NODE_FILE,
         on_node=shlex.quote(_ON_NODE),
         on_node_script=_ON_NODE_SCRIPT,
         of_the_login=_OF_THE_LOGIN,
