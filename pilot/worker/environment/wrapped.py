@@ -53,7 +53,7 @@ def for_wrappers(
 
 def _prelude(folders: str, real_srun: str | None, call_srun: str) -> str:
     """One line of code for a task's own shell, which runs it after its login files."""
-    keep_first = f"case $PATH in {folders}:*) ;; *) PATH={folders}:$PATH;; esac"
+    keep_first = f"case ${{PATH-}} in {folders}:*) ;; *) PATH={folders}:${{PATH-}};; esac"
     # `timeout srun` and its like search a PATH that the script may have changed. The trap slows
     # each command down, and -v would print it, so it serves only the start of a script.
     stop = f"[[ $((++_pq_commands)) -lt {_WATCHED_COMMANDS} && $- != *v* ]] || trap - DEBUG"
