@@ -19,8 +19,10 @@ class ScratchFinder:
         if template.script:
             names = _used(template.script.body)
         else:
-            names = self._in_file(script_of_interpreter(words) or words[0], cwd)
-        names |= _used("\n".join(words).encode(errors="surrogateescape"))
+            script = len(words) > 1 and script_of_interpreter(words)
+            names = self._in_file(script or words[0], cwd)
+        if "$" in (code := "\n".join(words)):
+            names |= _used(code.encode(errors="surrogateescape"))
         return tuple(sorted(name for name in names if not _is_set(name, template))) if names else ()
 
 

@@ -33,6 +33,7 @@ class Supervisor:
         self._first_groups: dict[int, int] = {}  # each mark's first process group
         self._memory_kills = MemoryKills(mem)
         self._just_started: list[int] = []
+        self._started_before: list[int] = []  # before the last tick
         self._next_sample = 0.0
         self._own_peak = 0
         self._children_file = None
@@ -102,8 +103,12 @@ class Supervisor:
             )
 
     def _score_early_children(self) -> None:
-        """A child that was forked before its parent got its score has not inherited it."""
-        started, self._just_started = self._just_started, []
+        """A child that was forked before its parent got its score has not inherited it.
+
+        This waits for one more tick, by which short commands are gone.
+        """
+        started = self._started_before
+        self._started_before, self._just_started = self._just_started, []
         for pid in started:
             if processes := self._children.get(pid, (None, None))[0]:
                 for child in {each.pid for each in procfs.trees([pid])} - {pid}:
