@@ -219,7 +219,8 @@ def test_ctrl_c_cancels_running_calls(client, shared):
         with pilot.Client().executor() as pool:
             future = pool.submit(time.sleep, 999)
             print(flush=True)
-            future.result()
+            while not future.done():  # Python misses a signal that comes just before a long wait
+                time.sleep(0.05)
         """,
     )
     child.stdout.readline()
