@@ -51,6 +51,7 @@ class Profile(NamedTuple):
     version: str = legacy.VERSION  # of its pq
     features: tuple[str, ...] = ()  # see `pilot.protocol.features`
     place: int = 0  # its node's position in its batch job
+    node_script: str = ""  # the id of the script that started it, and that starts it again
 
 
 class Ended(NamedTuple):
@@ -90,6 +91,7 @@ class Goodbye(NamedTuple):
     """Every run that the worker ever started has been reported."""
 
     reason: str
+    is_replaced: bool = False  # its node script is starting another worker
 
 
 class Farewell(NamedTuple):
