@@ -4,11 +4,14 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, TypeVar
 
 from pilot.model import limits
 from pilot.model.errors import Refused
 from pilot.model.units import format_size
+
+T = TypeVar("T")
 
 STANDARD = "-"
 _STANDARD_NAMES = (STANDARD, "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
@@ -29,13 +32,21 @@ class OwnInput:
     """Gives each descriptor to one purpose, since a second reader would find it empty."""
 
     def __init__(self) -> None:
-        self._read: dict[str, tuple[str, bytes]] = {}
+        self._read: dict[str, tuple[str, Any]] = {}
         self._has_noted = False
 
-    def read(self, purpose: str, path: str, most: int = limits.INPUT_BYTES) -> bytes:
+    def read(self, purpose: str, path: str) -> bytes:
+        data = self.read_with(purpose, path, lambda file: file.read(limits.INPUT_BYTES + 1))
+        if len(data) > limits.INPUT_BYTES:
+            most = format_size(limits.INPUT_BYTES)
+            raise Refused(f"The input for {purpose} is over the limit of {most}.")
+        return data
+
+    def read_with(self, purpose: str, path: str, reader: Callable[[BinaryIO], T]) -> T:
         name = STANDARD if is_standard(path) else path
         if name not in self._read:
-            self._read[name] = purpose, _read_to_end(purpose, name, most)
+            self._read[name] = purpose, _read_once(purpose, name, reader)
+        data: T
         first, data = self._read[name]
         if first != purpose:
             shown = "Standard input" if name == STANDARD else name
@@ -51,18 +62,14 @@ class OwnInput:
         return text
 
 
-def _read_to_end(purpose: str, path: str, most: int) -> bytes:
+def _read_once(purpose: str, path: str, reader: Callable[[BinaryIO], T]) -> T:
     try:
         if path == STANDARD:
-            data = sys.stdin.buffer.read(most + 1)
-        else:
-            with open(path, "rb") as file:
-                data = file.read(most + 1)
+            return reader(sys.stdin.buffer)
+        with open(path, "rb") as file:
+            return reader(file)
     except (OSError, ValueError, AttributeError):
         raise Refused(f"The input for {purpose} cannot be read.") from None
-    if len(data) > most:
-        raise Refused(f"The input for {purpose} is over the limit of {format_size(most)}.")
-    return data
 
 
 def _why_input_is_missed(words: Sequence[str]) -> str | None:

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from pilot.client.environment import capture_own
 from pilot.client.own_input import OwnInput, is_own
 from pilot.client.scratch import ScratchFinder
 from pilot.client.script import launcher
 from pilot.hardware.limits import soft_limits, umask
-from pilot.model import limits, placeholders, values
 from pilot.model import options as model
+from pilot.model import placeholders, values
 from pilot.model.errors import Refused
 from pilot.model.job import JobSpec, Template
 from pilot.protocol import rpc
@@ -46,7 +46,9 @@ class Submission:
         self.own_input = OwnInput()
         self.scratch = ScratchFinder()
         self._caller = caller
-        self._common = {k: _kept(v) for k, v in (common or {}).items()}
+        self._common = {
+            k: v if k in model.ARRAY_OPTIONS else _kept(v) for k, v in (common or {}).items()
+        }
         self._common_own = self._read_own(self._common)
         self._environments: dict[bool, bytes] = {}
         self._template_indexes: dict[object, int] = {}
@@ -104,7 +106,12 @@ class Submission:
     def send(self) -> Submitted:
         """Starts a server if there is none. The nonce makes a resent RPC harmless."""
         nonce = os.urandom(16).hex()
-        return self._caller.starting_api.submit(nonce, self.templates, self.specs)
+        try:
+            return self._caller.starting_api.submit(nonce, self.templates, self.specs)
+        except MemoryError:
+            raise Refused(
+                "The submission does not fit in this process's memory. Send it in smaller pieces."
+            ) from None
 
     def _index_of(self, template: Template) -> int:
         index = self._template_indexes.setdefault(template, len(self.templates))
@@ -121,18 +128,27 @@ class Submission:
                 own[keyword] = self._job_ids(keyword, value)
                 continue
             if keyword in ("each_line", "from_json") and isinstance(value, str | os.PathLike):
-                data = self._read_entries(model.spelled(keyword), value)
-                own[keyword] = model.read_option(keyword, data, str(value))
+                cwd = options.get("cwd", self._common.get("cwd"))
+                own[keyword] = self._read_entries(keyword, value, model.read_option("cwd", cwd))
             else:
                 own[keyword] = model.read_option(keyword, value)
         return own
 
-    def _read_entries(self, option: str, path: str | os.PathLike[str]) -> bytes:
+    def _read_entries(self, keyword: str, path: str | os.PathLike[str], cwd: str | None) -> Any:
+        from pilot.model.entry_file import EntryFile
+
+        def exists(name: bytes) -> bool:
+            return any(os.path.lexists(os.path.join(folder, name)) for folder in folders)
+
+        def read(file: BinaryIO) -> Any:
+            return model.read_option(keyword, EntryFile(file, exists), str(path))
+
+        option, folders = model.spelled(keyword), {b"", os.fsencode(cwd or "")}
         if isinstance(path, str) and is_own(path):
-            return self.own_input.read(option, path, limits.MESSAGE_BYTES)
+            return self.own_input.read_with(option, path, read)
         try:
             with open(path, "rb") as file:
-                return file.read()
+                return read(file)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise Refused(f"{option}: cannot read {path}: {cause}.") from None

@@ -57,8 +57,8 @@ TEMPLATE_OPTIONS: dict[str, Callable[[Any], Any]] = {
 }
 JOB_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "array": values.array,
-    "each_line": _entries("lines"),  # a file's bytes, or the lines
-    "from_json": _entries("items"),  # a file's bytes, or the items
+    "each_line": _entries("lines"),  # an `EntryFile`, a file's bytes, or the lines
+    "from_json": _entries("items"),  # the same, or the items
     "after": tuple,  # ids, as in `JobSpec`
     "after_any": tuple,
     "name": values.label,

@@ -17,16 +17,23 @@ def decode_text(data: bytes) -> str:
     return _decode(data).replace("\r\n", "\n").replace("\r", "\n")
 
 
+def decode_legacy(data: bytes) -> str:
+    """As Windows-1252, or as Latin-1 if it holds a byte that the former lacks."""
+    try:
+        return data.decode("cp1252")
+    except UnicodeDecodeError:
+        return data.decode("latin-1")
+
+
 def _decode(data: bytes) -> str:
-    for encoding in (_wide_or_marked(data) or "utf-8", "cp1252"):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return data.decode("latin-1")
+    try:
+        return data.decode(wide_or_marked(data) or "utf-8")
+    except UnicodeDecodeError:
+        return decode_legacy(data)
 
 
-def _wide_or_marked(data: bytes) -> str | None:
+def wide_or_marked(data: bytes) -> str | None:
+    """The encoding, if the first bytes of a file tell it."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
