@@ -16,14 +16,24 @@ if TYPE_CHECKING:
 _NONE_SKIPPED: frozenset[int] = frozenset()
 
 
+class SharedEnvironment:
+    __slots__ = ("__weakref__", "digest", "id", "value")
+
+    def __init__(self, environment: int, digest: bytes, value: bytes) -> None:
+        self.id = environment
+        self.digest = digest
+        self.value = value
+
+
 class SharedTemplate:
     """A template with its id in the store, which is never reused."""
 
-    __slots__ = ("__weakref__", "id", "needs", "value")
+    __slots__ = ("__weakref__", "environment", "id", "needs", "value")
 
-    def __init__(self, template: int, value: Template) -> None:
+    def __init__(self, template: int, value: Template, environment: SharedEnvironment) -> None:
         self.id = template
-        self.value = value
+        self.environment = environment
+        self.value = value._replace(environment=environment.value)
         self.needs = features.needed_for(value)
 
 
@@ -36,7 +46,7 @@ class Job:
     __slots__ = (
         *("active", "blockers", "cancel_reason", "canceled", "chunk", "count", "cursor", "ended"),
         *("fail_reason", "failed", "finished", "id", "ids", "record", "rest_canceled", "running"),
-        *("skipped", "started", "task_class", "tasks", "template"),
+        *("round", "skipped", "started", "task_class", "tasks", "template"),
     )
 
     def __init__(self, job: int, template: SharedTemplate, record: JobRecord) -> None:
@@ -48,6 +58,7 @@ class Job:
         self.cursor = 0  # positions below it have been given out or have ended
         self.skipped: set[int] | frozenset[int] = _NONE_SKIPPED  # canceled, past the cursor
         self.rest_canceled: tuple[str, float] | None = None  # why and when, past the cursor
+        self.round = 0  # how often it was retried
         self.tasks: dict[int, Task] = {}  # by id
         self.running = self.finished = self.failed = self.canceled = 0
         self.active = 0  # runs that workers hold

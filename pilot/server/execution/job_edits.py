@@ -99,8 +99,8 @@ class JobEdits:
                 changes.append((job, new))
         for job, new in changes:
             self._lifecycle.dequeue(job)
-            job.template = self._lookup.share(new)
-            self._writer.put_job_head(job.id, job.template.id, None)
+            job.template = self._lookup.templates.share(new)
+            self._writer.put_job_template(job.id, job.template.id)
         return sum(self._retry(job, now) for job in jobs)
 
     def modify(
@@ -129,8 +129,8 @@ class JobEdits:
             changes.append((job, new))
         for job, new in changes:
             self._lifecycle.dequeue(job)
-            job.template = self._lookup.share(new)
-            self._writer.put_job_head(job.id, job.template.id, None)
+            job.template = self._lookup.templates.share(new)
+            self._writer.put_job_template(job.id, job.template.id)
             for task in job.tasks.values():
                 task.min_time = None
                 self._lifecycle.touch(task)

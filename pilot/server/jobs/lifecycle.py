@@ -76,7 +76,7 @@ class Lifecycle:
         self.count_job(job.state, -1)
         job.ended = None
         self._lookup.unended[job.id] = self.changed[job.id] = job
-        self._writer.put_job_head(job.id, job.template.id, None)
+        self._writer.put_job_end(job.id, None, None)
         self.drop_recent({job.id})
 
     def drop_recent(self, jobs: set[int]) -> None:
@@ -226,7 +226,7 @@ class Lifecycle:
             job.cancel_reason = job.cancel_reason or reason
         self.count_tasks(state, 1)
         self.changed[job.id] = job
-        self._writer.put_outcome(job.id, task, outcome, value)
+        self._writer.put_outcome(job.id, task, outcome, value, job.round)
         self._events.add(
             now,
             TaskEnded(
@@ -249,7 +249,7 @@ class Lifecycle:
         self.recent.append(job)
         # Written at once, because from now on the job is read from the store.
         self._writer.put_progress(job.id, job.progress())
-        self._writer.put_job_head(job.id, job.template.id, job.state)
+        self._writer.put_job_end(job.id, job.state, now)
         self._events.add(now, JobEnded(job=job.id, state=job.state))
         if job.id in self._dependents:
             self._just_ended.append(job)

@@ -1,13 +1,11 @@
-"""Finds jobs and templates, whether they are in memory or only on disk."""
+"""Finds jobs, whether they are in memory or only on disk."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from weakref import WeakValueDictionary
 
 from pilot.model.errors import Refused
-from pilot.model.job import Template
-from pilot.server.entities.job import Job, SharedTemplate
+from pilot.server.entities.job import Job
+from pilot.server.jobs.templates import Templates
 from pilot.server.store.reader import StoredJob, StoreReader
 from pilot.server.store.writer import StoreWriter
 
@@ -18,27 +16,11 @@ class JobLookup:
     def __init__(self, writer: StoreWriter, reader: StoreReader) -> None:
         self.unended: dict[int, Job] = {}
         self.last_job: int = reader.meta("last_job", 0)
-        self._last_template: int = reader.meta("last_template", 0)
-        self._writer = writer
+        self.templates = Templates(writer, reader)
         self._reader = reader
-        self._templates: WeakValueDictionary[int, SharedTemplate] = WeakValueDictionary()
-
-    def share(self, template: Template) -> SharedTemplate:
-        body = self._writer.pack(template)
-        digest = hashlib.blake2b(body, digest_size=20).digest()
-        number = self._reader.template_with(digest)
-        if number is None:
-            number = self._last_template = self._last_template + 1
-            self._writer.put_meta("last_template", number)
-            self._writer.put_template(number, digest, body)
-        return self._templates.setdefault(number, SharedTemplate(number, template))
 
     def load(self, stored: StoredJob) -> Job:
-        template = self._templates.get(stored.template)
-        if template is None:
-            template = SharedTemplate(stored.template, self._reader.template(stored.template))
-            self._templates[template.id] = template
-        job = Job(stored.id, template, stored.record)
+        job = Job(stored.id, self.templates.load(stored.template), stored.record)
         if stored.progress:
             job.restore(stored.progress)
         return job

@@ -58,7 +58,7 @@ class Submissions:
             check_template(template)
         ids, new, keys = self._examine(templates, specs, now)
         used = sorted({spec.template for _, spec in new})
-        shared = {n: self._lookup.share(_with_shared_limits(templates[n])) for n in used}
+        shared = {n: self._lookup.templates.share(_with_shared_limits(templates[n])) for n in used}
         if new:
             self._lookup.last_job = new[-1][0]
             self._writer.put_meta("last_job", new[-1][0])

@@ -14,23 +14,35 @@ from urllib.parse import quote
 from pilot.model.errors import Refused
 from pilot.server.store.migrations import MIGRATIONS
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
-_LOG_BYTES = 4_200_000  # a little over what gathers between two checkpoints
+_CHECKPOINT_PAGES = 300
+_LOG_BYTES = 400 * 4120  # with room for a slice that begins just short of a checkpoint
 _APPLICATION_ID = 0x70715354  # "pqST"
 
 # Bodies are msgpack, since users' text need not be valid UTF-8. See `records.py` for their fields.
+# An environment's body is its own bytes. `forgotten` lists jobs whose other rows have yet to go.
 _TABLES = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
-CREATE TABLE templates (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, body BLOB NOT NULL);
-CREATE TABLE jobs (id INTEGER PRIMARY KEY, template INTEGER NOT NULL, state TEXT, body BLOB);
+CREATE TABLE environments (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, body BLOB NOT NULL);
+CREATE TABLE templates (
+    id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, body BLOB NOT NULL, environment INTEGER
+);
+CREATE INDEX templates_by_environment ON templates (environment);
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY, template INTEGER NOT NULL, state TEXT, body BLOB, ended REAL
+);
 CREATE INDEX unended_jobs ON jobs (id) WHERE state IS NULL;
+CREATE INDEX jobs_by_template ON jobs (template);
+CREATE INDEX jobs_by_end ON jobs (ended) WHERE ended IS NOT NULL;
+CREATE TABLE forgotten (job INTEGER PRIMARY KEY);
+CREATE TABLE ending_runs (run INTEGER PRIMARY KEY, body BLOB NOT NULL);
 CREATE TABLE progress (job INTEGER PRIMARY KEY, body BLOB NOT NULL);
 CREATE TABLE entries (job INTEGER, first INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, first));
 CREATE TABLE tasks (job INTEGER, task INTEGER, body BLOB, PRIMARY KEY (job, task)) WITHOUT ROWID;
 CREATE TABLE outcomes (
     job INTEGER, task INTEGER, state TEXT NOT NULL, body BLOB NOT NULL, value BLOB,
-    PRIMARY KEY (job, task)
+    round INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (job, task)
 ) WITHOUT ROWID;
 CREATE TABLE large_values (job INTEGER, task INTEGER, value BLOB, PRIMARY KEY (job, task));
 CREATE TABLE keys (key BLOB PRIMARY KEY, job INTEGER NOT NULL, digest BLOB NOT NULL) WITHOUT ROWID;
@@ -56,14 +68,30 @@ def connect(path: str, known_as: str | None = None) -> sqlite3.Connection:
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise Damaged("it is empty, or not one of pq's stores")
+        # Wiping freed pages would take as much log as the data that is dropped.
+        database.execute("PRAGMA secure_delete = FAST")
         _migrate(database, known_as or path)
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")
-        database.execute("PRAGMA journal_size_limit = 67108864")
+        database.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
+        database.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+        if known_as is None:  # a copy is checked as it was found
+            _make_shrinkable(database)
     except BaseException:
         database.close()
         raise
     return database
+
+
+def _make_shrinkable(database: sqlite3.Connection) -> None:
+    """Rewrites a store from before version 4. Without the room, the next start tries again."""
+    if database.execute("PRAGMA auto_vacuum").fetchone()[0]:
+        return
+    with contextlib.suppress(sqlite3.Error):
+        database.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        database.execute("VACUUM")
+    with contextlib.suppress(sqlite3.Error):
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def is_passing(error: Exception) -> bool:
@@ -113,6 +141,7 @@ def in_memory() -> sqlite3.Connection:
 
 
 def _create_tables(database: sqlite3.Connection) -> None:
+    database.execute("PRAGMA auto_vacuum = INCREMENTAL")
     database.executescript(
         f"BEGIN; {_TABLES} PRAGMA application_id = {_APPLICATION_ID};"
         f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"

@@ -4,6 +4,7 @@ A migration works on rows as plain lists, since the records' classes describe on
 version. It never changes once it is released.
 """
 
+import hashlib
 import sqlite3
 from collections.abc import Callable
 
@@ -57,8 +58,53 @@ def _from_version_2(database: sqlite3.Connection) -> None:
     """No row changes. Version 3 has options that an older release would drop, such as scripts."""
 
 
+_ADDED_IN_VERSION_4 = """
+CREATE TABLE environments (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, body BLOB NOT NULL);
+CREATE TABLE forgotten (job INTEGER PRIMARY KEY);
+CREATE TABLE ending_runs (run INTEGER PRIMARY KEY, body BLOB NOT NULL);
+ALTER TABLE templates ADD COLUMN environment INTEGER;
+ALTER TABLE jobs ADD COLUMN ended REAL;
+ALTER TABLE outcomes ADD COLUMN round INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX templates_by_environment ON templates (environment);
+CREATE INDEX jobs_by_template ON jobs (template);
+CREATE INDEX jobs_by_end ON jobs (ended) WHERE ended IS NOT NULL
+"""
+
+
+def _from_version_3(database: sqlite3.Connection) -> None:
+    for statement in _ADDED_IN_VERSION_4.split(";"):  # `executescript` would commit
+        database.execute(statement)
+    _move_environments_out(database)
+    rows = database.execute("SELECT job, body FROM progress")
+    ends = ((unpack(body)[10], job) for job, body in rows)
+    database.executemany("UPDATE jobs SET ended = ? WHERE id = ? AND state IS NOT NULL", ends)
+
+
+def _move_environments_out(database: sqlite3.Connection) -> None:
+    numbers: dict[bytes, int] = {}
+    for (template,) in database.execute("SELECT id FROM templates").fetchall():
+        (body,) = database.execute("SELECT body FROM templates WHERE id = ?", [template]).fetchone()
+        request, cwd, environment, *rest = unpack(body)
+        digest = hashlib.blake2b(environment, digest_size=20).digest()
+        if digest not in numbers:
+            numbers[digest] = len(numbers) + 1
+            row = (numbers[digest], digest, environment)
+            database.execute("INSERT INTO environments VALUES (?, ?, ?)", row)
+        body = pack((request, cwd, b"", *rest))
+        database.execute(
+            "UPDATE templates SET digest = ?, body = ?, environment = ? WHERE id = ?",
+            (
+                hashlib.blake2b(digest + body, digest_size=20).digest(),
+                body,
+                numbers[digest],
+                template,
+            ),
+        )
+
+
 # By the version that they start from.
 MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
     1: _from_version_1,
     2: _from_version_2,
+    3: _from_version_3,
 }

@@ -30,9 +30,23 @@ class StoreReader:
         row = self._query("SELECT body FROM meta WHERE key = ?", key).fetchone()
         return unpack(row[0]) if row else default
 
-    def template(self, template: int) -> Template:
-        (body,) = self._query("SELECT body FROM templates WHERE id = ?", template).fetchone()
-        return read(Template, unpack(body))
+    def template(self, template: int) -> tuple[Template, int]:
+        """The template without its environment, and the id of that."""
+        statement = "SELECT body, environment FROM templates WHERE id = ?"
+        body, environment = self._query(statement, template).fetchone()
+        return read(Template, unpack(body)), environment
+
+    def environment(self, environment: int) -> tuple[bytes, bytes]:
+        """Its digest and its bytes."""
+        statement = "SELECT digest, body FROM environments WHERE id = ?"
+        digest, body = self._query(statement, environment).fetchone()
+        return digest, body
+
+    def environment_with(self, digest: bytes) -> int | None:
+        return self._number("SELECT id FROM environments WHERE digest = ?", digest)
+
+    def last_environment(self) -> int:
+        return self._number("SELECT max(id) FROM environments") or 0
 
     def template_with(self, digest: bytes) -> int | None:
         return self._number("SELECT id FROM templates WHERE digest = ?", digest)
@@ -126,7 +140,7 @@ class StoreReader:
         found: list[tuple[Any, ...]] = []
         rows = self._query("SELECT last, body FROM events WHERE last > ? ORDER BY last", after)
         for last, body in rows:
-            found += unpack(body)[after - last :]
+            found += records.read_events(body)[after - last :]
             after = last
             if len(found) >= most:
                 break

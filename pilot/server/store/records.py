@@ -5,6 +5,7 @@ ignore fields that they do not know. A field that changes what a task does also 
 version, so that an older release refuses the store and does not run the task without it.
 """
 
+import zlib
 from dataclasses import fields
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -14,8 +15,12 @@ from autoalloc.queue import Queue
 from pilot.model.matching import Request
 from pilot.model.ranges import Span
 from pilot.protocol.messages import Ended, Profile
+from pilot.protocol.wire import unpack
 
 T = TypeVar("T")
+
+_COMPRESSED_FROM = 8192  # bytes of events: bulk calls write that much in a turn, and tasks seldom
+_ZLIB_MARK = b"x"  # with which no msgpack list begins
 
 
 class JobRecord(NamedTuple):
@@ -44,6 +49,9 @@ class ProgressRecord(NamedTuple):
     cancel_reason: str | None
     started: float | None
     ended: float | None
+    round: int = 0  # how often it was retried
+    retried: int = 0  # unfinished outcomes of earlier rounds, which stand for waiting tasks
+    canceling: str | None = None  # the reason, while its function calls are canceled in slices
 
 
 class SlotRecord(NamedTuple):
@@ -119,6 +127,14 @@ _ACCOUNT_FIELDS = (
     *("name", "last_number", "spent", "paused", "paused_by_user", "strikes", "cpus", "mem"),
     "excluded",
 )
+
+
+def events_body(packed: bytes) -> bytes:
+    return zlib.compress(packed, 1) if len(packed) >= _COMPRESSED_FROM else packed
+
+
+def read_events(body: bytes) -> Any:
+    return unpack(zlib.decompress(body) if body.startswith(_ZLIB_MARK) else body)
 
 
 def allocation_body(allocation: Allocation) -> dict[str, Any]:

@@ -21,15 +21,17 @@ _CHUNK_BYTES = 1 << 20
 # In the order in which they run.
 _STATEMENTS = {
     "meta": "REPLACE INTO meta VALUES (?, ?)",
-    "template": "INSERT INTO templates VALUES (?, ?, ?)",
-    "job": "INSERT INTO jobs VALUES (?, ?, NULL, ?)",
-    "job_head": "UPDATE jobs SET template = ?, state = ? WHERE id = ?",
+    "environment": "INSERT INTO environments VALUES (?, ?, ?)",
+    "template": "INSERT INTO templates VALUES (?, ?, ?, ?)",
+    "job": "INSERT INTO jobs VALUES (?, ?, NULL, ?, NULL)",
+    "job_template": "UPDATE jobs SET template = ? WHERE id = ?",
+    "job_end": "UPDATE jobs SET state = ?, ended = ? WHERE id = ?",
     "progress": "REPLACE INTO progress VALUES (?, ?)",
     "entries": "INSERT INTO entries VALUES (?, ?, ?)",
     "task_end": "DELETE FROM tasks WHERE job = ? AND task = ?",
     "task": "REPLACE INTO tasks VALUES (?, ?, ?)",
     # A second outcome for one task would be a bug, which the primary key turns into an error.
-    "outcome": "INSERT INTO outcomes VALUES (?, ?, ?, ?, ?)",
+    "outcome": "INSERT INTO outcomes VALUES (?, ?, ?, ?, ?, ?)",
     "large_value": "REPLACE INTO large_values VALUES (?, ?, ?)",
     "key": "INSERT INTO keys VALUES (?, ?, ?)",
     "submission": "INSERT INTO submissions (nonce, body) VALUES (?, ?)",
@@ -52,14 +54,20 @@ class StoreWriter:
     def put_meta(self, key: str, value: object) -> None:
         self._rows["meta"].append((key, self.pack(value)))
 
-    def put_template(self, template: int, digest: bytes, body: bytes) -> None:
-        self._rows["template"].append((template, digest, body))
+    def put_environment(self, environment: int, digest: bytes, body: bytes) -> None:
+        self._rows["environment"].append((environment, digest, body))
+
+    def put_template(self, template: int, digest: bytes, body: bytes, environment: int) -> None:
+        self._rows["template"].append((template, digest, body, environment))
 
     def put_job(self, job: int, template: int, record: records.JobRecord) -> None:
         self._rows["job"].append((job, template, self.pack(record)))
 
-    def put_job_head(self, job: int, template: int, ended_as: str | None) -> None:
-        self._rows["job_head"].append((template, ended_as, job))
+    def put_job_template(self, job: int, template: int) -> None:
+        self._rows["job_template"].append((template, job))
+
+    def put_job_end(self, job: int, state: str | None, ended: float | None) -> None:
+        self._rows["job_end"].append((state, ended, job))
 
     def put_progress(self, job: int, record: records.ProgressRecord) -> None:
         self._rows["progress"].append((job, self.pack(record)))
@@ -76,13 +84,15 @@ class StoreWriter:
         self._rows["task"].append((job, task, self.pack(record)))
 
     def put_outcome(
-        self, job: int, task: int, outcome: records.Outcome, value: bytes | None = None
+        self, job: int, task: int, outcome: records.Outcome, value: bytes | None, in_round: int
     ) -> None:
         if value is not None and len(value) > _INLINE_VALUE:
             self._rows["large_value"].append((job, task, value))
             value = None
         self._rows["task_end"].append((job, task))
-        self._rows["outcome"].append((job, task, outcome.state, self.pack(outcome), value))
+        self._rows["outcome"].append(
+            (job, task, outcome.state, self.pack(outcome), value, in_round)
+        )
 
     def put_key(self, key: str, job: int, digest: bytes) -> None:
         self._rows["key"].append((self.pack(key), job, digest))
@@ -103,7 +113,7 @@ class StoreWriter:
         self._rows["account"].append((account.name, self.pack(records.account_body(account))))
 
     def put_events(self, last: int, events: Sequence[tuple[Any, ...]]) -> None:
-        self._rows["events"].append((last, self.pack(events)))
+        self._rows["events"].append((last, records.events_body(self.pack(events))))
 
     def drop_unfinished_outcomes(self, job: int) -> None:
         self._change("DELETE FROM outcomes WHERE job = ? AND state != 'finished'", [(job,)])

@@ -1,0 +1,66 @@
+"""Keeps each template and each environment once, in the store and in memory."""
+
+import hashlib
+from weakref import WeakValueDictionary
+
+from pilot.model.job import Template
+from pilot.server.entities.job import SharedEnvironment, SharedTemplate
+from pilot.server.store.reader import StoreReader
+from pilot.server.store.writer import StoreWriter
+
+
+class Templates:
+    def __init__(self, writer: StoreWriter, reader: StoreReader) -> None:
+        self._writer = writer
+        self._reader = reader
+        self._last_template: int = reader.meta("last_template", 0)
+        self._last_environment = reader.last_environment()
+        self._templates: WeakValueDictionary[int, SharedTemplate] = WeakValueDictionary()
+        self._environments: WeakValueDictionary[int, SharedEnvironment] = WeakValueDictionary()
+        self._by_value: WeakValueDictionary[bytes, SharedEnvironment] = WeakValueDictionary()
+
+    def share(self, template: Template) -> SharedTemplate:
+        """Stores it, unless it is stored already."""
+        environment = self._share_environment(template.environment)
+        body = self._writer.pack(template._replace(environment=b""))
+        digest = _digest(environment.digest + body)
+        number = self._reader.template_with(digest)
+        if number is None:
+            number = self._last_template = self._last_template + 1
+            self._writer.put_meta("last_template", number)
+            self._writer.put_template(number, digest, body, environment.id)
+        shared = self._templates.get(number)
+        if shared is None:
+            shared = self._templates[number] = SharedTemplate(number, template, environment)
+        return shared
+
+    def load(self, number: int) -> SharedTemplate:
+        shared = self._templates.get(number)
+        if shared is None:
+            template, environment = self._reader.template(number)
+            shared = SharedTemplate(number, template, self._load_environment(environment))
+            self._templates[number] = shared
+        return shared
+
+    def _share_environment(self, value: bytes) -> SharedEnvironment:
+        known = self._by_value.get(value)
+        if known and known.id in self._environments:
+            return known
+        digest = _digest(value)
+        number = self._reader.environment_with(digest)
+        if number is None:
+            number = self._last_environment = self._last_environment + 1
+            self._writer.put_environment(number, digest, value)
+        return self._remember(SharedEnvironment(number, digest, value))
+
+    def _load_environment(self, number: int) -> SharedEnvironment:
+        known = self._environments.get(number)
+        return known or self._remember(SharedEnvironment(number, *self._reader.environment(number)))
+
+    def _remember(self, environment: SharedEnvironment) -> SharedEnvironment:
+        self._environments[environment.id] = self._by_value[environment.value] = environment
+        return environment
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=20).digest()
