@@ -14,6 +14,7 @@ from pilot.protocol.rpc import PROGRESS, RESULTS
 from pilot.protocol.views import CallResult, Progress
 from pilot.server.api.views.jobs import progress
 from pilot.server.entities.job import Job
+from pilot.server.queueing.chore import Chore
 from pilot.server.state import State
 
 _PROGRESS_INTERVAL = 0.25
@@ -45,9 +46,11 @@ class Subscriptions:
         self._polls: list[_Poll] = []
         self._moved: set[int] = set()
         self._stuck: set[Request | int] = set()  # requests, and jobs that are set aside
+        self._finding_stuck = Chore()
 
     def watch(self, subscriber: Subscriber, jobs: Iterable[Job]) -> None:
         alone = (subscriber,)
+        self._finding_stuck.hasten()  # so that `_stuck` holds what this subscriber is told now
         for job in jobs:
             if job.ended is None:
                 others = self._watchers.get(job.id)
@@ -74,6 +77,9 @@ class Subscriptions:
     def tick(self, state: State, now: float) -> None:
         """Marks for a push the watched jobs that have become stuck, or have ceased to be."""
         if not self._watchers:
+            return
+        classes = len(state.backlog.classes)
+        if not self._finding_stuck.is_due(now, classes, lambda: _basis_of_stuck(state)):
             return
         waiting = (each for each in state.backlog.classes.values() if each.waiting)
         stuck: set[Request | int] = {c.request for c in waiting if state.router.class_stuck(c, now)}
@@ -148,6 +154,12 @@ class Subscriptions:
                 )
             else:
                 self._polls.append(poll)
+
+
+def _basis_of_stuck(state: State) -> object:
+    workers = [(worker.id, worker.features) for worker in state.registry.workers.values()]
+    backlog, set_aside = state.backlog, list(state.faults.set_aside)
+    return backlog, backlog.revision, workers, state.router.deadline, set_aside
 
 
 def _bounded(rows: list[CallResult]) -> Iterator[list[CallResult]]:

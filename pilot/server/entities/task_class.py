@@ -1,13 +1,13 @@
 """A class: waiting tasks with equal requests, which scheduling treats as one."""
 
-from bisect import bisect_left, insort
 from enum import Enum
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING, NamedTuple
 
 from pilot.model.matching import Request
 from pilot.server.entities.job import Job, Task
-from pilot.server.entities.worker import Group, Kind, Lane, LaneEntry
+from pilot.server.entities.lane import Lane, LaneEntry
+from pilot.server.entities.worker import Group, Kind
 
 if TYPE_CHECKING:
     from pilot.server.entities.run import Slot
@@ -35,7 +35,7 @@ class TaskClass:
         self.limited, self.may_prefetch, self.needs = key.limited, key.may_prefetch, key.needs
         self.is_wide = self.request.nodes > 1 or self.request.all_cpus
         self.waiting = 0
-        self.since = 0.0  # when it last began to wait, as seen by `Backlog.sweep`
+        self.since = 0.0  # when it last began to wait, as seen by a plan or `Backlog.sweep`
         self.pace: float | None = None  # a moving mean of durations
         self.routes: list[tuple[str, int]] = []
         self.standing: dict[Kind, Standing] = {}
@@ -75,12 +75,12 @@ class TaskClass:
             if first_job:
                 self._listed = LaneEntry(-self.priority, first_job, self._serial, self)
                 for lane in self._lanes:
-                    insort(lane, self._listed)
+                    lane.enter(self._listed)
 
     def unlist(self) -> None:
         if self._listed:
             for lane in self._lanes:
-                del lane[bisect_left(lane, self._listed)]
+                lane.leave(self._listed)
         self._listed, self.first_job = None, 0
 
     def join(self, kind: Kind, standing: Standing) -> None:
@@ -91,7 +91,7 @@ class TaskClass:
         self._lanes += lanes
         if self._listed:
             for lane in lanes:
-                insort(lane, self._listed)
+                lane.enter(self._listed)
 
     def leave(self, kind: Kind) -> None:
         if self.standing.pop(kind, None):

@@ -9,27 +9,17 @@ from pilot.model.matching import Offer, Request, has_time
 from pilot.protocol import features
 from pilot.protocol.messages import Profile, ToWorker
 from pilot.server.entities.capacity import Capacity
+from pilot.server.entities.lane import Lane
 from pilot.server.store.records import WorkerRecord
 from pilot.version import __version__
 
 if TYPE_CHECKING:
     from pilot.server.entities.reservation import Reservation
     from pilot.server.entities.run import Run, Slot
-    from pilot.server.entities.task_class import TaskClass
 
 _ANY_NUMBER = 2**62  # the size of a hand-started group, which may grow at any time
 _TRAVEL = 0.1  # seconds for an assignment to arrive
 _LONGEST_MARGIN = 60.0
-
-
-class LaneEntry(NamedTuple):
-    rank: int  # minus the priority
-    first_job: int
-    serial: int  # breaks ties
-    task_class: "TaskClass"
-
-
-Lane = list[LaneEntry]  # the classes that have waiting tasks, in the order in which they start
 
 
 class Traits(NamedTuple):
@@ -50,9 +40,9 @@ class Kind:
         self.workers: dict[int, Worker] = {}
         self.groups: dict[Group, int] = {}  # with how many workers of this kind each has
         self.open: list[int] = []  # usable workers with a free CPU, oldest first
-        self.own: Lane = []
-        self.wide: Lane = []  # those of `own` that take whole nodes or several
-        self.guests: Lane = []
+        self.own = Lane()
+        self.wide = Lane()  # those of `own` that take whole nodes or several
+        self.guests = Lane()
 
 
 class Group:

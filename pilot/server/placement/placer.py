@@ -2,14 +2,19 @@
 
 from itertools import chain
 
+from pilot.server.entities.lane import Lane
 from pilot.server.entities.task_class import TaskClass
-from pilot.server.entities.worker import Group, Kind, Lane, Worker
+from pilot.server.entities.worker import Group, Kind, Worker
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.placement.prefetch import Prefetcher
+from pilot.server.placement.prospects import has_prospect, has_time_for_any
 from pilot.server.placement.reservations import Reservations
 from pilot.server.queueing.backlog import Backlog
+from pilot.server.queueing.chore import FEW_CLASSES, LONGEST_REST
 from pilot.server.queueing.eligibility import may_start
+
+_SHORT_WALK = 16  # classes that are tried one by one before a lane's shapes are asked
 
 
 class Placer:
@@ -21,6 +26,8 @@ class Placer:
         self._backlog = backlog
         self._registry = registry
         self._dispatcher = dispatcher
+        self._reconsidered = 0.0
+        self._walked = 0  # classes that were tried since then, far down their lanes
 
     def place(self, now: float) -> None:
         registry, backlog = self._registry, self._backlog
@@ -31,12 +38,17 @@ class Placer:
         self._prefetcher.balance(idle, woken, now)
 
     def reconsider(self, now: float) -> None:
-        """Looks again at all that can change with time alone. It runs about once a second."""
-        for group in self._registry.groups.values():
-            self.reservations.renew(group, now)
-        for task_class in self._backlog.classes.values():
-            if task_class.waiting:
-                self._backlog.woken[task_class] = None
+        """Looks again at all that can change with time alone.
+
+        It runs about once a second, and rests in proportion to the long walks that filling took.
+        """
+        if now >= self._reconsidered + min(self._walked / FEW_CLASSES, LONGEST_REST):
+            self._reconsidered, self._walked = now, 0
+            for group in self._registry.groups.values():
+                self.reservations.renew(group, now)
+            for kind in self._registry.kinds.values():
+                for entry in (*kind.own[:1], *kind.guests[:1]):  # which wakes all behind it
+                    self._backlog.woken[entry.task_class] = None
         self._prefetcher.recall_delayed(now)
 
     def _pass(self, now: float) -> list[Worker]:
@@ -82,7 +94,9 @@ class Placer:
     def _lend(self, group: Group, now: float) -> None:
         if (group.own_slots or not group.allocation) and any(kind.guests for kind in group.kinds):
             for worker in list(group.open.values()):
-                own = (entry.task_class for entry in worker.kind.own)
+                lane = worker.kind.own
+                is_late = len(lane) > _SHORT_WALK and not has_time_for_any(lane, worker, now)
+                own = () if is_late else (entry.task_class for entry in lane)
                 blocked = (each for each in own if may_start(each, worker, now))
                 self._fill(worker, worker.kind.guests, now, next(blocked, None))
 
@@ -95,11 +109,18 @@ class Placer:
         reservation, so that it cannot starve.
         """
         group, free, index = worker.group, worker.free, 0
-        is_own, has_claimed = lane is worker.kind.own, False
+        is_own, has_claimed, asks_at = lane is worker.kind.own, False, _SHORT_WALK
         if group.reservation:
             self.reservations.swap_in(worker, now)
         while index < len(lane) and free.cpus:
             task_class = lane[index].task_class
+            if index == asks_at:
+                # A later class that merely fits would still get `blocked` its reservation.
+                must_start = has_claimed or not blocked
+                if not has_prospect(lane, index, worker, now, must_start):
+                    return
+                self._walked += index if index > FEW_CLASSES else 0
+                asks_at *= 2
             index += 1
             reservation = group.reservation
             if reservation and reservation.shuts_out(task_class, worker):

@@ -9,6 +9,7 @@ from pilot.protocol import features
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.task_class import ClassKey, TaskClass
 from pilot.server.entities.worker import Kind, Traits
+from pilot.server.queueing.chore import FEW_CLASSES, LONGEST_REST
 from pilot.server.queueing.routing import Router
 
 
@@ -22,6 +23,9 @@ class Backlog:
         self.woken: dict[TaskClass, None] = {}  # those of which more tasks may now start
         self.emptied: list[TaskClass] = []  # those that may hold needless reservations
         self.has_grown = False  # tasks were added since the last plan
+        self.revision = 0  # rises when tasks are added, removed or routed anew
+        self._unswept: list[ClassKey] = []
+        self._sweep_size = 0
         self._router = router
         self._kinds = kinds
         self._serials = count()
@@ -46,6 +50,7 @@ class Backlog:
             task_class.waiting -= item.fresh if isinstance(item, Job) else 1
             item.task_class = None
             task_class.relist()
+            self.revision += 1
             if task_class.reserved:
                 self.emptied.append(task_class)
 
@@ -101,9 +106,15 @@ class Backlog:
             self.remove(task)
             self.add_task(task)
         self.has_grown = True
+        self.revision += 1
 
     def sweep(self, now: float) -> None:
-        for key, task_class in list(self.classes.items()):
+        """Forgets unused classes. It runs each second, and takes many classes a part at a time."""
+        if not self._unswept:
+            self._unswept = list(self.classes)
+            self._sweep_size = max(FEW_CLASSES, len(self.classes) // LONGEST_REST + 1)
+        for _ in range(min(self._sweep_size, len(self._unswept))):
+            task_class = self.classes[key := self._unswept.pop()]
             if not task_class.waiting:
                 task_class.since = 0.0
             elif not task_class.since:
@@ -117,6 +128,7 @@ class Backlog:
         if not task_class.waiting:
             self.woken[task_class] = None
         task_class.waiting += tasks
+        self.revision += 1
         self.has_grown = True
 
     def _route(self, task_class: TaskClass) -> None:

@@ -132,9 +132,13 @@ class Router:
 
     def class_stuck(self, task_class: TaskClass, now: float) -> str | None:
         """Why nothing known can run the class, outdated workers included; None if something can."""
+        request = task_class.request
         if not task_class.routes:
-            return self.stuck(task_class.request, now) or _only_outdated(task_class)
-        return None if self.deadline is None else self.stuck(task_class.request, now)
+            verdict = self.stuck(request, now) if self.config.queues else None
+            return verdict or _only_outdated(task_class)
+        if self.deadline is None or has_time(request, self.deadline - now):
+            return None
+        return self.stuck(request, now)
 
     def stuck(self, request: Request, now: float) -> str | None:
         """`unrunnable`, remembered until `forget_verdicts`: listings ask it of every job."""

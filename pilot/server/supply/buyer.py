@@ -1,11 +1,14 @@
 """Joins the allocator to the rest of the server: when to plan, and what follows from it."""
 
+from collections.abc import Iterator
+
 from autoalloc.allocation import RUNNING, Account, Allocation
 from autoalloc.allocator import Allocator
 from autoalloc.supply import Settings
 from pilot.model.config import Config
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.queueing.backlog import Backlog
+from pilot.server.queueing.chore import Chore
 from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import AllocationChanged, EventLog, QueueChanged
 from pilot.server.store.writer import StoreWriter
@@ -16,6 +19,7 @@ from pilot.server.supply.usage import used_by_now
 _GATHER = 0.2  # seconds between plans, in which a burst of submissions adds up
 _CLASSES_PER_SECOND = 5000  # so that planning for very many leaves time for all else
 _SAVE_USAGE = 30.0
+_SHORTEST_NEGLECT = 2.0  # seconds; an allocation that is needed is marked so each second
 _SHORTEST_STARTUP_GRACE = 60.0
 
 
@@ -39,6 +43,8 @@ class Buyer:
         self._events = events
         self._announced: dict[Allocation | Account, str] = {}
         self._last_plan = self._rests_until = self._usage_saved = 0.0
+        self._planning = Chore()
+        self._planned = 0.0  # when the last plan was made
 
     def note_restored(self) -> None:
         for known in self._supply.live, self._supply.accounts:
@@ -82,11 +88,12 @@ class Buyer:
             return
         self.next_plan, self._last_plan, self._backlog.has_grown = None, now, False
         if may_buy and now >= self._rests_until:
-            self._rests_until = now + len(self._backlog.classes) // _CLASSES_PER_SECOND
-            drain_outdated(self._registry, self._allocator, now)
-            self._allocator.buy_for(
-                BacklogDemand(self._backlog, self._router), now, self._on_hold()
-            )
+            classes = len(self._backlog.classes)
+            if self._planning.is_due(now, classes, lambda: self._basis(now)):
+                self._rests_until = now + classes // _CLASSES_PER_SECOND
+                self._plan(now)
+            else:
+                self._keep_plan(now)
         self._allocator.tick(now)
 
     def settle(self, now: float) -> None:
@@ -109,6 +116,40 @@ class Buyer:
                 self._writer.put_allocation(each)
             self._announce(each, now)
         allocator.changed.clear()
+
+    def _plan(self, now: float) -> None:
+        self._planned = now
+        drain_outdated(self._registry, self._allocator, now)
+        demand = BacklogDemand(self._backlog, self._router)
+        self._allocator.buy_for(demand, now, self._on_hold())
+        self._planning.hasten(demand.holds_until)
+
+    def _keep_plan(self, now: float) -> None:
+        for allocation in self._supply.live.values():
+            if allocation.last_needed >= self._planned:
+                allocation.last_needed = now
+
+    def _basis(self, now: float) -> object:
+        """All that a plan depends on, except for how long tasks have run and waited."""
+        supply = self._supply
+        return (
+            *(self._backlog.revision, supply.queues, supply.settings, self._on_hold()),
+            [(w.id, w.is_usable, len(w.slots)) for w in self._registry.workers.values()],
+            [(a.paused, a.strikes, now < a.retry_at) for a in supply.accounts.values()],
+            [tuple(self._facts(allocation, now)) for allocation in supply.live.values()],
+        )
+
+    def _facts(self, allocation: Allocation, now: float) -> Iterator[object]:
+        supply = self._supply
+        queue = supply.queues.get(allocation.queue.name, allocation.queue)
+        yield from (allocation, allocation.joined, allocation.worked, allocation.released)
+        yield from (allocation.started, allocation.hopeless)
+        yield allocation.is_coming(now, supply.settings.startup_grace)
+        yield now - allocation.submitted >= queue.hedge_after
+        yield now - allocation.last_needed >= max(queue.idle_timeout, _SHORTEST_NEGLECT)
+        idle_since = allocation.idle_since
+        yield idle_since is not None and now - idle_since >= queue.idle_timeout
+        yield queue.budget is not None and (supply.budget_left(queue, now) or 0.0) <= 0
 
     def _announce(self, each: Allocation | Account, now: float) -> None:
         state = _state_of(each)

@@ -25,6 +25,7 @@ class BacklogDemand:
     """The backlog as the planner's `Demand`. Each plan makes a new one."""
 
     def __init__(self, backlog: Backlog, router: Router) -> None:
+        self.holds_until = math.inf  # when it may differ, though nothing has happened
         self._backlog = backlog
         self._router = router
         self._classes: dict[Want, TaskClass] = {}
@@ -32,9 +33,10 @@ class BacklogDemand:
     def wants(self, now: float) -> Sequence[Want]:
         waiting = [each for each in self._backlog.classes.values() if each.waiting and each.routes]
         for task_class in sorted(waiting, key=_urgency):
+            task_class.since = task_class.since or now
             count = min(task_class.headroom, task_class.waiting - self._taken_soon(task_class, now))
             if count > 0 and not self._router.class_stuck(task_class, now):
-                self._classes[Want(count, task_class.routes, task_class.since or now)] = task_class
+                self._classes[Want(count, task_class.routes, task_class.since)] = task_class
         return list(self._classes)
 
     def absorb(self, queue: Queue, nodes: int, work: Sequence[tuple[Want, int]]) -> Absorbed:
@@ -58,6 +60,8 @@ class BacklogDemand:
 
     def _taken_soon(self, task_class: TaskClass, now: float) -> int:
         """How many of its tasks live workers will start within the queue's `idle_timeout`."""
+        if not (task_class.slots or task_class.reserved):
+            return 0
         queue = self._router.config.queues.get(task_class.routes[0][0])
         horizon = queue.idle_timeout if queue else 0.0
         reservations = (group.reservation for group in task_class.reserved)
@@ -67,6 +71,7 @@ class BacklogDemand:
             return int(taken)
         ages = [now - (slot.runs[0].started or now) for slot in sample]
         if task_class.pace is None and max(ages) < _FIRST_LOOK:
+            self.holds_until = now + _FIRST_LOOK
             return task_class.waiting
         length = max(_length(task_class), sum(ages) / len(ages))
         lasting = sum(
