@@ -18,14 +18,18 @@ import zmq
 from pilot.model.errors import ServerUnavailable
 from pilot.protocol import rpc, wire
 from pilot.protocol.access import Access, NoServer, ServerStarting, find_server
-from pilot.protocol.claims import latest_claim
-from pilot.protocol.connection import dial, error_of
+from pilot.protocol.claims import Claim, latest_claim
+from pilot.protocol.connection import Crowded, dial, error_of
 from pilot.protocol.folder import Folder
+from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
 
 _LOCAL_PATIENCE = 60.0  # with a server whose process we can see to be alive
 _REMOTE_PATIENCE = 10.0  # with one on another host, until it first answers
 _REMOTE_SILENCE = 60.0  # and afterwards
+_CROWDED_PATIENCE = 10.0
+_CROWDED_PAUSE = 0.5
+_LONGEST_RESTART = 30.0
 _CHECK_INTERVAL = 2.0
 _LOOK_INTERVAL = 0.05
 _MOST_STARTS = 3
@@ -146,6 +150,7 @@ class Channel:
 
     def _open(self, start: bool, deadline: float) -> "_Link":
         began, starts = time.monotonic(), 0
+        restart_seen = math.inf
         while True:
             try:
                 access = find_server(self.folder)
@@ -155,8 +160,10 @@ class Channel:
                 return _Link(self.folder, access, min(seconds, patience / 2))
             except NoServer as error:
                 failure: ServerUnavailable = error
-                patience = _LOCAL_PATIENCE if _is_restarting(self.folder) else self._patience
-                if start and starts < _MOST_STARTS and not _is_restarting(self.folder):
+                is_restarting = _is_restarting(self.folder, restart_seen)
+                restart_seen = min(restart_seen, time.monotonic()) if is_restarting else math.inf
+                patience = _LOCAL_PATIENCE if is_restarting else self._patience
+                if start and starts < _MOST_STARTS and not is_restarting:
                     from pilot.client.launch import start_server
 
                     start_server(self.folder)
@@ -164,6 +171,9 @@ class Channel:
                     continue
             except ServerStarting as error:
                 failure, patience = error, _starting_patience(self.folder)
+            except Crowded as error:
+                failure, patience = error, _CROWDED_PATIENCE
+                time.sleep(_CROWDED_PAUSE)
             except ServerUnavailable as error:
                 failure = error
             if time.monotonic() >= min(began + max(patience, self._patience), deadline):
@@ -237,8 +247,8 @@ class _Link:
 @contextlib.contextmanager
 def restarting(folder: Folder) -> Iterator[None]:
     """Hold this from `leave` until the next server listens: RPCs then wait instead of failing."""
-    with contextlib.suppress(OSError), open(_restart_mark(folder), "w"):
-        pass
+    with contextlib.suppress(OSError), open(_restart_mark(folder), "wb") as file:
+        file.write(wire.pack(Claim.of_this_process(0)))
     try:
         yield
     finally:
@@ -250,11 +260,17 @@ def _restart_mark(folder: Folder) -> str:
     return f"{folder.path}/restarting"
 
 
-def _is_restarting(folder: Folder) -> bool:
+def _is_restarting(folder: Folder, first_seen: float) -> bool:
+    """The mark's date may be another host's, so the caller times it. A stale one is removed."""
     try:
-        return abs(time.time() - os.stat(_restart_mark(folder)).st_mtime) < _LOCAL_PATIENCE / 2
+        if time.monotonic() - first_seen > _LONGEST_RESTART:
+            os.unlink(_restart_mark(folder))
+        with open(_restart_mark(folder), "rb") as file:
+            return not Claim(*wire.unpack(file.read())).is_provably_dead()
     except OSError:
         return False
+    except (Malformed, TypeError):  # from an older release, or on a full disk
+        return True
 
 
 def _is_local(access: Access) -> bool:

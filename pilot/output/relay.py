@@ -37,6 +37,14 @@ def receive(value: Any) -> list[Any]:
         raise Refused(f"Not a worker's output: {error}.") from None
 
 
+def paths(value: Any) -> frozenset[str]:
+    """Those that `receive` would touch."""
+    try:
+        return frozenset(request.path for request in read(tuple[FileOperation, ...], value))
+    except (Malformed, ValueError):
+        return frozenset()
+
+
 def fingerprint(folder: str) -> tuple[int, int] | None:
     """A value that is equal on two hosts only if they share the folder. None if it is missing."""
     try:

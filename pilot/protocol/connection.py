@@ -15,12 +15,19 @@ from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
 from pilot.version import __version__
 
+FIRST_PING = wire.encode(wire.RPC, 0, "ping", ())
+CROWDED = "crowded"  # the kind of the error that answers it, if the server lacks descriptors
+
 _LOOPBACK_HEAD_START = 0.25
 _NO_WAIT = int(zmq.DONTWAIT)
 
 
 class OtherProtocol(Refused):
     """The server answers, but in a protocol version that this pq does not speak."""
+
+
+class Crowded(ServerUnavailable):
+    """The server lives, but can hold no more connections."""
 
 
 class Connection:
@@ -109,7 +116,7 @@ def _ping(access: Access, address: str) -> "zmq.Socket[bytes]":
     except zmq.ZMQError as error:
         socket.close()
         raise Refused(f"The server's keys or its address {address} are unusable: {error}") from None
-    socket.send(wire.encode(wire.RPC, 0, "ping", ()), _NO_WAIT)
+    socket.send(FIRST_PING, _NO_WAIT)
     return socket
 
 
@@ -123,6 +130,8 @@ def _first_answer(sockets: Sequence["zmq.Socket[bytes]"], seconds: float) -> Con
             kind, fields = _decode(socket.recv())
             if kind == wire.REPLY:
                 return Connection(socket, fields[1])
+            if kind == wire.ERROR and fields[1] == CROWDED:
+                raise Crowded(fields[2])
     return None
 
 

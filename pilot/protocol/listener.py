@@ -7,7 +7,7 @@ import threading
 import zmq
 
 from pilot.model import limits
-from pilot.protocol.connection import endpoint
+from pilot.protocol.connection import FIRST_PING, endpoint
 
 _NO_WAIT = int(zmq.DONTWAIT)
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
@@ -20,6 +20,7 @@ class Listener:
 
     def __init__(self, secret_key: str, admitted_key: str, host: str | None, port: int = 0) -> None:
         """Listens on `host`, or on every address. Raises `OSError` if it cannot."""
+        self.pinger_descriptor = 0  # of the connection that last sent `FIRST_PING`
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         # CURVE alone admits anyone who knows the public key, so the gate comes before the bind.
         gate = self._context.socket(zmq.REP)
@@ -58,6 +59,8 @@ class Listener:
         data = part.bytes
         while part.more:  # pq sends one part; an unread extra one would be taken for a peer
             part, data = self.socket.recv(_NO_WAIT, copy=False), b""
+        if data == FIRST_PING:
+            self.pinger_descriptor = int(part.get(zmq.SRCFD))
         return peer, data
 
     def send(self, peer: bytes, data: bytes) -> bool:

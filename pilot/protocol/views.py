@@ -34,6 +34,8 @@ class ServerSummary(TypedDict):
 class ServerInfo(ServerSummary):
     epoch: int
     features: Sequence[str]  # see `pilot.protocol.features`
+    warnings: Sequence[str]  # what its host denies it at present; older servers lack both
+    losses: Sequence[str]  # what its store has lost, or nearly
     dropped: bool  # this connection has missed a frame, and gets no more pushes
 
 

@@ -36,6 +36,18 @@ def _main(folder: Folder, options: ServerOptions) -> None:
         _answer(f"{word} {error}")
 
 
-if not os.fork():  # so that the starter has no child to reap
+def _detach() -> bool:
+    """True in the child, so that the starter has none to reap."""
+    try:
+        return not os.fork()
+    except OSError as error:
+        _answer(
+            f"{StartupAnswer.FAILED} The server cannot start a process: {error.strerror}. "
+            "See `ulimit -u`, and end some."
+        )
+        return False
+
+
+if _detach():
     _main(Folder(sys.argv[1]), ServerOptions.from_text(sys.argv[2]))
 os._exit(0)  # a thread may still be waiting on a batch command

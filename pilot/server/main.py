@@ -23,10 +23,11 @@ from pilot.queuefile.parse import parse_config
 from pilot.queuefile.source import load_config, read_queue_file, remember
 from pilot.server.io.address import chosen_host, listen
 from pilot.server.io.clock import Clock
-from pilot.server.io.effect_runner import EffectRunner
+from pilot.server.io.effect_runner import NO_PROCESSES, EffectRunner
 from pilot.server.io.log import log, log_exception
 from pilot.server.io.loop import ServerLoop
 from pilot.server.io.ownership import Ownership, last_address, read_keys
+from pilot.server.io.threads import has_room_for
 from pilot.server.machine import ServerMachine
 from pilot.server.store import files
 from pilot.server.store import format as store_format
@@ -35,11 +36,14 @@ from pilot.server.trial import try_start
 from pilot.version import __version__
 
 _MOST_DESCRIPTORS = 65536  # one per worker
+_OWN_THREADS = 4
 
 
 def serve(folder: Folder, options: ServerOptions, on_listening: Callable[[], None]) -> bool:
     """Runs the server until it ends. Returns False at once if another one holds the folder."""
     folder.create()
+    if not has_room_for(_OWN_THREADS):  # ZeroMQ would abort
+        raise ServerUnavailable(f"The server cannot start: {NO_PROCESSES}. End some.")
     try:
         if options.trial:
             try_start(folder, options)
@@ -47,7 +51,7 @@ def serve(folder: Folder, options: ServerOptions, on_listening: Callable[[], Non
             return True
         if not options.takeover and standing_claim(folder):
             return False
-        text = read_queue_file(options.config) if options.config else None
+        text = read_queue_file(options.config, awaits_pipe=False) if options.config else None
         config = load_config(folder) if text is None else parse_config(text, options.config or "")
         ownership = Ownership.take(folder, options.takeover)
         if ownership is None:
@@ -90,6 +94,8 @@ class _Server:
             "started": self._clock.now(),
             "features": sorted(features.OF_THIS_RELEASE),
             "dropped": False,
+            "warnings": (),
+            "losses": (),
         }
         self._access = Access(
             server_public=keys["server_public"],

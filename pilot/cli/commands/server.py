@@ -2,6 +2,7 @@
 
 import os
 import time
+from typing import Any
 
 import click
 
@@ -13,7 +14,7 @@ from pilot.client.launch import start_server
 from pilot.model.errors import PilotError, Refused, ServerUnavailable
 from pilot.protocol.access import Access, find_server, is_loopback
 from pilot.protocol.claims import Claim, standing_claim
-from pilot.protocol.connection import OtherProtocol
+from pilot.protocol.connection import Crowded, OtherProtocol
 from pilot.protocol.startup import ServerOptions
 from pilot.protocol.views import ServerInfo, ServerSummary
 
@@ -21,8 +22,15 @@ _LONGEST_STOP = 150.0
 _LOOK_INTERVAL = 0.02
 
 
+class _Unseen(click.Path):
+    """A path that click does not look at, since that could hang."""
+
+    def convert(self, value: Any, *_: object, **__: object) -> Any:
+        return value
+
+
 @command("pq server start", "pq server start --config queues.yaml --port 7700")
-@click.option("--config", metavar="FILE", type=click.Path(), help="The queue file; remembered.")
+@click.option("--config", metavar="FILE", type=_Unseen(), help="The queue file; remembered.")
 @click.option("--foreground", is_flag=True, help="Stay in this process.")
 @click.option("--host", metavar="ADDRESS", help="The one address to listen on.  [default: all]")
 @click.option("--port", metavar="N", type=click.IntRange(1, 65535), help="[default: a free one]")
@@ -95,7 +103,7 @@ def restart() -> None:
     try:
         channel.connect()
         can_ask = True
-    except OtherProtocol:
+    except (OtherProtocol, Crowded):
         can_ask = False
     claim, options = standing_claim(folder), _same_address(find_server(folder))
     try:

@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,13 +18,22 @@ from pilot.protocol import wire
 from pilot.server.api.handlers import FetchLogs, Relay
 from pilot.server.io.clock import Clock
 from pilot.server.io.log import log_exception
+from pilot.server.io.relay_queue import RelayQueue
+from pilot.server.io.threads import Threads, has_room_for, start_thread
 from pilot.server.machine import Effect
 from pilot.upgraded import refuse_if_upgraded
 
 if TYPE_CHECKING:
     import asyncio
 
+NO_PROCESSES = "this user's limit on processes and threads (`ulimit -u`) is reached"
+
 _CLOSING_PATIENCE = 5.0
+_MOST_WRITERS, _MOST_HELPERS = 256, 32
+_COMMAND_PROCESSES = 4  # a batch command, a site's wrapper, and a thread that waits for them
+_WORKER_PROCESSES = 12  # a local worker, with its shells, its threads and a first task
+_LOOK_AGAIN = 1.0
+_HUNG = 10.0
 
 
 class EffectRunner:
@@ -37,15 +45,45 @@ class EffectRunner:
         self._clock = clock
         self._backends: dict[effects.Site, Backend] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._writer = ThreadPoolExecutor(1)
+        self._loop_runs = False
+        self._unbegun: list[Effect] = []  # for want of that loop
+        self._held = 0  # effects that wait for room for their processes
+        self._helpers = Threads(_MOST_HELPERS)
+        self._writers = Threads(_MOST_WRITERS)
+        self._relays = RelayQueue()
         self._unfinished: dict[Future[Any], Effect] = {}
         self._finished: deque[Future[Any]] = deque()
 
     def begin(self, effect: Effect) -> None:
+        if not isinstance(effect, Relay) or self._relays.add(effect, self._clock.now()):
+            self._start(effect)
+
+    def try_again(self) -> None:
+        """Starts the threads that were refused."""
+        unbegun, self._unbegun = self._unbegun, []
+        for effect in unbegun:
+            self._start(effect)
+        self._helpers.start_missing()
+        self._writers.start_missing()
+
+    def warnings(self) -> Iterator[str]:
+        is_starved = self._helpers.is_starved or self._writers.is_starved
+        if is_starved or self._held or (self._loop and self._unbegun):
+            yield (
+                f"Allocations and relayed output wait, since {NO_PROCESSES} on the server's "
+                "host. They go on once some processes end."
+            )
+        elif path := self._relays.overdue(self._clock.now() - _HUNG):
+            yield f"The server's write to {path} hangs, so that output waits. Check its folder."
+
+    def _start(self, effect: Effect) -> None:
         if isinstance(effect, Relay):
-            future = self._writer.submit(_relay, effect)
-        else:
+            future = self._writers.submit(_relay, effect)
+        elif self._has_loop():
             future = self._in_loop(self._perform(effect))
+        else:
+            self._unbegun.append(effect)
+            return
         self._unfinished[future] = effect
         future.add_done_callback(self._finish)
 
@@ -54,7 +92,10 @@ class EffectRunner:
             os.read(self.bell, 1 << 16)
         while self._finished:
             future = self._finished.popleft()
-            yield self._unfinished.pop(future), future.result()
+            effect = self._unfinished.pop(future)
+            for following in self._relays.finish(effect) if isinstance(effect, Relay) else ():
+                self._start(following)
+            yield effect, future.result()
 
     def ring(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -71,24 +112,40 @@ class EffectRunner:
         self._finished.append(future)
         self.ring()
 
-    def _in_loop(self, coroutine: Any) -> Future[Any]:
-        import asyncio  # a server with hand-started workers alone never needs it
-
+    def _has_loop(self) -> bool:
         if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+            try:
+                import asyncio  # a server with hand-started workers alone never needs it
+
+                self._loop = asyncio.new_event_loop()
+            except OSError:  # no descriptors
+                return False
+            self._loop.set_default_executor(self._helpers)
+        self._loop_runs = self._loop_runs or start_thread(self._loop.run_forever) is not None
+        return self._loop_runs
+
+    def _in_loop(self, coroutine: Any) -> Future[Any]:
+        import asyncio
+
+        assert self._loop
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def _perform(self, effect: effects.Effect | FetchLogs) -> Any:
         try:
             return await self._ask_backend(effect)
         except Exception as error:
+            if isinstance(error, RuntimeError) and "new thread" in str(error):
+                return _failure(effect, NO_PROCESSES)
             if not isinstance(error, BackendError):
                 log_exception(error)
             return _failure(effect, str(error) or type(error).__name__)
 
     async def _ask_backend(self, effect: effects.Effect | FetchLogs) -> Any:
         site = effect.site if isinstance(effect, effects.List) else effect.order.queue.site
+        if site[0] != "local":
+            await self._room_for(_COMMAND_PROCESSES)
+        elif isinstance(effect, effects.Submit):
+            await self._room_for(_WORKER_PROCESSES)
         if site not in self._backends:
             try:
                 refuse_if_upgraded("Run `pq server restart`.")  # opening it imports its code
@@ -113,6 +170,16 @@ class EffectRunner:
             case FetchLogs():
                 logs = await backend.logs(effect.order)
                 return wire.encode(wire.REPLY, effect.rpc.id, (effect.order.id, logs))
+
+    async def _room_for(self, processes: int) -> None:
+        """A command that failed for want of processes would count against its queue."""
+        import asyncio
+
+        if not has_room_for(processes):
+            self._held += 1
+            while not has_room_for(processes):
+                await asyncio.sleep(_LOOK_AGAIN)
+            self._held -= 1
 
     def _on_our_clock(self, entry: Listed) -> Listed:
         jump = round(self._clock.now() - time.time())

@@ -9,17 +9,20 @@ from collections import deque
 from collections.abc import Iterator
 
 from pilot.protocol import wire
+from pilot.protocol.connection import FIRST_PING
 from pilot.protocol.listener import Listener
 from pilot.server.io.clock import Clock
+from pilot.server.io.descriptors import Descriptors
 
 _LONGEST_INTAKE = 0.01  # seconds per queue and turn, which bounds every reply's delay
 _MOST_QUEUED = 20_000
 
 
 class Inbox:
-    def __init__(self, listener: Listener, clock: Clock) -> None:
+    def __init__(self, listener: Listener, descriptors: Descriptors, clock: Clock) -> None:
         self.due = math.inf  # when a turn should take them
         self._listener = listener
+        self._descriptors = descriptors
         self._clock = clock
         self._workers_lag = False
         self._of_clients: deque[tuple[bytes, bytes]] = deque()
@@ -29,6 +32,10 @@ class Inbox:
         for _ in range(_MOST_QUEUED - len(self._of_clients) - len(self._of_workers)):
             if not (message := self._listener.receive()):
                 return
+            if message[1] == FIRST_PING and self._descriptors.turns_away(
+                message[0], self._clock.now()
+            ):
+                continue
             is_link = wire.is_link(message[1])
             (self._of_workers if is_link else self._of_clients).append(message)
             is_heartbeat = is_link and wire.ends_empty(message[1])

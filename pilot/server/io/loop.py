@@ -16,6 +16,7 @@ from pilot.protocol.messages import Farewell
 from pilot.protocol.schema import Malformed, read
 from pilot.server.api.handlers import FetchLogs, Relay
 from pilot.server.io.clock import Clock
+from pilot.server.io.descriptors import Descriptors
 from pilot.server.io.effect_runner import EffectRunner
 from pilot.server.io.inbox import Inbox
 from pilot.server.io.log import log
@@ -41,13 +42,14 @@ class ServerLoop:
         self._ownership = ownership
         self._effect_runner = effect_runner
         self._clock = clock
+        self._descriptors = Descriptors(listener)
         self._has_folder = True
-        self._last_check = self._last_farewells = -math.inf
+        self._last_check = self._last_farewells = self._last_look = -math.inf
 
     def run(self) -> bool:
         """Until the machine is done. False if the folder is no longer this server's."""
         machine, clock, bell = self._machine, self._clock, self._effect_runner.bell
-        socket, inbox = self._listener.socket, Inbox(self._listener, clock)
+        socket, inbox = self._listener.socket, Inbox(self._listener, self._descriptors, clock)
         sources: list[tuple[Any, int]] = [(socket, zmq.POLLIN), (bell, zmq.POLLIN)]
         while not machine.is_done:
             seconds = max(min(machine.next_turn, inbox.due) - clock.now(), 0)
@@ -61,6 +63,8 @@ class ServerLoop:
                 self._take_answers(now)
             elif now < min(machine.next_turn, inbox.due):
                 continue
+            if now - self._last_look >= TICK / 2:
+                self._look_at_limits(now)
             for peer, data, now in inbox.take():
                 machine.received(peer, data, now)
             farewells = self._read_farewells(now)
@@ -69,6 +73,16 @@ class ServerLoop:
         if not self._has_folder:
             self._effect_runner.close()
         return self._has_folder
+
+    def _look_at_limits(self, now: float) -> None:
+        self._last_look = now
+        self._effect_runner.try_again()
+        found = (*self._effect_runner.warnings(), self._descriptors.warning(now))
+        warnings, info = list(filter(None, found)), self._machine.info
+        for warning in warnings:
+            if warning not in info["warnings"]:
+                log(warning)
+        info["warnings"] = warnings
 
     def _take_answers(self, now: float) -> None:
         for effect, result in self._effect_runner.done():

@@ -5,6 +5,7 @@ successor afterwards. So whatever a server has acknowledged is in the successor'
 """
 
 import contextlib
+import errno
 import json
 import os
 import time
@@ -65,11 +66,18 @@ class Ownership:
                 is_ours = read_claim(self.folder, self.claim.epoch) == self.claim
             except (FileNotFoundError, NotADirectoryError):
                 return True
-            except OSError:
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    return self._looks_superseded()
                 time.sleep(1)
             else:
                 epochs = (int(name) for name in names if name.isdigit())
                 return not is_ours or max(epochs, default=0) != self.claim.epoch
+
+    def _looks_superseded(self) -> bool:
+        """Needs no descriptor. A successor claims the next epoch, and then removes this claim."""
+        ours, following = (claim_path(self.folder, self.claim.epoch + n) for n in (0, 1))
+        return os.path.exists(following) or not os.path.exists(ours)
 
     def store_path(self) -> str | None:
         """A store that no earlier server can still write to; None if this one is superseded."""
