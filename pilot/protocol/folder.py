@@ -16,6 +16,7 @@ class Folder:
         self.address = f"{self.path}/server.json"
         self.claims = f"{self.path}/claims"
         self.farewells = f"{self.path}/farewells"
+        self.receipt = f"{self.path}/receipt"
         self.log = f"{self.path}/server.log"
 
     def create(self) -> None:

@@ -31,7 +31,8 @@ from pilot.server.io.threads import has_room_for
 from pilot.server.machine import ServerMachine
 from pilot.server.store import files
 from pilot.server.store import format as store_format
-from pilot.server.store.writer import StoreWriter
+from pilot.server.store.live import LiveStore
+from pilot.server.store.receipt import Receipt, read_receipt
 from pilot.server.trial import try_start
 from pilot.version import __version__
 
@@ -107,12 +108,16 @@ class _Server:
             epoch=claim.epoch,
         )
         try:
-            path = self._ownership.store_path()
+            given = read_receipt(self._folder)
+            path = self._ownership.store_path(given)
             if path is None:
                 return False
-            writer = StoreWriter(store_format.connect(path))
-            self._stack.callback(_close_quietly, writer)
-            self._machine = ServerMachine(writer, info, config, self, self._clock.now())
+            self._store = store = LiveStore(self._folder, path)
+            self._stack.callback(store.close)
+            if missing := store.continue_after(given):
+                info["losses"] = [self._lost(missing, given)]
+                log(info["losses"][0])
+            self._machine = ServerMachine(store, info, config, self, self._clock.now())
             store_format.reserve_log(path)
         except (PilotError, OSError):
             raise
@@ -142,7 +147,10 @@ class _Server:
         log(f"pq {__version__} listens on {access.host}, port {access.port}, as pid {os.getpid()}.")
         gc.freeze()
         on_listening()
-        if ServerLoop(self._machine, listener, self._ownership, effect_runner, self._clock).run():
+        loop = ServerLoop(
+            self._machine, listener, self._ownership, self._store, effect_runner, self._clock
+        )
+        if loop.run():
             effect_runner.close()
             log("Stopped." if self._machine.is_stopping else "Left; workers and tasks carry on.")
         else:
@@ -184,18 +192,20 @@ class _Server:
     def _damaged(self, error: Exception) -> str:
         path = files.current(self._folder)
         return (
-            f"The store {path} is damaged ({error}), and was left as it is. Put back a copy of it, "
-            f"or start without the old jobs by moving {path}* to another folder. Allocations that "
-            "it knew are named pq-* in the batch system, and end by themselves once idle."
+            f"The store {path} is damaged ({error}), and was left as it is. With no server "
+            "running, `pq server salvage` makes a new one from what can be read. Or put back a "
+            f"copy, or start without the old jobs by moving {path}* to another folder."
+        )
+
+    def _lost(self, missing: str, given: Receipt) -> str:
+        return (
+            f"The store in {self._folder.path} was deleted, or replaced by another copy. Lost with "
+            f"it: {missing}. New ids follow {given.last_job}. Allocations that it knew are named "
+            "pq-* in the batch system, and end by themselves once idle."
         )
 
     def _access_text(self, addresses: Sequence[str], port: int) -> str:
         return self._access._replace(host="", addresses=tuple(addresses), port=port).to_text()
-
-
-def _close_quietly(writer: StoreWriter) -> None:
-    with contextlib.suppress(sqlite3.Error):  # what was committed is in the log either way
-        writer.close()
 
 
 def _tune_process() -> None:

@@ -65,4 +65,7 @@ def _try_store(folder: Folder, path: str, config: Config) -> None:
         except Exception as error:  # rows that make no sense fail in many ways
             if not store_format.is_passing(error):
                 log_exception(error)
-                raise Refused(f"It cannot read {path} ({error}). See {folder.log}.") from None
+                raise Refused(
+                    f"It cannot read {path} ({error}). If the store is damaged, stop the server "
+                    f"and run `pq server salvage`. See {folder.log}."
+                ) from None

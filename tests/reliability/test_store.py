@@ -62,7 +62,7 @@ def test_a_damaged_store_is_never_replaced(pq, damage):
     assert f"{path} is damaged" in told and "moving" in told
     assert path.read_bytes() == damaged
     path.rename(pq.cwd / "damaged")
-    assert pq.submit("true") == 1
+    assert pq.submit("true") == 2
 
 
 def test_a_store_of_a_later_version_is_left_alone(pq):

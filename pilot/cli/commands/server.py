@@ -49,13 +49,19 @@ def start(
         if serve(channel.folder, options, lambda: note("The server is listening.")):
             return
     elif start_server(channel.folder, options):
-        note(f"Started the server {_place(channel.connect())}.")
+        _tell_start("Started", channel.connect())
         return
     note(f"A server is already running {_place(channel.connect())}.")
     if config:
         note(f"Its queues are unchanged: `pq alloc load {config}` applies that file.")
     if host or port:
         note("To move it to another address, stop it first.")
+
+
+def _tell_start(verb: str, server: ServerInfo) -> None:
+    note(f"{verb} the server {_place(server)}.")
+    for loss in server.get("losses", ()):
+        note(loss)
 
 
 def _place(server: ServerInfo) -> str:
@@ -118,7 +124,7 @@ def restart() -> None:
         else:  # it is out of reach, and ends when it sees that the folder has been taken
             options = options._replace(takeover=True, port=None)
         start_server(folder, options)
-    note(f"Restarted the server {_place(channel.connect())}.")
+    _tell_start("Restarted", channel.connect())
 
 
 def _same_address(access: Access) -> ServerOptions:

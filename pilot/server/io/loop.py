@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sqlite3
 import time
 from typing import Any
 
@@ -22,6 +23,8 @@ from pilot.server.io.inbox import Inbox
 from pilot.server.io.log import log
 from pilot.server.io.ownership import Ownership
 from pilot.server.machine import TICK, ServerMachine, Turn
+from pilot.server.store.live import LiveStore
+from pilot.server.store.receipt import Receipt, ReceiptFile
 
 _HEARTBEAT_DELAY = 1 / 240  # of worker_timeout
 _FAREWELL_INTERVAL = 30.0
@@ -34,12 +37,15 @@ class ServerLoop:
         machine: ServerMachine,
         listener: Listener,
         ownership: Ownership,
+        store: LiveStore,
         effect_runner: EffectRunner,
         clock: Clock,
     ) -> None:
         self._machine = machine
         self._listener = listener
         self._ownership = ownership
+        self._store = store
+        self._receipt = ReceiptFile(ownership.folder)
         self._effect_runner = effect_runner
         self._clock = clock
         self._descriptors = Descriptors(listener)
@@ -64,7 +70,7 @@ class ServerLoop:
             elif now < min(machine.next_turn, inbox.due):
                 continue
             if now - self._last_look >= TICK / 2:
-                self._look_at_limits(now)
+                self._look_around(now)
             for peer, data, now in inbox.take():
                 machine.received(peer, data, now)
             farewells = self._read_farewells(now)
@@ -74,8 +80,9 @@ class ServerLoop:
             self._effect_runner.close()
         return self._has_folder
 
-    def _look_at_limits(self, now: float) -> None:
+    def _look_around(self, now: float) -> None:
         self._last_look = now
+        self._receipt.close()
         self._effect_runner.try_again()
         found = (*self._effect_runner.warnings(), self._descriptors.warning(now))
         warnings, info = list(filter(None, found)), self._machine.info
@@ -96,10 +103,15 @@ class ServerLoop:
         turn = self._machine.end_turn(self._clock.now())
         now = self._clock.now()
         is_due = turn.has_written or turn.effects or now - self._last_check >= TICK
-        if is_due and self._has_folder:
+        if (is_due or self._machine.is_done) and self._has_folder:
             self._last_check = now
-            if self._ownership.is_superseded():
+            if self._ownership.is_superseded() or not self._keep_store():
                 return self._stop_if_deleted(turn)
+            if self._store.commits:  # until then the state is ahead of the store
+                state = self._machine.state
+                self._receipt.write(
+                    Receipt(state.store_id, state.lookup.last_job, state.events.last)
+                )
         for peer, frame in turn.frames:
             if not self._listener.send(peer, frame):
                 self._machine.subscriptions.drop(peer)
@@ -109,6 +121,30 @@ class ServerLoop:
             with contextlib.suppress(OSError):
                 os.unlink(path)
         return True
+
+    def _keep_store(self) -> bool:
+        """Whether a later server would find all that is committed."""
+        store, ownership = self._store, self._ownership
+        if store.is_in_place():
+            return True
+        lost = f"The store {store.path} or its log was deleted or replaced under the server"
+        try:
+            if not ownership.outlasts_deletion() or not store.move_to_new_file(
+                lambda: not ownership.is_superseded()
+            ):
+                return False
+            ownership.note_store(store.path)
+        except (OSError, sqlite3.Error) as error:
+            log(f"{lost}, and cannot be written anew: {error}.")
+            return False
+        told = (
+            f"{lost}, which wrote it anew as {store.path}. Nothing is lost. "
+            "To drop jobs, use `pq forget`."
+        )
+        log(told)
+        self._machine.info["losses"] = [*self._machine.info["losses"][:1], told]
+        self._receipt.close()
+        return not ownership.is_superseded()
 
     def _stop_if_deleted(self, unsent: Turn) -> bool:
         """No later server could adopt the allocations, so this one ends them, as at a stop."""

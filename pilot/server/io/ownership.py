@@ -18,9 +18,11 @@ from pilot.protocol.access import Access, read_access_file
 from pilot.protocol.claims import Claim, claim_path, is_over, latest_claim, read_claim, release_path
 from pilot.protocol.folder import Folder, write_private
 from pilot.server.store import files
+from pilot.server.store.receipt import Receipt, check_log
 
 _KEY_NAMES = ("server_public", "server_secret", "client_public", "client_secret")
 _DELETION_PATIENCE = 3.0  # seconds; `rm -r` may reach the claims before the store
+_DELETION_MOMENT = 1.0
 
 
 class _OpenStore(NamedTuple):
@@ -34,6 +36,7 @@ class Ownership:
         self.folder = folder
         self.claim = claim
         self._store: _OpenStore | None = None
+        self._was_deleted = False  # the store, which was then written anew
 
     @classmethod
     def take(cls, folder: Folder, takeover: bool) -> "Ownership | None":
@@ -79,7 +82,7 @@ class Ownership:
         ours, following = (claim_path(self.folder, self.claim.epoch + n) for n in (0, 1))
         return os.path.exists(following) or not os.path.exists(ours)
 
-    def store_path(self) -> str | None:
+    def store_path(self, given: Receipt) -> str | None:
         """A store that no earlier server can still write to; None if this one is superseded."""
         earlier = [
             epoch
@@ -94,17 +97,32 @@ class Ownership:
                 if path is None:
                     path = files.create(self.folder)
                 elif is_contested:
-                    path = files.move_to_copy(self.folder, path)
+                    path = files.move_to_copy(self.folder, path, given)
+                else:
+                    check_log(path, given)
             except FileExistsError:
                 continue
             for epoch in earlier:
                 for old in (claim_path(self.folder, epoch), release_path(self.folder, epoch)):
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(old)
-            device = os.stat(self.folder.path).st_dev
-            self._store = _OpenStore(os.path.realpath(path), os.stat(path).st_ino, device)
+            self.note_store(path)
             return path
         return None
+
+    def note_store(self, path: str) -> None:
+        self._was_deleted = self._store is not None
+        device = os.stat(self.folder.path).st_dev
+        self._store = _OpenStore(os.path.realpath(path), os.stat(path).st_ino, device)
+
+    def outlasts_deletion(self) -> bool:
+        """Whether the folder is still this server's once `rm -r` would have done its work."""
+        deadline = time.monotonic() + _DELETION_MOMENT
+        while not self.is_superseded():
+            if time.monotonic() >= deadline:
+                return True
+            time.sleep(0.1)
+        return False
 
     def is_store_deleted(self) -> bool:
         """For a superseded server: whether its store is gone, so that no server can go on with it.
@@ -115,7 +133,10 @@ class Ownership:
         deadline = time.monotonic() + _DELETION_PATIENCE
         with contextlib.suppress(OSError):
             while time.monotonic() < deadline:
-                is_gone = _is_deleted(self._store)
+                # A slow `rm -r` passes over a store that was written after it had begun.
+                is_gone = _is_deleted(self._store) or (
+                    self._was_deleted and not os.path.exists(self.folder.keys)
+                )
                 latest = latest_claim(self.folder)  # second, as a successor claims before it copies
                 if latest and latest.epoch > self.claim.epoch:
                     break

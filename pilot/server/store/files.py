@@ -5,9 +5,12 @@ import os
 import re
 import shutil
 import sqlite3
+from collections.abc import Callable
+from urllib.parse import quote
 
 from pilot.protocol.folder import Folder, draft_path, sync_folder
 from pilot.server.store import format as store_format
+from pilot.server.store.receipt import Receipt, check_log
 
 _SUFFIXES = ("", "-wal")
 _SNAPSHOT_TRIES = 5
@@ -24,10 +27,10 @@ def create(folder: Folder) -> str:
         store_format.create(draft)
         return _publish(folder, draft, _next_number(folder))
     finally:
-        _remove(draft)
+        remove(draft)
 
 
-def move_to_copy(folder: Folder, path: str) -> str:
+def move_to_copy(folder: Folder, path: str, given: Receipt) -> str:
     """Copies the store to the next number, where a replaced server that wakes up cannot write.
 
     Raises `FileExistsError` if another process has made a newer store meanwhile.
@@ -37,16 +40,33 @@ def move_to_copy(folder: Folder, path: str) -> str:
         if current(folder) != path:
             raise FileExistsError(path)
         while not _copy_at_rest(path, draft):
-            _remove(draft)
+            remove(draft)
+        check_log(draft, given)
         with contextlib.closing(store_format.connect(draft, known_as=path)) as database:
             (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
             if verdict != "ok":
                 raise sqlite3.DatabaseError(verdict)
         copy = _publish(folder, draft, number)
     finally:
-        _remove(draft)
-    _remove(path)
+        remove(draft)
+    remove(path)
     return copy
+
+
+def save_open(
+    folder: Folder, database: sqlite3.Connection, path: str, may_publish: Callable[[], bool]
+) -> str | None:
+    """Writes an open database as the store that follows `path`, whose file may be gone."""
+    draft = draft_path(folder.path)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            with contextlib.closing(open_draft(draft)) as copy:
+                database.backup(copy)
+            os.fsync(file.fileno())
+        number = max(_next_number(folder), int(re.findall(r"\d+", path)[-1]) + 1)
+        return _publish(folder, draft, number) if may_publish() else None
+    finally:
+        remove(draft)
 
 
 def snapshot(path: str, copy: str) -> bool:
@@ -60,8 +80,17 @@ def snapshot(path: str, copy: str) -> bool:
         _copy(path, copy, sync=False)
         if before == (_stamps(path)[:1], _log_header(path)):
             return True
-        _remove(copy)
+        remove(copy)
     return False
+
+
+def open_draft(path: str) -> sqlite3.Connection:
+    """A database that nobody else knows of, and that is thrown away if anything fails."""
+    address = f"file:{quote(os.fsencode(path))}?vfs=unix-none"
+    database = sqlite3.connect(address, isolation_level=None, uri=True)
+    for setting in ("locking_mode = EXCLUSIVE", "journal_mode = OFF", "synchronous = OFF"):
+        database.execute(f"PRAGMA {setting}")
+    return database
 
 
 def _log_header(path: str) -> bytes:
@@ -122,7 +151,7 @@ def _path(folder: Folder, number: int) -> str:
     return f"{folder.path}/store-{number}.db"
 
 
-def _remove(path: str) -> None:
+def remove(path: str) -> None:
     for suffix in _SUFFIXES:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path + suffix)
