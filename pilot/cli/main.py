@@ -37,7 +37,10 @@ worker = LazyGroup(
 
 server = LazyGroup(
     "server",
-    {name: f"server:{name}" for name in ("start", "status", "restart", "stop", "access")},
+    {
+        **{name: f"server:{name}" for name in ("start", "status", "restart", "stop", "access")},
+        "salvage": "server_salvage:salvage",
+    },
     help="The server, which keeps the jobs and buys allocations.",
     epilog=examples("pq server start", "pq server stop"),
 )

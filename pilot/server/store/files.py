@@ -21,6 +21,19 @@ def current(folder: Folder) -> str | None:
     return _path(folder, max(numbers)) if numbers else None
 
 
+def latest_remains(folder: Folder) -> str | None:
+    """Like `current`, but a log whose main file is gone will do."""
+    numbers = _numbers(folder, r"store-(\d+)\.db(?:-wal)?")
+    return current(folder) or (_path(folder, max(numbers)) if numbers else None)
+
+
+def adopt(folder: Folder, draft: str) -> str:
+    """Makes a finished draft the store that counts."""
+    with open(draft, "rb") as file:
+        os.fsync(file.fileno())
+    return _publish(folder, draft, _next_number(folder))
+
+
 def create(folder: Folder) -> str:
     draft = draft_path(folder.path)
     try:

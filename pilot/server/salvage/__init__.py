@@ -1,0 +1,1 @@
+"""`pq server salvage`: a new store from what can be read of a damaged one."""

@@ -1,0 +1,171 @@
+"""Makes one job whole from its remains. What may have run already never runs again by itself."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pilot.model.job import CANCELED, FAILED, FINISHED
+from pilot.protocol.schema import Malformed, read, trusted
+from pilot.server.entities.job import Job
+from pilot.server.salvage.remains import Remains
+from pilot.server.store.records import Outcome, ProgressRecord, RunRecord, TaskRecord
+from pilot.server.store.writer import StoreWriter
+
+SALVAGE = "salvage"  # the reason of a task that fails here
+
+_UNKNOWN = "What became of it was lost when the store was damaged"
+_NO_ENVIRONMENT = "Its environment was lost when the store was damaged"
+_NO_DETAILS = "Its details were lost when the store was damaged"
+
+
+class JobRepair:
+    def __init__(self, job: Job, remains: Remains, writer: StoreWriter, now: float) -> None:
+        self.unknown_tasks = 0  # that it has failed
+        self._job, self._remains, self._writer, self._now = job, remains, writer, now
+        self._is_calls = job.template.value.interpreter is not None
+        stored = remains.one("progress", job.id)
+        self._progress: ProgressRecord | None = stored and trusted(ProgressRecord, stored)
+        self._settled: set[int] = set()  # positions
+        self._waiting: dict[int, TaskRecord] = {}  # or running; by position
+
+    def has_its_entries(self) -> bool:
+        """It also finds how many function calls there are."""
+        job, count = self._job, 0
+        if job.record.entries is None:
+            return True
+        for first, entries in self._remains.parts("entries", job.id):
+            if first != count:
+                return False
+            count += len(entries)
+        if self._is_calls:
+            job.count = max(job.count, count, self._progress.count if self._progress else 0)
+        return count == job.count
+
+    def write(
+        self,
+        ended_as: str | None,
+        has_environment: bool,
+        is_orphan: bool,
+        can_go_on: Callable[[RunRecord], bool],
+    ) -> None:
+        """`is_orphan`: a job that it comes --after is lost, or will not finish."""
+        job, progress = self._job, self._progress
+        self._writer.put_job(job.id, job.template.id, job.record)
+        for first, entries in self._remains.parts("entries", job.id):
+            self._writer.put_entries(job.id, first, entries)
+        if progress:
+            job.cursor = min(max(progress.cursor, 0), job.count)
+            job.rest_canceled, job.started = progress.rest_canceled, progress.started
+            job.fail_reason, job.cancel_reason = progress.fail_reason, progress.cancel_reason
+        self._take_outcomes()
+        self._take_tasks(can_go_on)
+        has_ended = bool(ended_as or (progress and progress.ended is not None))
+        if is_orphan and not has_ended and job.started is None:
+            job.rest_canceled = job.rest_canceled or ("dependency", self._now)
+            for position in list(self._waiting):
+                self._end(position, Outcome(CANCELED, "dependency", ended=self._now))
+        self._settle_the_rest(has_ended, ended_as, has_environment)
+        self._save()
+
+    def _take_outcomes(self) -> None:
+        job = self._job
+        for task, (fields, value, in_round) in self._remains.parts("outcome", job.id):
+            outcome, position = trusted(Outcome, fields), job.position_of(task)
+            if position is None:
+                continue
+            if outcome.started is not None:
+                job.cursor, job.started = max(job.cursor, position + 1), job.started or self._now
+            if self._is_calls and value is None:
+                value = self._remains.one("value", job.id, task)
+            if outcome.state != FINISHED and self._progress and in_round < self._progress.round:
+                job.cursor = max(job.cursor, position + 1)
+                self._waiting[position] = TaskRecord(outcome.attempt, 0, 0, None, None, None, None)
+            else:
+                self._end(position, outcome, value)
+
+    def _take_tasks(self, can_go_on: Callable[[RunRecord], bool]) -> None:
+        job = self._job
+        for task, fields in self._remains.parts("task", job.id):
+            position = job.position_of(task)
+            if position is None or position in self._settled:
+                continue
+            job.cursor = max(job.cursor, position + 1)
+            record = self._task_record(fields)
+            if record and (record.run is None or can_go_on(record.run)):
+                self._waiting[position] = record
+            else:
+                self._waiting.pop(position, None)
+
+    def _task_record(self, fields: Any) -> TaskRecord | None:
+        try:
+            if fields[6] and len(fields[6]) == 4:  # version 1 knew only the job's request
+                request = self._job.template.value.request
+                fields = (*fields[:6], (*fields[6], tuple(request)))
+            return read(TaskRecord, fields)
+        except (Malformed, TypeError, LookupError):
+            return None
+
+    def _settle_the_rest(self, has_ended: bool, ended_as: str | None, can_run: bool) -> None:
+        job, progress = self._job, self._progress
+        for position in progress.skipped if progress else ():
+            if job.cursor <= position < job.count and position not in self._settled:
+                self._end(position, Outcome(CANCELED, "user", ended=self._now))
+        if has_ended:
+            self._waiting.clear()
+        if (has_ended or not can_run) and not job.rest_canceled:
+            job.cursor = job.count
+        lost = [n for n in self._unsettled() if n not in self._waiting]
+        have_finished = not self._is_calls and (
+            progress.finished == job.finished + len(lost)
+            and progress.failed + progress.canceled <= job.failed + job.canceled
+            if progress and progress.ended is not None
+            else ended_as == FINISHED
+        )
+        for position in lost:
+            if have_finished:
+                self._end(position, Outcome(FINISHED, None, 0, attempt=1, message=_NO_DETAILS))
+            else:
+                self._fail(position, _UNKNOWN if can_run or has_ended else _NO_ENVIRONMENT)
+        for position, record in list(self._waiting.items()):
+            if not can_run:
+                self._fail(position, _NO_ENVIRONMENT, record.attempt)
+
+    def _unsettled(self) -> Iterator[int]:
+        return (position for position in range(self._job.cursor) if position not in self._settled)
+
+    def _fail(self, position: int, message: str, attempt: int = 1) -> None:
+        self.unknown_tasks += 1
+        outcome = Outcome(FAILED, SALVAGE, attempt=attempt, ended=self._now, message=message)
+        self._end(position, outcome)
+
+    def _end(self, position: int, outcome: Outcome, value: bytes | None = None) -> None:
+        job = self._job
+        self._settled.add(position)
+        self._waiting.pop(position, None)
+        job.finished += outcome.state == FINISHED
+        if outcome.state == FAILED:
+            job.failed, job.fail_reason = job.failed + 1, job.fail_reason or outcome.reason
+        if outcome.state == CANCELED:
+            job.canceled, job.cancel_reason = job.canceled + 1, job.cancel_reason or outcome.reason
+        self._writer.put_outcome(job.id, job.id_at(position), outcome, value, 0)
+        if len(self._settled) % 10_000 == 0:
+            self._writer.commit()
+
+    def _save(self) -> None:
+        job = self._job
+        for position in [each for each in self._settled if each >= job.cursor]:
+            job.skip(position)
+        if job.rest_canceled:
+            job.canceled += job.count - job.cursor - len(job.skipped)
+            job.cancel_reason = job.cancel_reason or job.rest_canceled[0]
+        for position, record in self._waiting.items():
+            self._writer.put_task(job.id, job.id_at(position), record)
+        if not self._waiting and not job.fresh:
+            job.ended = (self._progress and self._progress.ended) or self._now
+            self._writer.put_job_end(job.id, job.state, job.ended)
+        self._writer.put_progress(job.id, job.progress())
+
+
+def task_totals(job: Job) -> Counter[str]:
+    ended = {FINISHED: job.finished, FAILED: job.failed, CANCELED: job.canceled}
+    return Counter(ended | {"all": job.count})

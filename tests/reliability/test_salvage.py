@@ -1,0 +1,180 @@
+"""Salvage keeps all of a sound store, and never turns damage into a wrong or silent result."""
+
+import contextlib
+import itertools
+import json
+import random
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from autoalloc.effects import Cancel
+from pilot.protocol.folder import Folder
+from pilot.server.salvage.main import salvage
+from pilot.server.salvage.pages import PAGE
+from pilot.server.salvage.rebuild import Findings
+from pilot.server.store import format as store_format
+from pilot.server.store.receipt import Receipt, ReceiptFile
+from tests.reliability.sample import holds, views, world_from
+from tests.simulation.batch import BatchSystem
+from tests.simulation.user import User
+
+SAMPLES = Path(__file__).parent / "samples"
+VERSIONS = range(1, store_format.FORMAT_VERSION + 1)
+NOW = json.loads((SAMPLES / "version-4.json").read_text())["time"]
+
+
+class LaterUser(User):
+    """Its submissions are not taken for repeats of those in the store."""
+
+    def __init__(self, world, first):
+        super().__init__(world)
+        self._names = itertools.count(first)
+
+
+@pytest.fixture(autouse=True)
+def _any_allocation_can_be_canceled(monkeypatch):
+    """Each new site's batch system has never heard of the store's allocations."""
+    real = BatchSystem.perform
+    monkeypatch.setattr(
+        BatchSystem,
+        "perform",
+        lambda batch, effect: isinstance(effect, Cancel) or real(batch, effect),
+    )
+
+
+def salvaged(folder, files, receipt=None, now=NOW):
+    """The findings, and a simulated site on the new store."""
+    folder.mkdir()
+    for suffix, data in files.items():
+        (folder / f"store-1.db{suffix}").write_bytes(data)
+    with contextlib.closing(ReceiptFile(Folder(folder))) as file:
+        file.write(receipt or Receipt())
+    _, new, findings = salvage(Folder(folder), b"SPARE=1")
+    assert {end: (folder / f"store-1.db{end}").read_bytes() for end in files} == files
+    database = sqlite3.connect(":memory:", isolation_level=None)
+    with contextlib.closing(store_format.connect(new)) as store:
+        assert store.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        store.backup(database)
+    shutil.rmtree(folder)
+    return findings, world_from(database, now)
+
+
+def tasks_of(world):
+    jobs = world.server.call("jobs", ["all"], (), 0)["rows"]
+    pages = {job["id"]: world.server.call("tasks", str(job["id"]), None, (), 0) for job in jobs}
+    return {job: {row["task"]: row for row in page["rows"]} for job, page in pages.items()}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("first_page", ["sound", "zeroed"])
+def test_all_is_kept_of_the_sample_of_every_version(version, first_page, tmp_path):
+    expected = json.loads((SAMPLES / f"version-{version}.json").read_text())
+    data = (SAMPLES / f"version-{version}.db").read_bytes()
+    data = data if first_page == "sound" else bytes(PAGE) + data[PAGE:]
+    findings, world = salvaged(tmp_path / "pq", {"": data}, now=expected["time"])
+    jobs = expected["views"]["jobs"]
+    assert findings == Findings(jobs=len(jobs), last_job=jobs[-1]["id"])
+    found = json.loads(json.dumps(views(world.server.call)))
+    for name, value in expected["views"].items():
+        assert holds(found[name], value), name
+
+
+@pytest.fixture(scope="module")
+def crashed(tmp_path_factory):
+    """The files that a killed server left, its receipt, and its tasks."""
+    path = Path(shutil.copy(SAMPLES / "version-4.db", tmp_path_factory.mktemp("crashed")))
+    with contextlib.closing(store_format.connect(str(path))) as database:
+        database.execute("PRAGMA synchronous = OFF")
+        world = world_from(database, NOW)
+        world.scripts.update(
+            (job["name"], lambda _: (5, 0))
+            for job in world.server.call("jobs", ["all"], (), 0)["rows"]
+        )
+        user = LaterUser(world, 100)
+        for _ in range(8):
+            parent = user.submit(tasks=9, seconds=3, code=lambda run: int(run.task == 4))
+            user.submit(after=(parent,))
+            world.server.call("cancel", [(str(user.submit(tasks=5)), None)])
+            world.run_for(20)
+        world.server.call("retry", "3")
+        files = {end: Path(f"{path}{end}").read_bytes() for end in ("", "-wal")}
+        return files, Receipt.of(database), tasks_of(world)
+
+
+def test_all_is_kept_of_a_store_with_a_sound_log(crashed, tmp_path):
+    files, receipt, before = crashed
+    findings, world = salvaged(tmp_path / "pq", files, receipt)
+    assert findings == Findings(jobs=len(before), last_job=receipt.last_job)
+    for job, tasks in tasks_of(world).items():
+        assert [row["state"] for row in tasks.values()] == [
+            row["state"] for row in before[job].values()
+        ]
+
+
+def damage(data, chance):
+    at, size = chance.randrange(len(data)), chance.choice((512, PAGE, 5 * PAGE))
+    start = at - at % 512
+    return chance.choice(
+        (
+            data[:at] + bytes([data[at] ^ chance.randrange(1, 256)]) + data[at + 1 :],
+            data[:start] + bytes(size) + data[start + size :],
+            data[:start] + chance.randbytes(size) + data[start + size :],
+            data[:at],
+        )
+    )
+
+
+def check_damage(crashed, folder, seed):
+    (files, receipt, before), chance = crashed, random.Random(seed)
+    files = dict(files)
+    for suffix in chance.choices(list(files), k=chance.choice((1, 1, 3))):
+        files[suffix] = damage(files[suffix] or b"x", chance)
+    findings, world = salvaged(folder, files, receipt)
+    after = tasks_of(world)
+    assert set(before) <= {*after, *findings.missing} and not {*after} & {*findings.missing}
+    for job in after.keys() & before.keys():
+        for task, row in after[job].items():
+            was = before[job][task]["state"]
+            assert row["state"] != "finished" or was == "finished", (job, task)
+            if was not in ("waiting", "running") and row["state"] in ("waiting", "running"):
+                assert findings.lacks_latest, (job, task)
+            if row["reason"] == "salvage":
+                assert job in findings.unknown_tasks
+    assert LaterUser(world, 200).submit() == receipt.last_job + 1
+    world.server.call("retry", "all")
+    world.server.call("cancel", [("all", None)])
+    assert not world.server.state.lookup.unended
+
+
+def test_seeded_damage_loses_nothing_without_a_word(crashed, tmp_path):
+    for seed in range(16):
+        check_damage(crashed, tmp_path / str(seed), seed)
+
+
+def without(sql, tmp_path):
+    path = Path(shutil.copy(SAMPLES / "version-4.db", tmp_path))
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.executescript(sql)
+    return salvaged(tmp_path / "pq", {"": path.read_bytes()})
+
+
+def test_a_job_whose_parent_is_lost_is_canceled(tmp_path):
+    findings, world = without("DELETE FROM jobs WHERE id = 6", tmp_path)
+    assert (findings.missing, findings.canceled) == ([6], [7])
+    assert tasks_of(world)[7][0]["reason"] == "dependency"
+
+
+def test_a_started_task_without_a_record_fails_and_can_be_retried(tmp_path):
+    findings, world = without("DELETE FROM tasks WHERE job = 6", tmp_path)
+    assert findings.unknown_tasks == {6: 1}
+    assert "lost when the store was damaged" in world.server.call("why", "6", None)["summary"]
+    assert world.server.call("retry", "6") == 1
+
+
+def test_a_job_never_goes_on_by_itself_in_another_environment(tmp_path):
+    findings, world = without("DELETE FROM environments", tmp_path)
+    assert not findings.missing and not world.server.state.lookup.unended
+    assert 6 in findings.new_environment and tasks_of(world)[1][0]["state"] == "finished"
