@@ -19,6 +19,7 @@ _RECORD = struct.Struct("<QIIQI4x")  # task, stream, attempt, offset, length
 _KEY = struct.Struct("<QI")
 _HEADER = struct.Struct("<16sI12x")
 _MAGIC = b"pq packed output"
+HEADER = _HEADER.pack(_MAGIC, VERSION)  # of an index
 _BLOCK = _RECORD.size << 15
 
 
@@ -35,15 +36,13 @@ def stem(folder: str, store: str, writer: str) -> str:
 
 
 class Packer:
-    """Writes through two functions that append to a new index and a new data file."""
+    """Writes through two functions that append to a new data file, and to an index's `HEADER`."""
 
     def __init__(self, index: Callable[[bytes], None], data: Callable[[bytes], None]) -> None:
         self._index, self._data = index, data
         self._size = 0
-        index(_HEADER.pack(_MAGIC, VERSION))
 
     def write(self, task: int, attempt: int, stream: int, data: bytes) -> None:
-        """Appends a chunk. After an `OSError` the files may end in a torn write: start new ones."""
         self._data(data)
         self._index(_RECORD.pack(task, stream, attempt, self._size, len(data)))
         self._size += len(data)

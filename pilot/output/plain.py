@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+from collections.abc import Callable
 from enum import IntEnum
 
 # Without O_NONBLOCK, a named pipe that nobody reads would hold up the worker.
@@ -30,19 +31,40 @@ def mode_for(
     return Mode.FENCE if overlap else Mode.APPEND
 
 
-def open_plain(path: str, mode: Mode, umask: int = 0) -> int:
+def open_plain(
+    path: str, mode: Mode, umask: int = 0, check: Callable[[str], object] = lambda _: None
+) -> int:
     """Opens `path` for appending, and returns the descriptor. Missing folders are made.
 
-    `umask` applies to a new file on top of this process's own.
+    `umask` applies to a new file on top of this process's own. `check` is called before each
+    step, and may raise: an attempt that was given up while it hung must not empty a later one's.
     """
     if mode == Mode.FENCE:
-        _replace_by_copy(os.path.realpath(path))
-    flags = _FLAGS | os.O_TRUNC if mode == Mode.FRESH else _FLAGS
+        _replace_by_copy(os.path.realpath(path), check)
+    check(path)
     try:
-        descriptor = os.open(path, flags, 0o666 & ~umask)
+        descriptor = os.open(path, _FLAGS, 0o666 & ~umask)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, flags, 0o666 & ~umask)
+        descriptor = os.open(path, _FLAGS, 0o666 & ~umask)
+    try:
+        check(path)
+        found = os.fstat(descriptor)
+        if mode == Mode.FRESH and found.st_size and stat.S_ISREG(found.st_mode):
+            os.ftruncate(descriptor, 0)
+        os.set_blocking(descriptor, True)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def reopen_plain(path: str, known: os.stat_result) -> int | None:
+    """None if another file has taken the place of the `known` one, such as a later attempt's."""
+    descriptor = os.open(path, _FLAGS & ~os.O_CREAT)
+    if not os.path.samestat(os.fstat(descriptor), known):
+        os.close(descriptor)
+        return None
     os.set_blocking(descriptor, True)
     return descriptor
 
@@ -52,7 +74,7 @@ def write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def _replace_by_copy(path: str) -> None:
+def _replace_by_copy(path: str, check: Callable[[str], object]) -> None:
     try:
         found = os.stat(path)
     except FileNotFoundError:
@@ -66,6 +88,8 @@ def _replace_by_copy(path: str) -> None:
             left = os.fstat(old.fileno()).st_size  # it may go on growing
             while left and (block := old.read(min(left, 1 << 20))):
                 left -= new.write(block)
+                check(path)
+        check(path)
         os.replace(draft, path)
     finally:
         with contextlib.suppress(FileNotFoundError):

@@ -16,6 +16,7 @@ from pilot.protocol import legacy
 
 CALLS = "function calls"
 OWN_REQUEST = "attempts with a request of their own"
+SHARED_ENVIRONMENTS = "templates that share an environment"
 
 # Every job has these without asking, so requiring them would leave older peers no work at all.
 CAPTURED = ("umask", "limits", "shared_limits")
@@ -32,7 +33,7 @@ def _of_field(name: str) -> str:
 
 
 OF_OPTIONS = frozenset(_of_field(name) for names in _ADDED_FIELDS.values() for name in names)
-OF_THIS_RELEASE = OF_OPTIONS | {CALLS, OWN_REQUEST}
+OF_THIS_RELEASE = OF_OPTIONS | {CALLS, OWN_REQUEST, SHARED_ENVIRONMENTS}
 
 
 def options_in(value: Any) -> Iterator[str]:

@@ -28,6 +28,11 @@ RETURNED = "returned"  # never started
 CANCELED = "canceled"  # by its own scancel or qdel
 REQUEUED = "requeued"  # by its own `scontrol requeue` or qrerun
 
+# What a run was short of, through no fault of its task's.
+SHORT_ON_NODE = "node"  # processes, descriptors, memory, or room in the worker's own folder
+SHORT_OF_FILES = "files"  # space or quota in the job's folders, or an answer from them
+SHORT_OF_STEPS = "steps"  # Slurm allows its batch job no more
+
 
 class Profile(NamedTuple):
     """Who a worker is and what it offers."""
@@ -70,6 +75,9 @@ class Ended(NamedTuple):
     warned: bool = False  # it had been sent its --signal, for the allocation's end
     value: bytes | None = None  # of a function call
     warned_of_limit: bool = False  # it had been sent its --signal, for its own --time
+    shortage: str | None = None  # `message` has it in words
+    full_folder: str | None = None  # the one that lacked space
+    has_begun: bool = True  # a process of it was started on this node
 
 
 class Hello(NamedTuple):
@@ -79,6 +87,12 @@ class Hello(NamedTuple):
     ended: tuple[Ended, ...]
     store: str = ""  # these two are from the last `Welcome` that it accepted, if any
     epoch: int = 0
+
+
+class Stalled(NamedTuple):
+    """All runs that wait for a file system now, each with its cause. A `Hello` clears the list."""
+
+    runs: tuple[tuple[int, str], ...]
 
 
 class Leaving(NamedTuple):
@@ -109,6 +123,7 @@ class Welcome(NamedTuple):
     epoch: int
     worker_timeout: float
     store: str = ""  # tells this store's jobs from an older one's with the same ids
+    hears_stalls: bool = False
 
 
 class Define(NamedTuple):
@@ -117,6 +132,7 @@ class Define(NamedTuple):
     id: int
     template: Template
     forget_others: bool
+    environment_of: int | None = None  # an earlier template, whose environment this one shares
 
 
 class Node(NamedTuple):
@@ -152,6 +168,7 @@ class Run(NamedTuple):
     array_step: int = 1
     serial: int = 0  # of a stored script's task: what the job id that it sees is made of
     first_serial: int = 0  # that of its array's first task
+    full_folder: str | None = None  # it lacked space lately; start only if it has some now
 
 
 class Kill(NamedTuple):
@@ -176,7 +193,7 @@ class Resync(NamedTuple):
     """The server does not know this session, or missed a frame of it. Outside the numbering."""
 
 
-ToServer = Hello | Ended | Leaving | Goodbye
+ToServer = Hello | Ended | Stalled | Leaving | Goodbye
 ToWorker = Welcome | Define | Run | Kill | Revoke | Acknowledge | Stop | Resync
 
 # A message's code on the wire. A code is never changed or given to another message.
@@ -193,6 +210,7 @@ _KINDS: dict[int, Any] = {
     9: Acknowledge,
     10: Stop,
     11: Resync,
+    12: Stalled,
 }
 _CODES = {kind: code for code, kind in _KINDS.items()}
 

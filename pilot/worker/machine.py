@@ -4,6 +4,8 @@ Rules:
 - A slot runs one run at a time, in order. A prefetched run starts only while the server is heard
   and enough walltime is left; otherwise it is returned.
 - Every run gets exactly one `Ended`, kept until the server acknowledges it.
+- A run's `--time` counts while its processes run: not while it starts, is stalled or cleans up,
+  nor while the worker is suspended. Only its first node enforces it.
 - Successes gather for a moment while their slots have more in line, to spare the server commits.
 - Running tasks never depend on the server. An idle worker without one leaves after its
   `idle_timeout` plus the `worker_timeout`.
@@ -65,7 +67,10 @@ Effect = Start | End | Signal | Redial | Exit
 class _Held:
     run: m.Run
     template: Template
-    started: float | None = None
+    started: float | None = None  # when it was handed to the runtime
+    began: float | None = None  # when its first process started
+    excused: float = 0.0  # seconds since then that do not count
+    has_stopped: bool = False
     ending: str | None = None  # the reason for which it is being ended
     warned: bool = False  # of the allocation's end
     warned_of_limit: bool = False
@@ -91,6 +96,9 @@ class WorkerMachine:
         self._heard = self._last_sent = self._last_busy = self._last_dial = now
         self._unhurried = 0  # how many of the outbox's messages can wait until `send_by`
         self.send_by: float | None = None
+        self._stalled: dict[int, str] = {}  # as last told to the server
+        self._stalls_reviewed = now
+        self._hears_stalls = self._is_replaced = False
         self._leaving: str | None = None  # in words
         self._goodbye_at: float | None = None
         self._exited = False
@@ -99,7 +107,7 @@ class WorkerMachine:
         """Open the next session, with all that this worker holds."""
         self._session += 1
         self._sent = self._received = self._unhurried = 0
-        self._last_dial = now
+        self._last_dial, self._stalled, self._hears_stalls = now, {}, False
         ended = tuple(self._aged_results(now))
         left = None if self.deadline is None else self.deadline - now
         held = (*self._held, *self._doubtful)
@@ -116,7 +124,7 @@ class WorkerMachine:
         if self._leaving:
             self._outbox.append(m.Leaving(self._leaving))
         if self._goodbye_at is not None:
-            self._outbox.append(m.Goodbye(self._leaving or ""))
+            self._outbox.append(m.Goodbye(self._leaving or "", self._is_replaced))
 
     def received(self, frame: m.Frame, now: float) -> None:
         if frame.session != self._session or self._exited:
@@ -135,16 +143,53 @@ class WorkerMachine:
             self._obey(message, now)
         self._leave_if_done(now)
 
+    def began(self, run: int, now: float) -> None:
+        """Its first process has started; on another node, it has joined the first."""
+        self._held[run].began = now
+
+    def stopped(self, run: int, now: float) -> None:
+        """Its command has ended, or is being ended."""
+        self._held[run].has_stopped, self._last_busy = True, now
+
+    def stalled(self, runs: dict[int, str], now: float) -> None:
+        """All runs that wait for a file system, with the causes. Call it before each `tick`."""
+        runs = {run: cause for run, cause in runs.items() if run in self._held}
+        for held in map(self._held.__getitem__, runs):
+            if held.began is not None:
+                held.excused += now - self._stalls_reviewed
+        self._stalls_reviewed = now
+        if runs != self._stalled and self._hears_stalls:
+            self._stalled = runs
+            self._outbox.append(m.Stalled(tuple(runs.items())))
+
+    def resumed(self, seconds: float) -> None:
+        """The worker has not run for so long, and its tasks have probably not either."""
+        self._stalls_reviewed += seconds
+        self._last_busy += seconds
+        for held in self._held.values():
+            if held.began is not None:
+                held.excused += seconds
+
+    def walltime_paused(self, seconds: float, now: float) -> None:
+        """Its batch job was suspended for so long, which batch systems do not count."""
+        if self.deadline is not None:
+            self.deadline += seconds
+            if self._session:
+                self.connected(now)  # to tell the server
+
     def exited(self, ended: m.Ended, now: float) -> None:
         """Nothing of a run is left. This fills in its duration, and the reason for an `End`."""
         held = self._held.pop(ended.run)
         assert held.started is not None
         reason = held.ending or ended.reason
+        if held.ending:
+            ended = ended._replace(shortage=None)
         if held.ending == m.KILLED and ended.reason in (m.MEMORY, m.CANCELED, m.REQUEUED):
             reason = ended.reason  # on another node it looked like any failure
         ended = ended._replace(
             reason=reason,
-            duration=now - held.started,
+            duration=0.0 if held.began is None else now - held.began,
+            has_begun=held.began is not None,
             warned=held.warned,
             warned_of_limit=held.warned_of_limit,
         )
@@ -161,8 +206,9 @@ class WorkerMachine:
         self._advance(held.run.slot, now)
         self._leave_if_done(now)
 
-    def told_to_end(self, why: str, now: float) -> None:
+    def told_to_end(self, why: str, now: float, is_replaced: bool = False) -> None:
         """The worker got a signal to end. Near its deadline, that is taken for the walltime."""
+        self._is_replaced = is_replaced and not self._leaving
         near = self.deadline is not None and now >= self.deadline - _NEAR_WALLTIME
         self._leave(why, m.WALLTIME if near else m.WORKER_LOST, now)
 
@@ -176,19 +222,24 @@ class WorkerMachine:
             self._enforce_times(slot[0], now)
         if self.deadline is not None and now >= self.deadline:
             self._leave("its walltime is over", m.WALLTIME, now)
-        patience = m.suspect_after(self._timeout)
-        if now - self._heard > patience and now - self._last_dial > patience:
-            self._last_dial = now
-            self.effects.append(Redial())
+        self.redial_if_unheard(now)
         idle_timeout = self.profile.idle_timeout
         unattended = now - max(self._heard, self._last_busy)
         if (
             idle_timeout is not None
-            and not self._held
             and unattended > idle_timeout + self._timeout
+            and all(map(_only_waits, self._held.values()))
         ):
+            for held in list(self._held.values()):  # their first nodes tell how they went
+                self._end(held, m.KILLED, now)
             self._leave("it was idle without a server", m.WORKER_LOST, now)
         self._leave_if_done(now)
+
+    def redial_if_unheard(self, now: float) -> None:
+        patience = m.suspect_after(self._timeout)
+        if now - self._heard > patience and now - self._last_dial > patience:
+            self._last_dial = now
+            self.effects.append(Redial())
 
     def take_frame(self, now: float) -> m.Frame | None:
         """What to send now, if anything."""
@@ -210,9 +261,13 @@ class WorkerMachine:
                 for run in message.runs:
                     self._results.pop(run, None)
             case m.Define():
+                template = message.template
+                if message.environment_of is not None:
+                    shared = self._templates[message.environment_of].environment
+                    template = template._replace(environment=shared)
                 if message.forget_others:
                     self._templates.clear()
-                self._templates[message.id] = message.template
+                self._templates[message.id] = template
             case m.Kill():
                 if held := self._held.get(message.run):
                     self._end(held, m.KILLED, now)
@@ -222,7 +277,7 @@ class WorkerMachine:
                         self._end(held, m.KILLED, now)
             case m.Welcome():
                 self.id, self._epoch, self._store = message.worker, message.epoch, message.store
-                self._timeout = message.worker_timeout
+                self._timeout, self._hears_stalls = message.worker_timeout, message.hears_stalls
             case m.Stop():
                 self._leave(message.reason, m.WORKER_LOST, now)
 
@@ -268,14 +323,16 @@ class WorkerMachine:
 
     def _enforce_times(self, held: _Held, now: float) -> None:
         request, signal = held.template.request, held.template.signal
-        assert held.started is not None
-        if request.time is not None and now - held.started >= request.time:
+        if held.began is None or held.has_stopped:
+            return
+        began = held.began + held.excused
+        if request.time is not None and now - began >= request.time and not held.run.node_rank:
             self._end(held, m.TIMEOUT, now)
         if signal is None or held.warned or held.warned_of_limit or held.ending:
             return
         deadline = math.inf if self.deadline is None else self.deadline
         limit = (
-            held.started + request.time
+            began + request.time
             if request.time and request.time > request.signal_lead
             else math.inf
         )
@@ -314,7 +371,7 @@ class WorkerMachine:
             return
         if self._goodbye_at is None:
             self._goodbye_at = now
-            self._outbox.append(m.Goodbye(self._leaving))
+            self._outbox.append(m.Goodbye(self._leaving, self._is_replaced))
             return
         # A frame that arrives after the goodbye shows that a server is there to read it.
         heard = self._heard > self._goodbye_at and not self._results
@@ -324,3 +381,8 @@ class WorkerMachine:
             self._exited = True
             farewell = m.Farewell(self.profile.uid, self._leaving, tuple(self._aged_results(now)))
             self.effects.append(Exit(self._leaving, None if heard else farewell))
+
+
+def _only_waits(held: _Held) -> bool:
+    """True on another node of a run that its first node has dismissed, or has never joined."""
+    return bool(held.run.node_rank) and (held.began is None or held.has_stopped)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pilot.model.job import Template
 from pilot.output.relay import FileOperation
-from pilot.output.sender import Sender
+from pilot.output.sender import Senders
 from pilot.protocol import messages as m
 from pilot.protocol import wire
 from pilot.protocol.access import Access
@@ -26,7 +26,8 @@ from pilot.worker.task.services import Services
 
 _TICK = 0.1
 _CLOSE_PACKS_EVERY = 2.0
-_RELAY_RPC = 1  # one is in flight at a time; 0 is `dial`'s ping
+_SUSPENDED = 3.0  # a tick this late means that the worker was stopped
+_LAST_WRITES = 5.0  # seconds
 
 
 class Runtime:
@@ -35,14 +36,18 @@ class Runtime:
     ) -> None:
         self._services, self._machine, self._loop = services, machine, services.loop
         self._link = ServerLink(services.loop, locate, self)
-        self._sender: Sender | None = None
+        self._waits = services.supervisor.waits
+        services.progress = machine
+        self._senders: Senders | None = None
         if relays:
-            self._sender = Sender(self._relay, services.environments.node.scratch)
-            services.outputs.sender = self._sender
+            self._senders = Senders(self._relay, services.environments.node.scratch)
+            services.outputs.senders = self._senders
         self._running: dict[int, FirstNode | OtherNode] = {}
         self._calls = CallProcesses(services, self._ended)
         self._exit: decisions.Exit | None = None
         self._alarm = 0.0
+        self._last_tick = time.monotonic()
+        self._last_pause = (0.0, 0.0)  # when it ended, and its length
         self._has_greeted = False
 
     def run(self, connection: Connection | None, lifeline: int) -> decisions.Exit:
@@ -50,12 +55,15 @@ class Runtime:
         loop = self._loop
         for number in ENDING_SIGNALS:
             loop.on_signal(number, self._ender(f"it got {number.name}"))
+        loop.on_signal(signal.SIGCONT, self._continued)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        orphaned = self._ender("its parent process was killed")
 
         def lose_parent() -> None:
             loop.unwatch(lifeline)
-            orphaned()
+            is_replaced = bool(self._machine.profile.node_script)
+            self._machine.told_to_end(
+                "its parent process was killed", time.monotonic(), is_replaced
+            )
 
         loop.watch(lifeline, lose_parent)
         self._tick()
@@ -64,30 +72,29 @@ class Runtime:
             self._link.adopt(connection)
         else:
             self._link.redial()
-        while self._act() is None:
-            loop.turn()
+        loop.run(self._act)
         assert self._exit
         self._calls.close()
-        while self._services.supervisor.is_busy:
-            loop.turn()
-        self._services.outputs.close_packs()
-        if self._sender and self._sender.backlog:
+        loop.run(lambda: not self._services.supervisor.is_busy)
+        writers, deadline = self._services.outputs.writers, time.monotonic() + _LAST_WRITES
+        writers.close_files()
+        loop.run(lambda: writers.are_idle or time.monotonic() > deadline)
+        if self._senders and self._senders.backlog:
             log("Some output is lost: it had not reached the server.")
         return self._exit
 
     def connected(self) -> None:
         self._has_greeted = False
-        if self._sender is None:
+        if self._senders is None:
             self._greet()
             return
         # Output goes first, so that a task which has ended meanwhile is not reported without it.
-        self._sender.connected()
-        self._sender.when_delivered(self._greet)
+        self._senders.connected(self._greet)
         self._loop.after(m.heartbeat_interval(self._services.worker_timeout), self._greet)
 
     def disconnected(self) -> None:
-        if self._sender:
-            self._sender.disconnected()
+        if self._senders:
+            self._senders.disconnected()
 
     def received(self, kind: str, fields: tuple[Any, ...]) -> None:
         if kind == wire.LINK:
@@ -99,8 +106,9 @@ class Runtime:
             self._machine.received(frame, time.monotonic())
             if frame.number == 0 and frame.messages and type(frame.messages[0]) is m.Welcome:
                 self._welcomed(frame.messages[0])
-        elif self._sender and kind in (wire.REPLY, wire.ERROR) and fields[0] == _RELAY_RPC:
-            self._sender.answered(fields[1] if kind == wire.REPLY else str(error_of(fields)))
+        elif self._senders and kind in (wire.REPLY, wire.ERROR):
+            answers = fields[1] if kind == wire.REPLY else str(error_of(fields))
+            self._senders.answered(fields[0], answers)
 
     def _greet(self) -> None:
         if not self._has_greeted:
@@ -118,31 +126,57 @@ class Runtime:
     def _ender(self, why: str) -> Callable[[], None]:
         return lambda: self._machine.told_to_end(why, time.monotonic())
 
-    def _relay(self, requests: Sequence[FileOperation]) -> None:
-        self._link.send(wire.RPC, _RELAY_RPC, "relay_output", (requests,))
+    def _continued(self) -> None:
+        """Batch systems resume a suspended job with SIGCONT."""
+        now = time.monotonic()
+        self._note_pause(now)
+        (ended, seconds), self._last_pause = self._last_pause, (0.0, 0.0)
+        if now - ended < _SUSPENDED and self._services.environments.node.system:
+            self._machine.walltime_paused(seconds, now)
+            self._services.ends_at = self._services.ends_at and self._services.ends_at + seconds
+
+    def _note_pause(self, now: float) -> None:
+        seconds, self._last_tick = now - self._last_tick, now
+        if seconds > _SUSPENDED:
+            self._last_pause = now, seconds
+            self._machine.resumed(seconds)
+            self._waits.postpone(seconds)
+
+    def _relay(self, job: int, requests: Sequence[FileOperation]) -> None:
+        self._link.send(wire.RPC, job, "relay_output", (requests,))
 
     def _tick(self) -> None:
         now = time.monotonic()
         self._loop.after(_TICK, self._tick)
+        self._note_pause(now)
+        if now == self._last_pause[0] and self._services.environments.node.system:
+            self._machine.redial_if_unheard(now)
+            self._carry_out()
+            return  # a SIGCONT that would move the deadline may not have been read yet
+        self._machine.stalled(self._waits.review(now), now)
         self._machine.tick(now)
         self._carry_out()  # a `Redial` must come before stale frames are read
         self._services.supervisor.tick(now)
+        self._services.outputs.writers.tick(now)
         self._calls.tick(now)
 
     def _close_packs(self) -> None:
         self._loop.after(_CLOSE_PACKS_EVERY, self._close_packs)
-        self._services.outputs.close_packs()
+        self._services.outputs.writers.close_files()
+        if self._senders:
+            self._senders.close_idle()
 
-    def _act(self) -> decisions.Exit | None:
+    def _act(self) -> bool:
+        """Whether the worker is to exit."""
         self._carry_out()
-        if self._sender:
-            self._sender.flush()
+        if self._senders:
+            self._senders.flush()
         if self._has_greeted and (frame := self._machine.take_frame(time.monotonic())):
             self._link.send(wire.LINK, *frame.fields())
         if (send_by := self._machine.send_by) and send_by != self._alarm:
             self._alarm = send_by
             self._loop.after(send_by - time.monotonic(), lambda: None)  # `_act` follows every turn
-        return self._exit
+        return self._exit is not None
 
     def _carry_out(self) -> None:
         while effects := self._machine.effects:
@@ -155,6 +189,7 @@ class Runtime:
             case decisions.Start():
                 self._start(effect.run, effect.template)
             case decisions.End():
+                self._waits.hurry(effect.run)
                 if running := self._running.get(effect.run):
                     running.end(effect.reason)
                 else:

@@ -23,6 +23,7 @@ def appender(path):
 
 def packer(folder, worker, store="s"):
     stem = packed.stem(str(folder), store, worker)
+    appender(stem + packed.INDEX)(packed.HEADER)
     return Packer(appender(stem + packed.INDEX), appender(stem + packed.DATA))
 
 
@@ -78,6 +79,7 @@ def test_a_reader_waits_for_what_is_half_written(tmp_path):
 def test_reading_gigabytes_takes_little_memory(tmp_path):
     stem, chunk, count = packed.stem(str(tmp_path), "s", "a"), bytes(1 << 16), 1 << 15
     with open(stem + packed.INDEX, "wb") as index, open(stem + packed.DATA, "wb") as data:
+        index.write(packed.HEADER)
         writer = Packer(index.write, lambda _: None)
         for _ in range(count):
             writer.write(1, 1, 0, chunk)

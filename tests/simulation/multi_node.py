@@ -9,11 +9,11 @@ from collections import deque
 from pilot.model.job import GRACE
 from pilot.output.paths import STDOUT
 from pilot.protocol import messages as m
+from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.peer_messages import Launch
-from pilot.worker.process.spawn import LaunchError
 from pilot.worker.task.first_node import FirstNode
 from pilot.worker.task.other_node import OtherNode
-from pilot.worker.task.output_files import Output
+from pilot.worker.task.output import Output
 from tests.simulation.links import Network
 
 LINE = [b"result\n"]
@@ -28,6 +28,7 @@ class RunHost:
     def __init__(self, node):
         self.node, self.world, self.name = node, node.world, node.profile.host
         self.loop = self.outputs = self
+        self.progress = node.machine
         self.peers = Network(node, self)
         self.runs = {}  # the `Resources` of every multi-node run that it has had, by id
         self.prints = LINE  # what each process here prints before it exits
@@ -46,7 +47,7 @@ class RunHost:
         self.world.after(seconds, self._call_if_alive, callback)
 
     def open(self, run, template, then):
-        then(Output(run, (self.runs[run.id].written, None), None))
+        then(Output(run, (self.runs[run.id].written, None)))
 
     def prepare(self, execution, report):
         """The real object that runs this node's part. `report` gets its `Ended`, once checked."""
@@ -181,14 +182,18 @@ class Resources:
     def watch(self, on_trouble, on_output, on_launch_request=None):
         self._on_trouble, self._on_launch_request = on_trouble, on_launch_request
 
-    def prepare(self):
-        self._fail_now_and_then("prepare the task")
-        if not self.run.node_rank:
-            self.port = 20_000
+    def prepare(self, then):
+        def work():
+            if not self.run.node_rank:
+                self.port, self._has_folders = 20_000, True
 
-    def make_folders(self):
-        self._fail_now_and_then("make its folders")
-        self._has_folders = True
+        self._later("prepare the task", work, then)
+
+    def make_folders(self, then):
+        self._later("make its folders", lambda: setattr(self, "_has_folders", True), then)
+
+    def find_shortage(self, status, stderr_tail, then):
+        then(None)
 
     def remove_files(self, then):
         assert not self._live_processes(), "folders were removed under a process"
@@ -210,12 +215,19 @@ class Resources:
     def set_share_lines(self, lines):
         assert list(lines) == [f"{node.host}|" for node in self.run.nodes]
 
-    def start_command(self, on_output, on_exit, output=None, descriptors=()):
+    def start_command(self, on_output, on_exit, then, output=None, descriptors=()):
+        self._later("run the command", lambda: self._start_command(on_output, on_exit), then)
+
+    def start_for_launcher(self, launch, on_output, on_exit, then):
+        self._later("run the helper", lambda: self._start_helper(launch, on_output, on_exit), then)
+
+    def _start_command(self, on_output, on_exit):
         assert self.port, "a command started without the task's port"
         assert self._has_folders, "a command started without its folders"
         assert not self.processes, "a command started twice"
         assert self._each_node or not self.run.node_rank
         process = self._start(on_output, on_exit)
+        self.host.node.running[self.run.id].has_begun = True
         seconds, code = self.world.scripts[self.run.name](self.run)
         if self.uses_launcher and not self._each_node:
             self.host.soon(lambda: self._act_as_launcher(process, seconds, code))
@@ -223,7 +235,7 @@ class Resources:
             self.host.after(seconds, lambda: process.finish(code))
         return process
 
-    def start_for_launcher(self, launch, on_output, on_exit):
+    def _start_helper(self, launch, on_output, on_exit):
         process = self._start(on_output, on_exit)
         seconds, code = launch.code.split()
         self.host.after(float(seconds), lambda: process.finish(int(code)))
@@ -288,12 +300,21 @@ class Resources:
 
     def _start(self, on_output, on_exit):
         assert self._holds_cpus and not self._is_ending, "a process started after its run's end"
-        self._fail_now_and_then("run the command")
         return Process(self, on_output, on_exit)
 
-    def _fail_now_and_then(self, what):
-        if self.world.chance(self.world.weather.multi_node / 20):
-            raise LaunchError(what, "the node is out of order")
+    def _later(self, what, work, then):
+        """As in the worker, a result that comes after the release is dropped."""
+
+        def finish():
+            if self._is_ending:
+                return
+            if self.world.chance(self.world.weather.multi_node / 20):
+                then(LaunchError(what, "the node is out of order"))
+            else:
+                then(self.host.node.shortage(self.run, what) or work())
+
+        assert not self._is_ending, "work began after its run's end"
+        self.host.after(self.world.launch_delay(), finish)
 
     def _act_as_launcher(self, process, seconds, code):
         """As mpirun: a helper on every other node, and the first one's failure is its own."""

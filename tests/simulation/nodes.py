@@ -1,11 +1,14 @@
 """A worker's machine. A one-node task only takes time; `multi_node` runs the others."""
 
+import errno
 import itertools
 from dataclasses import dataclass
 
 from pilot.protocol import messages as m
 from pilot.protocol import wire
 from pilot.worker import machine as w
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.task.first_node import EndCause
 from tests.simulation.multi_node import RunHost
 
 _TICK = 1.0
@@ -22,6 +25,7 @@ class Execution:
     exit_code: int | None = None
     ended: float | None = None
     is_out_of_time: bool = False
+    has_begun: bool = False
     part: object = None  # of a multi-node run: its real `FirstNode` or `OtherNode`
 
 
@@ -35,6 +39,8 @@ class Node:
         self.running = {}
         self.is_alive = True
         self.cut_until = 0.0
+        self.is_short_until = 0.0  # of processes
+        self.stalled = {}
         self._peer = self._alarm = None
         self._on_exit = on_exit
         self.dial()
@@ -53,6 +59,14 @@ class Node:
         self.running.clear()
         if self._on_exit:
             self._on_exit()
+
+    def shortage(self, run, what):
+        """The error that a launch meets now, if any."""
+        if self.world.now < self.is_short_until:
+            return LaunchError(what, OSError(errno.EAGAIN, "try again"))
+        if self.world.now < self.world.full_until.get(run.job, 0.0):
+            return LaunchError(what, OSError(errno.ENOSPC, "No space left"), folder="/full")
+        return None
 
     def terminate(self):
         if self.is_alive:
@@ -77,6 +91,7 @@ class Node:
 
     def _tick(self):
         if self.is_alive:
+            self.machine.stalled(self.stalled, self.world.now)
             self.machine.tick(self.world.now)
             self._carry_out()
             self.world.after(_TICK, self._tick)
@@ -117,15 +132,31 @@ class Node:
         if run.nodes:
             execution.part = self.host.prepare(execution, self._part_ended)
             execution.part.start()
+        elif delay := self.world.launch_delay():
+            self.stalled[run.id] = "Cannot reach /slow: its file system does not answer."
+            self.world.after(delay, self._begin, run)
         else:
-            seconds, code = self.world.scripts[run.name](run)
-            self.world.after(seconds, self._exit, run.id, code)
+            self._begin(run)
+
+    def _begin(self, run):
+        self.stalled.pop(run.id, None)
+        if not (execution := self.running.get(run.id)):
+            return
+        if error := self.shortage(run, "run it"):
+            self._part_ended(EndCause(m.LAUNCH).with_error(error).ended(run.id, 0.0, 0))
+            return
+        execution.has_begun = True
+        self.machine.began(run.id, self.world.now)
+        seconds, code = self.world.scripts[run.name](run)
+        self.world.after(seconds, self._exit, run.id, code)
 
     def _end(self, run, reason):
         if execution := self.running.get(run):
             execution.is_out_of_time = reason in (m.TIMEOUT, m.WALLTIME)
             if execution.part:
                 execution.part.end(reason)
+            elif not execution.has_begun:
+                self._part_ended(m.Ended(run, reason))
             else:
                 self.world.after(self.world.random.choice((0.01, 0.5, 3)), self._exit, run, 143)
 
@@ -148,4 +179,6 @@ class Node:
     def _report(self, ended):
         execution = self.running.pop(ended.run)
         execution.exit_code, execution.ended = ended.exit_code, self.world.now
+        if ended.shortage and not ended.exit_code:
+            self.world.referee.was_short(execution)
         self.machine.exited(ended, self.world.now)

@@ -28,6 +28,12 @@ class Referee:
             earlier.append(execution)
             self._check_limits(execution)
 
+    def was_short(self, execution):
+        """A launch that met a shortage ran nothing, so its attempt's number may be used again."""
+        earlier = self.by_task[execution.run.job, execution.run.task]
+        if execution in earlier and not execution.has_begun:
+            earlier.remove(execution)
+
     def bought(self, order):
         queue, world = order.queue, self.world
         resources = tuple((name, to_parts(n)) for name, n in queue.resources.items())

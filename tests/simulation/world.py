@@ -26,6 +26,7 @@ class Weather:
     full_disk: float = 0.0
     batch_trouble: float = 0.0
     multi_node: float = 0.0  # per multi-node run
+    slow_launch: float = 0.0
 
 
 class World:
@@ -36,6 +37,7 @@ class World:
         self.config = config
         self.nodes = []
         self.upgraded_at = START  # workers that start earlier are of release 0.1.0
+        self.full_until = {}  # by job: its folder has no space
         self.scripts = {}  # by job name: what its tasks do
         self._events = []
         self._order = itertools.count()
@@ -62,6 +64,9 @@ class World:
 
     def chance(self, probability):
         return probability > 0 and self.random.random() < probability
+
+    def launch_delay(self):
+        return self.random.choice((0.2, 4, 25)) if self.chance(self.weather.slow_launch) else 0
 
     def transmit(self, channel, deliver, *arguments):
         """In order within a channel, unless the weather says otherwise."""

@@ -4,8 +4,8 @@ import pytest
 
 from autoalloc.backends.registry import BATCH_SYSTEMS
 from pilot.worker.environment.site import find_site
+from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.process.memory_kills import Use, culprits
-from pilot.worker.process.spawn import LaunchError
 from pilot.worker.task.files import RunFiles, make_job_id_folders
 
 SLURM = BATCH_SYSTEMS["slurm"]

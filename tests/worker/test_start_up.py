@@ -9,7 +9,7 @@ import pytest
 from pilot import Client
 from pilot.model.job import Interpreter
 from pilot.worker.calls.runner_file import RunnerFile
-from pilot.worker.process.spawn import LaunchError
+from pilot.worker.io.launch_error import LaunchError
 from tests.support import REPOSITORY, until
 
 PYTHON = Interpreter(sys.executable, "3", ())

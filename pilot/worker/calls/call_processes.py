@@ -8,13 +8,15 @@ is ended after a minute, or sooner if another run needs its GPU or its memory.
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from pilot.model.job import Template
 from pilot.model.units import PARTS
 from pilot.protocol import messages as m
 from pilot.worker.calls.processes import OwnProcess, WarmProcess
 from pilot.worker.calls.runner_file import RunnerFile
-from pilot.worker.process.spawn import LaunchError
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.task.first_node import EndCause
 from pilot.worker.task.services import Services
 
 _IDLE_SECONDS = 60.0
@@ -39,8 +41,9 @@ class CallProcesses:
     def start(self, run: m.Run, template: Template) -> None:
         try:
             process = self._take_idle(run) or self._launch(run, template)
-        except (LaunchError, OSError) as error:
-            self._report(m.Ended(run.id, m.LAUNCH, message=str(error)))
+        except OSError as error:
+            cause = EndCause(m.LAUNCH).with_error(LaunchError("make a socket", error))
+            self._report(cause.ended(run.id, 0.0, 0))
         else:
             self._busy[run.id] = process
             process.begin(run)
@@ -85,10 +88,10 @@ class CallProcesses:
         self._end_idle(surplus.__contains__)
         assert template.interpreter
         # The call itself goes through the runner's socket.
-        run = run._replace(command=self._runner.command(template.interpreter), entry=None)
+        run, command = run._replace(entry=None), partial(self._runner.command, template.interpreter)
         if run.nodes or template.tmpdir:
-            return OwnProcess(self._services, run, template, self._ended)
-        return WarmProcess(self._services, run, template, self._ended, self._forget)
+            return OwnProcess(self._services, run, template, command, self._ended)
+        return WarmProcess(self._services, run, template, command, self._ended, self._forget)
 
     def _ended(self, ended: m.Ended) -> None:
         process = self._busy.pop(ended.run)

@@ -1,6 +1,7 @@
 """The two ways to run a call: in a process that stays, or in one of its own.
 
-Each is made from a run whose command starts the runner. `begin` then gets a run with the call.
+Each is made from a run without its call, and what finds the command for the runner.
+`begin` then gets a run with the call.
 """
 
 from collections.abc import Callable
@@ -9,8 +10,9 @@ from pilot.model.job import Template
 from pilot.model.units import signal_name
 from pilot.protocol import messages as m
 from pilot.worker.calls.runner_socket import RunnerSocket
-from pilot.worker.calls.warm_process import LongLivedProcess
-from pilot.worker.task.first_node import FirstNode
+from pilot.worker.calls.warm_process import Command, LongLivedProcess
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.task.first_node import EndCause, FirstNode
 from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
 
@@ -18,13 +20,14 @@ _EXIT_PATIENCE = 1.0  # for a process that has closed its socket to be reaped
 
 
 class WarmProcess:
-    """Runs one call after another. Raises `LaunchError` if it cannot be started."""
+    """Runs one call after another."""
 
     def __init__(
         self,
         services: Services,
         run: m.Run,
         template: Template,
+        command: Command,
         report: Callable[[m.Ended], None],
         on_gone: Callable[["WarmProcess"], None],
     ) -> None:
@@ -39,15 +42,9 @@ class WarmProcess:
         self._socket = RunnerSocket(
             services.loop, template.interpreter, self._answered, self._hung_up
         )
-        descriptor = self._socket.far_end.fileno()
-        try:
-            self._process = LongLivedProcess(
-                services, run, template, descriptor, report, self._gone
-            )
-        except BaseException:
-            self._socket.close()
-            raise
-        self._socket.handed_over()
+        self._process = LongLivedProcess(
+            services, run, template, command, self._socket, report, self._gone
+        )
 
     def begin(self, run: m.Run) -> None:
         self._run = run
@@ -60,13 +57,13 @@ class WarmProcess:
     def signal(self, number: int) -> None:
         self._process.signal(number)
 
-    def _ready(self, error: str | None) -> None:
+    def _ready(self, error: LaunchError | None) -> None:
         if self._run is None or not self.is_usable:
             return
         if error is None:
             self._socket.send(self._run)
         else:
-            self._answered(m.Ended(self._run.id, m.LAUNCH, message=error))
+            self._answered(EndCause(m.LAUNCH).with_error(error).ended(self._run.id, 0.0, 0))
 
     def _answered(self, ended: m.Ended) -> None:
         if not self._was_told_to_end:  # a call that is being ended is reported from `_gone`
@@ -92,7 +89,12 @@ class OwnProcess:
     """Runs one call as a command of its own, for a call that needs other nodes or `--tmpdir`."""
 
     def __init__(
-        self, services: Services, run: m.Run, template: Template, report: Callable[[m.Ended], None]
+        self,
+        services: Services,
+        run: m.Run,
+        template: Template,
+        command: Command,
+        report: Callable[[m.Ended], None],
     ) -> None:
         assert template.interpreter
         self._report = report
@@ -102,7 +104,7 @@ class OwnProcess:
             services.loop, template.interpreter, self._answered, lambda: None
         )
         descriptor = self._socket.far_end.fileno()
-        resources = RunResources(services, run, template)
+        resources = RunResources(services, run, template, find_command=command)
         self._first_node = FirstNode(services, resources, run, template, self._ended, fd=descriptor)
 
     def begin(self, run: m.Run) -> None:
@@ -123,7 +125,7 @@ class OwnProcess:
     def _ended(self, ended: m.Ended) -> None:
         self._socket.drain()
         self._socket.close()
-        if self._answer and ended.reason == m.EXIT:
+        if self._answer and ended.reason == m.EXIT and not ended.shortage:
             self._report(self._answer._replace(cpu_time=ended.cpu_time, peak_mem=ended.peak_mem))
         else:
             self._report(_unanswered(ended, self._was_told_to_end))

@@ -3,10 +3,12 @@
 import errno
 import os
 import sys
+import threading
 
 from pilot.model.job import Interpreter
 from pilot.worker.calls import runner
-from pilot.worker.process.spawn import LaunchError
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.io.waits import touch
 
 
 class RunnerFile:
@@ -18,16 +20,20 @@ class RunnerFile:
         self._scratch = scratch
         self._owner = os.lstat(scratch).st_uid, os.stat(scratch).st_uid
         self._path = f"{scratch}/runner.py"
+        self._writing = threading.Lock()
 
     def command(self, interpreter: Interpreter) -> tuple[str, ...]:
         """The command that starts a runner: with the submitter's Python, or else the worker's.
 
-        Raises `LaunchError` if the file cannot be written.
+        It runs within `Waits.work`, and raises `LaunchError` if the file cannot be written.
         """
+        touch(self._scratch)
         try:
-            self._write_if_missing()
+            with self._writing:
+                self._write_if_missing()
         except OSError as error:
             raise LaunchError(f"write {self._path}", error) from None
+        touch(interpreter.executable)
         found = os.access(interpreter.executable, os.X_OK)
         python = interpreter.executable if found else sys.executable
         # Unbuffered, so that output goes to the call that wrote it, and survives a crash.

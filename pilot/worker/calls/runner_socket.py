@@ -1,5 +1,6 @@
 """The worker's end of the socket to one runner. It never blocks."""
 
+import contextlib
 import json
 import socket
 from collections.abc import Callable
@@ -55,6 +56,8 @@ class RunnerSocket:
         if self._open:
             self._open = False
             self._loop.unwatch(self._socket.fileno())
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # a hung launch may hold a copy of it
             self._socket.close()
             self.far_end.close()
 

@@ -5,11 +5,15 @@ from functools import partial
 
 from pilot.model.job import Template
 from pilot.protocol import messages as m
-from pilot.worker.process.spawn import LaunchError
+from pilot.worker.calls.runner_socket import RunnerSocket
+from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.task.first_node import EndCause
-from pilot.worker.task.output_files import Output
+from pilot.worker.task.interfaces import Child, Done
+from pilot.worker.task.output import Output
 from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
+
+Command = Callable[[], tuple[str, ...]]
 
 
 class LongLivedProcess:
@@ -20,73 +24,108 @@ class LongLivedProcess:
         services: Services,
         run: m.Run,
         template: Template,
-        fd: int,
+        command: Command,
+        socket: RunnerSocket,
         report: Callable[[m.Ended], object],
         on_gone: Callable[[m.Ended], object],
     ) -> None:
-        """Starts the run's command with `fd` as number 3, or raises `LaunchError`."""
+        """The first `begin` starts the command, with the socket's far end as number 3."""
         self._services, self._run, self._template = services, run, template
         self._report, self._on_gone = report, on_gone
         self._output: Output | None = None
-        self._serving: m.Run | None = None
         self._cause: EndCause | None = None
         self._status: int | None = None
-        resources = self._resources = RunResources(services, run, template, moves=True)
-        resources.take_cpus()
-        try:
-            resources.prepare()
-            resources.make_folders()
-            self._child = resources.start_command(self._write, self._exited, descriptors=[fd])
-        except LaunchError:
-            resources.release(partial(resources.remove_files, lambda: None))
-            raise
-        resources.free_cpus()
-        resources.watch(
+        self._socket = socket
+        self._child: Child | None = None
+        self._is_blocked = False  # by its output
+        self._resources = RunResources(services, run, template, moves=True, find_command=command)
+        self._resources.watch(
             lambda reason, text: self._begin_ending(EndCause(reason, message=text)), self._write
         )
 
-    def begin(self, run: m.Run, ready: Callable[[str | None], object]) -> None:
+    def begin(self, run: m.Run, ready: Done) -> None:
         """Takes CPUs and opens the output for `run`. `finish` must follow, even after an error.
 
-        `ready` gets None or an error message, usually before this returns.
+        `ready` gets None or the error, unless the process ends first.
         """
-        self._run = self._serving = run
+        self._run = run
         self._resources.take_cpus()
-        self._services.outputs.open(run, self._template, partial(self._opened, run, ready))
+        if self._child:
+            self._open(ready)
+        else:
+            self._resources.prepare(partial(self._prepared, ready))
 
     def finish(self, ended: m.Ended) -> None:
-        self._child.drain()
-        output, self._output, self._serving = self._output, None, None
+        self._services.progress.stopped(ended.run, self._services.loop.now())
+        if self._child:
+            self._child.drain()
+        if self._is_blocked:
+            self._services.supervisor.waits.drop(ended.run)
+            self._unblock()
+        output, self._output = self._output, None
         self._resources.free_cpus()
         if output is None:
             self._report(ended)
-            return
-        if ended.exit_code or ended.reason != m.EXIT:
-            ended = ended._replace(stderr_tail=ended.stderr_tail or output.stderr_tail())
-        output.close(partial(self._report, ended))
+        else:
+            is_cut_short = ended.reason != m.EXIT or self._cause is not None
+            has_failed = bool(ended.exit_code) or is_cut_short
+            output.close(partial(self._closed, ended, output), has_failed, is_cut_short)
 
     def end(self) -> None:
         self._begin_ending(EndCause(m.EXIT))
 
     def signal(self, number: int) -> None:
-        if self._status is None:
+        if self._child and self._status is None:
             self._child.signal(number)
 
-    def _opened(
-        self, run: m.Run, ready: Callable[[str | None], object], output: Output | Exception
-    ) -> None:
-        if self._serving is not run:
-            if isinstance(output, Output):
-                output.close(lambda: None)
-        elif isinstance(output, Output):
-            self._output = output
-            ready(None)
+    def _prepared(self, ready: Done, error: LaunchError | None) -> None:
+        if error:
+            self._started(ready, error)
         else:
-            ready(str(output))
+            started, descriptors = partial(self._started, ready), [self._socket.far_end.fileno()]
+            self._resources.start_command(self._write, self._exited, started, None, descriptors)
+
+    def _started(self, ready: Done, child: Child | LaunchError) -> None:
+        if isinstance(child, LaunchError):
+            self._begin_ending(EndCause(m.LAUNCH).with_error(child))
+        else:
+            self._child = child
+            self._socket.handed_over()
+            child.pause()  # what it says at its start belongs in the first call's output
+            self._is_blocked = True
+            self._open(ready)
+
+    def _open(self, ready: Done) -> None:
+        self._services.outputs.open(self._run, self._template, partial(self._opened, ready))
+
+    def _opened(self, ready: Done, output: Output | LaunchError) -> None:
+        if isinstance(output, LaunchError):
+            ready(output)
+            return
+        self._output = output
+        output.hand_over()
+        if self._is_blocked:
+            self._unblock()
+        self._services.progress.began(self._run.id, self._services.loop.now())
+        ready(None)
 
     def _write(self, stream: int, data: bytes) -> None:
-        if self._output:
-            self._output.write(stream, data)
+        if output := self._output:
+            output.write(stream, data)
+            if self._child and not self._is_blocked and not self._cause and output.is_full:
+                self._is_blocked = True
+                self._child.pause()
+                output.when_written(self._unblock)
+
+    def _unblock(self) -> None:
+        assert self._child
+        self._is_blocked = False
+        self._child.resume()
+
+    def _closed(self, ended: m.Ended, output: Output) -> None:
+        if ended.exit_code or ended.reason != m.EXIT:
+            ended = ended._replace(stderr_tail=ended.stderr_tail or output.stderr_tail())
+        self._report(ended)
 
     def _exited(self, status: int) -> None:
         self._status = status
@@ -95,10 +134,12 @@ class LongLivedProcess:
     def _begin_ending(self, cause: EndCause) -> None:
         if not self._cause:
             self._cause = cause
+            self._services.supervisor.waits.drop(self._run.id)
             self._resources.release(partial(self._resources.remove_files, self._gone))
 
     def _gone(self) -> None:
         assert self._cause
-        self._child.close()
+        if self._child:
+            self._child.close()
         cause = self._cause._replace(status=self._status)
         self._on_gone(cause.ended(self._run.id, 0.0, self._resources.peak_mem))

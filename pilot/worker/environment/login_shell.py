@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 
+from pilot.worker.io.waits import touch
+
 _SHELLS = ("sh", "dash", "ksh", "zsh")
 _FLAGS = re.compile(r"-[a-np-zA-Z]+|--login")  # -o takes a value
 _SHEBANG_BYTES = 256
@@ -33,6 +35,7 @@ def _is_shell(program: str) -> bool:
 def _shebang(program: str, cwd: str) -> list[str]:
     if "/" not in program:
         return []
+    touch(os.path.join(cwd, program))
     try:
         descriptor = os.open(os.path.join(cwd, program), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:

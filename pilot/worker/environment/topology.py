@@ -36,8 +36,9 @@ class Topologies:
 
     def _make(self, cpus: tuple[int, ...]) -> str:
         if len(self._roots) >= _REMEMBERED:  # no running task has any of these CPUs
-            for other in [each for each in self._roots if not set(each).isdisjoint(cpus)]:
-                shutil.rmtree(self._roots.pop(other), ignore_errors=True)
+            for other in [each for each in list(self._roots) if not set(each).isdisjoint(cpus)]:
+                if old := self._roots.pop(other, None):  # another thread may have been quicker
+                    shutil.rmtree(old, ignore_errors=True)
         root = f"{self._folder}/{next(self._numbers)}"
         os.makedirs(f"{root}/{_CPUS}")
         os.mkdir(f"{root}/sys/bus")

@@ -1,9 +1,9 @@
 """What a task sees: its variables, its host files and its arguments."""
 
-import contextlib
 import os
 import re
 import shlex
+import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from pilot.worker.environment.hostfiles import HostFiles, Part, parts_of, write_
 from pilot.worker.environment.setup_diff import Changes, apply_changes, parse_environment
 from pilot.worker.environment.site import Site
 from pilot.worker.environment.wrapped import for_wrappers
+from pilot.worker.io.waits import touch
 from pilot.worker.process.spawn import Environment
 from pilot.worker.wrappers.calling import SET_BY_PQ
 from pilot.worker.wrappers.ranks import SCRATCH
@@ -77,6 +78,8 @@ class Setting(NamedTuple):
 
 
 class Environments:
+    """`setting` may block, so it runs within `Waits.work`."""
+
     def __init__(self, node: NodeEnvironment) -> None:
         self.node = node
         self._batch = BatchVariables(node.system, node.own, node.first_task_id)
@@ -86,32 +89,32 @@ class Environments:
         self._worker, self._store = 0, ""
         self._settings: dict[tuple[object, ...], Setting] = {}
         self._files: dict[int, HostFiles] = {}  # of a single node, by ranks
+        self._writing = threading.Lock()
 
     def set_worker_id(self, worker: int, store: str) -> None:
         self._worker, self._store = worker, store
         self._settings.clear()
 
     def setting(self, run: Run, template: Template) -> Setting:
-        """The run's variables and host files. After a multi-node run, pass them to `discard`."""
+        """The run's variables and host files. A multi-node run must remove the latter."""
         key = (template, run.cpus, run.gpus, run.alloc)
         if not run.nodes and (known := self._settings.get(key)):
             return known
         parts = parts_of(run, template, self.node.host)
         scratch, ranks = self.node.scratch, parts[0].ranks
+        touch(scratch)
         if run.nodes:
             files = self._write_host_files(f"{scratch}/{run.id}", parts)
             return self._build(run, template, parts, files)
         if ranks not in self._files or not os.path.exists(self._files[ranks].hostfile):
-            self._files[ranks] = self._write_host_files(f"{scratch}/ranks-{ranks}", parts)
+            known_files = self._files.get(ranks)
+            with self._writing:  # a task may be reading what another thread has just written
+                if self._files.get(ranks) is known_files:
+                    self._files[ranks] = self._write_host_files(f"{scratch}/ranks-{ranks}", parts)
         if len(self._settings) >= _REMEMBERED:
             self._settings.clear()
         setting = self._settings[key] = self._build(run, template, parts, self._files[ranks])
         return setting
-
-    def discard(self, setting: Setting) -> None:
-        for path in setting.files:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
 
     def cpus_near(self, ids: Sequence[str]) -> list[frozenset[int]]:
         """The CPUs near each of these GPUs; empty if the node does not say."""
@@ -157,6 +160,7 @@ class Environments:
         parts = [p._replace(gpus=gpus.ordered(here.gpus.variable, p.gpus)) for p in parts]
         own, systems = parts[run.node_rank], self._batch.systems_of(template)
         found = parse_environment(template.environment)
+        touch(found.get("HOME", "/"))
         if not os.path.isdir(found.get("HOME", "/")):
             _move_to_this_account(found, here.own)
         of_the_site = here.site.apply(found)

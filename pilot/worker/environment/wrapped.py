@@ -2,11 +2,11 @@
 
 import os
 import shlex
-import shutil
 import sys
 from collections.abc import Collection, Mapping
 
 from pilot.model.own_variables import BASH_ENV_FILE, USER_S_BASH_ENV, without_pq_s
+from pilot.worker.process.spawn import which
 from pilot.worker.wrappers.calling import PROGRAMS
 
 # bash finds these as functions too, which outlast a login file or module that resets PATH.
@@ -34,7 +34,7 @@ def for_wrappers(
         for each in f"{path}:{found['PQ_WORKER_PATH']}".split(":")
         if "/pilot/worker/bin" not in each
     )
-    real = shutil.which("srun", path=search) if "slurm" in systems else None
+    real = which("srun", search) if "slurm" in systems else None
     if real:
         programs["srun"] = f"{PROGRAMS}/srun"
     if real and has_srun:  # Slurm passes on the variables that start so, even under --export=NONE

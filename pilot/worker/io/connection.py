@@ -25,10 +25,15 @@ class LoopConnection:
     ) -> None:
         self._loop, self._connection, self._socket = loop, connection, connection.socket
         self._on_frame, self._on_broken = on_frame, on_broken
-        self._monitor = self._socket.get_monitor_socket(
-            zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED,
-            f"inproc://monitor-{os.urandom(8).hex()}",
-        )
+        try:
+            self._monitor = self._socket.get_monitor_socket(
+                zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED,
+                f"inproc://monitor-{os.urandom(8).hex()}",
+            )
+        except zmq.ZMQError:
+            self._socket.disable_monitor()
+            self._socket.close(0)
+            raise
         self._open = True
         loop.watch(self._socket.fileno(), self._drain)
         loop.watch(self._monitor.fileno(), self._check)

@@ -1,5 +1,6 @@
 """The sockets between the workers of a multi-node run. The first node dials the others."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -94,12 +95,13 @@ class Peers:
         """Dials a worker in the background. `then` gets the link, or None if nobody answers."""
 
         def dialled(result: Connection | Exception) -> None:
-            if isinstance(result, Exception):
-                then(None)
-            else:
-                then(PeerLink(self._loop, result, on_message, on_broken))
+            link = None
+            if not isinstance(result, Exception):
+                with contextlib.suppress(zmq.ZMQError):  # no descriptor is free
+                    link = PeerLink(self._loop, result, on_message, on_broken)
+            then(link)
 
-        self._loop.in_thread(partial(_dial, contact), dialled)
+        self._loop.in_thread(partial(_dial, contact), dialled, is_long=True)
 
     def close(self) -> None:
         self._listener.close()

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import zmq
+
 from pilot.model.errors import PilotError, ServerUnavailable
 from pilot.protocol.access import Access
 from pilot.protocol.connection import Connection, dial
@@ -55,13 +57,16 @@ class ServerLink:
             self._connection = None
 
     def _try(self) -> None:
-        self._loop.in_thread(lambda: dial(self._locate(), self._patience), self._tried)
+        self._loop.in_thread(lambda: dial(self._locate(), self._patience), self._tried, True)
 
     def _tried(self, result: Connection | Exception) -> None:
         if isinstance(result, Connection):
-            self.adopt(result)
-            return
-        if not isinstance(result, PilotError | OSError):
+            try:
+                self.adopt(result)
+                return
+            except zmq.ZMQError as error:  # no descriptor is free
+                result = error
+        if not isinstance(result, PilotError | OSError | zmq.ZMQError):
             raise result
         complaint = "No server answers." if isinstance(result, ServerUnavailable) else str(result)
         if complaint != self._complaint:

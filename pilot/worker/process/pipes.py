@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from pilot.worker.io.event_loop import EventLoop
-from pilot.worker.process.spawn import LaunchError
+from pilot.worker.io.launch_error import LaunchError
 
 _CHUNK = 1 << 16
 _MOST_LEFT = 32  # chunks that fill the largest pipe; bounds a drain while a writer lives on
@@ -44,6 +44,9 @@ class Pipe:
 
     def close(self) -> None:
         self.drain()
+        self.discard()
+
+    def discard(self) -> None:
         self._shut()
         if self._inlet >= 0:
             os.close(self._inlet)

@@ -30,13 +30,14 @@ class ProcessSet:
     __slots__ = (
         *("_on_gone", "_sampled", "_sizes", "_supervisor", "_term_at", "_terminated", "cpu_time"),
         *("cpus", "grace", "is_ending_elsewhere", "mark", "mem_limit", "on_request", "on_trouble"),
-        *("peak", "roots", "step_times"),
+        *("peak", "roots", "starting", "step_times"),
     )
 
     def __init__(self, supervisor: Owner, mark: int) -> None:
         self._supervisor = supervisor
         self.mark = mark
         self.roots: set[int] = set()  # those that are the worker's own children
+        self.starting: list[int] = []  # the threads that are starting one, or have just done so
         self.cpu_time = 0.0
         self.step_times: dict[int, float] = {}  # CPU time of srun's ranks, by pid
         self.peak = 0
@@ -77,7 +78,7 @@ class ProcessSet:
         waited = now - self._term_at
         if waited > self.grace + _KILL_PATIENCE:
             log(f"These processes outlive SIGKILL: {[each.pid for each in self.scan()]}.")
-        elif self.roots or steps:
+        elif self.roots or steps or self.starting:
             if waited >= 0:
                 self._send_signals([*procfs.trees(self.roots), *steps], bool(steps), waited)
             return

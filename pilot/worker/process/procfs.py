@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags of a process
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
@@ -48,6 +49,29 @@ def children(pid: int) -> list[int]:
         return [found.pid for found in map(describe, _all()) if found and found.parent == pid]
     lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in threads(pid))
     return [int(word) for listed in lists for word in listed.split()]
+
+
+def latest_children(thread: int) -> list[int]:
+    """Some of this process's children, among them the one that `thread` has started last."""
+    if not LISTS_CHILDREN:
+        return children(os.getpid())
+    return list(map(int, _read(f"/proc/self/task/{thread}/children").split()[-1:]))
+
+
+def is_unloaded(pid: int) -> bool:
+    """Whether the process lives, and has loaded no program since it was forked."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return bool(fields) and fields[0] not in b"ZX" and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+
+
+def threads_of_this_user() -> int:
+    """What `ulimit -u` counts. Slow."""
+    count, user = 0, os.getuid()
+    for pid in _all():
+        with contextlib.suppress(OSError):
+            found = os.stat(f"/proc/{pid}/task")
+            count += found.st_nlink - 2 if found.st_uid == user else 0
+    return count
 
 
 def threads(pid: int) -> list[int]:

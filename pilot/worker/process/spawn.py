@@ -1,26 +1,26 @@
-"""Starts one process, and says why if it cannot."""
+"""Starts one process, and says why if it cannot. It runs within `Waits.work`."""
 
 import errno
 import os
 import resource
 import shutil
 import signal
+import threading
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.io.waits import touch
+from pilot.worker.process.inherited_limits import InheritedLimits, Turn
 from pilot.worker.process.limits import Plan
-from pilot.worker.wrappers.calling import RLIMIT_LOCKS
+from pilot.worker.process.posix_spawn import PosixSpawn
+from pilot.worker.process.process_set import ProcessSet
+from pilot.worker.process.surroundings import in_folder, with_umask
 
 Environment = dict[bytes, bytes]
+
 _REMEMBERED_PROGRAMS = 256
-
-
-class LaunchError(Exception):
-    """A task could not be started. The text names the host and the cause."""
-
-    def __init__(self, what: str, cause: OSError | str) -> None:
-        why = cause if isinstance(cause, str) else cause.strerror
-        super().__init__(f"Cannot {what} on {os.uname().nodename}: {why}.")
+_SPARE_DESCRIPTORS = 24  # for the worker's connections, and for reading /proc
 
 
 class Launch(NamedTuple):
@@ -33,39 +33,47 @@ class Launch(NamedTuple):
     limits: Plan = Plan()
 
 
+def no_such_folder(cwd: str) -> LaunchError:
+    return LaunchError(f"enter the folder {cwd}", "there is no such folder")
+
+
 class Spawner:
     """Starts processes with `posix_spawn`.
 
-    That cannot set a child's folder, affinity, umask or limits, so the worker sets its own for a
-    moment, and the child inherits them.
+    That cannot set a child's folder, affinity, umask or limits, so the calling thread sets its own
+    for a moment, and the child inherits them.
     """
 
     def __init__(self) -> None:
         self.null = os.open(os.devnull, os.O_RDWR)
         self.affinity = tuple(os.sched_getaffinity(0))
-        self._limit = resource.getrlimit(RLIMIT_LOCKS)
-        self._can_mark = self._limit[1] == resource.RLIM_INFINITY
-        self._ignored = [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
+        self.limits = InheritedLimits()
+        self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
+        ignored = [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
+        self._posix_spawn = PosixSpawn(ignored)
         self._programs: dict[tuple[int, str], str] = {}
         os.dup2(self.null, 0)
         _keep_descriptors_from_children()
 
-    def spawn(self, launch: Launch, job: int, mark: int, cpus: Sequence[int]) -> int:
+    def spawn(self, launch: Launch, job: int, processes: ProcessSet, cpus: Sequence[int]) -> int:
         """Returns the pid. It leads a new group in our session, where a batch system finds it."""
+        touch(launch.cwd)
         try:
-            os.chdir(launch.cwd)
+            folder = in_folder(launch.cwd)
+        except FileNotFoundError:
+            raise no_such_folder(launch.cwd) from None
         except OSError as error:
             raise LaunchError(f"enter the folder {launch.cwd}", error) from None
-        limits = launch.limits.for_descriptors(max(launch.stdin or 0, *launch.descriptors))
-        umask = None if launch.umask is None else os.umask(launch.umask)
         try:
-            for change in limits.inherited:
-                resource.setrlimit(change.resource, change.task)
-            if self._can_mark:
-                resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
-            if cpus:
-                os.sched_setaffinity(0, cpus)
-            return self._start(launch, job, limits)
+            with folder, with_umask(launch.umask):
+                highest = max(launch.stdin or 0, *launch.descriptors)
+                if highest > self._most_open:
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+                if (limits := launch.limits.for_descriptors(highest)) is not launch.limits:
+                    launch = launch._replace(limits=limits)
+                if cpus:
+                    os.sched_setaffinity(0, cpus)
+                return self._start(launch, job, processes)
         except OSError as error:
             raise LaunchError(f"run {launch.argv[0]}", error) from None
         except ValueError as error:
@@ -73,53 +81,66 @@ class Spawner:
         finally:
             if cpus:
                 os.sched_setaffinity(0, self.affinity)
-            resource.setrlimit(RLIMIT_LOCKS, self._limit)
-            for change in limits.inherited:
-                resource.setrlimit(change.resource, change.worker)
-            if umask is not None:
-                os.umask(umask)
 
-    def _start(self, launch: Launch, job: int, limits: Plan) -> int:
-        name = launch.argv[0]
-        path = name if "/" in name else self._find(name, launch.environment, job)
-        if limits.by_shell and os.access(path, os.X_OK):
-            shell = limits.shell_words()
-            return self._execute(shell[0], [*shell, path, *launch.argv[1:]], launch)
+    def _start(self, launch: Launch, job: int, processes: ProcessSet) -> int:
+        name, rest = launch.argv[0], launch.argv[1:]
+        path = name if "/" in name else self._find(name, launch.environment, job, launch.cwd)
+        whole = path if path[0] == "/" else os.path.join(launch.cwd, path)
+        if launch.limits.by_shell:
+            touch(whole)
+            if os.access(path, os.X_OK):
+                shell = launch.limits.shell_words()
+                return self._execute(shell[0], [*shell, path, *rest], launch, processes, whole)
         try:
-            return self._execute(path, launch.argv, launch)
+            return self._execute(path, launch.argv, launch, processes, whole)
         except OSError as error:
             if error.errno == errno.ENOENT and os.path.isfile(path):
                 cause = "the interpreter that its first line names does not exist"
                 raise LaunchError(f"run {name}", cause) from None
             if error.errno != errno.ENOEXEC or _is_binary(path):
                 raise
-        return self._execute("/bin/sh", ["/bin/sh", path, *launch.argv[1:]], launch)  # as execvp
+        argv = ["/bin/sh", path, *rest]  # as execvp
+        return self._execute(argv[0], argv, launch, processes, whole)
 
-    def _execute(self, path: str, argv: Sequence[str], launch: Launch) -> int:
-        actions = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate(launch.descriptors, 1)]
-        if launch.stdin is not None:
-            actions.insert(0, (os.POSIX_SPAWN_DUP2, launch.stdin, 0))
-        return os.posix_spawn(
-            path,
-            argv,  # type: ignore[arg-type,unused-ignore]
-            launch.environment,
-            file_actions=actions,
-            setpgroup=0,
-            setsigdef=self._ignored,
-        )
+    def _execute(
+        self, path: str, argv: Sequence[str], launch: Launch, processes: ProcessSet, shown: str
+    ) -> int:
+        turn = Turn(threading.get_native_id(), processes.mark, launch.limits.inherited)
+        try:
+            self.limits.take(turn)
+            # In this order, a run that ends now either stops the start or waits for it.
+            processes.starting.append(turn.thread)
+            touch(shown)
+            return self._posix_spawn(
+                path, argv, launch.environment, launch.stdin, launch.descriptors
+            )
+        except BaseException:
+            if turn.thread in processes.starting:
+                processes.starting.remove(turn.thread)
+            raise
+        finally:
+            self.limits.give_back(turn)
 
-    def _find(self, name: str, environment: Mapping[bytes, bytes], job: int) -> str:
+    def _find(self, name: str, environment: Mapping[bytes, bytes], job: int, cwd: str) -> str:
         """The path of a program: on the task's `PATH`, or else in the task's folder."""
         if path := self._programs.get((job, name)):
             return path
-        search = os.fsdecode(environment.get(b"PATH", os.defpath.encode()))
-        path = shutil.which(name, path=search) or (f"./{name}" if os.path.isfile(name) else None)
-        if not path:
-            raise LaunchError(f"run {name}", "there is no such command on the task's PATH")
+        if not (path := which(name, os.fsdecode(environment.get(b"PATH", os.defpath.encode())))):
+            touch(cwd)
+            if not os.path.isfile(path := f"./{name}"):
+                raise LaunchError(f"run {name}", "there is no such command on the task's PATH")
         if len(self._programs) >= _REMEMBERED_PROGRAMS:
             self._programs.clear()
         self._programs[job, name] = path
         return path
+
+
+def which(name: str, search: str) -> str | None:
+    for folder in search.split(":") if search else ():
+        touch(folder or ".")
+        if path := shutil.which(name, path=folder or "."):
+            return path
+    return None
 
 
 def _is_binary(path: str) -> bool:

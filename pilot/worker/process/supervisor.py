@@ -5,19 +5,33 @@ import os
 import resource
 import shutil
 import signal
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 from pilot.worker.io.event_loop import EventLoop
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.io.waits import Waits
 from pilot.worker.process import procfs
 from pilot.worker.process.memory_kills import MemoryKills, make_likelier_victim
 from pilot.worker.process.process_set import ProcessSet
-from pilot.worker.process.spawn import Launch, Spawner
+from pilot.worker.process.spawn import Spawner
 from pilot.worker.wrappers.calling import MARK_BITS
 
 _SAMPLING_LOAD = 0.02  # of one CPU, at most
 _LONGEST_PAUSE = 2.0  # between samples, however much they cost
 _ONE_PAGE = 4000  # /proc answers a read with about a page at most
+_MOST_UNCLAIMED = 4096
+# From Linux 4.0 on, orphans become the main thread's children, whichever thread started the task.
+_MAIN_THREAD_ADOPTS = procfs.LISTS_CHILDREN and int(os.uname().release.partition(".")[0]) >= 4
+
+
+class _Exit(NamedTuple):
+    pid: int
+    status: int
+    usage: resource.struct_rusage | None  # None once it has been counted
+    time: float
 
 
 class Supervisor:
@@ -26,18 +40,20 @@ class Supervisor:
     def __init__(self, loop: EventLoop, mark_prefix: int, steps: str | None, mem: int) -> None:
         """srun's task prolog leaves a file named after the mark in the folder `steps`."""
         self.spawner = Spawner()
+        self.waits = Waits.of(loop)
         self.steps = steps
         self._marks = itertools.count((mark_prefix << MARK_BITS) + 1)
         self._process_sets: dict[int, ProcessSet] = {}
         self._children: dict[int, tuple[ProcessSet | None, Callable[[int], object] | None]] = {}
         self._first_groups: dict[int, int] = {}  # each mark's first process group
+        self._unclaimed: dict[int, _Exit] = {}  # a process may end before its start is reported
         self._memory_kills = MemoryKills(mem)
         self._just_started: list[int] = []
         self._started_before: list[int] = []  # before the last tick
         self._next_sample = 0.0
         self._own_peak = 0
         self._children_file = None
-        if procfs.LISTS_CHILDREN:
+        if _MAIN_THREAD_ADOPTS:
             self._children_file = os.open("/proc/thread-self/children", os.O_RDONLY)
         loop.on_signal(signal.SIGCHLD, self._reap)
 
@@ -60,20 +76,44 @@ class Supervisor:
 
     def spawn(
         self,
+        run: int,
         processes: ProcessSet,
-        launch: Launch,
-        job: int,
-        cpus: Sequence[int],
+        start: Callable[[], int],
+        then: Callable[[int | LaunchError], object],
         on_exit: Callable[[int], object],
-    ) -> int:
-        """Starts a process. `on_exit` gets its exit code, or the negative number of a signal."""
-        pid = self.spawner.spawn(launch, job, processes.mark, cpus)
-        make_likelier_victim(pid, bool(processes.mem_limit))
-        self._just_started.append(pid)
-        self._children[pid] = (processes, on_exit)
-        self._first_groups.setdefault(processes.mark, pid)
-        processes.roots.add(pid)
-        return pid
+        undo: Callable[[bool], object],
+    ) -> None:
+        """Runs `start` outside the loop, which calls `spawner.spawn` and returns the pid.
+
+        `then` gets that or the error. Later, `on_exit` gets the exit code, or the negative number
+        of a signal. If there is no process for `then`, `undo` runs once `start` has returned, and
+        is told whether the wait had been dropped or given up before.
+        """
+        began = time.monotonic()
+
+        def work() -> tuple[int, int]:
+            pid = start()
+            make_likelier_victim(pid, bool(processes.mem_limit))
+            return pid, threading.get_native_id()
+
+        def started(result: tuple[int, int] | LaunchError) -> None:
+            if isinstance(result, LaunchError):
+                if not wait.is_left:
+                    undo(False)
+                then(result)
+            else:
+                self._register(processes, *result, on_exit)
+                then(result[0])
+                self._catch_up(result[0], began)
+
+        def too_late(result: tuple[int, int] | Exception) -> None:
+            undo(True)
+            if not isinstance(result, Exception):
+                self._register(processes, *result, lambda _: None)
+                if not self._catch_up(result[0], began):
+                    procfs.send(-result[0], signal.SIGKILL)
+
+        wait = self.waits.work(run, work, started, too_late)
 
     def process_set_of(self, pid: int) -> ProcessSet | None:
         """The set that a process is in: by its mark, or by its group if a hard limit bars marks."""
@@ -90,7 +130,10 @@ class Supervisor:
             self._adopt()
         self._score_early_children()
         process_sets = list(self._process_sets.values())
+        self.spawner.limits.take_from_hung_thread()
         for processes in process_sets:
+            if processes.starting and processes.is_ending:
+                self._kill_unloaded(processes)
             processes.advance(now)
         if process_sets:
             self._memory_kills.look(process_sets, {}, now)
@@ -101,6 +144,29 @@ class Supervisor:
             self._next_sample = now + min(
                 (time.thread_time() - began) / _SAMPLING_LOAD, _LONGEST_PAUSE
             )
+
+    def _register(
+        self, processes: ProcessSet, pid: int, thread: int, on_exit: Callable[[int], object]
+    ) -> None:
+        processes.starting.remove(thread)
+        self._just_started.append(pid)
+        self._children[pid] = (processes, on_exit)
+        if processes.mark in self._process_sets:
+            self._first_groups.setdefault(processes.mark, pid)
+        processes.roots.add(pid)
+
+    def _catch_up(self, pid: int, began: float) -> bool:
+        """Reports the end of a process that was reaped before it was registered, if it was."""
+        early = self._unclaimed.pop(pid, None)
+        if early and early.time >= began:
+            self._settle([early])
+            return True
+        return False
+
+    def _kill_unloaded(self, processes: ProcessSet) -> None:
+        for thread in tuple(processes.starting):
+            if pid := self.spawner.limits.unloaded_child(thread, processes.mark):
+                procfs.send(pid, signal.SIGKILL)
 
     def _score_early_children(self) -> None:
         """A child that was forked before its parent got its score has not inherited it.
@@ -115,7 +181,7 @@ class Supervisor:
                     make_likelier_victim(child, bool(processes.mem_limit))
 
     def _reap(self) -> None:
-        reaped = []
+        exits = []
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
@@ -123,9 +189,21 @@ class Supervisor:
                 break
             if not pid:
                 break
+            exits.append(_Exit(pid, status, usage, time.monotonic()))
+        self._settle(exits)
+
+    def _settle(self, exits: list[_Exit]) -> None:
+        reaped = []
+        for pid, status, usage, when in exits:
             processes, on_exit = self._children.pop(pid, (None, None))
+            if on_exit is None:
+                if len(self._unclaimed) >= _MOST_UNCLAIMED:
+                    del self._unclaimed[next(iter(self._unclaimed))]
+                self._unclaimed.pop(pid, None)
+                self._unclaimed[pid] = _Exit(pid, status, None if processes else usage, when)
             if processes:
-                self._account(processes, usage)
+                if usage:
+                    self._account(processes, usage)
                 reaped.append((processes, pid, on_exit, os.waitstatus_to_exitcode(status)))
         self._adopt()  # their orphans are ours by now
         now = time.monotonic()
@@ -150,9 +228,10 @@ class Supervisor:
         """Adds orphans that have become the worker's children to their runs' sets."""
         if self._children_file is not None:
             listed = os.pread(self._children_file, 1 << 16, 0)
-            if len(listed) < _ONE_PAGE and listed.count(b" ") == len(self._children):
+            if not listed:
                 return
-        for pid in procfs.children(os.getpid()):
+        is_whole = self._children_file is not None and len(listed) < _ONE_PAGE
+        for pid in map(int, listed.split()) if is_whole else procfs.children(os.getpid()):
             if pid not in self._children:
                 processes = self.process_set_of(pid)
                 self._children[pid] = (processes, None)

@@ -1,6 +1,7 @@
 """The worker's end of the launch agent."""
 
 import contextlib
+import errno
 import os
 import socket
 import struct
@@ -11,6 +12,7 @@ from functools import partial
 from pilot.hardware.limits import Limits, soft_limits, umask
 from pilot.worker.environment.mpi_variables import RANK_SUFFIX
 from pilot.worker.io.event_loop import EventLoop
+from pilot.worker.io.launch_error import NO_RESOURCES
 from pilot.worker.io.peer_messages import Launch
 from pilot.worker.process import procfs
 from pilot.worker.process.supervisor import Supervisor
@@ -63,6 +65,7 @@ class AgentRequest:
         with contextlib.suppress(OSError), self._connection:
             self._connection.settimeout(1)  # a long answer may not fit the socket's buffer
             self._connection.sendall(os.fsencode(f"{code} {message}"), socket.MSG_NOSIGNAL)
+            self._connection.shutdown(socket.SHUT_WR)  # a hung launch may hold a copy of it
 
 
 def launcher_s_limits(environment: dict[bytes, bytes]) -> tuple[int, Limits] | None:
@@ -97,7 +100,10 @@ class AgentServer:
     def _accept(self) -> None:
         try:
             connection, _ = self._socket.accept()
-        except OSError:
+        except OSError as error:
+            if error.errno in NO_RESOURCES and error.errno != errno.EAGAIN:
+                self._loop.unwatch(self._socket.fileno())  # or the loop would spin
+                self._loop.after(1, partial(self._loop.watch, self._socket.fileno(), self._accept))
             return
         credentials = connection.getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size

@@ -5,14 +5,14 @@ import os
 import re
 import stat
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from pilot.model.script import Script
 from pilot.worker.environment.script_start import Start
-from pilot.worker.io.event_loop import EventLoop
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.io.waits import Waits, touch
 from pilot.worker.node.scratch import remove_tree
-from pilot.worker.process.spawn import LaunchError
 
 _BEFORE_JOB_ID = re.compile(
     r"(?<![\w}/.])((?:/|\$\{?\w+\}?/)[\w/.${}-]*?)\$\{?(SLURM_JOB_?ID|PBS_JOBID)\b"
@@ -20,17 +20,22 @@ _BEFORE_JOB_ID = re.compile(
 
 
 class RunFiles:
-    """Each method that makes something may raise `LaunchError`."""
+    """Each method that makes something runs within `Waits.work`, and may raise `LaunchError`."""
 
-    __slots__ = ("_files", "_folders", "_scratch", "_stem")
+    __slots__ = ("_files", "_folders", "_run", "_scratch", "_stem")
 
     def __init__(self, scratch: str, run: int) -> None:
-        self._scratch, self._stem = scratch, f"{scratch}/{run}"
+        self._run, self._scratch, self._stem = run, scratch, f"{scratch}/{run}"
         self._folders: list[str] = []
         self._files: list[str] = []
 
+    def adopt(self, paths: Iterable[str]) -> None:
+        """These files are the run's too."""
+        self._files += paths
+
     def make_folder(self, path: str, may_exist: bool = False) -> None:
         """With `may_exist`, another node that shares the file system may have made it already."""
+        touch(path)
         try:
             try:
                 os.mkdir(path, 0o700)
@@ -49,6 +54,7 @@ class RunFiles:
             folder, name = os.path.split(os.path.join(cwd, script.path))
             paths.insert(0, f"{folder}/.pq-{os.urandom(6).hex()}-{name[-200:]}")
         for path in paths:
+            touch(os.path.dirname(path))
             try:
                 with open(path, "xb", opener=partial(os.open, mode=0o700)) as file:
                     self._files.append(path)
@@ -60,6 +66,7 @@ class RunFiles:
 
     def open_input(self, path: str | None, data: bytes | None) -> int:
         """A descriptor for the command's standard input, which the caller closes."""
+        touch(path or self._scratch)
         try:
             if path is None:
                 with tempfile.TemporaryFile(dir=self._scratch) as file:
@@ -75,13 +82,11 @@ class RunFiles:
         os.set_blocking(descriptor, True)
         return descriptor
 
-    def remove(self, loop: EventLoop, then: Callable[[], object]) -> None:
-        """Removes only what this run made, and follows no link."""
-        for path in self._files:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-        if used := [path for path in self._folders if not _remove_if_empty(path)]:
-            loop.in_thread(lambda: list(map(remove_tree, used)), lambda _: then())
+    def remove(self, waits: Waits, then: Callable[[], object]) -> None:
+        """Removes only what this run has made by now, and follows no link."""
+        files, folders = _emptied(self._files), _emptied(self._folders)
+        if files or folders:
+            waits.work(self._run, partial(_remove, files, folders), lambda _: then())
         else:
             then()
 
@@ -99,7 +104,10 @@ def make_job_id_folders(
 
     for prefix, name in dict.fromkeys(_BEFORE_JOB_ID.findall(body.decode(errors="replace"))):
         prefix = re.sub(r"\$\{?(\w+)\}?", value, prefix)
-        if name in allocation and "\0" not in prefix and os.path.isdir(prefix + allocation[name]):
+        if name not in allocation or "\0" in prefix:
+            continue
+        touch(prefix + allocation[name])
+        if os.path.isdir(prefix + allocation[name]):
             path = prefix + os.fsdecode(variables[name.encode()])
             try:
                 os.makedirs(path, 0o700, exist_ok=True)
@@ -108,6 +116,21 @@ def make_job_id_folders(
                     f"make {path}, which the script expects the site to have made",
                     f"{error.strerror}. Use a folder within {prefix}$PQ_BATCH_ID instead",
                 ) from None
+
+
+def _emptied(paths: list[str]) -> list[str]:
+    """Takes them out one by one, as a launch that was given up may still be adding some."""
+    return [paths.pop() for _ in range(len(paths))]
+
+
+def _remove(files: list[str], folders: list[str]) -> None:
+    touch((*folders, *files)[0])  # only once: it is to go on even if the run no longer waits
+    for path in files:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+    for path in folders:
+        if not _remove_if_empty(path):
+            remove_tree(path)
 
 
 def _is_own_folder(path: str) -> bool:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from pilot.model.job import Template
 from pilot.protocol import messages as m
-from pilot.worker.process.spawn import LaunchError
+from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.task.interfaces import Child, LaunchRequest, Resources, RunHost
-from pilot.worker.task.output_files import Output, Unreachable
+from pilot.worker.task.output import Output
+from pilot.worker.task.output_files import Unreachable
 from pilot.worker.task.remote_nodes import RemoteNodes, refuse_host
 
 
@@ -17,6 +18,15 @@ class EndCause(NamedTuple):
     reason: str
     status: int | None = None  # an exit code, or the negative number of a signal
     message: str | None = None
+    shortage: str | None = None
+    full_folder: str | None = None
+
+    def with_error(self, error: LaunchError) -> "EndCause":
+        """An error of the worker's never leaves a success standing."""
+        reason = m.LAUNCH if self.reason == m.EXIT and not self.status else self.reason
+        is_excused = self.reason in (m.EXIT, m.LAUNCH)
+        shortage = error.shortage if is_excused else None
+        return EndCause(reason, self.status, str(error), shortage, error.full_folder)
 
     def ended(self, run: int, cpu_time: float, peak_mem: int, tail: str | None = None) -> m.Ended:
         code, signal = self.status, None
@@ -31,6 +41,8 @@ class EndCause(NamedTuple):
             peak_mem=peak_mem,
             message=self.message,
             stderr_tail=tail,
+            shortage=self.shortage,
+            full_folder=self.full_folder,
         )
 
 
@@ -43,7 +55,7 @@ class FirstNode:
 
     __slots__ = (
         *("_cause", "_command", "_copies", "_descriptors", "_host", "_others", "_output"),
-        *("_pending", "_report", "_resources", "_run", "_status", "_template"),
+        *("_pending", "_report", "_resources", "_run", "_status", "_template", "_blocked"),
     )
 
     def __init__(
@@ -66,8 +78,8 @@ class FirstNode:
         self._cause: EndCause | None = None
         # How many copies of the command must still succeed.
         self._copies = len(run.nodes) if template.each_node and run.nodes else 1
-        # The steps that the report waits for: opening the output, and ending the processes.
-        self._pending = 2
+        self._pending = 1  # the nodes' releases that the report waits for
+        self._blocked: list[Callable[[], object]] | None = None  # while the output is full
 
     def start(self) -> None:
         self._resources.take_cpus()
@@ -84,24 +96,31 @@ class FirstNode:
         self._begin_ending(EndCause(reason, message=message))
 
     def write(self, stream: int, data: bytes) -> None:
-        assert self._output
-        self._output.write(stream, data)
-        if self._output.error and not self._cause:
-            self._host.loop.soon(lambda: self.fail(m.LAUNCH, None))
+        output = self._output
+        assert output
+        output.write(stream, data)
+        if self._cause:
+            return
+        if output.error:
+            self._host.loop.soon(self._unblock)
+        elif self._blocked is None and output.is_full:
+            self._blocked = []
+            if self._command:
+                self._command.pause()
+            output.when_written(self._unblock)
+
+    def when_writable(self, then: Callable[[], object]) -> None:
+        if self._blocked is None:
+            then()
+        else:
+            self._blocked.append(then)
 
     def start_command(self) -> None:
         """On several nodes, `RemoteNodes` decides when it is time for this."""
-        if self._cause:
-            return
-        try:
-            self._command = self._resources.start_command(
-                self.write, self._exited, self._output, self._descriptors
+        if not self._cause:
+            self._resources.start_command(
+                self.write, self._exited, self._started, self._output, self._descriptors
             )
-        except LaunchError as error:
-            self.fail(m.LAUNCH, str(error))
-            return
-        if self._others and self._template.each_node:
-            self._others.start_copies()
 
     def copy_exited(self, status: int, host: str | None = None) -> None:
         """The run ends with the first copy of the command that fails, or else with the last."""
@@ -110,28 +129,45 @@ class FirstNode:
             message = f"It failed first on {host}." if status and host else None
             self._begin_ending(EndCause(m.EXIT, status, message))
 
-    def _opened(self, output: Output | Exception) -> None:
+    def _opened(self, output: Output | LaunchError) -> None:
         if isinstance(output, Output):
             self._output = output
-            if not self._cause:
-                self._prepare()
+            self._resources.prepare(self._prepared)
         elif isinstance(output, Unreachable):
             self.fail(m.RETURNED, None)
         else:
-            self.fail(m.LAUNCH, str(output))
-        self._step_done()
+            self._cannot_go_on(output)
 
-    def _prepare(self) -> None:
-        try:
-            self._resources.prepare()
-            self._resources.make_folders()
-        except LaunchError as error:
-            self.fail(m.LAUNCH, str(error))
-            return
-        if len(self._run.nodes) > 1:
+    def _prepared(self, error: LaunchError | None) -> None:
+        if error:
+            self._cannot_go_on(error)
+        elif len(self._run.nodes) > 1:
             self._others = RemoteNodes(self._host, self._resources, self._run, self._template, self)
         else:
             self.start_command()
+
+    def _started(self, command: Child | LaunchError) -> None:
+        if isinstance(command, LaunchError):
+            self._cannot_go_on(command)
+            return
+        assert self._output
+        self._command = command
+        self._output.hand_over()
+        self._host.progress.began(self._run.id, self._host.loop.now())
+        if self._others and self._template.each_node:
+            self._others.start_copies()
+
+    def _cannot_go_on(self, error: LaunchError) -> None:
+        self._begin_ending(EndCause(m.LAUNCH).with_error(error))
+
+    def _unblock(self) -> None:
+        blocked, self._blocked = self._blocked, None
+        if blocked is not None and self._command:
+            self._command.resume()
+        for then in blocked or ():
+            then()
+        if self._output and self._output.error:
+            self._cannot_go_on(self._output.error)
 
     def _exited(self, status: int) -> None:
         self._status = status
@@ -148,6 +184,9 @@ class FirstNode:
         if self._cause:
             return
         self._cause = cause
+        self._host.progress.stopped(self._run.id, self._host.loop.now())
+        if self._blocked is not None:
+            self._unblock()  # the processes may have more to say before they can end
         if self._others:
             self._pending += 1
             self._resources.spare_srun(True)
@@ -168,12 +207,26 @@ class FirstNode:
         self._resources.remove_files(self._close_output)
 
     def _close_output(self) -> None:
+        assert self._cause
         if self._output:
-            self._output.close(self._finish)
+            cause = self._cause
+            has_failed = bool(cause.status) or cause.reason != m.EXIT
+            self._output.close(self._look_for_shortage, has_failed, cause.reason != m.EXIT)
         else:
-            self._finish()
+            self._finish(None)
 
-    def _finish(self) -> None:
+    def _look_for_shortage(self) -> None:
+        cause, output = self._cause, self._output
+        assert cause and output
+        if cause.reason != m.EXIT or output.error:
+            self._finish(None)
+        elif cause.status and output.lack_of_space:
+            self._finish(output.lack_of_space)
+        else:
+            tail = output.stderr_tail() if cause.status else None
+            self._resources.find_shortage(cause.status or 0, tail or "", self._finish)
+
+    def _finish(self, shortage: LaunchError | None) -> None:
         assert self._cause
         cause, output, others = self._cause, self._output, self._others
         cpu_time, peak_mem, tail = self._resources.cpu_time, self._resources.peak_mem, None
@@ -185,9 +238,13 @@ class FirstNode:
             is_own_wish = others.trouble and others.trouble.reason in (m.CANCELED, m.REQUEUED)
             if others.trouble and cause.reason == m.EXIT and (cause.status or is_own_wish):
                 cause = cause._replace(reason=others.trouble.reason, message=others.trouble.message)
-        if output and output.error and not cause.message:
-            reason = m.LAUNCH if cause.reason == m.EXIT else cause.reason
-            cause = cause._replace(reason=reason, message=output.error)
+        if shortage:
+            cause = cause.with_error(shortage)
+        elif output and output.error and not cause.message:
+            cause = cause.with_error(output.error)
         if output and (cause.status or cause.reason != m.EXIT):
             tail = output.stderr_tail()
+        elif output and output.lack_of_space:
+            full = output.lack_of_space.full_folder
+            cause = cause._replace(message=f"{full} was full by then, so output may be missing")
         self._report(cause.ended(self._run.id, cpu_time, peak_mem, tail))

@@ -11,12 +11,16 @@ from pilot.model.job import Template
 from pilot.protocol.messages import Run
 from pilot.worker.io.event_loop import Timers
 from pilot.worker.io.joins import Joins
+from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.peer_messages import FromFirstNode, Launch, Message
-from pilot.worker.task.output_files import Opened, Output
+from pilot.worker.task.output import Output
+from pilot.worker.task.output_files import Opened
 
 OnOutput = Callable[[int, bytes], object]  # gets a stream's number and data
 OnExit = Callable[[int], object]  # gets an exit code, or the negative number of a signal
 OnTrouble = Callable[[str, str | None], object]  # gets a reason to end the run, and a message
+Done = Callable[[LaunchError | None], object]
+Started = Callable[["Child | LaunchError"], object]
 
 
 class Child(Protocol):
@@ -54,7 +58,10 @@ class LaunchRequest(Protocol):
 
 
 class Resources(Protocol):
-    """What one run holds on this node: CPUs, processes, a port and folders."""
+    """What one run holds on this node: CPUs, processes, a port and folders.
+
+    What may block gives its outcome to `then` later. After `release`, that no longer happens.
+    """
 
     @property
     def port(self) -> int:
@@ -80,11 +87,11 @@ class Resources(Protocol):
     ) -> None:
         """Sets the callbacks for what the processes do. `on_output` gets warnings about them."""
 
-    def prepare(self) -> None:
-        """Sets up the run's variables and files, or raises `LaunchError`."""
+    def prepare(self, then: Done) -> None:
+        """Sets up the run's variables and files. On its first node, it also makes its folders."""
 
-    def make_folders(self) -> None:
-        """After `prepare`, and on the first node before the others. May raise `LaunchError`."""
+    def make_folders(self, then: Done) -> None:
+        """On another node: after `prepare`, and after the first node's."""
 
     def set_port(self, port: int) -> None: ...
 
@@ -98,16 +105,22 @@ class Resources(Protocol):
         self,
         on_output: OnOutput,
         on_exit: OnExit,
+        then: Started,
         output: Output | None = None,
         descriptors: Sequence[int] = (),
-    ) -> Child:
-        """Starts the run's command, or raises `LaunchError`.
+    ) -> None:
+        """Starts the run's command.
 
         It writes straight to `output`'s files where it can, and gets `descriptors` from number 3.
         """
 
-    def start_for_launcher(self, launch: Launch, on_output: OnOutput, on_exit: OnExit) -> Child:
-        """Starts shell code for a launcher on the first node, or raises `LaunchError`."""
+    def start_for_launcher(
+        self, launch: Launch, on_output: OnOutput, on_exit: OnExit, then: Started
+    ) -> None:
+        """Starts shell code for a launcher on the first node."""
+
+    def find_shortage(self, status: int, stderr_tail: str, then: Done) -> None:
+        """After `release`: what the command, which exited by itself, was short of, if anything."""
 
     def signal(self, number: int) -> None:
         """Sends the run's `--signal` to those of its processes on this node that it is for."""
@@ -155,7 +168,15 @@ class Network(Protocol):
 
 class OutputOpener(Protocol):
     def open(self, run: Run, template: Template, then: Opened) -> None:
-        """Gives `then` the output, a `LaunchError` or `Unreachable`, possibly at once."""
+        """Gives `then` the output or the error, possibly at once, but not after the release."""
+
+
+class Progress(Protocol):
+    """The time for which a run's processes run, as opposed to its start and its cleaning up."""
+
+    def began(self, run: int, now: float) -> None: ...
+
+    def stopped(self, run: int, now: float) -> None: ...
 
 
 class RunHost(Protocol):
@@ -175,3 +196,6 @@ class RunHost(Protocol):
 
     @property
     def outputs(self) -> OutputOpener: ...
+
+    @property
+    def progress(self) -> Progress: ...

@@ -5,8 +5,8 @@ from functools import partial
 
 from pilot.protocol import messages as m
 from pilot.worker.io import peer_messages as peer
-from pilot.worker.process.spawn import LaunchError
-from pilot.worker.task.interfaces import Child, OnExit, OnOutput, Resources, RunHost
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.task.interfaces import Child, OnExit, OnOutput, Resources, RunHost, Started
 
 _WINDOW = 1 << 20  # the most output that may be sent before the first node has written it
 _HEARTBEAT = 1.0
@@ -28,19 +28,14 @@ class OtherNode:
         self._running: set[int] = set()  # process numbers
         self._unwritten = 0  # bytes of output that the first node has not given credit for
         self._ended: m.Ended | None = None  # what to report, once that is settled
-        self._is_releasing = self._is_released = False
+        self._shortage: LaunchError | None = None
+        self._is_prepared = self._is_releasing = self._is_released = False
 
     def start(self) -> None:
         self._resources.take_cpus()
         self._resources.watch(self._trouble, self._forward)
-        failure = None
-        try:
-            self._resources.prepare()
-        except LaunchError as error:
-            failure = str(error)
         self._host.peers.joins.expect(self._run.id, self._joined, self._received)
-        if failure:
-            self._trouble(m.LAUNCH, failure)
+        self._resources.prepare(self._prepared)
 
     def end(self, reason: str = m.KILLED, message: str | None = None) -> None:
         if self._ended:
@@ -61,15 +56,30 @@ class OtherNode:
         else:
             self.end(reason, message)
 
+    def _cannot_go_on(self, error: LaunchError) -> None:
+        self._shortage = error if error.shortage else None
+        self._trouble(m.LAUNCH, str(error))
+
+    def _prepared(self, error: LaunchError | None) -> None:
+        if error:
+            self._cannot_go_on(error)
+        else:
+            self._is_prepared = True
+            self._make_folders()
+
     def _joined(self, first_node: bytes) -> None:
         self._peer = first_node
-        if self._is_releasing:
+        self._make_folders()
+
+    def _make_folders(self) -> None:
+        if self._is_prepared and self._peer is not None and not self._is_releasing:
+            self._resources.make_folders(self._folders_made)
+
+    def _folders_made(self, error: LaunchError | None) -> None:
+        if error:
+            self._cannot_go_on(error)
             return
-        try:
-            self._resources.make_folders()
-        except LaunchError as error:
-            self._trouble(m.LAUNCH, str(error))
-            return
+        self._host.progress.began(self._run.id, self._host.loop.now())
         self._send(peer.Joined(share_line=self._resources.share_line()))
         self._host.loop.after(_HEARTBEAT, self._beat)
 
@@ -94,11 +104,12 @@ class OtherNode:
             case peer.Dismiss():
                 self._release()
 
-    def _start(self, number: int, start: Callable[[OnOutput, OnExit], Child]) -> None:
-        try:
-            child = start(self._forward, partial(self._exited, number))
-        except LaunchError as error:
-            self._trouble(m.LAUNCH, str(error))
+    def _start(self, number: int, start: Callable[[OnOutput, OnExit, Started], object]) -> None:
+        start(self._forward, partial(self._exited, number), partial(self._started, number))
+
+    def _started(self, number: int, child: Child | LaunchError) -> None:
+        if isinstance(child, LaunchError):
+            self._cannot_go_on(child)
             return
         # A launcher may start thousands, one after another.
         self._children = {
@@ -131,6 +142,7 @@ class OtherNode:
     def _release(self) -> None:
         if not self._is_releasing:
             self._is_releasing = True
+            self._host.progress.stopped(self._run.id, self._host.loop.now())
             self._send(peer.Ending())
             self._resources.release(partial(self._resources.remove_files, self._released))
 
@@ -145,7 +157,12 @@ class OtherNode:
     def _finish(self) -> None:
         assert self._ended
         self._host.peers.joins.forget(self._run.id, self._peer)
-        self._report(self._ended._replace(peak_mem=self._resources.peak_mem))
+        ended = self._ended._replace(peak_mem=self._resources.peak_mem)
+        if error := self._shortage:  # the first node has only its words
+            ended = ended._replace(
+                message=str(error), shortage=error.shortage, full_folder=error.full_folder
+            )
+        self._report(ended)
 
     def _send(self, message: peer.FromOtherNode) -> bool:
         """False if the first node has not joined yet, or its connection is gone."""

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class OwnRequests(NamedTuple):
     on_trouble: OnTrouble
     on_output: OnOutput
     send_signal: Callable[[int, str], object]
+    steps: Counter[str]  # how many were asked for with ranks `here` or `elsewhere`, or have `begun`
 
     def carry_out(self, request: str) -> str:
         """Returns the answer, or raises `Refused`."""
@@ -50,6 +52,8 @@ class OwnRequests(NamedTuple):
                 self.send_signal(number, to)
             case ["rank", pid, warning] if pid.isdecimal():
                 self._rank_starts(int(pid), warning)
+            case ["step", ("here" | "elsewhere" | "begun") as kind]:
+                self.steps[kind] += 1
             case ["describe"]:
                 return json.dumps(self._description())
             case _:

@@ -23,6 +23,8 @@ _AGENT_FAILED = 255  # as ssh
 class FirstNodeCallbacks(Protocol):
     def start_command(self) -> None: ...
     def write(self, stream: int, data: bytes) -> None: ...
+    def when_writable(self, then: Callable[[], object]) -> None: ...
+
     def fail(self, reason: str, message: str | None) -> None: ...
     def copy_exited(self, status: int, host: str | None) -> None: ...
 
@@ -138,7 +140,7 @@ class RemoteNodes:
         match message:
             case peer.Output():
                 self._first.write(message.stream, message.data)
-                remote.link.send(peer.Credit(size=len(message.data)))
+                self._first.when_writable(partial(remote.link.send, peer.Credit(len(message.data))))
             case peer.Joined():
                 remote.share_line = message.share_line
                 self._send_requests(remote)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -21,16 +22,27 @@ from pilot.worker.environment.login_shell import with_prelude
 from pilot.worker.environment.script_start import start_for
 from pilot.worker.environment.variables import Setting, arguments_for, carried_over, encoded
 from pilot.worker.io import peer_messages
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.io.waits import touch
 from pilot.worker.node.cores import thread_ids
 from pilot.worker.node.ports import Port
 from pilot.worker.process import procfs
 from pilot.worker.process.child import ChildProcess
 from pilot.worker.process.pipes import Pipe, open_pipes
-from pilot.worker.process.spawn import Environment, Launch, LaunchError
+from pilot.worker.process.spawn import Environment, Launch
 from pilot.worker.task.agent_server import AgentRequest, launcher_s_limits
 from pilot.worker.task.files import RunFiles, make_job_id_folders
-from pilot.worker.task.interfaces import Child, LaunchRequest, OnExit, OnOutput, OnTrouble
-from pilot.worker.task.output_files import Output, path_for
+from pilot.worker.task.interfaces import (
+    Child,
+    Done,
+    LaunchRequest,
+    OnExit,
+    OnOutput,
+    OnTrouble,
+    Started,
+)
+from pilot.worker.task.output import Output
+from pilot.worker.task.output_files import path_for
 from pilot.worker.task.own_requests import OwnRequests
 from pilot.worker.task.services import Services
 from pilot.worker.wrappers.shares import ELSEWHERE, UNDER_SLURM, Share
@@ -44,13 +56,23 @@ class RunResources:
     __slots__ = (
         *("_began", "_command", "_cores", "_cpus", "_cwd", "_files", "_holds_cores", "_is_near"),
         *("_moves", "_port", "_processes", "_run", "_services", "_setting", "_template"),
-        *("_tmpdir", "_variables"),
+        *("_find_command", "_steps", "_tmpdir", "_variables", "_waits"),
     )
 
     def __init__(
-        self, services: Services, run: Run, template: Template, moves: bool = False
+        self,
+        services: Services,
+        run: Run,
+        template: Template,
+        moves: bool = False,
+        find_command: Callable[[], tuple[str, ...]] | None = None,
     ) -> None:
-        """`moves` is for a warm process, which may get other CPUs for each of its runs."""
+        """`moves` is for a warm process, which may get other CPUs for each of its runs.
+
+        `find_command` takes the place of the run's own command, and may block.
+        """
+        self._find_command, self._waits = find_command, services.supervisor.waits
+        self._steps: Counter[str] | None = None  # see `OwnRequests.steps`
         self._services, self._run, self._template, self._moves = services, run, template, moves
         processes = self._processes = services.supervisor.new_process_set()
         processes.mem_limit, processes.cpus = template.request.mem, run.cpus
@@ -116,35 +138,11 @@ class RunResources:
             self._requested, on_trouble, on_output, on_launch_request
         )
 
-    def prepare(self) -> None:
-        services, run, template = self._services, self._run, self._template
-        environments = services.environments
-        try:
-            setting = self._setting = environments.setting(run, template)
-            self._variables = environments.variables_for(run, template, setting, self._period())
-            if setting.needs_port and not run.node_rank:
-                self._port = Port()
-                self.set_port(self._port.number)
-            if self._cpus and not self._moves:
-                self._add_defaults(environments.topologies.variables(self._cpus))
-        except OSError as error:
-            raise LaunchError(f"prepare {error.filename or 'the task'}", error) from None
-        if template.tmpdir:
-            self._tmpdir = f"{environments.node.scratch}/t{run.id}"
-            self._variables[b"TMPDIR"] = os.fsencode(self._tmpdir)
-        if services.supervisor.steps or len(self._cores) > 1:
-            self.set_share_lines([self.share_line()])
+    def prepare(self, then: Done) -> None:
+        self._waits.work(self._run.id, self._prepare, then, self._clean_up_late)
 
-    def make_folders(self) -> None:
-        assert self._setting
-        environments, script = self._services.environments, self._template.script
-        for folder in self._setting.scratch_folders:
-            path = os.path.join(folder, environments.scratch_name(self._run))
-            self._files.make_folder(path, may_exist=bool(self._run.node_rank))
-        if self._tmpdir:
-            self._files.make_folder(self._tmpdir)
-        if script and self._template.dialect and environments.node.system:
-            make_job_id_folders(script.body, self._variables, environments.node.own)
+    def make_folders(self, then: Done) -> None:
+        self._waits.work(self._run.id, self._make_folders, then, self._clean_up_late)
 
     def set_port(self, port: int) -> None:
         given = dict(self._template.env)
@@ -198,40 +196,41 @@ class RunResources:
         self,
         on_output: OnOutput,
         on_exit: OnExit,
+        then: Started,
         output: Output | None = None,
         descriptors: Sequence[int] = (),
-    ) -> ChildProcess:
-        run, template = self._run, self._template
+    ) -> None:
+        template = self._template
         limits = self._services.limits.plan(template.limits, template.shared_limits)
         if output and (limits.warnings or template.scratch_used):
             unset = (n for n in template.scratch_used if not self._variables.get(n.encode()))
             for warning in (*limits.warnings, *map(unset_scratch_warning, unset)):
                 on_output(STDERR, f"pq: {warning}\n".encode())
-        argv, stdin = self._arguments(), None
-        if template.stdin or template.input is not None:
-            path = template.stdin and path_for(template.stdin, "", run)
-            path = path and os.path.join(self._cwd, placeholders.filled(path, run.task, run.entry))
-            stdin = self._files.open_input(path, template.input)
-        try:
-            pipes, streams = self._open_streams(output, on_output)
-            launch = Launch(
-                argv,
-                self._variables,
-                self._cwd,
-                (*streams, *descriptors),
-                stdin,
-                template.umask,
-                limits,
-            )
-            command = self._command = self._spawn(launch, pipes, on_exit)
-        finally:
-            if stdin is not None:
-                os.close(stdin)
-        return command
+
+        def start(streams: Sequence[int]) -> int:
+            argv, stdin = self._arguments(), self._open_input()
+            try:
+                given = (*streams, *descriptors)
+                umask = template.umask
+                return self._spawn(
+                    Launch(argv, self._variables, self._cwd, given, stdin, umask, limits)
+                )
+            finally:
+                if stdin is not None:
+                    os.close(stdin)
+
+        def started(command: Child | LaunchError) -> None:
+            self._command = None if isinstance(command, LaunchError) else command
+            then(command)
+
+        if output and (limits.warnings or template.scratch_used):  # these are to come first
+            output.when_written(partial(self._start, start, output, on_output, on_exit, started))
+        else:
+            self._start(start, output, on_output, on_exit, started)
 
     def start_for_launcher(
-        self, launch: peer_messages.Launch, on_output: OnOutput, on_exit: OnExit
-    ) -> ChildProcess:
+        self, launch: peer_messages.Launch, on_output: OnOutput, on_exit: OnExit, then: Started
+    ) -> None:
         assert self._setting
         template = self._template
         environment = carried_over(
@@ -242,13 +241,29 @@ class RunResources:
         plan = self._services.limits.plan(limits or template.limits, shared)
         # Open MPI's helper insists on finding the agent that its arguments name.
         code = launch.code.replace(launch.agent, self._services.environments.node.agent)
-        cwd = launch.cwd if os.path.isdir(launch.cwd) else self._cwd
-        pipes, streams = self._open_streams(None, on_output)
         # Unlike some other shells, bash passes exported functions on.
         argv = ["/bin/bash", "-p", "-c", code]
-        return self._spawn(
-            Launch(argv, environment, cwd, streams, None, umask, plan), pipes, on_exit
-        )
+
+        def start(streams: Sequence[int]) -> int:
+            touch(launch.cwd)
+            cwd = launch.cwd if os.path.isdir(launch.cwd) else self._cwd
+            return self._spawn(Launch(argv, environment, cwd, streams, None, umask, plan))
+
+        self._start(start, None, on_output, on_exit, then)
+
+    def find_shortage(self, status: int, stderr_tail: str, then: Done) -> None:
+        services, steps = self._services, self._steps
+
+        def check_processes(found: LaunchError | None = None) -> None:
+            if found or not status:
+                then(found)
+            else:
+                services.process_limit.check(stderr_tail, then)
+
+        if steps and (steps["here"] > steps["begun"] or (status and steps["elsewhere"])):
+            services.step_limit.check(self._variables, check_processes)
+        else:
+            check_processes()
 
     def signal(self, number: int, to: str | None = None) -> None:
         script = self._template.script
@@ -270,10 +285,60 @@ class RunResources:
         self._processes.is_ending_elsewhere = is_spared
 
     def release(self, then: Callable[[], object], gently: bool = False) -> None:
+        self._waits.drop(self._run.id)
         self._processes.end(partial(self._give_back, then), gently)
 
     def remove_files(self, then: Callable[[], object]) -> None:
-        self._files.remove(self._services.loop, then)
+        self._files.remove(self._waits, then)
+
+    def _prepare(self) -> None:
+        services, run, template = self._services, self._run, self._template
+        environments = services.environments
+        try:
+            setting = self._setting = environments.setting(run, template)
+            if run.nodes:
+                self._files.adopt(set(setting.files))
+            self._variables = environments.variables_for(run, template, setting, self._period())
+            if setting.needs_port and not run.node_rank:
+                self._port = Port()
+                self.set_port(self._port.number)
+            if self._cpus and not self._moves:
+                touch(environments.node.scratch)
+                self._add_defaults(environments.topologies.variables(self._cpus))
+        except OSError as error:
+            raise LaunchError(f"prepare {error.filename or 'the task'}", error) from None
+        if template.tmpdir:
+            self._tmpdir = f"{environments.node.scratch}/t{run.id}"
+            self._variables[b"TMPDIR"] = os.fsencode(self._tmpdir)
+        if services.supervisor.steps or len(self._cores) > 1:
+            self.set_share_lines([self.share_line()])
+        if not run.node_rank:
+            self._make_folders()
+
+    def _make_folders(self) -> None:
+        assert self._setting
+        environments, script = self._services.environments, self._template.script
+        for folder in self._setting.scratch_folders:
+            path = os.path.join(folder, environments.scratch_name(self._run))
+            self._files.make_folder(path, may_exist=bool(self._run.node_rank))
+        if self._tmpdir:
+            self._files.make_folder(self._tmpdir)
+        if script and self._template.dialect and environments.node.system:
+            make_job_id_folders(script.body, self._variables, environments.node.own)
+
+    def _clean_up_late(self, _: object = None) -> None:
+        """After work that has outlasted the run."""
+        if self._port:
+            self._port.release()
+        self.remove_files(lambda: None)
+
+    def _open_input(self) -> int | None:
+        run, template = self._run, self._template
+        if not template.stdin and template.input is None:
+            return None
+        path = template.stdin and path_for(template.stdin, "", run)
+        path = path and os.path.join(self._cwd, placeholders.filled(path, run.task, run.entry))
+        return self._files.open_input(path, template.input)
 
     def _period(self) -> Period:
         limit, deadline = self._template.request.time, self._services.ends_at
@@ -286,7 +351,10 @@ class RunResources:
 
     def _arguments(self) -> Sequence[str]:
         assert self._setting
-        argv, script = arguments_for(self._run, self._setting.files.hostfile), self._template.script
+        run, script = self._run, self._template.script
+        if self._find_command:
+            run = run._replace(command=self._find_command())
+        argv = arguments_for(run, self._setting.files.hostfile)
         prelude = self._setting.prelude
         if script is None:
             return with_prelude(argv, self._cwd, prelude) if prelude else argv
@@ -303,9 +371,10 @@ class RunResources:
     ) -> None:
         assert self._setting
         if not request.host:
+            self._steps = self._steps or Counter()
             own = OwnRequests(
                 self._run, self._template, self._cwd, self._period(), self._services.loop,
-                on_trouble, on_output, self.signal,
+                on_trouble, on_output, self.signal, self._steps,
             )  # fmt: skip
             try:
                 request.answer(0, own.carry_out(request.code))
@@ -337,36 +406,57 @@ class RunResources:
         err = pipes[-1].inlet if err is None else err
         return pipes, [out, err]
 
-    def _spawn(self, launch: Launch, pipes: Sequence[Pipe], on_exit: OnExit) -> ChildProcess:
-        services = self._services
-        if (
-            not services.has_folders
-            and not os.path.isdir(launch.cwd)
-            and not self._template.placeholders
-        ):
-            home = os.path.expanduser("~")
-            launch = launch._replace(cwd=home if os.path.isdir(home) else "/")
-            launch.environment[b"PWD"] = os.fsencode(launch.cwd)
+    def _start(
+        self,
+        start: Callable[[Sequence[int]], int],
+        output: Output | None,
+        on_output: OnOutput,
+        on_exit: OnExit,
+        then: Started,
+    ) -> None:
+        """`start` gets the descriptors for stdout and stderr, outside the loop."""
+        try:
+            pipes, streams = self._open_streams(output, on_output)
+        except LaunchError as error:
+            then(error)
+            return
+        child: ChildProcess
+
+        def started(pid: int | LaunchError) -> None:
+            nonlocal child
+            if isinstance(pid, LaunchError):
+                self._services.process_limit.note(pid)
+                then(pid)
+            else:
+                child = ChildProcess(pid, pipes)
+                then(child)
 
         def exited(status: int) -> None:
             child.has_exited = True
             on_exit(status)
 
-        try:
-            pid = services.supervisor.spawn(
-                self._processes, launch, self._run.job, self._cpus, exited
-            )
-        except LaunchError:
+        def undo(is_late: bool) -> None:
             for pipe in pipes:
-                pipe.close()
-            raise
-        child = ChildProcess(pid, pipes)
-        return child
+                pipe.discard()
+            if is_late:
+                self._clean_up_late()
+
+        self._services.supervisor.spawn(
+            self._run.id, self._processes, partial(start, streams), started, exited, undo
+        )
+
+    def _spawn(self, launch: Launch) -> int:
+        services = self._services
+        if not services.has_folders and not self._template.placeholders:
+            touch(launch.cwd)
+            if not os.path.isdir(launch.cwd):
+                home = os.path.expanduser("~")
+                launch = launch._replace(cwd=home if os.path.isdir(home) else "/")
+                launch.environment[b"PWD"] = os.fsencode(launch.cwd)
+        return services.supervisor.spawner.spawn(launch, self._run.job, self._processes, self._cpus)
 
     def _give_back(self, then: Callable[[], object]) -> None:
         self.free_cpus()
         if self._port:
             self._port.release()
-        if self._run.nodes and self._setting:
-            self._services.environments.discard(self._setting)
         then()

@@ -84,7 +84,10 @@ def _task_prolog(call: Call) -> int:
             agent = found["PQ_AGENT"] = agent_name(_mark_of(share) >> MARK_BITS)
             # Slurm drops what a prolog writes to stderr, so the worker passes it on.
             with contextlib.suppress(Failure):
-                call._replace(environment={"PQ_AGENT": agent}).ask_worker("rank", str(pid), said)
+                ask = call._replace(environment={"PQ_AGENT": agent}).ask_worker
+                ask("rank", str(pid), said)
+                if environment["SLURM_LOCALID"] == "0":
+                    ask("step", "begun")
     for name, value in found.items():
         if value != environment.get(name) and "\n" not in (value or ""):
             print(f"unset {name}" if value is None else f"export {name}={value}")

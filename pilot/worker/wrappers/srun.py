@@ -4,6 +4,7 @@ Slurm does not know which of the allocation's CPUs and GPUs are the task's. So e
 all of them, overlaps all other steps, and is narrowed down by the task prolog in `ranks.py`.
 """
 
+import contextlib
 import json
 import re
 import sys
@@ -57,6 +58,10 @@ def main(call: Call) -> int:
         environment.pop("OMP_NUM_THREADS", None)  # Slurm would prefer pq's default to the option
     environment[ranks.STEP] = json.dumps(settled, separators=(",", ":"))
     environment |= _for_the_real_srun(environment, ids)
+    if here.ranks:  # a worker of 0.1.0 takes no such request
+        is_here = any(shares[seat.node] is here for seat in seats)
+        with contextlib.suppress(Failure):  # so that it can tell when Slurm refuses the step
+            call.ask_worker("step", "here" if is_here else "elsewhere")
     call.become([*arguments, *options.passed, *options.command])
 
 

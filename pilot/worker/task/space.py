@@ -1,0 +1,51 @@
+"""Finds out whether a folder has run out of space or quota."""
+
+import os
+import tempfile
+import time
+
+from pilot.worker.io.launch_error import NO_SPACE, LaunchError
+from pilot.worker.io.waits import touch
+
+_FRESH_SECONDS = 1.0
+_PROBE_BYTES = 1 << 16
+_REMEMBERED = 1024
+
+
+class Space:
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, bool], tuple[float, LaunchError | None]] = {}
+
+    def had_room_just_now(self, folder: str) -> bool:
+        when, lack = self._found.get((folder, False), (0.0, None))
+        return lack is None and time.monotonic() - when < _FRESH_SECONDS
+
+    def lack(self, folder: str, writes: bool = False) -> LaunchError | None:
+        """Within `Waits.work`. Only a check that `writes` a file can find a spent quota."""
+        when, lack = self._found.get((folder, writes), (0.0, None))
+        if time.monotonic() - when >= _FRESH_SECONDS:
+            touch(folder)
+            lack = _try_writing(folder) if writes or _seems_full(folder) else None
+            if len(self._found) >= _REMEMBERED:
+                self._found.clear()
+            self._found[folder, writes] = time.monotonic(), lack
+        return lack
+
+
+def _seems_full(folder: str) -> bool:
+    try:
+        found = os.statvfs(folder)
+    except OSError:
+        return False
+    has_no_bytes = found.f_blocks and found.f_bavail * found.f_frsize < _PROBE_BYTES
+    return bool(has_no_bytes or (found.f_files and not found.f_favail))
+
+
+def _try_writing(folder: str) -> LaunchError | None:
+    try:
+        with tempfile.TemporaryFile(prefix=".pq-", dir=folder) as file:
+            file.write(os.urandom(_PROBE_BYTES))  # which no file system can compress
+    except OSError as error:
+        if error.errno in NO_SPACE:
+            return LaunchError(f"write in {folder}", error, folder=folder)
+    return None
