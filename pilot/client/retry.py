@@ -1,5 +1,9 @@
 """Runs failed and canceled tasks again, with their batch scripts as those are now."""
 
+import contextlib
+import functools
+from collections.abc import Sequence
+
 from pilot.client.script import start_of
 from pilot.directives.header import read_header
 from pilot.model import limits
@@ -11,22 +15,22 @@ from pilot.protocol.rpc import Api
 
 def retry(server: Api, selector: str) -> tuple[int, list[str]]:
     """How many tasks wait again, and notes for the user."""
-    try:
-        stored = server.stored_scripts(selector)
-    except Refused:  # by a server of 0.1.0, or for a reason that `retry` gives again
-        stored = ()
-    bodies, notes = [], []
-    for job, path, old, waiting in stored:
+    stored, is_brief = _stored_scripts(server, selector)
+    bodies: list[tuple[int, bytes | None]] = []
+    notes, old, last = [], b"", None
+    read = functools.lru_cache(16)(_read)
+    for job, path, given, waiting in stored:
+        old = old if given is None else given
         try:
-            with open(path, "rb") as file:
-                body = file.read(limits.SCRIPT_BYTES + 1)
+            body = read(path)
         except OSError as error:
             notes.append(f"Job {job} keeps the script that it had: {path}: {error.strerror}.")
             continue
         if body == old:
             continue
         start_of(path, path, body, executable=False)
-        bodies.append((job, body))
+        bodies.append((job, None if is_brief and body == last else body))
+        last = body
         also = f", and so do its {counted(waiting, 'waiting task')}" if waiting else ""
         notes.append(f"Job {job} takes {path} as it is now{also}.")
         if _directives(body) != _directives(old):
@@ -35,5 +39,22 @@ def retry(server: Api, selector: str) -> tuple[int, list[str]]:
     return count, notes
 
 
+def _stored_scripts(
+    server: Api, selector: str
+) -> tuple[Sequence[tuple[int, str, bytes | None, int]], bool]:
+    """Older servers refuse one form or both. Any other reason `retry` gives again."""
+    with contextlib.suppress(Refused):
+        return server.stored_scripts(selector, True), True
+    with contextlib.suppress(Refused):
+        return server.stored_scripts(selector), False
+    return (), False
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(limits.SCRIPT_BYTES + 1)
+
+
+@functools.lru_cache(2)
 def _directives(body: bytes) -> list[tuple[str, str]]:
     return [(mark, text) for _, mark, text in read_header("", decode_text(body)).directives]

@@ -62,11 +62,19 @@ class Api(Protocol):
     def withdraw(self, job: int, tasks: Sequence[int]) -> Sequence[int]:
         """Cancels those of these tasks that no worker holds, and returns their ids."""
 
-    def stored_scripts(self, selector: str) -> Sequence[tuple[int, str, bytes, int]]:
-        """Of the jobs that `retry` would change: id, script's path, its body, and waiting tasks."""
+    def stored_scripts(
+        self, selector: str, brief: bool = False
+    ) -> Sequence[tuple[int, str, bytes | None, int]]:
+        """Of the jobs that `retry` would change: id, script's path, its body, and waiting tasks.
 
-    def retry(self, selector: str, bodies: Sequence[tuple[int, bytes]] = ()) -> int:
-        """Gives these jobs' scripts new bodies. Returns how many tasks wait again."""
+        With `brief`, a body is None if it equals the one before.
+        """
+
+    def retry(self, selector: str, bodies: Sequence[tuple[int, bytes | None]] = ()) -> int:
+        """Gives these jobs' scripts new bodies. Returns how many tasks wait again.
+
+        A server that knows `brief` also takes None, for the body before.
+        """
 
     def modify(
         self, selector: str, allocs: Sequence[str] | None, priority: int | None, time: float | None
@@ -74,7 +82,7 @@ class Api(Protocol):
         """None keeps an option as it is. Returns how many tasks were changed."""
 
     def forget(self, selectors: Sequence[str]) -> int:
-        """Returns how many jobs were dropped."""
+        """Returns how many jobs were dropped, once their room is free."""
 
     def status(self) -> views.Status:
         """All that `pq status` shows."""

@@ -4,6 +4,8 @@ Rules:
 - A turn is any number of events, then `end_turn`. Nothing leaves before the turn is on disk.
 - If any of a turn fails, none of it counts. The state is rebuilt from the store, just as after a
   crash, and the turn's RPCs are carried out again.
+- A bulk RPC takes a slice of many turns. After a rebuild it begins again, except for a retry,
+  which could then run a task once more than was asked.
 - If the store failed, only reads are served until a write succeeds.
 - If it was a bug, the job that triggered it is set aside, and all else goes on. Where no job is to
   blame, the RPC that met the bug is refused, or the step that met it is postponed. A bug in the
@@ -12,7 +14,9 @@ Rules:
 """
 
 import sqlite3
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from types import GeneratorType
 from typing import Any, NamedTuple, Protocol
 
 from autoalloc import effects
@@ -27,6 +31,7 @@ from pilot.server.api.subscriptions import Sent, Subscriptions
 from pilot.server.entities.job import Job
 from pilot.server.execution.sessions import check_farewell, check_frame
 from pilot.server.jobs.faults import Faults, is_bug
+from pilot.server.jobs.slices import SLICE, Slicer, Steps
 from pilot.server.recovery import restored_state
 from pilot.server.shutdown import Shutdown
 from pilot.server.state import State
@@ -42,6 +47,9 @@ _RUNS_PER_EPOCH = 1 << 40
 # The steps that can be postponed, as `pq status` names them. A worker's frames go by its peer.
 _TIMERS, _PLACING, _BUYING = "its timers", "the placing of tasks", "the buying of allocations"
 _FAREWELLS = "the results of departed workers"
+_FOLLOWING, _FORGETTING = "what follows from the end of a job", "the forgetting of jobs"
+
+_HALF_RETRIED = "The retry was cut short. See `pq jobs` for its effect."
 
 Effect = effects.Effect | FetchLogs | Relay
 
@@ -67,7 +75,13 @@ class Turn(NamedTuple):
 
 class ServerMachine:
     def __init__(
-        self, writer: StoreWriter, info: ServerInfo, config: Config, io: ServerIo, now: float
+        self,
+        writer: StoreWriter,
+        info: ServerInfo,
+        config: Config,
+        io: ServerIo,
+        now: float,
+        slice_units: int = SLICE,
     ) -> None:
         self.info = info
         self.subscriptions = Subscriptions()
@@ -79,12 +93,17 @@ class ServerMachine:
         self._config = config
         self._io = io
         self._faults = Faults()
+        self._slicer = Slicer(slice_units, now)
+        self._ongoing: deque[tuple[Rpc, Steps[object]]] = deque()  # bulk RPCs, which take turns
+        self._half_done: set[tuple[bytes, int]] = set()  # in this turn, and not repeatable
+        self._half_stored: set[tuple[bytes, int]] = set()  # likewise, in earlier turns
         self._shutdown: Shutdown | None = None
         self._answered: list[tuple[Rpc, bytes]] = []  # with replies that wait for the commit
         self._frames: list[Sent] = []  # that leave whatever becomes of the turn
         self._effects: list[Effect] = []
         self._cut_off: dict[bytes, int] = {}  # peers and sessions that a rebuild has ended
         self._is_whole = True
+        self._has_sliced = False  # a bulk RPC has used up a slice in this turn
         self._next_tick = self._next_trim = self._next_write = now
         self._build(info["epoch"] * _RUNS_PER_EPOCH, now)
         self.state.events.add(now, ServerStarted(info["host"]))
@@ -94,13 +113,23 @@ class ServerMachine:
         return self._shutdown is not None
 
     @property
+    def is_busy(self) -> bool:
+        """Whether work that goes in slices is left."""
+        return bool(self._ongoing or (not self.trouble and self._put_off()))
+
+    @property
     def next_turn(self) -> float:
         """When to end a turn, even if nothing has happened."""
+        if self._ongoing:
+            return 0.0
         if self.trouble:
             return self._next_write
         next_plan = self.state.buyer.next_plan
         next_plan = next_plan and max(next_plan, self._faults.resumes_at(_BUYING))
-        return min([self._next_tick, *filter(None, (next_plan, self.subscriptions.next_push))])
+        due = filter(None, (next_plan, self.subscriptions.next_push))
+        return min(
+            [self._next_tick, *due, *(self._faults.resumes_at(n) for n, _ in self._put_off())]
+        )
 
     def received(self, peer: bytes, data: bytes, now: float) -> None:
         try:
@@ -135,6 +164,9 @@ class ServerMachine:
         if self.trouble and now >= self._next_write:
             self._try_writing(now)
         commits = self._writer.commits
+        if self._ongoing and not self._has_sliced:
+            rpc, steps = self._ongoing.popleft()
+            self._carry_out(rpc, now, steps)
         while not self.trouble and not self._conclude(now):
             pass  # each failure sets a job aside, postpones a step or is `trouble`
         if self.trouble and self._shutdown:
@@ -146,7 +178,7 @@ class ServerMachine:
             is_whole=self._is_whole and not self.trouble,
         )
         self._answered, self._frames, self._effects, self.client_effects = [], [], [], []
-        self._is_whole = True
+        self._is_whole, self._has_sliced = True, False
         return turn
 
     def load_queues(self, text: str, path: str | None, now: float) -> None:
@@ -166,9 +198,21 @@ class ServerMachine:
         if not self._attempt(lambda _: self.state.sessions.received(peer, frame, now), peer, now):
             self._cut_off[peer] = frame.session
 
-    def _carry_out(self, rpc: Rpc, now: float) -> None:
+    def _carry_out(self, rpc: Rpc, now: float, steps: Steps[object] | None = None) -> None:
+        """Begins it, or goes on with its `steps`."""
         try:
-            value = answer(self, rpc, now)
+            if steps is None and (rpc.peer, rpc.id) in self._half_stored:
+                raise ServerUnavailable(f"{self.trouble or ''} {_HALF_RETRIED}".strip())
+            value = steps or answer(self, rpc, now)
+            if isinstance(value, GeneratorType):
+                steps = value
+                is_done, value = self._slicer.run(steps, now)
+                if not is_done:
+                    self._ongoing.append((rpc, steps))
+                    self._has_sliced = True
+                    if not self._slicer.is_repeatable:
+                        self._half_done.add((rpc.peer, rpc.id))
+                    return
             value = legacy.narrowed(value) if rpc.is_legacy else value
             reply = wire.encode(wire.REPLY, rpc.id, value)
         except AnsweredLater:
@@ -211,7 +255,7 @@ class ServerMachine:
 
     def _conclude(self, now: float) -> bool:
         """False if a step failed, so that the rest must be done again on the rebuilt state."""
-        steps = [(_PLACING, self._place), (_BUYING, self._buy)]
+        steps = [*self._put_off(), (_PLACING, self._place), (_BUYING, self._buy)]
         if now >= self._next_tick:
             self._excuse_stall(now)
             self._next_tick = now + TICK
@@ -220,6 +264,16 @@ class ServerMachine:
             if now >= self._faults.resumes_at(name) and not self._attempt(step, name, now):
                 return False
         return self._attempt(self._commit, None, now)
+
+    def _put_off(self) -> list[tuple[str, Callable[[float], None]]]:
+        """The steps for work that is left from earlier turns, and that no client waits for."""
+        state = self.state
+        steps: list[tuple[str, Callable[[float], None]]] = []
+        if state.lifecycle.put_off:
+            steps.append((_FOLLOWING, state.lifecycle.advance))
+        if state.forgetting.is_busy and not self._ongoing:
+            steps.append((_FORGETTING, state.forgetting.advance))
+        return steps
 
     def _excuse_stall(self, now: float) -> None:
         missed = now - self._next_tick
@@ -234,6 +288,7 @@ class ServerMachine:
         state.backlog.sweep(now)
         state.placer.reconsider(now)
         state.buyer.tick(now)
+        state.forgetting.tick(now)
         self.subscriptions.tick(state, now)
         if now >= self._next_trim:
             self._next_trim = now + _TRIM_INTERVAL
@@ -247,10 +302,12 @@ class ServerMachine:
             state.sessions.has_joined = False
             state.buyer.refresh_routes()
         state.buyer.settle(now)  # first, so that nothing starts in a released allocation
-        state.placer.place(now)
+        if not state.job_edits.cancels:
+            state.placer.place(now)
 
     def _buy(self, now: float) -> None:
-        self.state.buyer.plan_if_due(now, may_buy=not self._shutdown)
+        if not self.state.job_edits.cancels:
+            self.state.buyer.plan_if_due(now, may_buy=not self._shutdown)
 
     def _commit(self, now: float) -> None:
         state = self.state
@@ -262,6 +319,12 @@ class ServerMachine:
         state.lifecycle.save()
         state.events.save()
         self._writer.commit()
+        if self._half_done or self._half_stored:
+            ongoing = {(rpc.peer, rpc.id) for rpc, _ in self._ongoing}
+            self._half_stored, self._half_done = (
+                (self._half_stored | self._half_done) & ongoing,
+                set(),
+            )
         self.is_done |= is_over
         replies, self._answered = [(rpc.peer, reply) for rpc, reply in self._answered], []
         replies += self._news(changed, now)
@@ -315,7 +378,12 @@ class ServerMachine:
             if worker.id in workers:  # or a recurring bug would keep dead workers alive
                 worker.heard = workers[worker.id].heard
         answered, self._answered = self._answered, []
-        for rpc, _ in answered:
+        self._begin_again([rpc for rpc, _ in answered], now)
+
+    def _begin_again(self, answered: Sequence[Rpc], now: float) -> None:
+        ongoing, self._ongoing = [rpc for rpc, _ in self._ongoing], deque()
+        self._half_done.clear()
+        for rpc in (*answered, *ongoing):
             self._carry_out(rpc, now)
 
     def _rebuild(self, now: float) -> None:
@@ -325,7 +393,7 @@ class ServerMachine:
     def _build(self, last_run: int, now: float) -> None:
         epoch, report = self.info["epoch"], self._io.describe_failure
         self.state: State = restored_state(
-            self._writer, self._faults, self._config, epoch, last_run, now, report
+            self._writer, self._faults, self._config, epoch, last_run, now, report, self._slicer
         )
 
     def _try_writing(self, now: float) -> None:
@@ -338,6 +406,7 @@ class ServerMachine:
             self._io.log("The store can be written again.")
             self.trouble = None
             self._rebuild(now)
+            self._begin_again((), now)
 
     def _abandon_allocations(self) -> None:
         """A full disk must not keep a user from saving node-hours."""

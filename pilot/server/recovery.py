@@ -12,6 +12,7 @@ from pilot.server.entities.run import Run, Slot
 from pilot.server.entities.worker import Group, Kind, Worker, traits_of
 from pilot.server.jobs.faults import Faults, is_bug
 from pilot.server.jobs.lifecycle import RECENT_JOBS
+from pilot.server.jobs.slices import SLICE, Slicer
 from pilot.server.state import State
 from pilot.server.store.records import RunRecord, WorkerRecord
 from pilot.server.store.writer import StoreWriter
@@ -27,11 +28,12 @@ def restored_state(
     last_run: int,
     now: float,
     report: Callable[[Exception], object],
+    slicer: Slicer | None = None,
 ) -> State:
     """A job that triggers a bug on the way is set aside, and the bug goes to `report`."""
     while True:
         try:
-            state = State(writer, faults, epoch, last_run)
+            state = State(writer, faults, epoch, last_run, slicer or Slicer(SLICE, now))
             _Recovery(state, now).run()
             state.configure(config, now)
             return state
@@ -59,8 +61,7 @@ class _Recovery:
         for running in sorted(self._restore_tasks(), key=lambda each: each[0].id):
             self._restore_run(*running)
         for unended in jobs:
-            if unended.ended is None:
-                state.lifecycle.open(unended, self._now)
+            state.lifecycle.open(unended)
         latest = reversed(reader.latest_ended_jobs(RECENT_JOBS))
         loadable = (stored for stored in latest if stored.id not in state.faults.set_aside)
         state.lifecycle.recent.extend(map(state.lookup.load, loadable))

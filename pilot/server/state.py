@@ -12,8 +12,10 @@ from pilot.server.execution.outcomes import Outcomes
 from pilot.server.execution.sessions import Sessions
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.faults import Faults
+from pilot.server.jobs.forgetting import Forgetting
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
+from pilot.server.jobs.slices import Slicer
 from pilot.server.jobs.submission import Submissions
 from pilot.server.placement.placer import Placer
 from pilot.server.queueing.backlog import Backlog
@@ -27,8 +29,11 @@ from pilot.server.supply.buyer import Buyer
 class State:
     """Empty until `recovery.restored_state` has filled it from the store."""
 
-    def __init__(self, writer: StoreWriter, faults: Faults, epoch: int, last_run: int) -> None:
+    def __init__(
+        self, writer: StoreWriter, faults: Faults, epoch: int, last_run: int, slicer: Slicer
+    ) -> None:
         self.faults = faults
+        self.slicer = slicer
         self.reader = reader = StoreReader(writer)
         self.store_id: str = reader.meta("store_id", "")
         if not self.store_id:
@@ -36,13 +41,13 @@ class State:
             writer.put_meta("store_id", self.store_id)
         kinds: dict[Traits, Kind] = {}
         self.events = events = EventLog(writer, reader)
-        self.lookup = lookup = JobLookup(writer, reader)
+        self.lookup = lookup = JobLookup(writer, reader, slicer)
         self.allocator = allocator = Allocator(self.store_id)
         self.supply = allocator.supply
         self.router = router = Router(allocator.supply, kinds)
         self.backlog = backlog = Backlog(router, kinds, faults.set_aside)
         self.registry = registry = WorkerRegistry(writer, backlog, kinds, events)
-        self.lifecycle = lifecycle = Lifecycle(writer, reader, lookup, backlog, events)
+        self.lifecycle = lifecycle = Lifecycle(writer, reader, lookup, backlog, events, slicer)
         self.outcomes = outcomes = Outcomes(
             lifecycle, registry, NodeHealth(registry, allocator), events
         )
@@ -58,8 +63,9 @@ class State:
             writer, reader, lookup, lifecycle, backlog, router, events
         )
         self.job_edits = JobEdits(
-            writer, reader, lookup, lifecycle, submissions, dispatcher, events, faults
+            writer, reader, lookup, lifecycle, submissions, dispatcher, events, faults, slicer
         )
+        self.forgetting = Forgetting(writer, reader, lookup, lifecycle, events, slicer)
 
     def configure(self, config: Config, now: float) -> None:
         self.buyer.configure(config, now)

@@ -47,8 +47,14 @@ def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
     assert job.fresh + len(job.tasks) + ended == job.count, f"{name} has lost count of its tasks"
     assert job.running == sum(task.state == RUNNING for task in job.tasks.values())
     parents = {*job.record.after, *job.record.after_any}
-    assert not job.blockers or parents & state.lookup.unended.keys(), f"{name} waits for nothing"
-    is_queued = not job.blockers and job.id not in state.faults.set_aside
+    has_parents = parents & state.lookup.unended.keys() or any(
+        map(state.lifecycle.is_releasing, parents)
+    )
+    assert not job.blockers or has_parents, f"{name} waits for nothing"
+    assert job.retried == len(state.reader.retried(job.id, job.round, 0)), f"{name} lost a retry"
+    assert bool(job.retried) == bool(job.retried_tasks)
+    assert state.lookup.templates.is_stored(job.template), f"{name} has lost its template"
+    is_queued = not job.is_held and job.id not in state.faults.set_aside
     assert (job.task_class is not None) == bool(is_queued and job.fresh), f"{name} is misqueued"
     if job.task_class:
         waiting[job.task_class] += job.fresh

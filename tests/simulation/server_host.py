@@ -14,6 +14,7 @@ from pilot.server.validation import validate
 from pilot.version import __version__
 
 _CLIENT = b"client"
+_SLICE_SECONDS = 0.004  # so that other events fall between slices
 
 
 class Crash(BaseException):
@@ -53,6 +54,7 @@ class ServerHost:
         self.planned_mishaps = {}  # by the number of the write
         self.stalled_until = 0.0
         self.pushes = []
+        self.slice_units = 3  # tiny, so that nearly every edit takes several turns
         self._epoch = 0
         self._calls = itertools.count(1)
         self._answers = {}
@@ -74,7 +76,8 @@ class ServerHost:
             info = {"host": "login", "pid": 1, "port": 1, "version": __version__, "started": 0.0}
             info |= {"epoch": self._epoch, "features": sorted(features.OF_THIS_RELEASE)}
             writer = _FragileWriter(self.database, self)
-            self.machine = ServerMachine(writer, info, self.world.config, self, self.world.now)
+            config, now = self.world.config, self.world.now
+            self.machine = ServerMachine(writer, info, config, self, now, self.slice_units)
             self._alarm, self.stalled_until = None, 0.0
             self._turn(self.machine)
 
@@ -121,6 +124,8 @@ class ServerHost:
         """To a server in good health."""
         answers = []
         self.send_call(method, arguments, answers.append)
+        while not answers and self.answers and self.machine.is_busy:
+            self._turn(self.machine)
         if isinstance(answers[0], Exception):
             raise answers[0]
         return answers[0]
@@ -167,7 +172,8 @@ class ServerHost:
             self._begin(machine, effect)
         if self._alarm is None or machine.next_turn < self._alarm:
             self._alarm = machine.next_turn
-            world.after(max(self._alarm - world.now, 0) + 1e-6, self._wake, machine, self._alarm)
+            delay = max(self._alarm - world.now, _SLICE_SECONDS if machine.is_busy else 0)
+            world.after(delay + 1e-6, self._wake, machine, self._alarm)
         if machine.is_done:
             self.machine = None
         for peer, data in turn.frames:

@@ -99,6 +99,7 @@ class User:
         state = server.state
         return not (
             state.lookup.unended
+            or server.machine.is_busy
             or state.supply.live
             or world.batch.live()
             or any(worker.slots for worker in state.registry.workers.values())

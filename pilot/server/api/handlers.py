@@ -3,7 +3,8 @@
 import inspect
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from autoalloc.backends.base import Order
 from pilot.model.errors import Refused, ServerUnavailable
@@ -15,8 +16,10 @@ from pilot.protocol.schema import Malformed, Reader, read, reader
 from pilot.server.api import admin
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
 from pilot.server.api.views import jobs, status, supply, why
+from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OLDER = "It is older than this pq: run `pq server restart`."
@@ -81,7 +84,10 @@ class Server(Protocol):
 
 
 def answer(server: Server, rpc: Rpc, now: float) -> object:
-    """Checks the arguments, and carries the RPC out. A `Refused` comes before any change."""
+    """Checks the arguments, and carries the RPC out. A `Refused` comes before any change.
+
+    A bulk RPC returns its `Steps` instead, and has done nothing yet.
+    """
     if rpc.method not in METHODS:
         raise Refused(f"The server does not know the request '{rpc.method}'. {_OLDER}")
     if rpc.writes and server.trouble:
@@ -120,6 +126,11 @@ def _writes(method: F) -> F:
     return method
 
 
+def _sliced(steps: Steps[T]) -> T:
+    """Passes for its result, so that the handler's type is still checked against `Api`."""
+    return cast(T, steps)
+
+
 class Handlers:
     """The methods of `Api`, for one RPC."""
 
@@ -145,14 +156,13 @@ class Handlers:
         self._state.submissions.extend(job, first, calls)
 
     def watch(self, selectors: Sequence[str]) -> list[views.Progress]:
-        found = list(self._state.lookup.select(selectors))
-        self._server.subscriptions.watch(self._rpc.subscriber, found)
-        return [jobs.progress(self._state, job, self._now) for job in found]
+        subscribe = partial(self._server.subscriptions.watch, self._rpc.subscriber)
+        return _sliced(jobs.watched(self._state, selectors, subscribe))
 
     def watch_calls(self, job: int, tasks: Sequence[int]) -> list[views.CallResult]:
         found = self._state.lookup.one(str(job))
         self._server.subscriptions.watch_calls(self._rpc.subscriber, job)
-        return jobs.call_results(self._state, found, tasks)
+        return _sliced(jobs.call_results(self._state, found, tasks))
 
     def jobs(self, selectors: Sequence[str], states: Sequence[str], cursor: int) -> views.JobPage:
         return jobs.jobs_page(self._state, selectors, states, cursor, self._now)
@@ -170,28 +180,30 @@ class Handlers:
 
     @_writes
     def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:
-        return self._state.job_edits.cancel(targets, self._now)
+        return _sliced(self._state.job_edits.cancel(targets))
 
     @_writes
     def withdraw(self, job: int, tasks: Sequence[int]) -> list[int]:
-        return self._state.job_edits.withdraw(job, tasks, self._now)
+        return _sliced(self._state.job_edits.withdraw(job, tasks))
 
-    def stored_scripts(self, selector: str) -> list[tuple[int, str, bytes, int]]:
-        return self._state.job_edits.stored_scripts(selector)
+    def stored_scripts(
+        self, selector: str, brief: bool = False
+    ) -> list[tuple[int, str, bytes | None, int]]:
+        return _sliced(self._state.job_edits.stored_scripts(selector, brief))
 
     @_writes
-    def retry(self, selector: str, bodies: Sequence[tuple[int, bytes]] = ()) -> int:
-        return self._state.job_edits.retry(selector, dict(bodies), self._now)
+    def retry(self, selector: str, bodies: Sequence[tuple[int, bytes | None]] = ()) -> int:
+        return _sliced(self._state.job_edits.retry(selector, bodies))
 
     @_writes
     def modify(
         self, selector: str, allocs: Sequence[str] | None, priority: int | None, time: float | None
     ) -> int:
-        return self._state.job_edits.modify(selector, allocs, priority, time, self._now)
+        return _sliced(self._state.job_edits.modify(selector, allocs, priority, time))
 
     @_writes
     def forget(self, selectors: Sequence[str]) -> int:
-        return self._state.job_edits.forget(selectors, self._now)
+        return _sliced(self._state.forgetting.forget(selectors))
 
     def status(self) -> views.Status:
         return status.status(self._state, self._server.info, self._server.trouble, self._now)

@@ -8,6 +8,7 @@ from pilot.model.ranges import TaskIds
 from pilot.protocol import features
 from pilot.server.entities.task_states import ASSIGNED
 from pilot.server.store.records import JobRecord, ProgressRecord, TaskRecord
+from pilot.server.store.retried import RetriedTasks
 
 if TYPE_CHECKING:
     from pilot.server.entities.run import Run
@@ -36,6 +37,12 @@ class SharedTemplate:
         self.value = value._replace(environment=environment.value)
         self.needs = features.needed_for(value)
 
+    @property
+    def units(self) -> int:
+        """What storing it costs in a slice."""
+        script = self.value.script
+        return 4 + (len(script.body if script else b"") + len(self.value.input or b"")) // 4096
+
 
 class Job:
     """A submitted command or array.
@@ -46,7 +53,8 @@ class Job:
     __slots__ = (
         *("active", "blockers", "cancel_reason", "canceled", "chunk", "count", "cursor", "ended"),
         *("fail_reason", "failed", "finished", "id", "ids", "record", "rest_canceled", "running"),
-        *("round", "skipped", "started", "task_class", "tasks", "template"),
+        *("canceling", "retried", "retried_tasks", "round", "skipped", "started", "task_class"),
+        *("tasks", "template"),
     )
 
     def __init__(self, job: int, template: SharedTemplate, record: JobRecord) -> None:
@@ -59,6 +67,9 @@ class Job:
         self.skipped: set[int] | frozenset[int] = _NONE_SKIPPED  # canceled, past the cursor
         self.rest_canceled: tuple[str, float] | None = None  # why and when, past the cursor
         self.round = 0  # how often it was retried
+        self.retried = 0  # tasks that wait again since then, and have no object yet
+        self.retried_tasks: RetriedTasks | None = None  # where those are, if there are any
+        self.canceling: str | None = None  # the reason, while its calls are canceled in slices
         self.tasks: dict[int, Task] = {}  # by id
         self.running = self.finished = self.failed = self.canceled = 0
         self.active = 0  # runs that workers hold
@@ -77,7 +88,21 @@ class Job:
     @property
     def fresh(self) -> int:
         """Tasks that wait and have no object."""
-        return 0 if self.rest_canceled else self.count - self.cursor - len(self.skipped)
+        if self.rest_canceled:
+            return 0
+        return self.count - self.cursor - len(self.skipped) + self.retried
+
+    @property
+    def is_held(self) -> bool:
+        """Whether its tasks stay out of the backlog."""
+        return bool(self.blockers or self.canceling)
+
+    @property
+    def units(self) -> int:
+        """What a change to it costs in a slice: its row is written anew, and may be long."""
+        record = self.record
+        size = sum(map(len, record.command)) + 8 * (len(record.after) + len(record.after_any))
+        return 1 + size // 300 + len(self.tasks)
 
     @property
     def waiting(self) -> int:
@@ -102,11 +127,30 @@ class Job:
 
     def issue(self) -> "Task":
         """Make the next fresh task an object."""
+        if self.retried_tasks:
+            return self._revive(*self.retried_tasks.take_next())
         task = Task(self, self.id_at(self.cursor), self.cursor)
         self.tasks[task.id] = task
         self.cursor += 1
         if self.skipped:
             self._pass_skipped()
+        return task
+
+    def issue_retried(self, task: int) -> "Task | None":
+        """Makes this task an object, if it is a retried one without. Leave the backlog first."""
+        if not self.retried_tasks or self.rest_canceled:
+            return None
+        attempts = self.retried_tasks.take(task)
+        return None if attempts is None else self._revive(task, attempts)
+
+    def _revive(self, task_id: int, attempts: int) -> "Task":
+        position = self.position_of(task_id)
+        assert position is not None
+        task = self.tasks[task_id] = Task(self, task_id, position)
+        task.attempt, task.may_linger = attempts, attempts > 0
+        self.retried -= 1
+        if not self.retried:
+            self.retried_tasks = None
         return task
 
     def skip(self, position: int) -> None:
@@ -134,6 +178,9 @@ class Job:
             cancel_reason=self.cancel_reason,
             started=self.started,
             ended=self.ended,
+            round=self.round,
+            retried=self.retried,
+            canceling=self.canceling,
         )
 
     def restore(self, progress: ProgressRecord) -> None:
@@ -144,6 +191,8 @@ class Job:
         self.canceled = progress.canceled
         self.fail_reason, self.cancel_reason = progress.fail_reason, progress.cancel_reason
         self.started, self.ended = progress.started, progress.ended
+        self.round, self.retried = progress.round, progress.retried
+        self.canceling = progress.canceling
 
 
 class Task:
@@ -152,8 +201,8 @@ class Task:
         *("note", "position", "restarts", "run", "state", "task_class"),
     )
 
-    def __init__(self, job: Job, task: int, position: int, state: str = WAITING) -> None:
-        self.state = state  # only `Lifecycle.move` changes it
+    def __init__(self, job: Job, task: int, position: int) -> None:
+        self.state = WAITING  # only `Lifecycle.move` changes it
         self.job = job
         self.id = task
         self.position = position

@@ -1,7 +1,8 @@
 """The states of a task, and the only ways in which it may move between them.
 
 An array's task is `WAITING` without an object of its own until it is first assigned. A task that
-has ended has no object either: its outcome is in the store.
+has ended has no object either: its outcome is in the store. A retry leaves it there, until the
+task is assigned again.
 """
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING

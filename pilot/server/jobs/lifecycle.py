@@ -1,7 +1,11 @@
-"""The life of jobs and tasks: each task gets one outcome, and a job ends with its last task."""
+"""The life of jobs and tasks: each task gets one outcome, and a job ends with its last task.
+
+What follows from an end or a cancel is done at once, up to a slice in each turn. The rest is put
+off, and a rebuilt state finds it again.
+"""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 from pilot.protocol.views import CallResult
@@ -9,6 +13,7 @@ from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
 from pilot.server.entities.task_states import TRANSITIONS
 from pilot.server.jobs.lookup import JobLookup
+from pilot.server.jobs.slices import REST, Slicer, Steps
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, JobEnded, TaskEnded
 from pilot.server.store.reader import StoreReader
@@ -26,6 +31,7 @@ class Lifecycle:
         lookup: JobLookup,
         backlog: Backlog,
         events: EventLog,
+        slicer: Slicer,
     ) -> None:
         self.changed: dict[int, Job] = {}  # since the last `save`
         self.results: list[tuple[int, CallResult]] = []  # of function calls, by job
@@ -37,12 +43,46 @@ class Lifecycle:
         self._tasks: Counter[str] = Counter(reader.meta("task_totals", {}))
         self._totals_changed = False
         self._writer = writer
+        self._reader = reader
+        self._slicer = slicer
         self._lookup = lookup
         self._backlog = backlog
         self._events = events
         self._changed_tasks: dict[Task, None] = {}
         self._dependents: dict[int, list[tuple[Job, bool]]] = {}  # True for --after
-        self._just_ended: deque[Job] = deque()
+        # Ended jobs, whether they finished, and the dependents that have yet to learn of it.
+        self._releases: deque[tuple[int, bool, Iterator[tuple[Job, bool]]]] = deque()
+        self._releasing: Counter[int] = Counter()  # the jobs in `_releases`
+        self._canceling: dict[int, Job] = {}
+        self._allowance = slicer.units  # for those two, in this turn
+        self._is_advancing = False
+
+    @property
+    def put_off(self) -> int:
+        """For how many jobs work is left."""
+        return len(self._releases) + len(self._canceling)
+
+    def is_releasing(self, job: int) -> bool:
+        return job in self._releasing
+
+    def released(self, *, and_canceled: bool = False) -> Steps[None]:
+        """Waits until each dependent knows of its parents' ends."""
+        while self._releases or (and_canceled and self._canceling):
+            if self._allowance <= 0:
+                yield REST
+            self.advance(self._slicer.now)
+
+    def advance(self, now: float) -> None:
+        if self._is_advancing:  # a loop, as recursion would overflow on long chains
+            return
+        self._is_advancing = True
+        while self._allowance > 0 and (self._releases or self._canceling):
+            self._allowance -= 1
+            if self._releases:
+                self._release_next(now)
+            else:
+                self._cancel_next_call(now)
+        self._is_advancing = False
 
     def job_totals(self) -> dict[str, int]:
         waiting = len(self._lookup.unended) - self.running_jobs
@@ -62,14 +102,15 @@ class Lifecycle:
         self._jobs[state] += change
         self._totals_changed = True
 
-    def open(self, job: Job, now: float) -> None:
+    def open(self, job: Job) -> None:
         """Take in an unended job, and let its tasks wait if nothing holds them."""
         self._lookup.unended[job.id] = job
         record = job.record
         if (record.after or record.after_any) and job.started is None:
-            self._block(job, now)
-        if not job.blockers and job.ended is None:
-            self.enqueue(job)
+            self._block(job)
+        if job.canceling:
+            self._canceling[job.id] = job
+        self.enqueue(job)
 
     def reopen(self, job: Job) -> None:
         """Makes an ended job unended again, as it is about to get waiting tasks."""
@@ -77,12 +118,16 @@ class Lifecycle:
         job.ended = None
         self._lookup.unended[job.id] = self.changed[job.id] = job
         self._writer.put_job_end(job.id, None, None)
-        self.drop_recent({job.id})
+        self.drop_recent(job.id)
 
-    def drop_recent(self, jobs: set[int]) -> None:
-        self.recent = deque((job for job in self.recent if job.id not in jobs), RECENT_JOBS)
+    def drop_recent(self, job: int) -> None:
+        for each in [each for each in self.recent if each.id == job]:
+            self.recent.remove(each)
 
     def enqueue(self, job: Job) -> None:
+        """Lets its waiting tasks start, unless it is held."""
+        if job.is_held:
+            return
         self._backlog.add_job(job)
         for task in job.tasks.values():
             if task.run is None and task.task_class is None:
@@ -92,6 +137,18 @@ class Lifecycle:
         self._backlog.remove(job)
         for task in job.tasks.values():
             self._backlog.remove(task)
+
+    def issue_retried(self, job: Job, task_id: int) -> Task | None:
+        """Gives a retried task its object, if it has none. It goes on waiting."""
+        was_waiting = job.task_class is not None
+        self._backlog.remove(job)
+        if task := job.issue_retried(task_id):
+            self.touch(task)
+        if was_waiting:
+            self._backlog.add_job(job)
+            if task:
+                self._backlog.add_task(task)
+        return task
 
     def touch(self, task: Task) -> None:
         self._changed_tasks[task] = None
@@ -146,17 +203,22 @@ class Lifecycle:
             elif position is not None and job.is_fresh(position):
                 job.skip(position)
                 self._record(job, task_id, Outcome(CANCELED, reason, ended=now), now)
+            elif task := job.issue_retried(task_id):
+                self._cancel(task, reason, now)
         if was_waiting:
             self._backlog.add_job(job)
         self._end_if_done(job, now)
         return job.canceled - before
 
     def cancel_job(self, job: Job, reason: str, now: float) -> int:
-        before = job.canceled
+        """Returns how many tasks that cancels, at once or in later turns."""
+        if job.canceling:
+            return 0
+        unended = job.fresh + len(job.tasks)
         self._backlog.remove(job)
-        if job.template.value.interpreter:  # each has a future that waits for its result
-            while job.fresh:
-                job.issue()
+        if job.template.value.interpreter and job.fresh:  # each has a future that awaits its result
+            job.canceling = reason
+            self._canceling[job.id] = self.changed[job.id] = job
         elif fresh := job.fresh:
             job.rest_canceled = (reason, now)
             job.canceled += fresh
@@ -166,10 +228,12 @@ class Lifecycle:
         for task in list(job.tasks.values()):
             self._cancel(task, reason, now)
         self._end_if_done(job, now)
-        return job.canceled - before
+        if job.canceling:
+            self.advance(now)
+        return unended
 
     def save(self) -> None:
-        writer = self._writer
+        writer, self._allowance = self._writer, self._slicer.units
         for task in self._changed_tasks:
             writer.put_task(task.job.id, task.id, task.record())
         self._changed_tasks.clear()
@@ -182,16 +246,24 @@ class Lifecycle:
             writer.put_meta("job_totals", dict(self._jobs))
             writer.put_meta("task_totals", dict(self._tasks))
 
-    def _block(self, job: Job, now: float) -> None:
-        job.blockers = 0
-        for ids, must_finish in ((job.record.after, True), (job.record.after_any, False)):
-            for parent in filter(None, map(self._lookup.find, ids)):
-                if parent.ended is None:
-                    job.blockers += 1
-                    self._dependents.setdefault(parent.id, []).append((job, must_finish))
-                elif must_finish and parent.state != FINISHED:
-                    self.cancel_job(job, "dependency", now)
-                    return
+    def _block(self, job: Job) -> None:
+        job.blockers, record, unended = 0, job.record, self._lookup.unended
+        ended = [parent for parent in record.after if parent not in unended]
+        if failed := next(self._reader.unfinished_among(ended), None):
+            job.blockers = 1
+            self._release(failed, False, [(job, True)])
+            return
+        for ids, must_finish in ((record.after, True), (record.after_any, False)):
+            dependent = (job, must_finish)
+            for parent in filter(unended.__contains__, ids):
+                job.blockers += 1
+                self._dependents.setdefault(parent, []).append(dependent)
+
+    def _cancel_next_call(self, now: float) -> None:
+        job = next(reversed(self._canceling.values()))  # so a small one waits for no large one
+        assert job.canceling
+        self._cancel(job.issue(), job.canceling, now)
+        self._end_if_done(job, now)
 
     def _cancel(self, task: Task, reason: str, now: float) -> None:
         outcome = Outcome(CANCELED, reason, attempt=task.attempt, ended=now)
@@ -244,6 +316,9 @@ class Lifecycle:
             return
         job.ended = now
         job.chunk = (0, ())
+        if job.canceling:
+            job.canceling = None
+            del self._canceling[job.id]
         del self._lookup.unended[job.id]
         self.count_job(job.state, 1)
         self.recent.append(job)
@@ -252,22 +327,26 @@ class Lifecycle:
         self._writer.put_job_end(job.id, job.state, now)
         self._events.add(now, JobEnded(job=job.id, state=job.state))
         if job.id in self._dependents:
-            self._just_ended.append(job)
-            if len(self._just_ended) == 1:  # a loop, as recursion would overflow on long chains
-                while self._just_ended:
-                    self._release_dependents(self._just_ended[0], now)
-                    self._just_ended.popleft()
+            self._release(job.id, job.state == FINISHED, self._dependents.pop(job.id))
+            self.advance(now)
 
-    def _release_dependents(self, parent: Job, now: float) -> None:
-        for job, must_finish in self._dependents.pop(parent.id):
-            if job.ended is not None:
-                continue
-            if must_finish and parent.state != FINISHED:
-                self.cancel_job(job, "dependency", now)
-                continue
+    def _release(self, parent: int, has_finished: bool, dependents: list[tuple[Job, bool]]) -> None:
+        self._releases.append((parent, has_finished, iter(dependents)))
+        self._releasing[parent] += 1
+
+    def _release_next(self, now: float) -> None:
+        parent, has_finished, dependents = self._releases[0]
+        job, must_finish = next(dependents, (None, False))
+        if job is None:
+            self._releases.popleft()
+            self._releasing[parent] -= 1
+            if not self._releasing[parent]:
+                del self._releasing[parent]
+        elif job.ended is None and must_finish and not has_finished:
+            self.cancel_job(job, "dependency", now)
+        elif job.ended is None:
             job.blockers -= 1
-            if not job.blockers:
-                self.enqueue(job)
+            self.enqueue(job)
 
 
 def placed(outcome: Outcome, run: Run) -> Outcome:

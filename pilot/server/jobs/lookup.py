@@ -5,30 +5,42 @@ from collections.abc import Iterator, Sequence
 
 from pilot.model.errors import Refused
 from pilot.server.entities.job import Job
+from pilot.server.jobs.slices import Slicer, Steps
 from pilot.server.jobs.templates import Templates
 from pilot.server.store.reader import StoredJob, StoreReader
+from pilot.server.store.retried import RetriedTasks
 from pilot.server.store.writer import StoreWriter
 
-_BATCH = 2000
+_BATCH = 250
+
+Spans = list[tuple[int, int]]
 
 
 class JobLookup:
-    def __init__(self, writer: StoreWriter, reader: StoreReader) -> None:
+    def __init__(self, writer: StoreWriter, reader: StoreReader, slicer: Slicer) -> None:
         self.unended: dict[int, Job] = {}
         self.last_job: int = reader.meta("last_job", 0)
         self.templates = Templates(writer, reader)
+        self._writer = writer
         self._reader = reader
+        self._slicer = slicer
 
     def load(self, stored: StoredJob) -> Job:
         job = Job(stored.id, self.templates.load(stored.template), stored.record)
         if stored.progress:
             job.restore(stored.progress)
+            self.find_retried(job)
         return job
+
+    def find_retried(self, job: Job) -> None:
+        if job.retried:
+            job.retried_tasks = RetriedTasks(self._writer, self._reader, job.id, job.round)
 
     def find(self, job: int) -> Job | None:
         return self.unended.get(job) or next(self.between(job, job), None)
 
     def between(self, first: int, last: int) -> Iterator[Job]:
+        """Each job is as it is now, even if the caller has paused between two slices."""
         last = min(last, self.last_job)
         while first <= last:
             if job := self.unended.get(first):
@@ -37,8 +49,15 @@ class JobLookup:
                 continue
             rows = self._reader.jobs(first, last, _BATCH)
             jobs = [self.unended.get(row.id) or self.load(row) for row in rows]
-            yield from jobs
-            first = rows[-1].id + 1 if len(rows) == _BATCH else last + 1
+            read_in = self._slicer.slices
+            for job in jobs:
+                yield job
+                first = job.id + 1
+                if self._slicer.slices != read_in:
+                    break
+            else:
+                if len(rows) < _BATCH:
+                    return
 
     def one(self, selector: str) -> Job:
         ((first, last),) = self.spans([selector]) or [(1, 0)]
@@ -52,25 +71,34 @@ class JobLookup:
 
     def select(self, selectors: Sequence[str], start: int = 0) -> Iterator[Job]:
         """In order of id, from `start` on. Bad selectors are refused before any is yielded."""
-        spans = self.spans(selectors)
+        return self.within(self.spans(selectors), start)
+
+    def within(self, spans: Spans, start: int = 0) -> Iterator[Job]:
         return (job for first, last in spans for job in self.between(max(first, start), last))
 
     def select_unended(self, selectors: Sequence[str], start: int = 0) -> Iterator[Job]:
-        chosen: list[int] = []
-        for first, last in self.spans(selectors):
-            ids = range(max(first, start), last + 1)
-            chosen += ids if len(ids) < len(self.unended) else [n for n in self.unended if n in ids]
-        return filter(None, map(self.unended.get, sorted(chosen)))
+        return filter(None, map(self.unended.get, self.unended_ids(self.spans(selectors), start)))
 
-    def spans(self, selectors: Sequence[str]) -> list[tuple[int, int]]:
+    def unended_ids(self, spans: Spans, start: int = 0) -> list[int]:
+        unended, chosen = self.unended, []
+        for first, last in spans:
+            ids = range(max(first, start), last + 1)
+            few = len(ids) < len(unended)
+            chosen += [n for n in ids if n in unended] if few else [n for n in unended if n in ids]
+        return sorted(chosen)
+
+    def spans(self, selectors: Sequence[str]) -> Spans:
         """The selected ids as (first, last) pairs, in ascending order and without overlaps."""
-        merged: list[tuple[int, int]] = []
-        for first, last in sorted(map(self._span, selectors)):
-            if merged and first <= merged[-1][1] + 1:
-                merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
-            elif first <= last:
-                merged.append((first, last))
-        return merged
+        return _merged(list(map(self._span, selectors)))
+
+    def resolve(self, selectors: Sequence[str]) -> Steps[Spans]:
+        """`spans`, in slices. Jobs that are submitted later are left out."""
+        spans = []
+        for selector in selectors:
+            first, last = self._span(selector)
+            spans.append((first, min(last, self.last_job)))
+            yield 1
+        return _merged(spans)
 
     def entry(self, job: Job, position: int) -> str | bytes | None:
         if job.record.entries is None:
@@ -98,3 +126,13 @@ class JobLookup:
             fate = "has been forgotten" if 0 < first <= self.last_job else "does not exist"
             raise Refused(f"Job {first} {fate}. See `pq jobs`.")
         return first, int(found[2] or first)
+
+
+def _merged(spans: Spans) -> Spans:
+    merged: Spans = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        elif first <= last:
+            merged.append((first, last))
+    return merged

@@ -82,7 +82,7 @@ class Submissions:
                 self._writer.put_entries(job_id, 0, spec.entries)
             tasks += job.count
             self._events.add(now, JobSubmitted(job=job_id, name=spec.name, tasks=job.count))
-            self._lifecycle.open(job, now)
+            self._lifecycle.open(job)
         self._lifecycle.count_tasks("all", tasks)
         for key, (job_id, digest) in keys.items():
             self._writer.put_key(key, job_id, digest)
@@ -109,7 +109,7 @@ class Submissions:
         job.count += len(calls)
         self._lifecycle.count_tasks("all", len(calls))
         self._lifecycle.changed[job.id] = job
-        if not job.blockers:
+        if not job.is_held:
             self._backlog.add_job(job)
 
     def check_runnable(self, request: Request, now: float, subject: str) -> None:

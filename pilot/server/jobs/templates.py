@@ -42,6 +42,14 @@ class Templates:
             self._templates[number] = shared
         return shared
 
+    def is_stored(self, template: SharedTemplate) -> bool:
+        """One that no job has may be dropped between two slices."""
+        return template.id in self._templates
+
+    def dropped(self, table: str, ids: list[int]) -> None:
+        for number in ids:
+            (self._templates if table == "templates" else self._environments).pop(number, None)
+
     def _share_environment(self, value: bytes) -> SharedEnvironment:
         known = self._by_value.get(value)
         if known and known.id in self._environments:

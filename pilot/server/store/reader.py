@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from autoalloc.allocation import Account, Allocation
+from pilot.model import limits
 from pilot.model.job import Template
 from pilot.protocol.schema import read, trusted
 from pilot.protocol.wire import unpack
@@ -12,6 +13,7 @@ from pilot.server.store.records import JobRecord, Outcome, ProgressRecord, TaskR
 from pilot.server.store.writer import StoreWriter
 
 _JOBS = "SELECT id, template, jobs.body, progress.body FROM jobs LEFT JOIN progress ON job = id"
+_MOST_VALUES = 500  # in one statement
 
 
 class StoredJob(NamedTuple):
@@ -60,6 +62,18 @@ class StoreReader:
     def latest_ended_jobs(self, most: int) -> list[StoredJob]:
         return list(self._jobs("", "state IS NOT NULL ORDER BY id DESC LIMIT ?", most))
 
+    def ended_before(self, time: float) -> int | None:
+        """The job that ended first, if that was before this time."""
+        return self._number("SELECT id FROM jobs WHERE ended < ? ORDER BY ended LIMIT 1", time)
+
+    def unfinished_among(self, jobs: Sequence[int]) -> Iterator[int]:
+        """Those that have failed or were canceled."""
+        for start in range(0, len(jobs), _MOST_VALUES):
+            some = jobs[start : start + _MOST_VALUES]
+            marks = ",".join("?" * len(some))
+            statement = f"SELECT id FROM jobs WHERE id IN ({marks}) AND state != 'finished'"
+            yield from (job for (job,) in self._query(statement, *some).fetchall())
+
     def last_job(self) -> int | None:
         return self._number("SELECT max(id) FROM jobs")
 
@@ -79,8 +93,20 @@ class StoreReader:
     def outcomes(self, job: int, first: int, last: int) -> dict[int, Outcome]:
         return self._outcomes("job = ? AND task BETWEEN ? AND ?", job, first, last)
 
-    def outcomes_in(self, job: int, state: str, most: int = -1) -> dict[int, Outcome]:
-        return self._outcomes("job = ? AND state = ? ORDER BY task LIMIT ?", job, state, most)
+    def first_failure(self, job: int, in_round: int) -> dict[int, Outcome]:
+        condition = "job = ? AND state = 'failed' AND round = ? ORDER BY task LIMIT 1"
+        return self._outcomes(condition, job, in_round)
+
+    def retried(
+        self, job: int, in_round: int, first: int, last: int = limits.TASK_ID, most: int = -1
+    ) -> dict[int, int]:
+        """The attempts so far of tasks whose outcome a retry has overruled, in order of id."""
+        found = self._outcomes(
+            "job = ? AND task BETWEEN ? AND ? AND state != 'finished' AND round < ?"
+            " ORDER BY task LIMIT ?",
+            *(job, first, last, in_round, most),
+        )
+        return {task: outcome.attempt for task, outcome in found.items()}
 
     def result(self, job: int, task: int) -> tuple[Outcome, bytes | None] | None:
         row = self._query(

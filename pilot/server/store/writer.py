@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgpack
@@ -12,7 +12,7 @@ from autoalloc.allocation import Account, Allocation
 from pilot.server.store import records
 
 _INLINE_VALUE = 512  # larger ones would make the outcomes' tree slow to search
-_KEPT_EVENTS = 200_000
+KEPT_EVENTS = 200_000
 _KEPT_SUBMISSIONS = 100_000
 _PROBE_BYTES = 1 << 17
 _CHUNK_ENTRIES = 512
@@ -30,9 +30,14 @@ _STATEMENTS = {
     "entries": "INSERT INTO entries VALUES (?, ?, ?)",
     "task_end": "DELETE FROM tasks WHERE job = ? AND task = ?",
     "task": "REPLACE INTO tasks VALUES (?, ?, ?)",
+    "outcome_end": "DELETE FROM outcomes WHERE job = ? AND task = ?",
     # A second outcome for one task would be a bug, which the primary key turns into an error.
     "outcome": "INSERT INTO outcomes VALUES (?, ?, ?, ?, ?, ?)",
     "large_value": "REPLACE INTO large_values VALUES (?, ?, ?)",
+    "forgotten": "INSERT INTO forgotten VALUES (?)",
+    "job_gone": "DELETE FROM jobs WHERE id = ?",
+    "progress_gone": "DELETE FROM progress WHERE job = ?",
+    "key_gone": "DELETE FROM keys WHERE key = ?",
     "key": "INSERT INTO keys VALUES (?, ?, ?)",
     "submission": "INSERT INTO submissions (nonce, body) VALUES (?, ?)",
     "worker": "REPLACE INTO workers VALUES (?, ?, ?, ?)",
@@ -48,6 +53,7 @@ class StoreWriter:
     def __init__(self, database: sqlite3.Connection) -> None:
         self.commits = 0
         self._database = database
+        self._wants_checkpoint = False
         self._rows: dict[str, list[tuple[Any, ...]]] = {name: [] for name in _STATEMENTS}
         self.pack = msgpack.Packer(unicode_errors="surrogateescape").pack
 
@@ -115,25 +121,19 @@ class StoreWriter:
     def put_events(self, last: int, events: Sequence[tuple[Any, ...]]) -> None:
         self._rows["events"].append((last, records.events_body(self.pack(events))))
 
-    def drop_unfinished_outcomes(self, job: int) -> None:
-        self._change("DELETE FROM outcomes WHERE job = ? AND state != 'finished'", [(job,)])
-        self._change(
-            "DELETE FROM large_values WHERE job = ?1"
-            " AND task NOT IN (SELECT task FROM outcomes WHERE job = ?1)",
-            [(job,)],
-        )
+    def drop_outcome(self, job: int, task: int) -> None:
+        self._rows["outcome_end"].append((job, task))
 
-    def drop_jobs(self, jobs: Sequence[int], keys: Iterable[str]) -> None:
-        rows = [(job,) for job in jobs]
-        self._change("DELETE FROM jobs WHERE id = ?", rows)
-        for table in ("progress", "entries", "outcomes", "large_values"):
-            self._change(f"DELETE FROM {table} WHERE job = ?", rows)
-        self._change("DELETE FROM keys WHERE key = ?", [(self.pack(key),) for key in keys])
-        self._change("DELETE FROM templates WHERE id NOT IN (SELECT template FROM jobs)", [()])
+    def drop_job(self, job: int, key: str | None) -> None:
+        """Its other rows are left to `purge`."""
+        for name in ("forgotten", "job_gone", "progress_gone"):
+            self._rows[name].append((job,))
+        if key is not None:
+            self._rows["key_gone"].append((self.pack(key),))
 
     def trim(self, last_event: int) -> None:
-        self._change("DELETE FROM events WHERE last < ?", [(last_event - _KEPT_EVENTS,)])
-        self._change(
+        self.change("DELETE FROM events WHERE last < ?", [(last_event - KEPT_EVENTS,)])
+        self.change(
             "DELETE FROM submissions WHERE id < (SELECT max(id) FROM submissions) - ?",
             [(_KEPT_SUBMISSIONS,)],
         )
@@ -143,11 +143,25 @@ class StoreWriter:
         self._flush()
         return self._database.execute(statement, values)
 
+    def change(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        """Runs a statement for each row, after all that has been put."""
+        if rows:
+            self._flush()
+            self._execute(statement, rows)
+
     def commit(self) -> None:
         self._flush()
         if self._database.in_transaction:
             self._database.execute("COMMIT")
             self.commits += 1
+        if self._wants_checkpoint:
+            self._wants_checkpoint = False
+            with contextlib.suppress(sqlite3.OperationalError):  # the commit stands
+                self._database.execute("PRAGMA wal_checkpoint")
+
+    def checkpoint_after_commit(self) -> None:
+        """Only a checkpoint makes the file shorter."""
+        self._wants_checkpoint = True
 
     def probe(self) -> None:
         """Commits enough to show that ordinary turns would fit on the disk."""
@@ -163,10 +177,6 @@ class StoreWriter:
 
     def close(self) -> None:
         self._database.close()
-
-    def _change(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
-        self._flush()
-        self._execute(statement, rows)
 
     def _flush(self) -> None:
         for name, rows in self._rows.items():

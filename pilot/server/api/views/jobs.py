@@ -1,6 +1,6 @@
 """Jobs and tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from pilot.model import limits, placeholders
@@ -18,6 +18,7 @@ from pilot.protocol.views import (
 from pilot.server.entities.job import Job, Task
 from pilot.server.execution.job_edits import position_or_refuse
 from pilot.server.jobs.lifecycle import placed
+from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
 from pilot.server.store.records import Outcome
 
@@ -52,6 +53,26 @@ def progress(state: State, job: Job, now: float) -> Progress:
         canceled=job.canceled,
         stuck=stuck(state, job, now),
     )
+
+
+def watched(
+    state: State, selectors: Sequence[str], subscribe: Callable[[Iterable[Job]], None]
+) -> Steps[list[Progress]]:
+    """How the jobs stand. It subscribes in the last slice, since clients drop earlier pushes."""
+    rows: list[Progress] = []
+    unended: dict[int, Job] = {}  # by row
+    for job in state.lookup.within((yield from state.lookup.resolve(selectors))):
+        if job.ended is None:
+            unended[len(rows)] = job
+        rows.append(progress(state, job, state.slicer.now))
+        yield 1
+    for index, job in unended.items():
+        row = rows[index]
+        if job.ended is not None or job.running != row.running or job.waiting != row.waiting:
+            job = unended[index] = state.lookup.unended.get(job.id, job)
+            rows[index] = progress(state, job, state.slicer.now)
+    subscribe(unended.values())
+    return rows
 
 
 def job_view(state: State, job: Job, now: float) -> JobView:
@@ -111,7 +132,7 @@ def tasks_page(
         first = position_or_refuse(job, task)
         stop = first + 1
     ids = [job.id_at(position) for position in range(first, min(first + _PAGE, stop))]
-    outcomes = state.reader.outcomes(job.id, ids[0], ids[-1]) if ids else {}
+    outcomes = stored_outcomes(state, job, ids[0], ids[-1]) if ids else {}
     rest, rows = untouched(job), []
     for task_id in ids:
         live = job.tasks.get(task_id)
@@ -121,8 +142,17 @@ def tasks_page(
     return {"rows": rows, "cursor": first + _PAGE if first + _PAGE < stop else None}
 
 
+def stored_outcomes(state: State, job: Job, first: int, last: int) -> dict[int, Outcome]:
+    outcomes = state.reader.outcomes(job.id, first, last)
+    if job.retried:
+        rest = untouched(job)
+        for task, attempts in state.reader.retried(job.id, job.round, first, last).items():
+            outcomes[task] = rest._replace(attempt=attempts)
+    return outcomes
+
+
 def untouched(job: Job) -> Outcome:
-    """The state shared by the job's tasks that were never given to a worker."""
+    """The state shared by the job's tasks that no worker has had since the last retry."""
     if job.rest_canceled:
         return Outcome(CANCELED, job.rest_canceled[0], ended=job.rest_canceled[1])
     return Outcome(WAITING)
@@ -179,9 +209,10 @@ def output_view(state: State, job: Job) -> OutputView:
     }
 
 
-def call_results(state: State, job: Job, tasks: Sequence[int]) -> list[CallResult]:
+def call_results(state: State, job: Job, tasks: Sequence[int]) -> Steps[list[CallResult]]:
     rows, size = [], 0
     for task in tasks:
+        yield 1
         if task < job.cursor or task in job.skipped:
             outcome, value = state.reader.result(job.id, task) or (None, None)
             if outcome:

@@ -6,7 +6,7 @@ from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 from pilot.model.units import counted, format_duration, format_size, signal_name
 from pilot.protocol import messages as m
 from pilot.protocol.views import Explanation
-from pilot.server.api.views.jobs import so_far, untouched
+from pilot.server.api.views.jobs import so_far, stored_outcomes, untouched, waits_for
 from pilot.server.api.views.waiting import explain_wait
 from pilot.server.entities.job import Job, Task
 from pilot.server.execution import bounces
@@ -48,14 +48,16 @@ def _explain_array(state: State, job: Job, answer: Explanation, now: float) -> N
     lines = [f"Job {job.id} has {job.count:,} tasks: {tally}."]
     if job.waiting:
         example = None if job.fresh else next(t for t in job.tasks.values() if t.state != RUNNING)
-        lines.append(f"Its next task {explain_wait(state, job, example, answer, now)}")
+        lines.append(f"Its next task {_wait(state, job, example, answer, now)}")
     if bounced := max(job.tasks.values(), key=lambda task: task.bounces, default=None):
         answer["details"] += _bounces(bounced, f"Task {job.id}.{bounced.id}")
     if job.canceled:
         were = "was" if job.canceled == 1 else "were"
         cause = _cancel_cause(state, job, job.cancel_reason, answer)
         lines.append(f"{counted(job.canceled, 'task')} {were} canceled {cause}.")
-    for task, outcome in state.reader.outcomes_in(job.id, FAILED, 1).items() if job.failed else ():
+    for task, outcome in (
+        state.reader.first_failure(job.id, job.round).items() if job.failed else ()
+    ):
         lines.append(f"Task {job.id}.{task} {_failure(job, task, outcome, answer)}")
         if job.failed > 1:
             answer["hints"].append(f"`pq tasks {job.id} --state failed` lists the other failures.")
@@ -67,7 +69,7 @@ def _explain_task(
 ) -> None:
     position_or_refuse(job, task_id)
     task = job.tasks.get(task_id)
-    outcomes = {task_id: so_far(task)} if task else state.reader.outcomes(job.id, task_id, task_id)
+    outcomes = {task_id: so_far(task)} if task else stored_outcomes(state, job, task_id, task_id)
     outcome = outcomes.get(task_id) or untouched(job)
     answer["state"] = outcome.state
     if task and task.note:
@@ -75,7 +77,7 @@ def _explain_task(
     if task:
         answer["details"] += _bounces(task, "It")
     if outcome.state == WAITING:
-        told = explain_wait(state, job, task, answer, now)
+        told = _wait(state, job, task, answer, now)
     elif outcome.state == RUNNING:
         age = format_duration(now - (outcome.started or now))
         told = f"has been running{_where(outcome)} for {age}."
@@ -94,6 +96,14 @@ def _explain_task(
     else:
         told = f"was canceled {_cancel_cause(state, job, outcome.reason, answer)}."
     answer["summary"] = f"{subject} {told}"
+
+
+def _wait(state: State, job: Job, task: Task | None, answer: Explanation, now: float) -> str:
+    if job.canceling:
+        return "is being canceled."
+    if job.blockers and not waits_for(state, job):
+        return "comes after jobs that have just ended."
+    return explain_wait(state, job, task, answer, now)
 
 
 def _bounces(task: Task, subject: str) -> Iterator[str]:
@@ -146,7 +156,9 @@ def _cancel_cause(state: State, job: Job, reason: str | None, answer: Explanatio
         return "to get past a bug in pq; see server.log"
     if reason != "dependency":
         return "by `pq cancel`"
-    for parent in filter(None, map(state.lookup.find, job.record.after)):
+    for parent in filter(
+        None, map(state.lookup.find, state.reader.unfinished_among(job.record.after))
+    ):
         if parent.state in (FAILED, CANCELED):
             answer["hints"].append(
                 f"See `pq why {parent.id}`. To run both again: "

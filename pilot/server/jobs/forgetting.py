@@ -1,0 +1,116 @@
+"""Drops ended jobs, on request or by age, and then gives their room back.
+
+A job is gone with its row. Its other rows follow in later turns, also after a restart.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from pilot.model.errors import Refused
+from pilot.model.job import CANCELED, FAILED, FINISHED
+from pilot.server.entities.job import Job
+from pilot.server.jobs.lifecycle import Lifecycle
+from pilot.server.jobs.lookup import JobLookup
+from pilot.server.jobs.slices import REST, Slicer, Steps
+from pilot.server.store.event_log import EventLog, JobForgotten
+from pilot.server.store.purge import purge
+from pilot.server.store.reader import StoreReader
+from pilot.server.store.writer import StoreWriter
+
+_LONGEST_INTERVAL = 600.0  # between two looks for old jobs
+_KEY_UNITS = 12  # each key lies on another page
+
+
+class Forgetting:
+    def __init__(
+        self,
+        writer: StoreWriter,
+        reader: StoreReader,
+        lookup: JobLookup,
+        lifecycle: Lifecycle,
+        events: EventLog,
+        slicer: Slicer,
+    ) -> None:
+        self._writer = writer
+        self._reader = reader
+        self._lookup = lookup
+        self._lifecycle = lifecycle
+        self._events = events
+        self._slicer = slicer
+        self._keep: float | None = None
+        self._next_look = 0.0
+        self._expiry: Steps[None] | None = None
+        self._purge: Iterator[None] | None = None
+        self._has_dropped: bool = reader.meta("purging", False)  # since the last purge began
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._has_dropped or self._purge or self._expiry)
+
+    def set_keep(self, keep: float | None) -> None:
+        self._keep, self._next_look, self._expiry = keep, 0.0, None
+
+    def forget(self, selectors: Sequence[str]) -> Steps[int]:
+        """A range skips unended jobs, but naming one by its id is refused."""
+        for selector in selectors:
+            if "-" not in selector and selector.strip().lower() != "all":
+                job = self._lookup.one(selector)
+                if job.ended is None:
+                    raise Refused(f"Job {job.id} has not ended. First `pq cancel {job.id}`.")
+            yield 1
+        count = 0
+        for job in self._lookup.within((yield from self._lookup.resolve(selectors))):
+            count += yield from self._drop(job)
+        while self._has_dropped or self._purge:
+            yield REST
+            self._step_purge()
+        return count
+
+    def tick(self, now: float) -> None:
+        if self._keep is not None and now >= self._next_look and not self._expiry:
+            self._next_look = now + min(self._keep / 10, _LONGEST_INTERVAL)
+            if self._reader.ended_before(now - self._keep) is not None:
+                self._expiry = self._expire(now - self._keep)
+
+    def advance(self, now: float) -> None:
+        """One slice of the work that no client waits for."""
+        if not self._expiry:
+            self._step_purge()
+        elif self._slicer.run(self._expiry, now)[0]:
+            self._expiry = None
+
+    def _expire(self, before: float) -> Steps[None]:
+        while (oldest := self._reader.ended_before(before)) is not None:
+            job = self._lookup.find(oldest)
+            assert job is not None
+            yield from self._drop(job)
+
+    def _drop(self, job: Job) -> Steps[bool]:
+        # After a crash, the jobs that come after it would not learn that it has failed.
+        while self._lifecycle.is_releasing(job.id):
+            yield from self._lifecycle.released()
+            if (found := self._lookup.find(job.id)) is None:
+                return False
+            job = found
+        if job.ended is None:
+            yield 1
+            return False
+        self._lifecycle.count_job(job.state, -1)
+        counts = {FINISHED: job.finished, FAILED: job.failed, CANCELED: job.canceled}
+        for state, count in (counts | {"all": job.count}).items():
+            self._lifecycle.count_tasks(state, -count)
+        self._lifecycle.drop_recent(job.id)
+        self._events.add(self._slicer.now, JobForgotten(job.id))
+        self._writer.drop_job(job.id, job.record.key)
+        if not self._has_dropped:
+            self._has_dropped = True
+            self._writer.put_meta("purging", True)
+        yield job.units + (0 if job.record.key is None else _KEY_UNITS)
+        return True
+
+    def _step_purge(self) -> None:
+        if self._has_dropped and not self._purge:
+            self._has_dropped = False
+            self._purge = purge(self._writer, self._slicer.units, self._lookup.templates.dropped)
+        if self._purge and next(self._purge, True):
+            self._purge = None
+            self._writer.put_meta("purging", self._has_dropped)
