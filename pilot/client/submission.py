@@ -17,6 +17,8 @@ from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 from pilot.protocol.views import Submitted
 
+_WORTH_SHARING = 1 << 18  # bytes of repeated environments
+
 
 class Caller(Protocol):
     """A `Channel` or a `Session`."""
@@ -107,11 +109,25 @@ class Submission:
         """Starts a server if there is none. The nonce makes a resent RPC harmless."""
         nonce = os.urandom(16).hex()
         try:
-            return self._caller.starting_api.submit(nonce, self.templates, self.specs)
+            return self._send(nonce)
         except MemoryError:
             raise Refused(
                 "The submission does not fit in this process's memory. Send it in smaller pieces."
             ) from None
+
+    def _send(self, nonce: str) -> Submitted:
+        server, templates = self._caller.starting_api, self.templates
+        indexes: dict[bytes, int] = {}
+        chosen = [indexes.setdefault(each.environment, len(indexes)) for each in templates]
+        saved = sum(len(each.environment) for each in templates) - sum(map(len, indexes))
+        if saved > _WORTH_SHARING:
+            bare = [each._replace(environment=b"") for each in templates]
+            try:
+                return server.submit_sharing(nonce, bare, self.specs, list(indexes), chosen)
+            except Refused as error:
+                if "'submit_sharing'" not in str(error):  # as an older server names what it lacks
+                    raise
+        return server.submit(nonce, templates, self.specs)
 
     def _index_of(self, template: Template) -> int:
         index = self._template_indexes.setdefault(template, len(self.templates))

@@ -33,6 +33,16 @@ class Api(Protocol):
     ) -> views.Submitted:
         """Accepts all of the jobs or none. A nonce that is repeated gets the same ids again."""
 
+    def submit_sharing(
+        self,
+        nonce: str,
+        templates: Sequence[Template],
+        specs: Sequence[JobSpec],
+        environments: Sequence[bytes],
+        chosen: Sequence[int],
+    ) -> views.Submitted:
+        """`submit`, with each environment sent once. `chosen` has an index for each template."""
+
     def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
         """Adds function calls to a job, ended or not, as the tasks from `first` on."""
 

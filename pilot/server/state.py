@@ -60,12 +60,12 @@ class State:
         )
         self.buyer = Buyer(writer, allocator, router, backlog, registry, events)
         self.submissions = submissions = Submissions(
-            writer, reader, lookup, lifecycle, backlog, router, events
+            writer, reader, lookup, lifecycle, backlog, router, events, slicer
         )
         self.job_edits = JobEdits(
             writer, reader, lookup, lifecycle, submissions, dispatcher, events, faults, slicer
         )
-        self.forgetting = Forgetting(writer, reader, lookup, lifecycle, events, slicer)
+        self.forgetting = Forgetting(writer, reader, lookup, lifecycle, submissions, events, slicer)
 
     def configure(self, config: Config, now: float) -> None:
         self.buyer.configure(config, now)

@@ -50,7 +50,9 @@ def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
     has_parents = parents & state.lookup.unended.keys() or any(
         map(state.lifecycle.is_releasing, parents)
     )
-    assert not job.blockers or has_parents, f"{name} waits for nothing"
+    assert not job.blockers or has_parents or state.lifecycle.is_opening, (
+        f"{name} waits for nothing"
+    )
     assert job.retried == len(state.reader.retried(job.id, job.round, 0)), f"{name} lost a retry"
     assert bool(job.retried) == bool(job.retried_tasks)
     assert state.lookup.templates.is_stored(job.template), f"{name} has lost its template"

@@ -4,6 +4,7 @@ import inspect
 import typing
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import GeneratorType
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from autoalloc.backends.base import Order
@@ -22,6 +23,7 @@ from pilot.server.state import State
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
+_ITEMS_AT_ONCE = 2000
 _OLDER = "It is older than this pq: run `pq server restart`."
 
 
@@ -95,12 +97,46 @@ def answer(server: Server, rpc: Rpc, now: float) -> object:
     readers, fewest = METHODS[rpc.method]
     if len(rpc.arguments) > len(readers):  # ignoring one would drop what the user asked for
         raise Refused(f"The server does not know all the options of '{rpc.method}'. {_OLDER}")
+    if len(rpc.arguments) < fewest:
+        raise _malformed(rpc, "an argument is missing")
+    if rpc.writes and any(map(_is_long, rpc.arguments)):
+        return _answer_long(server, rpc, readers)
+    values = [_read(rpc, *each) for each in zip(readers, rpc.arguments, strict=False)]
+    return _handle(server, rpc, values, now)
+
+
+def _answer_long(server: Server, rpc: Rpc, readers: Sequence[Reader]) -> Steps[object]:
+    """Checks long lists in slices."""
+    values = []
+    for read_argument, argument in zip(readers, rpc.arguments, strict=False):
+        if not _is_long(argument):
+            values.append(_read(rpc, read_argument, argument))
+            continue
+        items: list[Any] = []
+        for start in range(0, len(argument), _ITEMS_AT_ONCE):
+            items += _read(rpc, read_argument, argument[start : start + _ITEMS_AT_ONCE])
+            yield _ITEMS_AT_ONCE // 3
+        values.append(items)
+    value = _handle(server, rpc, values, server.state.slicer.now)
+    return (yield from value) if isinstance(value, GeneratorType) else value
+
+
+def _is_long(argument: object) -> bool:
+    return type(argument) is tuple and len(argument) > _ITEMS_AT_ONCE
+
+
+def _read(rpc: Rpc, read_argument: Reader, argument: object) -> Any:
     try:
-        if len(rpc.arguments) < fewest:
-            raise Malformed("an argument is missing")
-        values = [read(each) for read, each in zip(readers, rpc.arguments, strict=False)]
+        return read_argument(argument)
     except Malformed as error:
-        raise Refused(f"The request '{rpc.method}' is malformed: {error}.") from None
+        raise _malformed(rpc, error) from None
+
+
+def _malformed(rpc: Rpc, why: object) -> Refused:
+    return Refused(f"The request '{rpc.method}' is malformed: {why}.")
+
+
+def _handle(server: Server, rpc: Rpc, values: Sequence[Any], now: float) -> object:
     handlers: Api = Handlers(server, rpc, now)  # mypy checks here that the two agree
     return getattr(handlers, rpc.method)(*values)
 
@@ -149,7 +185,25 @@ class Handlers:
         self, nonce: str, templates: Sequence[Template], specs: Sequence[JobSpec]
     ) -> views.Submitted:
         self._refuse_if_stopping()
-        return self._state.submissions.submit(nonce, templates, specs, self._now)
+        return _sliced(self._state.submissions.submit(nonce, templates, specs))
+
+    @_writes
+    def submit_sharing(
+        self,
+        nonce: str,
+        templates: Sequence[Template],
+        specs: Sequence[JobSpec],
+        environments: Sequence[bytes],
+        chosen: Sequence[int],
+    ) -> views.Submitted:
+        if len(chosen) != len(templates) or not set(chosen) <= set(range(len(environments))):
+            raise Refused("A template names an environment that the submission does not have.")
+        self._refuse_if_stopping()
+        whole = (
+            template._replace(environment=environments[index])
+            for template, index in zip(templates, chosen, strict=True)
+        )
+        return _sliced(self._state.submissions.submit(nonce, whole, specs))
 
     @_writes
     def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:

@@ -11,6 +11,7 @@ from pilot.server.entities.job import Job
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.slices import REST, Slicer, Steps
+from pilot.server.jobs.submission import Submissions
 from pilot.server.store.event_log import EventLog, JobForgotten
 from pilot.server.store.purge import purge
 from pilot.server.store.reader import StoreReader
@@ -27,6 +28,7 @@ class Forgetting:
         reader: StoreReader,
         lookup: JobLookup,
         lifecycle: Lifecycle,
+        submissions: Submissions,
         events: EventLog,
         slicer: Slicer,
     ) -> None:
@@ -34,6 +36,7 @@ class Forgetting:
         self._reader = reader
         self._lookup = lookup
         self._lifecycle = lifecycle
+        self._submissions = submissions
         self._events = events
         self._slicer = slicer
         self._keep: float | None = None
@@ -85,8 +88,9 @@ class Forgetting:
             yield from self._drop(job)
 
     def _drop(self, job: Job) -> Steps[bool]:
-        # After a crash, the jobs that come after it would not learn that it has failed.
-        while self._lifecycle.is_releasing(job.id):
+        # Jobs that come after it have to learn first whether it has failed.
+        while self._submissions.is_busy or self._lifecycle.is_releasing(job.id):
+            yield REST
             yield from self._lifecycle.released()
             if (found := self._lookup.find(job.id)) is None:
                 return False
@@ -108,6 +112,8 @@ class Forgetting:
         return True
 
     def _step_purge(self) -> None:
+        if self._submissions.is_busy:  # its templates have no jobs yet
+            return
         if self._has_dropped and not self._purge:
             self._has_dropped = False
             self._purge = purge(self._writer, self._slicer.units, self._lookup.templates.dropped)

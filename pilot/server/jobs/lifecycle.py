@@ -54,20 +54,26 @@ class Lifecycle:
         self._releases: deque[tuple[int, bool, Iterator[tuple[Job, bool]]]] = deque()
         self._releasing: Counter[int] = Counter()  # the jobs in `_releases`
         self._canceling: dict[int, Job] = {}
-        self._allowance = slicer.units  # for those two, in this turn
+        self._opening: deque[Job] = deque()  # submitted, and held until their turn
+        self._allowance = slicer.units  # for all these, in this turn
         self._is_advancing = False
 
     @property
     def put_off(self) -> int:
         """For how many jobs work is left."""
-        return len(self._releases) + len(self._canceling)
+        return len(self._opening) + len(self._releases) + len(self._canceling)
 
     def is_releasing(self, job: int) -> bool:
-        return job in self._releasing
+        """Whether some job may have yet to learn of this one's end."""
+        return job in self._releasing or self.is_opening
+
+    @property
+    def is_opening(self) -> bool:
+        return bool(self._opening)
 
     def released(self, *, and_canceled: bool = False) -> Steps[None]:
         """Waits until each dependent knows of its parents' ends."""
-        while self._releases or (and_canceled and self._canceling):
+        while self._opening or self._releases or (and_canceled and self._canceling):
             if self._allowance <= 0:
                 yield REST
             self.advance(self._slicer.now)
@@ -76,9 +82,11 @@ class Lifecycle:
         if self._is_advancing:  # a loop, as recursion would overflow on long chains
             return
         self._is_advancing = True
-        while self._allowance > 0 and (self._releases or self._canceling):
+        while self._allowance > 0 and (self._opening or self._releases or self._canceling):
             self._allowance -= 1
-            if self._releases:
+            if self._opening:
+                self._open_next()
+            elif self._releases:
                 self._release_next(now)
             else:
                 self._cancel_next_call(now)
@@ -111,6 +119,16 @@ class Lifecycle:
         if job.canceling:
             self._canceling[job.id] = job
         self.enqueue(job)
+
+    def open_all(self, jobs: Sequence[Job]) -> None:
+        """Several are opened in slices, in the order in which they would start."""
+        if len(jobs) == 1:
+            self.open(jobs[0])
+            return
+        for job in jobs:
+            self._lookup.unended[job.id] = job
+            job.blockers = 1
+        self._opening += sorted(jobs, key=lambda job: -job.template.value.priority)
 
     def reopen(self, job: Job) -> None:
         """Makes an ended job unended again, as it is about to get waiting tasks."""
@@ -245,6 +263,12 @@ class Lifecycle:
             self._totals_changed = False
             writer.put_meta("job_totals", dict(self._jobs))
             writer.put_meta("task_totals", dict(self._tasks))
+
+    def _open_next(self) -> None:
+        job = self._opening.popleft()
+        if job.ended is None:
+            job.blockers = 0
+            self.open(job)
 
     def _block(self, job: Job) -> None:
         job.blockers, record, unended = 0, job.record, self._lookup.unended

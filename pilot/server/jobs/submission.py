@@ -1,7 +1,10 @@
-"""Checks submissions and takes them in: all of one, or nothing."""
+"""Checks submissions and takes them in: all of one, or nothing.
+
+A large one is checked and prepared in slices. Its jobs then reach the store in one turn.
+"""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from autoalloc.queue import BATCH_BACKENDS
 from pilot.hardware.limits import soft_limits
@@ -15,9 +18,10 @@ from pilot.model.script import SERIALS, Script
 from pilot.model.units import PARTS, format_size
 from pilot.protocol import features
 from pilot.protocol.views import Submitted
-from pilot.server.entities.job import Job
+from pilot.server.entities.job import Job, SharedTemplate
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
+from pilot.server.jobs.slices import REST, Slicer, Steps
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import EventLog, JobSubmitted
@@ -27,6 +31,7 @@ from pilot.server.store.writer import StoreWriter
 
 _NEXT_STEP = "\nAsk for less, or add a queue that fits and run `pq alloc load`."
 _NOT_COMPARED = ("request", "template", "scratch_used", *features.CAPTURED)
+_AT_ONCE = 20
 _OWN_LIMITS = soft_limits()  # as the server was started with
 
 
@@ -40,7 +45,10 @@ class Submissions:
         backlog: Backlog,
         router: Router,
         events: EventLog,
+        slicer: Slicer,
     ) -> None:
+        self.is_busy = False  # with one, whose ids, keys, parents and templates must stay as found
+        self._slicer = slicer
         self._writer = writer
         self._reader = reader
         self._lookup = lookup
@@ -50,20 +58,48 @@ class Submissions:
         self._events = events
 
     def submit(
-        self, nonce: str, templates: Sequence[Template], specs: Sequence[JobSpec], now: float
-    ) -> Submitted:
+        self, nonce: str, templates: Iterable[Template], specs: Sequence[JobSpec]
+    ) -> Steps[Submitted]:
+        while self.is_busy:
+            yield REST
         if (earlier := self._reader.submission(nonce)) is not None:
             return {"jobs": earlier, "notes": ()}
-        for template in templates:
-            check_template(template)
-        ids, new, keys = self._examine(templates, specs, now)
-        used = sorted({spec.template for _, spec in new})
-        shared = {n: self._lookup.templates.share(_with_shared_limits(templates[n])) for n in used}
-        if new:
-            self._lookup.last_job = new[-1][0]
-            self._writer.put_meta("last_job", new[-1][0])
-        tasks = 0
+        self.is_busy = True
+        try:
+            checked: list[Template] = []
+            for template in templates:
+                yield from _pause(len(checked))
+                check_template(template)
+                checked.append(template)
+            ids, new, keys = yield from self._examine(checked, specs)
+            jobs, notes = yield from self._prepare(nonce, checked, new)
+        finally:
+            self.is_busy = False
+        self._take_in(jobs, new)
+        for key, (job_id, digest) in keys.items():
+            self._writer.put_key(key, job_id, digest)
+        self._writer.put_submission(nonce, ids)
+        notes = self._notes(ids, bool(new)) + notes
+        if len(jobs) > 1:
+            yield from self._lifecycle.released()
+        return {"jobs": ids, "notes": notes}
+
+    def _prepare(
+        self, nonce: str, templates: Sequence[Template], new: Sequence[tuple[int, JobSpec]]
+    ) -> Steps[tuple[list[Job], list[str]]]:
+        """The jobs, which nobody knows of yet, and warnings. It stores their templates."""
+        jobs: list[Job] = []
+        notes: list[str] = []
+        shared: dict[int, SharedTemplate] = {}
+        now = self._slicer.now
         for job_id, spec in new:
+            yield from _pause(len(jobs))
+            if spec.template not in shared:
+                template = _with_shared_limits(templates[spec.template])
+                shared[spec.template] = self._lookup.templates.share(template)
+                notes += self._unset_scratch(template)
+                if jobs:
+                    yield shared[spec.template].units
             record = JobRecord(
                 command=spec.command,
                 name=spec.name,
@@ -76,21 +112,23 @@ class Submissions:
             )
             job = Job(job_id, shared[spec.template], record)
             if job.template.value.script:
-                record = job.record = record._replace(serial=self._take_serials(job.count, nonce))
-            self._writer.put_job(job_id, job.template.id, record)
+                job.record = record._replace(serial=self._take_serials(job.count, nonce))
+            jobs.append(job)
+        return jobs, notes
+
+    def _take_in(self, jobs: Sequence[Job], new: Sequence[tuple[int, JobSpec]]) -> None:
+        if not jobs:
+            return
+        self._lookup.last_job = jobs[-1].id
+        self._writer.put_meta("last_job", jobs[-1].id)
+        now = self._slicer.now
+        for job, (_, spec) in zip(jobs, new, strict=True):
+            self._writer.put_job(job.id, job.template.id, job.record)
             if spec.entries:
-                self._writer.put_entries(job_id, 0, spec.entries)
-            tasks += job.count
-            self._events.add(now, JobSubmitted(job=job_id, name=spec.name, tasks=job.count))
-            self._lifecycle.open(job)
-        self._lifecycle.count_tasks("all", tasks)
-        for key, (job_id, digest) in keys.items():
-            self._writer.put_key(key, job_id, digest)
-        self._writer.put_submission(nonce, ids)
-        notes = self._notes(ids, bool(new))
-        for number in shared:
-            notes += self._unset_scratch(templates[number])
-        return {"jobs": ids, "notes": notes}
+                self._writer.put_entries(job.id, 0, spec.entries)
+            self._events.add(now, JobSubmitted(job.id, spec.name, job.count))
+        self._lifecycle.count_tasks("all", sum(job.count for job in jobs))
+        self._lifecycle.open_all(jobs)
 
     def extend(self, job_id: int, first: int, calls: Sequence[bytes]) -> None:
         job = self._lookup.one(str(job_id))
@@ -129,8 +167,8 @@ class Submissions:
         return ""
 
     def _examine(
-        self, templates: Sequence[Template], specs: Sequence[JobSpec], now: float
-    ) -> tuple[list[int], list[tuple[int, JobSpec]], dict[str, tuple[int, bytes]]]:
+        self, templates: Sequence[Template], specs: Sequence[JobSpec]
+    ) -> Steps[tuple[list[int], list[tuple[int, JobSpec]], dict[str, tuple[int, bytes]]]]:
         """Each spec's job id, the new jobs with their dependencies as ids, and the new keys."""
         ids: list[int] = []
         new: list[tuple[int, JobSpec]] = []
@@ -138,12 +176,14 @@ class Submissions:
         runnable: set[int] = set()
         next_id = self._lookup.last_job + 1
         for spec in specs:
+            yield from _pause(len(ids))
             if not 0 <= spec.template < len(templates):
                 raise Refused("A job names a template that the submission does not have.")
             template = templates[spec.template]
             _check_spec(spec, template)
             if spec.after or spec.after_any:
-                after, after_any = self._ids(spec.after, ids), self._ids(spec.after_any, ids)
+                after = yield from self._ids(spec.after, ids)
+                after_any = yield from self._ids(spec.after_any, ids)
                 spec = spec._replace(after=after, after_any=after_any)
             if spec.key is not None:
                 digest = self._digest(template, spec)
@@ -160,7 +200,7 @@ class Submissions:
                 spec = spec._replace(after_any=(*spec.after_any, *self._namesakes(spec.name, new)))
             if spec.check and spec.template not in runnable:
                 which = f"Job {len(ids) + 1} of the {len(specs)}" if len(specs) > 1 else "The job"
-                self.check_runnable(template.request, now, f"{which} is refused")
+                self.check_runnable(template.request, self._slicer.now, f"{which} is refused")
                 runnable.add(spec.template)
             ids.append(next_id)
             new.append((next_id, spec))
@@ -181,8 +221,9 @@ class Submissions:
         self._writer.put_meta("next_serial", (first + count) % SERIALS)
         return first
 
-    def _ids(self, references: Sequence[int], earlier: Sequence[int]) -> tuple[int, ...]:
-        for reference in references:
+    def _ids(self, references: Sequence[int], earlier: Sequence[int]) -> Steps[tuple[int, ...]]:
+        for done, reference in enumerate(references):
+            yield from _pause(done)
             if reference >= 0:
                 self._lookup.spans([str(reference)])
             elif -reference > len(earlier):
@@ -227,6 +268,11 @@ class Submissions:
         if self._router.waits_for_workers() and not self._router.has_workers:
             return [f"Job {ids[0]} waits for a worker. Start one with `pq worker start`."]
         return []
+
+
+def _pause(done: int) -> tuple[int, ...]:
+    """The units to yield after so many items. Small submissions never pause."""
+    return (_AT_ONCE,) if done % _AT_ONCE == _AT_ONCE - 1 else ()
 
 
 def _with_shared_limits(template: Template) -> Template:

@@ -102,7 +102,11 @@ def _wait(state: State, job: Job, task: Task | None, answer: Explanation, now: f
     if job.canceling:
         return "is being canceled."
     if job.blockers and not waits_for(state, job):
-        return "comes after jobs that have just ended."
+        return (
+            "is being taken in."
+            if state.lifecycle.is_opening
+            else "comes after jobs that have just ended."
+        )
     return explain_wait(state, job, task, answer, now)
 
 
