@@ -9,6 +9,7 @@ SUBMITTING = "submitting"
 UNKNOWN = "unknown"  # the submission may or may not have been queued
 PENDING = "pending"
 RUNNING = "running"
+SUSPENDED = "suspended"  # shown for a running allocation that the batch system has stopped
 ENDING = "ending"  # shown for any live allocation that has been released
 ENDED = "ended"
 FAILED = "failed"
@@ -17,6 +18,7 @@ FAILED = "failed"
 Route = tuple[str, int]
 
 _MOST_SAMPLES = 240
+_LONGEST_OVERRUN = 120.0  # a batch system rounds the walltime up, and then waits before it kills
 
 
 @dataclass
@@ -55,12 +57,20 @@ class Allocation:
     worked: bool = False  # a task has started in it
     at_fault: bool = True  # ending before any task has started counts as a strike
     usage: Usage = field(default_factory=Usage)
+    suspended_since: float | None = None
+    seconds_suspended: float = 0.0  # in suspensions that are over
 
     # The rest is not stored.
     workers: int = 0  # connected now
     idle_since: float | None = None  # None while a task runs
     last_needed: float = 0.0
     last_seen: float | None = None
+    last_pending: float | None = None  # it had not started by then
+    is_start_settled: bool = False
+    resumed: float = 0.0  # when its last suspension was seen to be over
+    last_loss: float = 0.0  # when a worker last went that may return or be started again
+    restart_due: float = 0.0  # until then, a node script is known to be starting another worker
+    node_scripts: set[str] = field(default_factory=set)  # the ids of those whose workers joined
     adopted: float = 0.0  # when this server took it over from an earlier one, else 0
     misses: int = 0  # successful listings in a row that did not show it
     cancel_at: float | None = None
@@ -81,13 +91,30 @@ class Allocation:
 
     @property
     def shown_state(self) -> str:
-        return ENDING if self.is_live and self.released is not None else self.state
+        if self.is_live and self.released is not None:
+            return ENDING
+        return SUSPENDED if self.is_suspended else self.state
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.suspended_since is not None
 
     def is_coming(self, now: float, grace: float) -> bool:
         """True if more of its workers are still expected to join."""
-        if not self.is_live or self.released is not None or self.joined >= self.order.nodes:
+        if not self.is_live or self.released is not None:
             return False
-        return self.started is None or now < max(self.started, self.adopted) + grace
+        if self.joined >= self.order.nodes:
+            return now < self.restart_due and self.workers < self.joined
+        if self.started is None or self.is_suspended:
+            return True
+        return now < max(self.started, self.adopted, self.resumed) + grace
+
+    def awaits_workers(self, now: float, timeout: float) -> bool:
+        """True while workers that went without leaving for good may yet be back."""
+        if self.workers >= self.joined:
+            return False
+        since = max(self.last_loss, self.adopted, self.resumed)
+        return self.is_suspended or now < since + timeout
 
     @property
     def was_missed(self) -> bool:
@@ -97,7 +124,15 @@ class Allocation:
     def seconds_paid(self, now: float) -> float:
         if self.started is None:
             return 0.0
-        return max((now if self.ended is None else self.ended) - self.started, 0.0)
+        until = self.suspended_since or (now if self.ended is None else self.ended)
+        paid = max(until - self.started - self.seconds_suspended, 0.0)
+        walltime = self.queue.walltime
+        return paid if walltime is None else min(paid, walltime + _LONGEST_OVERRUN)
+
+    def end_suspension(self, now: float) -> None:
+        if self.suspended_since is not None:
+            self.seconds_suspended += max(now - self.suspended_since, 0.0)
+            self.suspended_since, self.resumed = None, now
 
     def node_hours_committed(self, now: float) -> float:
         """What it will have cost if it runs to the end of its walltime."""

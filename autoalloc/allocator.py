@@ -3,6 +3,7 @@
 Rules:
 - A submission is accepted, rejected or unknown. Later listings settle an unknown one.
 - A failed listing proves nothing; an allocation missing from two successful ones is gone.
+- A suspended allocation is waited for. One whose workers are lost is, for a `worker_timeout`.
 - An allocation is released whole: its workers are dismissed, then the batch job is canceled.
 - A queue pauses after three allocations in a row that start none of their work.
 """
@@ -12,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from autoalloc import effects
+from autoalloc import dates, effects
 from autoalloc.allocation import (
     ENDED,
     FAILED,
@@ -26,13 +27,15 @@ from autoalloc.allocation import (
 )
 from autoalloc.backends.base import Accepted, BackendError, Listed, Order, Rejected, Submission
 from autoalloc.planner import Demand, Plan, plan
-from autoalloc.queue import Queue
+from autoalloc.queue import BATCH_BACKENDS, Queue
 from autoalloc.supply import MOST_STRIKES, Settings, Supply
 
 KEPT_FILES = {FAILED: 10, ENDED: 200}  # per queue
 
 _MISSES_THAT_PROVE = 2
 _LOCAL_POLL = 0.5
+_SHORTEST_POLL = 5.0  # between listings that silent workers call for
+_RESTART_PATIENCE = 30.0
 _TEARDOWN_GRACE = 60.0
 _LONGEST_BACKOFF = 600.0
 _LATE_ARRIVAL = 3600.0  # how long listings still look for a submission that was given up on
@@ -55,7 +58,9 @@ class Allocator:
         self.changed: dict[Allocation | Account, None] = {}
         self.dismissed: list[Allocation] = []
         self.site_trouble: dict[effects.Site, str] = {}
+        self.worker_timeout = 0.0
         self._next_listing: dict[effects.Site, float] = {}
+        self._last_asked: dict[effects.Site, float] = {}  # of the listings that have returned
         self._written_off: dict[str, Allocation] = {}
 
     def configure(self, queues: Mapping[str, Queue], settings: Settings, now: float) -> None:
@@ -80,6 +85,8 @@ class Allocator:
             self.supply.past.append(allocation)
             return
         self.supply.live[allocation.order.token] = allocation
+        dates.pull_back(allocation, now)
+        allocation.is_start_settled = allocation.started is not None
         allocation.last_needed = allocation.adopted = now
         allocation.idle_since = now if allocation.joined else None
         if allocation.state == SUBMITTING:
@@ -117,14 +124,14 @@ class Allocator:
         for site, orders in by_site.items():
             if now >= self._next_listing.get(site, now):
                 self._next_listing[site] = math.inf
-                self.effects.append(effects.List(site, orders))
+                self.effects.append(effects.List(site, orders, now))
 
     def release(self, allocation: Allocation, why: str, now: float, at_fault: bool = False) -> None:
         if allocation.released is not None or not allocation.is_live:
             return
         allocation.released, allocation.reason, allocation.at_fault = now, why, at_fault
         # If all its workers can be told to stop, give `teardown` time: the job then ends by itself.
-        whole = allocation.workers >= allocation.order.nodes
+        whole = allocation.workers >= allocation.order.nodes and not allocation.is_suspended
         allocation.cancel_at = now + _TEARDOWN_GRACE if whole else now
         self.dismissed.append(allocation)
         self.changed[allocation] = None
@@ -155,11 +162,39 @@ class Allocator:
                 account.excluded += (host,)
                 self.changed[account] = None
 
-    def worker_joined(self, allocation: Allocation, cpus: int, mem: int, now: float) -> None:
-        allocation.joined += 1
+    def ensure_listed(self, allocation: Allocation, since: float) -> bool:
+        """Whether a suspension at that moment would be known by now, or cannot be learned.
+
+        If not, the next listing is brought forward.
+        """
+        site = allocation.queue.site
+        asked = self._last_asked.get(site, -math.inf)
+        if allocation.queue.backend not in BATCH_BACKENDS or asked >= since:
+            return True
+        if (due := self._next_listing.get(site, math.inf)) != math.inf:
+            self._next_listing[site] = min(due, asked + _SHORTEST_POLL)
+        return False
+
+    def is_short_handed(self, allocation: Allocation, now: float) -> bool:
+        """True if it has fewer workers than nodes, for good."""
+        return (
+            allocation.workers < allocation.order.nodes
+            and not allocation.is_coming(now, self.supply.settings.startup_grace)
+            and not allocation.awaits_workers(now, self.worker_timeout)
+        )
+
+    def worker_joined(
+        self, allocation: Allocation, cpus: int, mem: int, now: float, node_script: str = ""
+    ) -> None:
+        if node_script not in allocation.node_scripts:
+            allocation.joined = min(allocation.joined + 1, allocation.order.nodes)
+        if node_script:
+            allocation.node_scripts.add(node_script)
+        if allocation.released is None:
+            allocation.at_fault = True  # whatever was decided when its last worker went
         if not allocation.worked:
             allocation.idle_since = now
-        self._note_running(allocation, allocation.started or now)
+        self._note_running(allocation, now)
         account = self.supply.account(allocation.queue.name)
         if not self.supply.queue_has_changed(allocation) or allocation.is_test:
             account.cpus = max(account.cpus or 0, cpus)
@@ -167,15 +202,26 @@ class Allocator:
             self.changed[account] = None
         self.changed[allocation] = None
 
-    def worker_left(self, allocation: Allocation, lost: bool, now: float) -> None:
+    def worker_left(
+        self, allocation: Allocation, lost: bool, now: float, is_replaced: bool = False
+    ) -> None:
+        """With `is_replaced`, its node script is starting another."""
+        if lost or is_replaced:
+            allocation.last_loss = now
+        if is_replaced:
+            allocation.restart_due = now + min(_RESTART_PATIENCE, self.worker_timeout)
         if allocation.workers or not allocation.is_live:
             return
         is_to_blame = allocation.route in self.plan.wanted and not allocation.was_missed
         allocation.last_seen = now
-        if allocation.released is None and (lost or allocation.joined >= allocation.order.nodes):
-            self.release(allocation, "its workers were lost" if lost else "its workers left", now)
+        if allocation.released is not None:
+            return
+        if allocation.last_loss and now < allocation.last_loss + self.worker_timeout:
             allocation.at_fault = is_to_blame
-            allocation.cancel_at = now if lost else now + _TEARDOWN_GRACE
+            self.changed[allocation] = None
+        elif allocation.joined >= allocation.order.nodes:
+            self.release(allocation, "its workers left", now, at_fault=is_to_blame)
+            allocation.cancel_at = now + _TEARDOWN_GRACE
 
     def became_busy(self, allocation: Allocation) -> None:
         allocation.idle_since = None
@@ -216,6 +262,7 @@ class Allocator:
         interval = self.supply.settings.poll_interval
         local = request.site[0] == "local"
         self._next_listing[request.site] = now + (min(interval, _LOCAL_POLL) if local else interval)
+        self._last_asked[request.site] = request.asked
         if isinstance(listing, BackendError):
             self.site_trouble[request.site] = str(listing)
             return
@@ -225,7 +272,7 @@ class Allocator:
             entry = found.get(order.token)
             if allocation := self.supply.live.get(order.token):
                 if entry:
-                    self._observe(allocation, entry, now)
+                    self._observe(allocation, entry, request.asked, now)
                 else:
                     self._miss(allocation, now)
             elif entry and entry.state != "ended" and order.token in self._written_off:
@@ -259,40 +306,58 @@ class Allocator:
         left = None if allocation.queue.walltime else self.supply.budget_left(queue, now)
         if left is not None and left <= 0:
             self.release(allocation, "its queue's budget is spent", now)
+        elif not allocation.workers and allocation.awaits_workers(now, self.worker_timeout):
+            pass
+        elif (
+            not allocation.workers
+            and allocation.joined
+            and (allocation.last_loss or not allocation.is_coming(now, grace))
+        ):
+            self.release(allocation, "its workers were lost", now, allocation.at_fault)
         elif allocation.is_coming(now, grace):
             if unneeded and (idle or not allocation.joined):
                 self.release(allocation, "no waiting work needed it", now)
         elif not allocation.joined:
             self.release(allocation, f"no worker joined within {grace:.0f}s", now, at_fault=True)
+        elif idle and allocation.is_suspended:
+            self.release(allocation, "it was suspended while idle", now)
         elif idle and not allocation.worked and allocation.route in self.plan.wanted:
             self.release(allocation, "the waiting work did not fit its workers", now, at_fault=True)
         elif idle:
             self.release(allocation, "it was idle", now)
 
-    def _observe(self, allocation: Allocation, entry: Listed, now: float) -> None:
-        before = (allocation.batch_id, allocation.state, allocation.started)
+    def _observe(self, allocation: Allocation, entry: Listed, asked: float, now: float) -> None:
+        before = (allocation.batch_id, allocation.shown_state, allocation.started)
         allocation.batch_id, allocation.misses = entry.batch_id, 0
         if entry.state == "ended":
-            allocation.started = entry.started or allocation.started
+            dates.note_start(allocation, entry, now)
             if entry.interrupted and not allocation.canceled:
                 allocation.at_fault = False
             reasons = dict.fromkeys(filter(None, (self._release_reason(allocation), entry.reason)))
-            self._end(allocation, ENDED, "; ".join(reasons) or None, entry.ended or now)
+            ended = dates.end_of(allocation, entry, now)
+            self._end(allocation, ENDED, "; ".join(reasons) or None, ended)
             return
         allocation.last_seen = now
-        if entry.state == "running":
-            self._note_running(allocation, entry.started or allocation.started or now)
+        if entry.state == "suspended":
+            allocation.suspended_since = allocation.suspended_since or now
+        else:
+            allocation.end_suspension(now)
+        if entry.state != "pending":
+            dates.note_start(allocation, entry, now)
+            self._note_running(allocation, now)
             allocation.reason = allocation.reason or entry.reason
         elif not allocation.joined:
             allocation.state, allocation.started = PENDING, None
+            allocation.last_pending, allocation.is_start_settled = asked, False
+            allocation.seconds_suspended = 0.0
             allocation.hopeless, allocation.estimated_start = entry.hopeless, entry.started
             if allocation.released is None:
                 allocation.reason = entry.reason
-        if before != (allocation.batch_id, allocation.state, allocation.started):
+        if before != (allocation.batch_id, allocation.shown_state, allocation.started):
             self.changed[allocation] = None
 
-    def _note_running(self, allocation: Allocation, started: float) -> None:
-        allocation.state, allocation.started = RUNNING, started
+    def _note_running(self, allocation: Allocation, now: float) -> None:
+        allocation.state, allocation.started = RUNNING, allocation.started or now
         allocation.hopeless, allocation.estimated_start = False, None
         allocation.reason = self._release_reason(allocation)
 
@@ -315,7 +380,8 @@ class Allocator:
             return
         ended = max(allocation.last_seen or 0.0, allocation.released or 0.0) or now
         if allocation.started is not None and allocation.queue.walltime is not None:
-            ended = min(ended, allocation.started + allocation.queue.walltime)
+            lifetime = allocation.queue.walltime + allocation.seconds_suspended
+            ended = min(ended, allocation.started + lifetime)
         reason = self._release_reason(allocation) or "the batch system no longer lists it"
         self._end(allocation, ENDED, reason, ended)
 
@@ -324,6 +390,7 @@ class Allocator:
         fault = allocation.at_fault and not allocation.worked and not allocation.was_missed
         allocation.state, allocation.reason = FAILED if fault else state, reason
         allocation.ended = max(when, allocation.started or 0.0)
+        allocation.end_suspension(allocation.ended)
         account.spent += allocation.order.nodes * allocation.seconds_paid(when) / 3600
         del self.supply.live[allocation.order.token]
         self.dismissed.append(allocation)

@@ -19,6 +19,7 @@ class List(NamedTuple):
 
     site: Site
     orders: Sequence[Order]
+    asked: float = 0.0  # what the listing shows is no older than this
 
 
 class Cancel(NamedTuple):

@@ -78,7 +78,9 @@ class _Planner:
         return self._plan
 
     def _is_doubtful(self, allocation: Allocation) -> bool:
-        """True if it has not started and is overdue, hopeless, or of a queue that has changed."""
+        """True if it is suspended, or pends and is overdue, hopeless or of a changed queue."""
+        if allocation.is_suspended:
+            return True
         if allocation.started is not None or allocation.is_test:
             return False
         queue = self._supply.queues.get(allocation.queue.name, allocation.queue)

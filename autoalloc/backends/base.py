@@ -59,11 +59,11 @@ Submission = Accepted | Rejected | Unknown
 
 @dataclass(frozen=True)
 class Listed:
-    """One allocation in a listing. Times are seconds since the epoch."""
+    """One allocation in a listing. Times are dates on the site's clock, in seconds."""
 
     token: str
     batch_id: str
-    state: Literal["pending", "running", "ended"]
+    state: Literal["pending", "running", "suspended", "ended"]
     reason: str | None = None  # why it pends or how it ended, in the batch system's words
     hopeless: bool = False  # pending for a reason that waiting does not cure
     interrupted: bool = False  # ended by preemption, a dead node or someone's cancel

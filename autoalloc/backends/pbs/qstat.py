@@ -13,6 +13,7 @@ UTC = {"TZ": "UTC0"}  # qstat prints times without a zone
 _GONE = re.compile(r"Unknown Job Id (\d+)|(\d+)\S* Job has finished")
 _HOPELESS = re.compile(r"Can Never Run|too many failed attempts", re.IGNORECASE)
 _PENDING = ("Q", "H", "W", "T", "M")
+_SUSPENDED = ("S", "U")
 _FINISHED_ELSEWHERE = "92"  # the substate of a job that moved to another server, and ended there
 
 _LIMITS = {-24: "ncpus", -25: "ncpus", -26: "vmem", -27: "mem", -28: "cput", -29: "walltime"}
@@ -69,7 +70,9 @@ def _listed(batch_id: str, job: Mapping[str, str]) -> Listed:
             hopeless=bool(_HOPELESS.search(comment or "")),
             started=_moment(job.get("estimated.start_time")),
         )
-    return Listed(token, batch_id, "running", started=started)
+    return Listed(
+        token, batch_id, "suspended" if state in _SUSPENDED else "running", started=started
+    )
 
 
 def _ending(job: Mapping[str, str]) -> tuple[str, bool]:

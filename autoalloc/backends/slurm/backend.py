@@ -47,6 +47,7 @@ _HOPELESS = re.compile(
 )
 
 _PENDING = {"PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_SUSPENDED = {"SUSPENDED", "STOPPED"}
 _INTERRUPTED = {"CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "REVOKED"}
 _ENDED = {"COMPLETED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE", *_INTERRUPTED}
 
@@ -136,6 +137,8 @@ def read_listed(line: str, now: float) -> Listed:
         estimate = started if started and started < now + _LONGEST_ESTIMATE else None
         hopeless = bool(_HOPELESS.search(words))
         return Listed(token, batch_id, "pending", reason, hopeless=hopeless, started=estimate)
+    if state in _SUSPENDED:
+        return Listed(token, batch_id, "suspended", started=started)
     if state not in _ENDED:
         # COMPLETING counts as running, as it does not tell yet how the job ended.
         return Listed(token, batch_id, "running", started=started)

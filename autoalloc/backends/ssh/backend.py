@@ -210,7 +210,7 @@ class SshBackend:
             await remote.prepare(order)
         except BackendError as error:
             remote.release(order)
-            self._failed[host] = time.time()
+            self._failed[host] = time.monotonic()
             return error
         self._failed.pop(host, None)
         return None

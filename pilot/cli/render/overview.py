@@ -67,6 +67,8 @@ def _queues(queues: Sequence[QueueView], room: int, width: int | None) -> list[L
 def _queue_row(queue: QueueView) -> list[object]:
     running = [a for a in queue["allocations"] if a["started"] is not None]
     pending = [a for a in queue["allocations"] if a["started"] is None]
+    suspended = sum(allocation["state"] == "suspended" for allocation in running)
+    notes = [*map(allocation_note, pending), f"{suspended} suspended" if suspended else None]
     return [
         queue["name"],
         state_cell(queue["state"]),
@@ -74,7 +76,7 @@ def _queue_row(queue: QueueView) -> list[object]:
         len(running) or None,
         len(pending) or None,
         sum(allocation["nodes"] for allocation in running) or None,
-        first_line(queue["reason"]) or next(filter(None, map(allocation_note, pending)), None),
+        first_line(queue["reason"]) or next(filter(None, notes), None),
     ]
 
 

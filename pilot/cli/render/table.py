@@ -13,7 +13,8 @@ BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
 _STATE_STYLES = {
     **dict.fromkeys(("finished", "active"), GREEN),
     **dict.fromkeys(("running",), CYAN),
-    **dict.fromkeys(("waiting", "pending", "submitting", "unknown", "suspect"), YELLOW),
+    **dict.fromkeys(("waiting", "pending", "submitting", "unknown"), YELLOW),
+    **dict.fromkeys(("suspect", "suspended"), YELLOW),
     **dict.fromkeys(("failed", "lost", "paused", "set_aside", "stuck"), RED),
 }
 _GAP = "  "

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from autoalloc.allocation import Allocation
 from autoalloc.allocator import Allocator
 from pilot.model import limits
 from pilot.model.units import format_duration
@@ -49,7 +50,7 @@ class Sessions:
 
     def set_timeout(self, seconds: float, now: float) -> None:
         if seconds != self.worker_timeout:
-            self.worker_timeout = seconds
+            self.worker_timeout = self._allocator.worker_timeout = seconds
             for worker in self._registry.workers.values():
                 worker.heard = now  # its last heartbeat was timed for the old timeout
                 self._welcome(worker)
@@ -83,7 +84,7 @@ class Sessions:
                 worker.leaving = message.reason
                 self._registry.review(worker)
             elif type(message) is m.Goodbye and not worker.is_gone:
-                self._remove(worker, message.reason, now, is_lost=False)
+                self._remove(worker, message.reason, now, False, message.is_replaced)
 
     def ask_for_hello(self, peer: bytes, session: int) -> None:
         if session == 1:
@@ -108,11 +109,12 @@ class Sessions:
             overdue |= (
                 worker.peer is None or silence > m.heartbeat_interval(self.worker_timeout) * 2
             )
-            if silence <= patience:
+            suspended_since = allocation.suspended_since if allocation else None
+            if silence <= patience and worker.heard >= (suspended_since or worker.heard):
                 continue
             if allocation and not allocation.is_live:
                 self.lose(worker, f"its allocation {allocation.order.id} ended", now)
-            elif silence > self.worker_timeout:
+            elif self._is_given_up(worker, now):
                 self.lose(worker, f"it was silent for {format_duration(self.worker_timeout)}", now)
             elif not worker.is_suspect:
                 worker.is_suspect = True
@@ -145,6 +147,18 @@ class Sessions:
                 yield worker.peer, data
                 worker.sent += 1
         self._registry.addressed.clear()
+
+    def _is_given_up(self, worker: Worker, now: float) -> bool:
+        """Whether a silent worker's time is up. Its allocation's suspension does not count."""
+        since = worker.heard
+        if allocation := worker.group.allocation:
+            if allocation.is_suspended:
+                return False
+            since = max(since, allocation.resumed)
+            noticed = since + m.suspect_after(self.worker_timeout)
+            if now < noticed or not self._allocator.ensure_listed(allocation, noticed):
+                return False
+        return now - since > self.worker_timeout
 
     def _greet(self, peer: bytes, session: int, hello: m.Hello, now: float) -> Worker | None:
         worker = self._registry.by_uid.get(hello.profile.uid)
@@ -233,13 +247,23 @@ class Sessions:
                 record = record._replace(set_aside="tasks kept failing on this node")
         worker = self._registry.add(worker_id, record, allocation)
         if allocation and not known:
-            self._allocator.worker_joined(allocation, profile.cpus, profile.mem, now)
+            self._lose_predecessors(worker, allocation, now)
+            script = profile.node_script
+            self._allocator.worker_joined(allocation, profile.cpus, profile.mem, now, script)
             if legacy.has_its_own_code(profile, allocation):
                 self._registry.add_features(worker, [features.CALLS])
         self.has_joined = True
         where = allocation.order.id if allocation else None
         self._events.add(now, WorkerJoined(worker=worker_id, host=profile.host, allocation=where))
         return worker
+
+    def _lose_predecessors(self, worker: Worker, allocation: Allocation, now: float) -> None:
+        """A node script runs one worker at a time, so the tasks of its last can run again now."""
+        script = worker.profile.node_script
+        for other in self._registry.in_allocation(allocation) if script else ():
+            if other is not worker and other.profile.node_script == script:
+                allocation.node_scripts.add(script)  # it may have joined an earlier server
+                self.lose(other, f"it died, and worker {worker.id} took its place", now)
 
     def _welcome(self, worker: Worker) -> None:
         welcome = m.Welcome(
@@ -274,7 +298,9 @@ class Sessions:
             else:
                 self._dispatcher.report(worker, m.Ended(run.id, m.RETURNED), now)
 
-    def _remove(self, worker: Worker, reason: str, now: float, is_lost: bool) -> None:
+    def _remove(
+        self, worker: Worker, reason: str, now: float, is_lost: bool, is_replaced: bool = False
+    ) -> None:
         state = "lost" if is_lost else "stopped"
         self._registry.remove(worker, state, reason)
         if worker.peer is not None:
@@ -297,7 +323,7 @@ class Sessions:
                 ended = m.Ended(run.id, why, duration=duration, message=message)
             self._dispatcher.report(worker, ended, now)
         if worker.group.allocation:
-            self._allocator.worker_left(worker.group.allocation, is_lost, now)
+            self._allocator.worker_left(worker.group.allocation, is_lost, now, is_replaced)
 
 
 def check_frame(frame: m.Frame) -> None:
