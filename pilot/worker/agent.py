@@ -14,6 +14,8 @@ import sys
 
 _FAILED = 255  # as ssh
 _OPTIONS_WITH_VALUE = ("-o", "-l", "-p", "-i", "-F")
+_WATCHER = "PQ_AGENT_WATCHER"  # a descriptor from `bin/pq-agent`
+_NOT_PASSED_ON = ("LD_LIBRARY_PATH=", f"{_WATCHER}=")
 
 
 def main(libraries: str, words: list[str]) -> int:
@@ -26,10 +28,11 @@ def main(libraries: str, words: list[str]) -> int:
     host = words[0].rpartition("@")[2]
     with open("/proc/self/environ", "rb") as file:  # Python has changed `os.environ`'s locale
         variables = os.fsdecode(file.read()).split("\0")
-    kept = (variable for variable in variables if not variable.startswith("LD_LIBRARY_PATH="))
+    kept = (variable for variable in variables if not variable.startswith(_NOT_PASSED_ON))
     code, environment, own = " ".join(words[1:]), [*kept, libraries], os.uname().nodename
     if host != own and host.partition(".")[0] == own.partition(".")[0]:
         # MPICH does not know its own node by its full name, as PBS's node file gives it.
+        _dismiss_watcher()
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # which Python ignores
         pairs = (variable.partition("=") for variable in environment)
         os.execve("/bin/bash", ["bash", "-p", "-c", code], {n: v for n, _, v in pairs if n})
@@ -42,13 +45,25 @@ def main(libraries: str, words: list[str]) -> int:
             worker.connect(f"\0{os.environ.get('PQ_AGENT')}")
             worker.sendall(b"\0".join(map(os.fsencode, fields)))
             worker.shutdown(socket.SHUT_WR)
+            _dismiss_watcher()
             answer = worker.makefile("rb").read()
-    except OSError:
-        answer = b""
+    except OSError as error:
+        cause = f"this node's worker does not answer at $PQ_AGENT ({error.strerror})"
+        answer = os.fsencode(f"{_FAILED} Cannot start anything on {host}: {cause}.")
     status, _, message = answer.decode(errors="replace").partition(" ")
     if message or not status:
         print(f"pq: {message or f'Cannot start anything on {host}.'}", file=sys.stderr)
     return int(status or _FAILED)
+
+
+def _dismiss_watcher() -> None:
+    """Until then, it ends the launcher if this process ends."""
+    try:
+        watcher = int(os.environ[_WATCHER])
+        os.write(watcher, b"\n")
+        os.close(watcher)
+    except (KeyError, OSError):
+        return
 
 
 if __name__ == "__main__":
