@@ -24,7 +24,7 @@ from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.slices import REST, Slicer, Steps
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
-from pilot.server.store.event_log import EventLog, JobSubmitted
+from pilot.server.store.event_log import EventLog, JobSubmitted, Page
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import JobRecord
 from pilot.server.store.writer import StoreWriter
@@ -32,7 +32,22 @@ from pilot.server.store.writer import StoreWriter
 _NEXT_STEP = "\nAsk for less, or add a queue that fits and run `pq alloc load`."
 _NOT_COMPARED = ("request", "template", "scratch_used", *features.CAPTURED)
 _AT_ONCE = 20
+_EVENTS_PER_PAGE = 2000
+_ENTRIES_PER_UNIT = 500
 _OWN_LIMITS = soft_limits()  # as the server was started with
+
+
+class _Batch:
+    """New jobs that nobody knows of yet, made ready so that taking them in is quick."""
+
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+        self.tasks = 0
+        self.rows: list[tuple[int, int, bytes]] = []
+        self.entries: list[tuple[int, Sequence[str | bytes]]] = []
+        self.pages: list[Page] = []
+        self.events: list[JobSubmitted] = []  # those that fill no page
+        self.notes: list[str] = []
 
 
 class Submissions:
@@ -72,24 +87,24 @@ class Submissions:
                 check_template(template)
                 checked.append(template)
             ids, new, keys = yield from self._examine(checked, specs)
-            jobs, notes = yield from self._prepare(nonce, checked, new)
+            batch = yield from self._prepare(nonce, checked, new)
         finally:
             self.is_busy = False
-        self._take_in(jobs, new)
+        self._take_in(batch)
         for key, (job_id, digest) in keys.items():
             self._writer.put_key(key, job_id, digest)
         self._writer.put_submission(nonce, ids)
-        notes = self._notes(ids, bool(new)) + notes
-        if len(jobs) > 1:
+        notes = self._notes(ids, bool(new)) + batch.notes
+        if len(new) > 1:
             yield from self._lifecycle.released()
         return {"jobs": ids, "notes": notes}
 
     def _prepare(
         self, nonce: str, templates: Sequence[Template], new: Sequence[tuple[int, JobSpec]]
-    ) -> Steps[tuple[list[Job], list[str]]]:
-        """The jobs, which nobody knows of yet, and warnings. It stores their templates."""
-        jobs: list[Job] = []
-        notes: list[str] = []
+    ) -> Steps[_Batch]:
+        """Of all that it makes, it stores only the templates."""
+        batch = _Batch()
+        jobs = batch.jobs
         shared: dict[int, SharedTemplate] = {}
         now = self._slicer.now
         for job_id, spec in new:
@@ -97,7 +112,7 @@ class Submissions:
             if spec.template not in shared:
                 template = _with_shared_limits(templates[spec.template])
                 shared[spec.template] = self._lookup.templates.share(template)
-                notes += self._unset_scratch(template)
+                batch.notes += self._unset_scratch(template)
                 if jobs:
                     yield shared[spec.template].units
             record = JobRecord(
@@ -114,21 +129,31 @@ class Submissions:
             if job.template.value.script:
                 job.record = record._replace(serial=self._take_serials(job.count, nonce))
             jobs.append(job)
-        return jobs, notes
-
-    def _take_in(self, jobs: Sequence[Job], new: Sequence[tuple[int, JobSpec]]) -> None:
-        if not jobs:
-            return
-        self._lookup.last_job = jobs[-1].id
-        self._writer.put_meta("last_job", jobs[-1].id)
-        now = self._slicer.now
-        for job, (_, spec) in zip(jobs, new, strict=True):
-            self._writer.put_job(job.id, job.template.id, job.record)
+            batch.tasks += job.count
+            batch.rows.append((job_id, job.template.id, self._writer.pack(job.record)))
+            batch.events.append(JobSubmitted(job_id, spec.name, job.count))
+            if len(batch.events) == _EVENTS_PER_PAGE:
+                batch.pages.append(self._events.prepare(now, batch.events))
+                batch.events.clear()
             if spec.entries:
-                self._writer.put_entries(job.id, 0, spec.entries)
-            self._events.add(now, JobSubmitted(job.id, spec.name, job.count))
-        self._lifecycle.count_tasks("all", sum(job.count for job in jobs))
-        self._lifecycle.open_all(jobs)
+                batch.entries.append((job_id, spec.entries))
+                if units := len(spec.entries) // _ENTRIES_PER_UNIT:
+                    yield units
+        return batch
+
+    def _take_in(self, batch: _Batch) -> None:
+        if not batch.jobs:
+            return
+        self._lookup.last_job = batch.jobs[-1].id
+        self._writer.put_meta("last_job", self._lookup.last_job)
+        self._writer.put_jobs(batch.rows)
+        for job_id, entries in batch.entries:
+            self._writer.put_entries(job_id, 0, entries)
+        self._events.add_prepared(batch.pages)
+        for event in batch.events:
+            self._events.add(batch.jobs[0].record.submitted, event)
+        self._lifecycle.count_tasks("all", batch.tasks)
+        self._lifecycle.open_all(batch.jobs)
 
     def extend(self, job_id: int, first: int, calls: Sequence[bytes]) -> None:
         job = self._lookup.one(str(job_id))

@@ -1,11 +1,15 @@
 """What happened, for `pq events`. An event is stored as its time, its name and its fields."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pilot.server.store import records
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.writer import StoreWriter
 
 _PAGE = 5000
+
+Page = tuple[int, bytes]  # how many events, and their row's body
 
 
 class ServerStarted(NamedTuple):
@@ -127,10 +131,25 @@ class EventLog:
 
     def save(self) -> None:
         for start in range(0, len(self._unsaved), _PAGE):
-            batch = self._unsaved[start : start + _PAGE]
-            self.last += len(batch)
-            self._writer.put_events(self.last, batch)
+            self._put(self._page(self._unsaved[start : start + _PAGE]))
         self._unsaved.clear()
+
+    def prepare(self, now: float, events: Sequence[NamedTuple]) -> Page:
+        """For events that are to be added later, with many others."""
+        return self._page([(now, _NAMES[type(event)], *event) for event in events])
+
+    def add_prepared(self, pages: Sequence[Page]) -> None:
+        if pages:
+            self.save()
+        for page in pages:
+            self._put(page)
+
+    def _page(self, events: Sequence[tuple[Any, ...]]) -> Page:
+        return len(events), records.events_body(self._writer.pack(events))
+
+    def _put(self, page: Page) -> None:
+        self.last += page[0]
+        self._writer.put_packed_events(self.last, page[1])
 
     def after(self, cursor: int) -> tuple[list[dict[str, Any]], int]:
         """A page of events as mappings, and the cursor of the next page."""

@@ -67,7 +67,11 @@ class StoreWriter:
         self._rows["template"].append((template, digest, body, environment))
 
     def put_job(self, job: int, template: int, record: records.JobRecord) -> None:
-        self._rows["job"].append((job, template, self.pack(record)))
+        self.put_jobs([(job, template, self.pack(record))])
+
+    def put_jobs(self, rows: Sequence[tuple[int, int, bytes]]) -> None:
+        """Each is an id, its template's id and its packed `JobRecord`."""
+        self._rows["job"] += rows
 
     def put_job_template(self, job: int, template: int) -> None:
         self._rows["job_template"].append((template, job))
@@ -79,12 +83,15 @@ class StoreWriter:
         self._rows["progress"].append((job, self.pack(record)))
 
     def put_entries(self, job: int, first: int, entries: Sequence[str | bytes]) -> None:
-        start = size = 0
-        for end, entry in enumerate(entries, 1):
-            size += len(entry)
-            if size >= _CHUNK_BYTES or end - start == _CHUNK_ENTRIES or end == len(entries):
-                self._rows["entries"].append((job, first + start, self.pack(entries[start:end])))
-                start, size = end, 0
+        for start in range(0, len(entries), _CHUNK_ENTRIES):
+            self._put_chunk(job, first + start, entries[start : start + _CHUNK_ENTRIES])
+
+    def _put_chunk(self, job: int, first: int, entries: Sequence[str | bytes]) -> None:
+        if (half := len(entries) // 2) and sum(map(len, entries)) > _CHUNK_BYTES:
+            self._put_chunk(job, first, entries[:half])
+            self._put_chunk(job, first + half, entries[half:])
+        else:
+            self._rows["entries"].append((job, first, self.pack(entries)))
 
     def put_task(self, job: int, task: int, record: records.TaskRecord) -> None:
         self._rows["task"].append((job, task, self.pack(record)))
@@ -119,7 +126,10 @@ class StoreWriter:
         self._rows["account"].append((account.name, self.pack(records.account_body(account))))
 
     def put_events(self, last: int, events: Sequence[tuple[Any, ...]]) -> None:
-        self._rows["events"].append((last, records.events_body(self.pack(events))))
+        self.put_packed_events(last, records.events_body(self.pack(events)))
+
+    def put_packed_events(self, last: int, body: bytes) -> None:
+        self._rows["events"].append((last, body))
 
     def drop_outcome(self, job: int, task: int) -> None:
         self._rows["outcome_end"].append((job, task))
