@@ -1,13 +1,18 @@
 """Bulk work goes in slices. Here those are tiny, so that all else can fall between them."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+from pilot.client.submission import Submission
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.script import Script
+from pilot.protocol import rpc
+from pilot.protocol.folder import Folder
+from pilot.server.api import handlers
 
 PLAIN = Template(Request(), "/", b"HOME=/")
 
@@ -225,3 +230,15 @@ def test_old_jobs_are_forgotten_by_their_end(site):
     assert [job["id"] for job in world.server.call("jobs", ["all"], (), 0)["rows"]] == [2, 3]
     world.run_for(80)
     assert states(world) == {"running": 1} and rows(world, "outcomes") == [0]
+
+
+def test_an_older_server_gets_each_template_with_its_environment(site, tmp_path, monkeypatch):
+    world, _ = site()
+    monkeypatch.delitem(handlers.METHODS, "submit_sharing")
+    monkeypatch.setenv("LARGE", "x" * 100_000)
+    caller = SimpleNamespace(folder=Folder(tmp_path), starting_api=rpc.api(world.server.call))
+    submission = Submission(caller)
+    for priority in range(5):
+        submission.add(["true"], {"priority": priority})
+    assert submission.send()["jobs"] == (1, 2, 3, 4, 5)
+    assert b"LARGE=x" in world.server.state.lookup.find(5).template.value.environment
