@@ -17,6 +17,7 @@ class Folder:
         self.claims = f"{self.path}/claims"
         self.farewells = f"{self.path}/farewells"
         self.receipt = f"{self.path}/receipt"
+        self.reserve = f"{self.path}/reserve"
         self.log = f"{self.path}/server.log"
 
     def create(self) -> None:

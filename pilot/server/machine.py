@@ -6,7 +6,9 @@ Rules:
   crash, and the turn's RPCs are carried out again.
 - A bulk RPC takes a slice of many turns. After a rebuild it begins again, except for a retry,
   which could then run a task once more than was asked.
-- If the store failed, only reads are served until a write succeeds.
+- If the store failed, the turn gets another try on the reserve. Until that can be made again,
+  nothing new is taken, started or bought.
+- If it failed again, only reads are served until a write succeeds. `cancel` and `forget` are tried.
 - If it was a bug, the job that triggered it is set aside, and all else goes on. Where no job is to
   blame, the RPC that met the bug is refused, or the step that met it is postponed. A bug in the
   commit itself is treated like a failed store.
@@ -51,6 +53,10 @@ _FOLLOWING, _FORGETTING = "what follows from the end of a job", "the forgetting 
 
 _HALF_RETRIED = "The retry was cut short. See `pq jobs` for its effect."
 
+_SUBMITTING = frozenset(("submit", "submit_sharing"))
+_GROWING = frozenset(("extend", "retry", "modify", "test_queue"))
+_FREEING = frozenset(("cancel", "forget"))
+
 Effect = effects.Effect | FetchLogs | Relay
 
 
@@ -63,6 +69,10 @@ class ServerIo(Protocol):
     def describe_failure(self, error: Exception) -> str:
         """Logs it, and returns what users are to be told."""
 
+    def shortage(self) -> str | None:
+        """What users are to be told, while the store lives on its reserve."""
+
+    def use_reserve(self) -> None: ...
     def log(self, text: str) -> None: ...
 
 
@@ -86,6 +96,7 @@ class ServerMachine:
         self.info = info
         self.subscriptions = Subscriptions()
         self.trouble: str | None = None  # why nothing can be stored
+        self.untold_losses = info.get("losses", ())  # for the first submit
         self.client_effects: list[FetchLogs | Relay] = []
         self.is_done = False
         self.misses_workers = False  # who may have left farewells
@@ -104,9 +115,14 @@ class ServerMachine:
         self._cut_off: dict[bytes, int] = {}  # peers and sessions that a rebuild has ended
         self._is_whole = True
         self._has_sliced = False  # a bulk RPC has used up a slice in this turn
+        self._has_used_reserve = False  # in this turn
         self._next_tick = self._next_trim = self._next_write = now
         self._build(info["epoch"] * _RUNS_PER_EPOCH, now)
         self.state.events.add(now, ServerStarted(info["host"]))
+
+    @property
+    def shortage(self) -> str | None:
+        return self._io.shortage()
 
     @property
     def is_stopping(self) -> bool:
@@ -137,7 +153,7 @@ class ServerMachine:
             if kind == wire.LINK:
                 self._hear_worker(peer, m.read_frame(fields), now)
             elif kind == wire.RPC:
-                self._carry_out(Rpc.read(peer, fields), now)
+                self._hear_client(Rpc.read(peer, fields), now)
             else:
                 raise Malformed("a frame of an unknown kind")
         except wire.Incompatible as error:
@@ -168,7 +184,7 @@ class ServerMachine:
             rpc, steps = self._ongoing.popleft()
             self._carry_out(rpc, now, steps)
         while not self.trouble and not self._conclude(now):
-            pass  # each failure sets a job aside, postpones a step or is `trouble`
+            pass  # each failure sets a job aside, postpones a step, or is the store's
         if self.trouble and self._shutdown:
             self._abandon_allocations()
         turn = Turn(
@@ -179,6 +195,7 @@ class ServerMachine:
         )
         self._answered, self._frames, self._effects, self.client_effects = [], [], [], []
         self._is_whole, self._has_sliced = True, False
+        self._has_used_reserve = False
         return turn
 
     def load_queues(self, text: str, path: str | None, now: float) -> None:
@@ -198,11 +215,19 @@ class ServerMachine:
         if not self._attempt(lambda _: self.state.sessions.received(peer, frame, now), peer, now):
             self._cut_off[peer] = frame.session
 
+    def _hear_client(self, rpc: Rpc, now: float) -> None:
+        if self.trouble and rpc.method in _FREEING:  # it may fit where a probe does not
+            self._use_reserve()
+            self._leave_trouble(now)
+        self._carry_out(rpc, now)
+
     def _carry_out(self, rpc: Rpc, now: float, steps: Steps[object] | None = None) -> None:
         """Begins it, or goes on with its `steps`."""
         try:
             if steps is None and (rpc.peer, rpc.id) in self._half_stored:
                 raise ServerUnavailable(f"{self.trouble or ''} {_HALF_RETRIED}".strip())
+            if steps is None and self.shortage and not self.trouble and self._adds_work(rpc):
+                raise ServerUnavailable(self.shortage)
             value = steps or answer(self, rpc, now)
             if isinstance(value, GeneratorType):
                 steps = value
@@ -226,10 +251,16 @@ class ServerMachine:
             return
         self._answered.append((rpc, reply))
 
+    def _adds_work(self, rpc: Rpc) -> bool:
+        """A repeated submit does not, and its client must learn the ids."""
+        if rpc.method in _SUBMITTING and rpc.arguments and type(nonce := rpc.arguments[0]) is str:
+            return self.state.reader.submission(nonce) is None
+        return rpc.method in _GROWING
+
     def _rpc_failed(self, rpc: Rpc, error: Exception, now: float) -> None:
         message = self._io.describe_failure(error)
         if not self.trouble and not is_bug(error):
-            self._enter_trouble(message, now)
+            self._store_failed(error, message, now)
             self._carry_out(rpc, now)
             return
         if not self.trouble and rpc.writes:
@@ -302,12 +333,12 @@ class ServerMachine:
             state.sessions.has_joined = False
             state.buyer.refresh_routes()
         state.buyer.settle(now)  # first, so that nothing starts in a released allocation
-        if not state.job_edits.cancels:
+        if not state.job_edits.cancels and not self.shortage:
             state.placer.place(now)
 
     def _buy(self, now: float) -> None:
         if not self.state.job_edits.cancels:
-            self.state.buyer.plan_if_due(now, may_buy=not self._shutdown)
+            self.state.buyer.plan_if_due(now, may_buy=not (self._shutdown or self.shortage))
 
     def _commit(self, now: float) -> None:
         state = self.state
@@ -360,12 +391,19 @@ class ServerMachine:
                 self._faults.postpone(name, error, now)
                 self._undo_turn(now)
             else:
-                self._enter_trouble(message, now)
+                self._store_failed(error, message, now)
             return False
         return True
 
-    def _enter_trouble(self, message: str, now: float) -> None:
-        self.trouble, self._next_write = message, now + _RETRY_WRITE
+    def _use_reserve(self) -> None:
+        self._has_used_reserve = True
+        self._io.use_reserve()
+
+    def _store_failed(self, error: Exception, message: str, now: float) -> None:
+        if isinstance(error, sqlite3.OperationalError) and not self._has_used_reserve:
+            self._use_reserve()
+        else:
+            self.trouble, self._next_write = message, now + _RETRY_WRITE
         self._undo_turn(now)
         self._faults.forget_jobs_after(self.state.lookup.last_job)
 
@@ -404,9 +442,12 @@ class ServerMachine:
             self._writer.roll_back()
         else:
             self._io.log("The store can be written again.")
-            self.trouble = None
-            self._rebuild(now)
-            self._begin_again((), now)
+            self._leave_trouble(now)
+
+    def _leave_trouble(self, now: float) -> None:
+        self.trouble = None
+        self._rebuild(now)
+        self._begin_again((), now)
 
     def _abandon_allocations(self) -> None:
         """A full disk must not keep a user from saving node-hours."""

@@ -33,6 +33,7 @@ from pilot.server.store import files
 from pilot.server.store import format as store_format
 from pilot.server.store.live import LiveStore
 from pilot.server.store.receipt import Receipt, read_receipt
+from pilot.server.store.reserve import Reserve
 from pilot.server.trial import try_start
 from pilot.version import __version__
 
@@ -54,6 +55,7 @@ def serve(folder: Folder, options: ServerOptions, on_listening: Callable[[], Non
             return False
         text = read_queue_file(options.config, awaits_pipe=False) if options.config else None
         config = load_config(folder) if text is None else parse_config(text, options.config or "")
+        Reserve(folder).release_to_start()
         ownership = Ownership.take(folder, options.takeover)
         if ownership is None:
             return False
@@ -118,7 +120,6 @@ class _Server:
                 info["losses"] = [self._lost(missing, given)]
                 log(info["losses"][0])
             self._machine = ServerMachine(store, info, config, self, self._clock.now())
-            store_format.reserve_log(path)
         except (PilotError, OSError):
             raise
         except Exception as error:  # rows that make no sense fail in many ways
@@ -144,6 +145,7 @@ class _Server:
         if self._ownership.is_superseded():
             raise ServerUnavailable("Another server has just taken the folder over.")
         self._ownership.publish(access)
+        self._store.set_room_aside()  # last, as it may take all the room that is left
         log(f"pq {__version__} listens on {access.host}, port {access.port}, as pid {os.getpid()}.")
         gc.freeze()
         on_listening()
@@ -179,6 +181,18 @@ class _Server:
             )
         log(message)
         return message
+
+    def shortage(self) -> str | None:
+        if not self._store.is_short:
+            return None
+        return (
+            f"The disk or quota of {self._folder.path} is full, so the server takes no new work "
+            "and starts no task. It still keeps results. Free some space there, with `pq forget` "
+            "or otherwise, and it goes on by itself."
+        )
+
+    def use_reserve(self) -> None:
+        self._store.use_reserve()
 
     def log(self, text: str) -> None:
         log(text)

@@ -1,6 +1,7 @@
 """Tries all that a new server does at its start, while the old one still holds the folder."""
 
 import contextlib
+import errno
 import os
 import tempfile
 import time
@@ -9,8 +10,9 @@ from pathlib import Path
 from autoalloc.backends import open_backend
 from autoalloc.backends.base import Home
 from pilot.model.config import Config
-from pilot.model.errors import PilotError, Refused
-from pilot.protocol.folder import Folder, draft_path, write_private
+from pilot.model.errors import PilotError, Refused, ServerUnavailable
+from pilot.model.units import format_size
+from pilot.protocol.folder import Folder
 from pilot.protocol.startup import ServerOptions
 from pilot.queuefile.source import load_config
 from pilot.server.io.address import chosen_host, listen
@@ -20,21 +22,44 @@ from pilot.server.jobs.faults import Faults
 from pilot.server.recovery import restored_state
 from pilot.server.store import files
 from pilot.server.store import format as store_format
+from pilot.server.store.reserve import TO_START, Reserve
 from pilot.server.store.writer import StoreWriter
-
-_BYTES_TO_START = 1 << 18  # for a claim, an address and the first commits
 
 
 def try_start(folder: Folder, options: ServerOptions) -> None:
     """Raises the `PilotError` or `OSError` that would stop a new server. It changes nothing."""
     config = load_config(folder)
     listen(read_keys(folder), chosen_host(config, options), [0]).close()
-    probe = draft_path(folder.path)
-    write_private(probe, os.urandom(_BYTES_TO_START))
-    os.unlink(probe)
+    try:
+        _try_writing(folder, TO_START)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or Reserve(folder).size < TO_START:
+            raise
     _load_backends(folder, config)
     if path := files.current(folder):
         _try_store(folder, path, config)
+
+
+def _try_writing(folder: Folder, size: int) -> None:
+    with tempfile.TemporaryFile(dir=folder.path, prefix=".draft-") as file:
+        for _ in range(0, size, TO_START):
+            file.write(os.urandom(TO_START))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _try_room_to_migrate(folder: Folder, path: str, copy: str) -> None:
+    """A migration may put all of the store through its log."""
+    with contextlib.closing(files.open_draft(copy)) as database:
+        if database.execute("PRAGMA user_version").fetchone()[0] >= store_format.FORMAT_VERSION:
+            return
+    size = os.path.getsize(copy)
+    try:
+        _try_writing(folder, size)
+    except OSError as error:
+        raise ServerUnavailable(
+            f"Upgrading {path} takes {format_size(size)} of room: {error.strerror}. Free some."
+        ) from None
 
 
 def _load_backends(folder: Folder, config: Config) -> None:
@@ -56,6 +81,7 @@ def _try_store(folder: Folder, path: str, config: Config) -> None:
         if not files.snapshot(path, copy):
             return
         try:
+            _try_room_to_migrate(folder, path, copy)
             with contextlib.closing(store_format.connect(copy, known_as=path)) as database:
                 database.execute("PRAGMA synchronous = OFF")  # the copy need never reach the disk
                 writer = StoreWriter(database)

@@ -14,6 +14,7 @@ from pilot.server.validation import validate
 from pilot.version import __version__
 
 _CLIENT = b"client"
+_SHORTAGE = 3.0
 _SLICE_SECONDS = 0.004  # so that other events fall between slices
 
 
@@ -53,6 +54,7 @@ class ServerHost:
         self.writes = 0
         self.planned_mishaps = {}  # by the number of the write
         self.stalled_until = 0.0
+        self.short_until = 0.0  # when the reserve can be made again
         self.pushes = []
         self.slice_units = 3  # tiny, so that nearly every edit takes several turns
         self._epoch = 0
@@ -144,6 +146,12 @@ class ServerHost:
         if not isinstance(error, DiskFull):
             raise error
         return str(error)
+
+    def shortage(self):
+        return "The disk is full." if self.world.now < self.short_until else None
+
+    def use_reserve(self):
+        self.short_until = max(self.short_until, self.world.now + _SHORTAGE)
 
     def log(self, text):
         assert "again" in text, text

@@ -50,6 +50,7 @@ class ServerLoop:
         self._clock = clock
         self._descriptors = Descriptors(listener)
         self._has_folder = True
+        self._was_short = False
         self._last_check = self._last_farewells = self._last_look = -math.inf
 
     def run(self) -> bool:
@@ -84,6 +85,11 @@ class ServerLoop:
         self._last_look = now
         self._receipt.close()
         self._effect_runner.try_again()
+        if self._has_folder and self._store.is_in_place():  # or it would get in the way of `rm -r`
+            self._store.keep_reserve()
+        if self._store.is_short != self._was_short:
+            self._was_short = self._store.is_short
+            log(self._machine.shortage or "There is room for the store again.")
         found = (*self._effect_runner.warnings(), self._descriptors.warning(now))
         warnings, info = list(filter(None, found)), self._machine.info
         for warning in warnings:

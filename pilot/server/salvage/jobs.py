@@ -60,10 +60,14 @@ class JobRepair:
         self._take_outcomes()
         self._take_tasks(can_go_on)
         has_ended = bool(ended_as or (progress and progress.ended is not None))
+        if progress and progress.canceling:
+            job.rest_canceled = job.rest_canceled or (progress.canceling, self._now)
         if is_orphan and not has_ended and job.started is None:
             job.rest_canceled = job.rest_canceled or ("dependency", self._now)
-            for position in list(self._waiting):
-                self._end(position, Outcome(CANCELED, "dependency", ended=self._now))
+        if job.rest_canceled:
+            reason, when = job.rest_canceled
+            for position, record in list(self._waiting.items()):
+                self._end(position, Outcome(CANCELED, reason, attempt=record.attempt, ended=when))
         self._settle_the_rest(has_ended, ended_as, has_environment)
         self._save()
 
