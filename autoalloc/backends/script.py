@@ -16,10 +16,30 @@ _SUBMITTED = "submitted"  # the environment that the allocation was submitted wi
 # HOSTNAME is set anew, as a launcher passes on that of the node where it was started.
 _START = """\
 #!/bin/bash
-pq_options=("$@")
-set --
 HOSTNAME=$(uname -n)
 cd ~ 2>/dev/null || cd /
+"""
+
+# The time left is counted on the uptime clock, in hundredths of seconds. The launcher's date only
+# tells how long the launch took, and is ignored if that would be more than a start-up's margin.
+_TIME_LEFT = """\
+pq_clock() {
+    IFS=' ' read -r pq_now _ 2>/dev/null </proc/uptime || pq_now=${SECONDS}00
+    pq_now=$((10#${pq_now/./}))
+}
+pq_options=() pq_end=
+while (($#)); do
+    if [[ $1 == --seconds-left ]]; then
+        pq_left=${2%@*} pq_delay=$(($(date +%s) - ${2#*@}))
+        ((pq_delay < 0 || pq_delay > 120 || pq_delay > pq_left / 10)) && pq_delay=0
+        pq_clock
+        pq_end=$((pq_now + (pq_left - pq_delay) * 100))
+        shift
+    else
+        pq_options+=("$1")
+    fi
+    shift
+done
 """
 
 # Saves the job's environment, so that the worker can pass on to tasks what the site added to it.
@@ -75,19 +95,60 @@ fi
 """
 
 # The worker gets a process group of its own, so that signals reach it through any `pq_command`.
+# What it needs to know of this script is in a variable, since a worker of an older release would
+# refuse an option. Being in the baseline too, that does not pass for a change made by `setup`.
+#
+# A worker that is killed or crashes is started again. Each end within a minute of the start costs
+# patience: little after SIGKILL or a shortage of processes (75, or ZeroMQ's abort), else much.
+# Bash itself exits with 126 or 254 when it cannot fork.
 _WORKER = """\
-set -m
-(
+pq_script= pq_starts=0 pq_patience=9 pq_pause=25 pq_ending= pq_worker=
+read -r pq_script 2>/dev/null </proc/sys/kernel/random/uuid || pq_script=$HOSTNAME-$$-$RANDOM
+trap 'pq_signalled=1 pq_ending=1; [[ $pq_worker ]] && kill -TERM -- -$pq_worker 2>/dev/null' \\
+    TERM INT HUP
+pq_run() {{
+    set -m
+    ("$@") </dev/null &
+    pq_worker=$!
+    set +m
+    [[ $pq_ending ]] && kill -TERM -- -$pq_worker 2>/dev/null
+    while pq_signalled=; wait $pq_worker; pq_status=$?; [[ $pq_signalled ]]; do
+        kill -0 $pq_worker 2>/dev/null || break
+    done
+    pq_worker=
+}}
+pq_work() {{
     trap : TERM
+    trap '(($? == 126 || $? == 254)) && exit 75' EXIT
+    pq_left=${{pq_end:+$((pq_end - pq_now))}}
+    [[ $pq_left ]] && pq_options+=(--ends-at $(($(command -p date +%s) + (pq_left + 99) / 100)))
+    export PQ_NODE_SCRIPT="$pq_script $pq_starts $pq_now $pq_left"
+    printf 'PQ_NODE_SCRIPT=%s\\0' "$PQ_NODE_SCRIPT" 2>/dev/null >>"$pq_baseline"
     {command} "${{pq_options[@]}}"
-) </dev/null &
-pq_worker=$!
-set +m
-trap 'pq_signalled=1; kill -TERM -- -$pq_worker 2>/dev/null' TERM INT HUP
-while pq_signalled=; wait $pq_worker; pq_code=$?; [[ $pq_signalled ]]; do
-    kill -0 $pq_worker 2>/dev/null || break
+    pq_status=$?
+    trap - EXIT
+    exit $pq_status
+}}
+pq_clock
+{walltime}while
+    pq_began=$pq_now pq_starts=$((pq_starts + 1))
+    pq_run pq_work
+    pq_code=$pq_status
+    [[ ! $pq_ending && " 0 2 126 127 " != *" $pq_code "* ]]
+do
+    pq_clock
+    ((pq_now - pq_began < 6000)) || pq_patience=9 pq_pause=25
+    pq_patience=$((pq_patience - (pq_code == 137 || pq_code == 134 || pq_code == 75 ? 1 : 3)))
+    ((pq_patience > 0)) && [[ ! $pq_end || $pq_end -gt $((pq_now + pq_pause)) ]] || break
+    echo "pq: the worker on $HOSTNAME ended with exit code $pq_code. Starting it again." >&2
+    pq_run command -p sleep ${{pq_pause}}e-2
+    [[ $pq_ending ]] && break
+    pq_pause=$((pq_pause < 1600 ? pq_pause * 2 : pq_pause))
+    pq_clock
 done
 """
+
+_WALLTIME = "[[ $pq_end && $pq_end -lt $((pq_now + {0})) ]] || pq_end=$((pq_now + {0}))\n"
 
 _TEARDOWN = """\
 trap '' TERM INT HUP
@@ -95,16 +156,24 @@ trap '' TERM INT HUP
 """
 
 
-def node_script(order: Order, place: Place, options: Sequence[str] = ()) -> str:
+def node_script(
+    order: Order, place: Place, options: Sequence[str] = (), *, keeps_walltime: bool = False
+) -> str:
     """The text of the node script, which gives the worker `options` and then its own arguments.
 
-    Those arguments hold what is known only once the allocation starts: `--batch-id`, `--ends-at`.
+    Those arguments hold what is known only once the allocation starts: `--batch-id`, and
+    `--seconds-left SECONDS@DATE`, which the script turns into the worker's deadline. With
+    `keeps_walltime`, no batch system does, and the walltime counts from the first worker's start.
     """
     queue = order.queue
     pq = queue.pq_command.strip() if queue.pq_command else shlex.join(place.pq_command)
+    walltime = ""
+    if keeps_walltime and queue.walltime is not None:
+        options = [*options, "--walltime", seconds(queue.walltime)]
+        walltime = _WALLTIME.format(round(queue.walltime * 100))
     arguments = shlex.join([*_worker_arguments(order, place), *options])
     submitted = shlex.quote(f"{place.folder}/{_SUBMITTED}")
-    parts = [_START, _JOB_ENVIRONMENT.format(submitted=submitted)]
+    parts = [_START, _TIME_LEFT, _JOB_ENVIRONMENT.format(submitted=submitted)]
     if queue.setup or queue.teardown or queue.pq_command:
         parts.append(_SHELL_FUNCTIONS)
     parts.append(_BASELINE)
@@ -112,7 +181,8 @@ def node_script(order: Order, place: Place, options: Sequence[str] = ()) -> str:
         parts.append(_SETUP.format(lines=shlex.quote(queue.setup)))
     if not queue.pq_command:  # after setup, which may mount it
         parts.append(_HAS_PQ.format(program=shlex.quote(place.pq_command[0])))
-    parts.append(_WORKER.format(command=f'{pq} {arguments} --baseline-env "$pq_baseline"'))
+    command = f'{pq} {arguments} --baseline-env "$pq_baseline"'
+    parts.append(_WORKER.format(command=command, walltime=walltime))
     if queue.teardown:
         parts.append(_TEARDOWN.format(lines=shlex.quote(queue.teardown)))
     return "".join(parts) + "exit $pq_code\n"

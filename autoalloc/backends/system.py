@@ -176,8 +176,8 @@ class BatchSystem(ABC):
         """True if `Grant.cpus` counts hardware threads, not cores."""
 
     @abstractmethod
-    def end_time(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
-        """When the job's walltime ends, in seconds since the epoch, if that can be learned."""
+    def seconds_left(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
+        """What is left of the job's walltime, if that can be learned. The date may be wrong."""
 
     @abstractmethod
     def job_variables(self, shape: JobShape) -> dict[str, str]:

@@ -1,8 +1,11 @@
 """Puts a worker together, and runs it until it leaves."""
 
 import contextlib
+import errno
+import math
 import os
 import resource
+import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +18,7 @@ from pilot.hardware import gpus
 from pilot.hardware.limits import soft_limits
 from pilot.model.errors import PilotError, Refused, ServerUnavailable
 from pilot.model.job import GRACE
-from pilot.model.units import counted, format_size
+from pilot.model.units import counted, format_duration, format_size
 from pilot.protocol import features, wire
 from pilot.protocol.access import Access, find_server, is_loopback, parse_access, read_access_file
 from pilot.protocol.connection import Connection, dial
@@ -29,21 +32,29 @@ from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.log import log
 from pilot.worker.io.peers import Peers
 from pilot.worker.machine import WorkerMachine
-from pilot.worker.node.batch_job import BatchJob, ask_end, first_task_id, read_batch_job
+from pilot.worker.node.batch_job import BatchJob, ask_seconds_left, first_task_id, read_batch_job
 from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import NodeResources, detect_resources
+from pilot.worker.node.node_script import VARIABLE, NodeScript, read_node_script
 from pilot.worker.node.options import WorkerOptions
-from pilot.worker.node.scratch import make_scratch, remove_scratch
+from pilot.worker.node.scratch import make_scratch, remove_scratch, remove_scratches
 from pilot.worker.preload import preload
 from pilot.worker.process.limits import TaskLimits
 from pilot.worker.process.supervisor import Supervisor
-from pilot.worker.process.watchdog import interruptible, run_with_watchdog
+from pilot.worker.process.watchdog import (
+    ENDING_SIGNALS,
+    end_leftovers,
+    interruptible,
+    run_with_watchdog,
+)
 from pilot.worker.runtime import Runtime
 from pilot.worker.task.agent_server import AgentServer
 from pilot.worker.task.output_files import Outputs
 from pilot.worker.task.services import Services
 
 _FIRST_PATIENCE = 20.0
+_PREDECESSOR_PATIENCE = 20.0  # beyond the grace of its tasks
+_FULL_DISK_PATIENCE, _SAVE_INTERVAL = 600.0, 2.0
 _EXIT_REFUSED, _EXIT_NO_SERVER = 2, 3
 _MOST_SOCKETS = 30_000  # a multi-node run takes three for each of its nodes
 
@@ -63,6 +74,7 @@ class _Plan(NamedTuple):
     scratch: str
     mark_prefix: int
     first_task_id: int | None
+    node_script: str  # its id
 
 
 def run_worker(options: WorkerOptions) -> int:
@@ -74,14 +86,19 @@ def run_worker(options: WorkerOptions) -> int:
     preload()
     with open("/proc/self/environ", "rb") as file:  # Python has changed `os.environ`'s locale
         environment = parse_environment(file.read())
+    os.environ.pop(VARIABLE, None)
+    script = read_node_script(environment.get(VARIABLE, "")) if options.allocation else None
     folder = Folder()
     locate = _locator(options, folder)
     batch_job = BatchJob() if options.declared else read_batch_job(environment)
     resources = detect_resources(options, batch_job, environment)
     site, changes = _site(options, batch_job, environment), _changes(options, environment)
-    deadline = _deadline(options, batch_job, environment, began)
-    mark_prefix = int.from_bytes(os.urandom(4), "big") >> 2 | 1
-    scratch = make_scratch()
+    environment.pop(VARIABLE, None)  # only now, as the baseline has it too
+    deadline = _deadline(options, script, batch_job, environment, began)
+    if script and script.starts > 1:
+        _clear_up(script, _grace(options))
+    mark_prefix = script.mark_prefix if script else int.from_bytes(os.urandom(4), "big") >> 2 | 1
+    scratch = make_scratch(script.scratch_name if script else "")
     plan = _Plan(
         options,
         folder,
@@ -95,11 +112,20 @@ def run_worker(options: WorkerOptions) -> int:
         scratch,
         mark_prefix,
         first_task_id(batch_job, environment),
+        script.id if script else "",
     )
     try:
         return run_with_watchdog(partial(_work, plan), mark_prefix, _grace(options))
     finally:
         remove_scratch(scratch)
+
+
+def _clear_up(script: NodeScript, grace: float) -> None:
+    """Ends what the script's earlier workers have left, before their tasks can run again."""
+    are_gone = script.await_predecessors(grace + _PREDECESSOR_PATIENCE)
+    end_leftovers(script.earlier_mark_prefixes, grace)
+    if are_gone:
+        remove_scratches(script.scratch_name)
 
 
 def _locator(options: WorkerOptions, folder: Folder) -> Callable[[], Access]:
@@ -151,12 +177,20 @@ def _changes(options: WorkerOptions, environment: Mapping[str, str]) -> Changes:
 
 
 def _deadline(
-    options: WorkerOptions, batch_job: BatchJob, environment: Mapping[str, str], began: float
+    options: WorkerOptions,
+    script: NodeScript | None,
+    batch_job: BatchJob,
+    environment: Mapping[str, str],
+    began: float,
 ) -> float | None:
-    end = options.ends_at
-    if end is None and not (options.allocation and options.walltime):
-        end = ask_end(batch_job, environment)
-    deadlines = [] if end is None else [time.monotonic() + end - time.time()]
+    if script and script.deadline is not None:
+        return script.deadline
+    left = None
+    if options.ends_at is not None:  # the script is older, or `pq_command` has dropped its variable
+        left = options.ends_at - time.time()
+    elif not (options.allocation and options.walltime):
+        left = ask_seconds_left(batch_job, environment)
+    deadlines = [] if left is None else [time.monotonic() + left]
     deadlines += [] if options.walltime is None else [began + options.walltime]
     return min(deadlines, default=None)
 
@@ -269,6 +303,7 @@ def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
         cpu_ids=tuple(sorted(thread_ids(resources.cores))),
         contact=contact,
         place=plan.batch_job.place,
+        node_script=plan.node_script,
         version=__version__,
         features=tuple(sorted(features.OF_THIS_RELEASE)),
     )
@@ -281,11 +316,41 @@ def _allow_enough_files(cpus: int) -> None:
 
 
 def _save(farewell: Farewell, plan: _Plan) -> None:
-    try:
-        write_private(f"{plan.folder.farewells}/{farewell.uid}", wire.pack(farewell))
-    except OSError as error:
-        if farewell.ended:
-            log(
-                f"Cannot save {counted(len(farewell.ended), 'result')} in {plan.folder.path}: "
-                f"{error.strerror}. Those tasks will run again."
-            )
+    """With a full disk, results are worth waiting for as long as it would take to redo them."""
+    results = counted(len(farewell.ended), "result")
+    began, has_said = time.monotonic(), False
+    patience = max(_FULL_DISK_PATIENCE, sum(ended.duration for ended in farewell.ended))
+    until = min(began + patience, plan.deadline or math.inf) if farewell.ended else began
+    while True:
+        waited = time.monotonic() - began
+        aged = tuple(ended._replace(age=ended.age + waited) for ended in farewell.ended)
+        try:
+            data = wire.pack(farewell._replace(ended=aged))
+            write_private(f"{plan.folder.farewells}/{farewell.uid}", data)
+            return
+        except OSError as error:
+            trouble = f"Cannot save {results} in {plan.folder.path}: {error.strerror}."
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if not is_full or time.monotonic() + _SAVE_INTERVAL > until:
+            break
+        if not has_said:
+            log(f"{trouble} Trying again for up to {format_duration(round(until - began))}.")
+            has_said = True
+        if _is_told_to_end(farewell.reason, _SAVE_INTERVAL):
+            break
+    if farewell.ended:
+        log(f"{trouble} Those tasks will run again.")
+
+
+def _is_told_to_end(reason: str, seconds: float) -> bool:
+    """Whether an ending signal is the reason for leaving, or comes within so many seconds."""
+    if any(number.name in reason for number in ENDING_SIGNALS):
+        return True
+    # Not `sigtimedwait`, since another thread may get the signal.
+    received: list[int] = []
+    for ending in ENDING_SIGNALS:
+        signal.signal(ending, lambda number, _: received.append(number))
+    until = time.monotonic() + seconds
+    while not received and time.monotonic() < until:
+        time.sleep(0.1)
+    return bool(received)

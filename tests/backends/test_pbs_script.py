@@ -5,7 +5,6 @@ import signal
 import subprocess
 import time
 from dataclasses import replace
-from datetime import datetime, timezone
 from pathlib import Path
 
 import pytest
@@ -81,7 +80,7 @@ def test_one_worker_per_node_with_the_servers_environment(site, start_job, monke
         assert probe["env"]["PBS_JOBID"] == option(probe, "--batch-id") == JOB
         assert "NCPUS" not in probe["env"]
         assert option(probe, "--tag") == site.hostile
-        assert before <= int(option(probe, "--ends-at")) - 600 <= time.time()
+        assert before - 1 <= int(option(probe, "--ends-at")) - 600 <= time.time() + 1
     assert not site.ran_hostile_text()
 
 
@@ -95,12 +94,12 @@ def test_workers_have_the_servers_umask(site, start_job):
     assert site.logs(order) == "0027\n"
 
 
-def test_workers_end_with_what_pbs_granted_if_that_is_sooner(site, start_job):
+def test_workers_end_with_what_pbs_granted_if_that_is_sooner_whatever_the_date(site, start_job):
     submit(site, 1)
     text = recorded("qstat-plain-running").stdout.replace("2026", "2020").replace("Fri ", "")
+    before = int(time.time())
     assert start_job("a", QSTAT_PRINTS=text, TZ="Asia/Tokyo").wait() == 0
-    end = datetime(2020, 12, 25, 4, 29, 13, tzinfo=timezone.utc)
-    assert int(option(site.probes(1)[0], "--ends-at")) == end.timestamp()
+    assert before - 1 <= int(option(site.probes(1)[0], "--ends-at")) - 590 <= time.time() + 1
 
 
 def test_one_nodes_failure_fails_the_job_and_spares_the_other(site, start_job):

@@ -53,7 +53,7 @@ def test_each_node_gets_one_worker_with_what_was_asked_and_values_stay_text(site
     assert (listed.batch_id, listed.state) == (batch_id, "running")
     for probe in probes:
         assert (option(probe, "--batch-id"), option(probe, "--tag")) == (batch_id, text)
-        assert int(option(probe, "--ends-at")) == listed.started + 600
+        assert abs(int(option(probe, "--ends-at")) - listed.started - 600) <= 3
         granted = [probe["env"][f"SLURM_{name}"] for name in ("CPUS_ON_NODE", "MEM_PER_NODE")]
         assert (*granted, probe["env"]["CUDA_VISIBLE_DEVICES"]) == ("2", "1024", "0,1,2")
     assert lab("run", "squeue", "-h", "-o", "%k") == f"{text}\n"

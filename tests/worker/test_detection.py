@@ -154,10 +154,7 @@ def test_scripts_ids_avoid_those_of_a_federation(monkeypatch, job, federation, p
     assert first_task_id(BatchJob(SLURM, str(job)), {}) == (prefix and prefix << 26)
 
 
-def test_a_pbs_job_ends_its_walltime_after_its_start():
-    listing = "Job Id: 7\n    stime = Fri Jan  9 10:00:00 2026\n    Resource_List.walltime = {}\n"
-
-    def end(limit):
-        return PBS.end_time("7", {}, lambda *_: listing.format(limit))
-
-    assert end("30:01:02") - end("00:00:00") == 30 * 3600 + 62
+def test_a_pbs_job_has_its_walltime_less_what_it_used_whatever_the_date():
+    listing = "Job Id: 7\n    stime = Fri Jan  9 10:00:00 2026\n"
+    listing += "    Resource_List.walltime = 30:01:02\n    resources_used.walltime = 01:00:00\n"
+    assert PBS.seconds_left("7", {}, lambda *_: listing) == 29 * 3600 + 62

@@ -30,7 +30,7 @@ from autoalloc.backends.environment import GPU_VARIABLES, for_launcher, outside_
 from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.logs import read_node_logs
 from autoalloc.backends.registry import current_job
-from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, seconds
+from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script
 
 _PROCESSES = "processes.json"
 _EXIT_CODES = "exit-codes"
@@ -121,11 +121,10 @@ class LocalBackend:
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
         queue, place = order.queue, self._host.place(order)
         options = [] if queue.hosts else ["--declared"]
-        if queue.walltime is not None:
-            options += ["--walltime", seconds(queue.walltime)]
         if queue.hosts:  # the job's nodes may differ, so each worker counts its own CPUs
             order = replace(order, queue=replace(queue, cpus=None))
-        return ["bash", f"{place.folder}/{NODE_SCRIPT}"], node_script(order, place, options)
+        script = node_script(order, place, options, keeps_walltime=True)
+        return ["bash", f"{place.folder}/{NODE_SCRIPT}"], script
 
     async def _launch_command(self, order: Order, command: Sequence[str]) -> Sequence[str]:
         """The command that runs `command` once on each node of the enclosing batch job."""

@@ -52,7 +52,7 @@ _LAUNCH = """\
 #!/bin/bash
 folder={folder}
 nodes={nodes}
-ends={ends}
+seconds={seconds}
 if [[ ! -r $folder/{node_script} ]]; then
     echo "pq: $HOSTNAME cannot read $folder. Set PQ_DIR to a folder that the nodes share." >&2
     exit 1
@@ -60,13 +60,20 @@ fi
 {redirect}PATH=$PATH:$(source "${{PBS_CONF_FILE:-/etc/pbs.conf}}" 2>/dev/null; echo "$PBS_EXEC/bin")
 
 job=$(TZ=UTC0 timeout 10 qstat -f "$PBS_JOBID" 2>/dev/null)
-if [[ $job =~ Resource_List.walltime\\ =\\ ([0-9]+):([0-9]+):([0-9]+) ]]; then
-    granted=$((10#${{BASH_REMATCH[1]}} * 3600 + 10#${{BASH_REMATCH[2]}} * 60 + \
+seconds_of() {{
+    [[ $job =~ $1\\ =\\ ([0-9]+):([0-9]+):([0-9]+) ]] &&
+        echo $((10#${{BASH_REMATCH[1]}} * 3600 + 10#${{BASH_REMATCH[2]}} * 60 + \
 10#${{BASH_REMATCH[3]}}))
+}}
+if granted=$(seconds_of Resource_List.walltime); then
+    used=$(seconds_of resources_used.walltime) || used=0
+    # PBS measures a job every two minutes. Within that, and a tenth of the job, the date counts.
     if [[ $job =~ \\ stime\\ =\\ ([[:print:]]+) ]] && began=$(date -ud "${{BASH_REMATCH[1]}}" +%s)
     then
-        if [[ ! $ends ]] || ((began + granted < ends)); then ends=$((began + granted)); fi
+        lag=$(($(date +%s) - began - used))
+        ((lag > 0 && lag <= 150 && (used || lag <= granted / 10))) && used=$((used + lag))
     fi
+    if [[ ! $seconds ]] || ((granted - used < seconds)); then seconds=$((granted - used)); fi
 fi
 shares=
 {find_shares}
@@ -78,7 +85,7 @@ cp "$PBS_NODEFILE" "$folder/{node_file}"
 # In a file, since a launch hook cuts pbsdsh's arguments at their first line's end.
 printf '%s\\n' {on_node} >"$folder/{on_node_script}" || exit
 command=(/bin/bash "$folder/{on_node_script}" "$folder" "$shares" --batch-id "$PBS_JOBID")
-command+=(${{ends:+--ends-at "$ends"}})
+command+=(${{seconds:+--seconds-left "$seconds@$(date +%s)"}})
 firsts=($(awk '!seen[$1]++ {{ print NR - 1 }}' "$PBS_NODEFILE"))
 if ((${{#firsts[@]}} < nodes)); then
     echo "pq: PBS gave ${{#firsts[@]}} of $nodes hosts. The job needs place=scatter." >&2
@@ -130,7 +137,7 @@ def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
         folder=shlex.quote(folder),
         nodes=order.nodes,
         patience=math.ceil(_PATIENCE + (order.queue.grace or 0)),
-        ends="" if walltime is None else f"$(($(date +%s) + {math.ceil(walltime)}))",
+        seconds="" if walltime is None else math.ceil(walltime),
         node_script=NODE_SCRIPT,
         redirect=f'exec >>"$folder/{LOG}" 2>&1\n' if keeps_log else "",
         find_shares=_FIND_SHARES if order.queue.hosts else "",

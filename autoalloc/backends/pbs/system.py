@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -54,6 +55,8 @@ _RESERVED_OPTIONS: dict[str, Reserved] = {
     "-N": "name",
     **dict.fromkeys(["-I", "-J", "-z"], "one job"),
 }
+
+_USAGE_LAG = 150  # PBS measures a job every two minutes. Within that, the date is believed.
 
 
 class Pbs(BatchSystem):
@@ -128,18 +131,18 @@ class Pbs(BatchSystem):
     def counts_threads(self, environment: Mapping[str, str]) -> bool:
         return False
 
-    def end_time(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
+    def seconds_left(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
         listing = query(["qstat", "-f", job], environment)
+        limit = _duration(listing, "Resource_List.walltime")
+        if limit is None:
+            return None
+        used: float = _duration(listing, "resources_used.walltime") or 0
         started = re.search(r"^\s+(?:stime|start_time) = (.+)$", listing, re.MULTILINE)
-        limit = re.search(r"^\s+Resource_List.walltime = (\d+):(\d+):(\d+)$", listing, re.MULTILINE)
-        if not started or not limit:
-            return None
-        try:
-            start = time.mktime(time.strptime(started[1].strip()))
-        except ValueError:
-            return None
-        hours, minutes, seconds = map(int, limit.groups())
-        return start + hours * 3600 + minutes * 60 + seconds
+        with contextlib.suppress(ValueError):
+            start = time.mktime(time.strptime(started[1].strip() if started else ""))
+            if used <= time.time() - start <= used + _USAGE_LAG:
+                used = time.time() - start
+        return limit - used
 
     def job_variables(self, shape: JobShape) -> dict[str, str]:
         own = shape.nodes[shape.node_rank]
@@ -176,3 +179,8 @@ class Pbs(BatchSystem):
 
     def default_threads(self, environment: Mapping[str, str]) -> str | None:
         return environment.get("NCPUS")  # all of the job's CPUs on that node
+
+
+def _duration(listing: str, name: str) -> int | None:
+    found = re.search(rf"^\s+{name} = (\d+):(\d+):(\d+)$", listing, re.MULTILINE)
+    return int(found[1]) * 3600 + int(found[2]) * 60 + int(found[3]) if found else None

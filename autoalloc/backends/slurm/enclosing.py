@@ -2,10 +2,12 @@
 
 import re
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 
 from autoalloc.backends.base import BackendError, EnclosingJobEnded, Order
 from autoalloc.backends.host import Host
+from autoalloc.backends.slurm.period import TIME_FORMAT, period_command, read_seconds_left
 from autoalloc.backends.slurm.sbatch import SRUN
 from autoalloc.backends.system import EnclosingJob, positive_number
 
@@ -56,16 +58,18 @@ def _least_memory(details: str) -> int | None:
 
 async def srun_command(host: Host, order: Order, job: str, command: Sequence[str]) -> list[str]:
     """A step of `job`, named after the order, that runs `command` once on each node."""
-    done = await host.run(["squeue", "-h", "-j", job, "-o", "%e"], env={"SLURM_TIME_FORMAT": "%s"})
-    end = done.stdout.strip()
-    if "Invalid job id" in done.stderr or not (done.code or end):
+    done = await host.run(period_command(job), env=TIME_FORMAT)
+    if "Invalid job id" in done.stderr or not (
+        done.code or re.search("^period=", done.stdout, re.M)
+    ):
         raise EnclosingJobEnded
     step = [f"--jobid={job}", f"--job-name={order.token}", "--mem=0"]
     step += [f"--nodes={order.nodes}", f"--ntasks={order.nodes}"]
     step.append(f"--nodelist={','.join(order.queue.hosts)}")
     if order.queue.gpus:
         step.append(f"--gres=gpu:{order.queue.gpus}")
-    ends = ["--ends-at", end] if end.isdecimal() else []
+    left = read_seconds_left(done.stdout, time.time())
+    ends = [] if left is None else ["--seconds-left", f"{left:.0f}@{time.time():.0f}"]
     return [*SRUN, *step, *command, "--batch-id", job, *ends]
 
 

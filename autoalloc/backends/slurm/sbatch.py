@@ -26,19 +26,25 @@ _GPU_OPTIONS = ("-G", "--gpus", "--gpus-per-node", "--gpus-per-task", "--gpus-pe
 _MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 
 # The workers end at the earlier of the queue's walltime and the job's, since Slurm may shorten a
-# job (--time-min) or round it up to whole minutes. Before 23.02 only squeue tells the job's end.
+# job (--time-min) or round it up to whole minutes. This node's date may be wrong, so the job's end
+# is set against the controller's own time, which `squeue -v` tells, or else against its start.
 # The trap keeps the script, and so srun and the workers' output, alive while they end their tasks.
 # Where a site ends a whole step for one process's memory, that would take all workers.
 _BATCH_SCRIPT = """\
 #!/bin/bash
-ends=$(($(date +%s) + {walltime}))
-granted=${{SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)}}
-if [[ $granted =~ ^[0-9]+$ ]] && ((granted < ends)); then ends=$granted; fi
+left={walltime}
+job=$(SLURM_TIME_FORMAT=%s timeout 20 squeue -v -h -j "$SLURM_JOB_ID" -o 'period=%S-%e' 2>/dev/null)
+[[ $job == *period=* ]] || job=period=$SLURM_JOB_START_TIME-$SLURM_JOB_END_TIME
+if [[ $job =~ period=([0-9]+)-([0-9]+) ]]; then
+    now=${{BASH_REMATCH[1]}} end=${{BASH_REMATCH[2]}}
+    [[ $job =~ last_update_time=([0-9]+) ]] && ((BASH_REMATCH[1] > now)) && now=${{BASH_REMATCH[1]}}
+    if ((end - now < left)); then left=$((end - now)); fi
+fi
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK SLURM_NTASKS_PER_GPU
 export SLURM_OOM_KILL_STEP=0 SLURM_OOMKILLSTEP=0
 trap : TERM
 {srun} \\
-    bash {node_script} --batch-id "$SLURM_JOB_ID" --ends-at "$ends"
+    bash {node_script} --batch-id "$SLURM_JOB_ID" --seconds-left "$left@$(date +%s)"
 """
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from autoalloc.backends.slurm import period
 from autoalloc.backends.system import (
     BatchSystem,
     EnclosingJob,
@@ -159,12 +161,14 @@ class Slurm(BatchSystem):
     def counts_threads(self, environment: Mapping[str, str]) -> bool:
         return environment.get("SLURM_THREADS_PER_CORE") != "1"
 
-    def end_time(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
+    def seconds_left(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
         plain = {n: value for n, value in environment.items() if not n.startswith("SQUEUE_")}
-        end = environment.get("SLURM_JOB_END_TIME") or query(
-            ["squeue", "-h", "-j", job, "-o", "%e"], plain | {"SLURM_TIME_FORMAT": "%s"}
-        )
-        return float(end) if end.isdecimal() else None
+        listing = query(period.period_command(job), plain | period.TIME_FORMAT)
+        left = period.read_seconds_left(listing, time.time())
+        if left is None and (end := positive_number(environment, "SLURM_JOB_END_TIME")):
+            start = positive_number(environment, "SLURM_JOB_START_TIME")
+            return period.seconds_until(end, start, time.time())
+        return left
 
     def job_variables(self, shape: JobShape) -> dict[str, str]:
         nodes, own = shape.nodes, shape.nodes[shape.node_rank]

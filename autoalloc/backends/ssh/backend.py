@@ -22,7 +22,7 @@ from autoalloc.backends.base import (
 )
 from autoalloc.backends.host import LOG_TAIL_BYTES, Place
 from autoalloc.backends.local_host import LocalHost
-from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script, seconds
+from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script
 from autoalloc.backends.ssh.login import Denied
 from autoalloc.backends.ssh.remote_host import RemoteHost
 
@@ -274,5 +274,4 @@ class SshBackend:
 
 
 def _script(order: Order, place: Place) -> str:
-    walltime = order.queue.walltime
-    return node_script(order, place, [] if walltime is None else ["--walltime", seconds(walltime)])
+    return node_script(order, place, keeps_walltime=True)

@@ -34,11 +34,11 @@ def read_batch_job(environment: Mapping[str, str]) -> BatchJob:
     return BatchJob()
 
 
-def ask_end(batch_job: BatchJob, environment: Mapping[str, str]) -> float | None:
-    """When the job's walltime ends, in seconds since the epoch, if that can be learned."""
+def ask_seconds_left(batch_job: BatchJob, environment: Mapping[str, str]) -> float | None:
+    """What is left of the job's walltime, if that can be learned."""
     if batch_job.system is None or batch_job.batch_id is None:
         return None
-    return batch_job.system.end_time(batch_job.batch_id, environment, _query)
+    return batch_job.system.seconds_left(batch_job.batch_id, environment, _query)
 
 
 def first_task_id(batch_job: BatchJob, environment: Mapping[str, str]) -> int | None:

@@ -1,6 +1,7 @@
 """A worker's own folder on its node, for host files, the launch agent and `--tmpdir`."""
 
 import contextlib
+import glob
 import os
 import re
 import shutil
@@ -11,16 +12,23 @@ _PLAIN = re.compile(r"[\w./+-]{1,60}", re.ASCII)
 _PLACES_FOR_A_LINK = ("/tmp", "/dev/shm", "/var/tmp")
 
 
-def make_scratch() -> str:
+def make_scratch(name: str = "") -> str:
     """Makes the folder in `$TMPDIR`. Returns its path, or a link to it if the path is not plain."""
-    folder = os.path.abspath(tempfile.mkdtemp(prefix="pq-"))
+    folder = os.path.abspath(tempfile.mkdtemp(prefix=f"pq-{name}"))
     if not _PLAIN.fullmatch(folder):
         for place in _PLACES_FOR_A_LINK:
-            link = f"{place}/pq-{os.urandom(6).hex()}"
+            link = f"{place}/pq-{name}{os.urandom(6).hex()}"
             with contextlib.suppress(OSError):
                 os.symlink(folder, link)
                 return link
     return folder
+
+
+def remove_scratches(name: str) -> None:
+    """Removes all that `make_scratch` has made with this name."""
+    for place in {tempfile.gettempdir(), *_PLACES_FOR_A_LINK}:
+        for path in glob.glob(f"{glob.escape(place)}/pq-{name}*"):
+            remove_scratch(path)
 
 
 def remove_scratch(path: str) -> None:
