@@ -35,16 +35,17 @@ from pilot.worker.machine import WorkerMachine
 from pilot.worker.node.batch_job import BatchJob, ask_seconds_left, first_task_id, read_batch_job
 from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import NodeResources, detect_resources
-from pilot.worker.node.node_script import VARIABLE, NodeScript, read_node_script
 from pilot.worker.node.options import WorkerOptions
 from pilot.worker.node.scratch import make_scratch, remove_scratch, remove_scratches
 from pilot.worker.preload import preload
 from pilot.worker.process.limits import TaskLimits
+from pilot.worker.process.node_script import VARIABLE, NodeScript, read_node_script
 from pilot.worker.process.supervisor import Supervisor
 from pilot.worker.process.watchdog import (
     ENDING_SIGNALS,
     end_leftovers,
     interruptible,
+    pause,
     run_with_watchdog,
 )
 from pilot.worker.runtime import Runtime
@@ -126,6 +127,8 @@ def _clear_up(script: NodeScript, grace: float) -> None:
     end_leftovers(script.earlier_mark_prefixes, grace)
     if are_gone:
         remove_scratches(script.scratch_name)
+    else:
+        log("The last worker on this node has not left yet. Starting all the same.")
 
 
 def _locator(options: WorkerOptions, folder: Folder) -> Callable[[], Access]:
@@ -352,5 +355,5 @@ def _is_told_to_end(reason: str, seconds: float) -> bool:
         signal.signal(ending, lambda number, _: received.append(number))
     until = time.monotonic() + seconds
     while not received and time.monotonic() < until:
-        time.sleep(0.1)
+        pause(0.1)
     return bool(received)

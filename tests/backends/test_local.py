@@ -81,3 +81,12 @@ def test_a_process_that_reuses_the_id_is_left_alone(site):
     path.write_text(true_record)
     assert site.list([order])[0].state == "running"
     site.cancel(order, batch_id)
+
+
+@pytest.mark.parametrize(("code", "starts"), [(0, 1), (2, 1), (126, 1), (127, 1), (1, 3)])
+def test_a_worker_that_can_never_start_is_tried_only_a_few_times(site, code, starts):
+    order = site.order("local", setup=f"export PROBE_EXIT={code}", teardown="echo torn down")
+    site.submit(order)
+    assert site.ended(order).reason == (f"exit code {code}" if code else None)
+    assert len(site.probes(starts)) == starts
+    assert site.logs(order).count("torn down") == 1

@@ -1,5 +1,6 @@
 """A batch system with random queue waits, and commands that fail in every known way."""
 
+import math
 from dataclasses import dataclass, field
 
 from autoalloc import effects
@@ -19,6 +20,7 @@ class BatchJob:
     started: float | None = None
     ended: float | None = None
     interrupted: bool = False
+    is_suspended: bool = False
     nodes: list = field(default_factory=list)
 
 
@@ -27,6 +29,7 @@ class BatchSystem:
         self.world = world
         self.jobs = {}
         self.listings = 0
+        self.skew = 0.0  # of the dates in listings
         self.waits = {}  # by queue: the shortest and the longest
         self.broken_queues = set()  # their workers die at start-up
         self.rejections = {}  # by queue
@@ -61,6 +64,17 @@ class BatchSystem:
         job.interrupted = job.ended is None
         self._signal(job)
 
+    def suspend(self, job, is_suspended=True):
+        """To the server, it is all one whether workers are stopped or cut off."""
+        job.is_suspended = is_suspended
+        for node in job.nodes:
+            node.cut_until = math.inf if is_suspended else self.world.now
+
+    def restart_worker(self, job, node):
+        """Kills a worker, and has its node script start another."""
+        self._start_worker(job, node.profile.node_script)
+        node.die()
+
     def _submit(self, order, is_troubled):
         assert order.token not in self.jobs, f"{order.id} was submitted twice"
         if rejection := self.rejections.get(order.queue.name):
@@ -79,7 +93,9 @@ class BatchSystem:
         for job in filter(None, (self.jobs.get(order.token) for order in orders)):
             if job.ended is None or self.world.now < job.ended + _REMEMBERED:
                 state = "ended" if job.ended else "running" if job.started else "pending"
+                state = "suspended" if job.is_suspended and not job.ended else state
                 times = {"started": job.started, "ended": job.ended}
+                times = {name: time and time + self.skew for name, time in times.items()}
                 found.append(
                     Listed(job.order.token, job.id, state, interrupted=job.interrupted, **times)
                 )
@@ -92,7 +108,7 @@ class BatchSystem:
                 self.world.after(self.world.random.uniform(0.2, 1.5), self._start_worker, job)
             self.world.after(job.order.queue.walltime, self._signal, job)
 
-    def _start_worker(self, job):
+    def _start_worker(self, job, node_script=None):
         queue = job.order.queue
         if queue.name in self.broken_queues:
             self._end(job)
@@ -107,6 +123,7 @@ class BatchSystem:
                 tags=queue.tags,
                 allocation=job.order.token,
                 batch_id=job.id,
+                node_script=node_script or f"{job.id}.{len(job.nodes)}",
                 idle_timeout=queue.idle_timeout,
             )
             job.nodes.append(node)
@@ -117,7 +134,7 @@ class BatchSystem:
         self.world.after(_KILL_WAIT if job.nodes else 0, self._end, job)
 
     def _end_if_empty(self, job):
-        if len(job.nodes) == job.order.nodes and not any(node.is_alive for node in job.nodes):
+        if len(job.nodes) >= job.order.nodes and not any(node.is_alive for node in job.nodes):
             self._end(job)
 
     def _end(self, job):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import select
 import signal
 import time
 import traceback
@@ -58,6 +59,11 @@ def interruptible() -> Iterator[None]:
     signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
 
 
+def pause(seconds: float) -> None:
+    """Unlike `time.sleep`, it also works under libfaketime, which is how skew is tried out."""
+    select.select((), (), (), seconds)
+
+
 def _fork_when_possible(ending: Collection[int]) -> int | None:
     """Waits at a process limit. None if an ending signal comes first."""
     has_said = False
@@ -108,7 +114,7 @@ def end_leftovers(mark_prefixes: Collection[int], grace: float) -> None:
             terminated.add(group)
             procfs.send(-group, signal.SIGTERM)
             procfs.send(-group, signal.SIGCONT)
-        time.sleep(0.05)
+        pause(0.05)
 
 
 def _leftovers(mark_prefixes: Collection[int]) -> list[procfs.Process]:

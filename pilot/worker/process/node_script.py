@@ -7,7 +7,7 @@ import socket
 import time
 from typing import NamedTuple
 
-from pilot.worker.io.log import log
+from pilot.worker.process.watchdog import pause
 from pilot.worker.wrappers.calling import agent_name
 
 VARIABLE = "PQ_NODE_SCRIPT"  # `autoalloc.backends.script` sets it
@@ -37,9 +37,8 @@ class NodeScript(NamedTuple):
         for prefix in self.earlier_mark_prefixes:
             while _is_listening(agent_name(prefix)):
                 if time.monotonic() > until:
-                    log("The last worker on this node has not left yet. Starting all the same.")
                     return False
-                time.sleep(0.05)
+                pause(0.05)
         return True
 
     def _mark_prefix(self, start: int) -> int:
