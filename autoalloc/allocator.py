@@ -162,6 +162,13 @@ class Allocator:
                 account.excluded += (host,)
                 self.changed[account] = None
 
+    def include(self, host: str) -> None:
+        """Undoes `exclude`."""
+        for account in self.supply.accounts.values():
+            if host in account.excluded:
+                account.excluded = tuple(each for each in account.excluded if each != host)
+                self.changed[account] = None
+
     def ensure_listed(self, allocation: Allocation, since: float) -> bool:
         """Whether a suspension at that moment would be known by now, or cannot be learned.
 

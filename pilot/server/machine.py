@@ -315,6 +315,8 @@ class ServerMachine:
     def _tick(self, now: float) -> None:
         state = self.state
         self.misses_workers = state.sessions.tick(now)
+        state.throttles.tick(now)
+        state.health.tick(now)
         state.router.forget_verdicts()
         state.backlog.sweep(now)
         state.placer.reconsider(now)
@@ -327,6 +329,7 @@ class ServerMachine:
 
     def _place(self, now: float) -> None:
         state = self.state
+        state.health.judge(now)
         if self._shutdown:
             return
         if state.sessions.has_joined:

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import KEPT_FILES
 from pilot.model.config import Config
-from pilot.server.entities.capacity import Share
 from pilot.server.entities.job import Task
-from pilot.server.entities.run import Run, Slot
 from pilot.server.entities.worker import Group, Kind, Worker, traits_of
 from pilot.server.jobs.faults import Faults, is_bug
 from pilot.server.jobs.lifecycle import RECENT_JOBS
@@ -48,20 +46,22 @@ class _Recovery:
     def __init__(self, state: State, now: float) -> None:
         self._state, self._now = state, now
         self._allocations: dict[str, Allocation | None] = {}
-        self._slots: dict[tuple[int, int], Slot] = {}
+        self._in_doubt: list[Task] = []
 
     def run(self) -> None:
         state, reader = self._state, self._state.reader
         self._restore_supply()
         for worker_id, record in reader.workers(live=True):
             worker = state.registry.add(worker_id, record, self._allocation_of(record))
-            worker.heard, worker.has_succeeded = self._now, True
+            worker.heard = self._now
         jobs = [state.lookup.load(stored) for stored in reader.unended_jobs()]
         state.lookup.unended.update((job.id, job) for job in jobs)
-        for running in sorted(self._restore_tasks(), key=lambda each: each[0].id):
-            self._restore_run(*running)
+        for run, task in sorted(self._restore_tasks(), key=lambda each: each[0].id):
+            state.dispatcher.resume(task, run, self._worker_with)
         for unended in jobs:
             state.lifecycle.open(unended)
+        for task in self._in_doubt:
+            state.health.restore(task, self._now)
         latest = reversed(reader.latest_ended_jobs(RECENT_JOBS))
         loadable = (stored for stored in latest if stored.id not in state.faults.set_aside)
         state.lifecycle.recent.extend(map(state.lookup.load, loadable))
@@ -94,6 +94,10 @@ class _Recovery:
             assert position is not None
             task = job.tasks[task_id] = Task(job, task_id, position)
             task.restore(record)
+            if record.doubt:
+                self._in_doubt.append(task)
+            if record.lost_run:
+                self._state.dispatcher.lost[record.lost_run.run.id] = task
             if record.run and self._is_restorable(record.run, job_id):
                 running.append((record.run, task))
         return running
@@ -107,26 +111,8 @@ class _Recovery:
         is_held = unreported <= self._state.registry.workers.keys()
         return is_held and not self._state.faults.drops_runs(job)
 
-    def _restore_run(self, record: RunRecord, task: Task) -> None:
-        state = self._state
-        shares = record.slots
-        is_first = (shares[0].worker, shares[0].id) not in self._slots
-        if is_first:
-            task_class = state.backlog.class_of(task.job, task, record.request)
-            for stored in shares:
-                workers, share = state.registry.workers, Share(stored.cpus, stored.gpus)
-                worker = workers.get(stored.worker) or self._gone_worker(stored.worker)
-                worker.free.adjust(task_class.request, share, -1)
-                slot = Slot(stored.id, worker, task_class, share, stored.is_guest)
-                self._slots[stored.worker, stored.id] = slot
-        slots = tuple(self._slots[share.worker, share.id] for share in shares)
-        run = Run(record.id, task, slots, record.assigned)
-        run.reports = {report.worker: report.ended for report in record.reports}
-        state.dispatcher.last_run = max(state.dispatcher.last_run, run.id)
-        state.dispatcher.attach(run)
-        if is_first:
-            state.dispatcher.open_slots(slots)
-            state.lifecycle.start(run, record.assigned)
+    def _worker_with(self, worker_id: int) -> Worker:
+        return self._state.registry.workers.get(worker_id) or self._gone_worker(worker_id)
 
     def _gone_worker(self, worker_id: int) -> Worker:
         """A stand-in for a worker that is gone, while the other nodes of its run still report."""

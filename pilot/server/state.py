@@ -10,6 +10,7 @@ from pilot.server.execution.job_edits import JobEdits
 from pilot.server.execution.node_health import NodeHealth
 from pilot.server.execution.outcomes import Outcomes
 from pilot.server.execution.sessions import Sessions
+from pilot.server.execution.throttles import Throttles
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.faults import Faults
 from pilot.server.jobs.forgetting import Forgetting
@@ -48,15 +49,15 @@ class State:
         self.backlog = backlog = Backlog(router, kinds, faults.set_aside)
         self.registry = registry = WorkerRegistry(writer, backlog, kinds, events)
         self.lifecycle = lifecycle = Lifecycle(writer, reader, lookup, backlog, events, slicer)
-        self.outcomes = outcomes = Outcomes(
-            lifecycle, registry, NodeHealth(registry, allocator), events
-        )
+        self.throttles = throttles = Throttles(lifecycle, registry, allocator)
+        self.health = health = NodeHealth(lifecycle, registry, throttles, allocator, events)
+        self.outcomes = outcomes = Outcomes(lifecycle, registry, health, throttles, events)
         self.dispatcher = dispatcher = RunDispatcher(
             lookup, lifecycle, backlog, registry, allocator, outcomes, events, last_run
         )
         self.placer = Placer(backlog, registry, dispatcher)
         self.sessions = Sessions(
-            reader, registry, dispatcher, allocator, events, (epoch, self.store_id)
+            reader, lifecycle, registry, dispatcher, allocator, events, (epoch, self.store_id)
         )
         self.buyer = Buyer(writer, allocator, router, backlog, registry, events)
         self.submissions = submissions = Submissions(

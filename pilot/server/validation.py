@@ -30,6 +30,8 @@ def validate(state: State) -> None:
     for task_class in state.backlog.classes.values():
         _check_class(task_class, waiting.pop(task_class, 0))
     assert not waiting, "tasks wait in a class that the backlog has dropped"
+    for ending in state.lifecycle.ending_runs.runs.values():
+        assert state.registry.workers.keys() >= {*ending.workers}, "a run is ending nowhere"
     for run in runs:
         _check_run(run)
     for worker in workers:
@@ -48,7 +50,7 @@ def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
     assert job.running == sum(task.state == RUNNING for task in job.tasks.values())
     parents = {*job.record.after, *job.record.after_any}
     has_parents = parents & state.lookup.unended.keys() or any(
-        map(state.lifecycle.is_releasing, parents)
+        state.lifecycle.is_releasing(n) or n in state.lifecycle.ending_runs for n in parents
     )
     assert not job.blockers or has_parents or state.lifecycle.is_opening, (
         f"{name} waits for nothing"
@@ -61,16 +63,16 @@ def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
     if job.task_class:
         waiting[job.task_class] += job.fresh
     for task in job.tasks.values():
-        _check_task(task, is_queued)
+        _check_task(task, is_queued and not state.lifecycle.is_held(task))
         if task.task_class:
             waiting[task.task_class] += 1
 
 
-def _check_task(task: Task, job_is_queued: bool) -> None:
+def _check_task(task: Task, is_queued: bool) -> None:
     name, run = f"task {task.job.id}.{task.id}", task.run
     expected = WAITING if run is None else ASSIGNED if run.started is None else RUNNING
     assert task.state == expected, f"{name} is {task.state}, but its run says {expected}"
-    assert (task.task_class is not None) == (job_is_queued and run is None), f"{name} is misqueued"
+    assert (task.task_class is not None) == (is_queued and run is None), f"{name} is misqueued"
     if run:
         assert run.task is task and not run.is_void and run.attempt == task.attempt
         assert any(run.id in slot.worker.runs for slot in run.slots), f"no worker has {name}"

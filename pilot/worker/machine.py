@@ -182,7 +182,7 @@ class WorkerMachine:
         held = self._held.pop(ended.run)
         assert held.started is not None
         reason = held.ending or ended.reason
-        if held.ending:
+        if held.ending and not (held.run.node_rank and held.ending == m.KILLED):
             ended = ended._replace(shortage=None)
         if held.ending == m.KILLED and ended.reason in (m.MEMORY, m.CANCELED, m.REQUEUED):
             reason = ended.reason  # on another node it looked like any failure

@@ -1,5 +1,7 @@
 """Servers, workers and links that go away, and may come back."""
 
+import pytest
+
 from pilot.model.errors import ServerUnavailable
 
 BY_HAND = "queues: {}\nserver: {worker_timeout: 60s}"
@@ -95,3 +97,43 @@ def test_a_full_disk_acknowledges_nothing_and_still_lists(site):
     world.weather.full_disk = 0
     user.wait()
     assert (user.task(job)["state"], len(world.referee.executions)) == ("finished", 1)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("seconds", [70, 200])
+@pytest.mark.parametrize("crashes", [False, True])
+def test_workers_that_return_late_keep_what_nothing_has_replaced(site, nodes, seconds, crashes):
+    world, user = site(BY_HAND, nodes=nodes, cpus=1)
+    job = user.submit(seconds=seconds, nodes=nodes, max_restarts=1)
+    world.run_for(1)
+    for number, node in enumerate(world.nodes):
+        node.cut_until = world.now + 90 + 5 * number
+    world.run_for(80)
+    assert user.task(job)["state"] == "waiting"
+    if crashes:
+        world.server.crash(downtime=1)
+    user.wait()
+    assert [user.task(job)[key] for key in ("state", "attempt")] == ["finished", 1]
+    assert len(world.referee.executions) == nodes
+
+
+def test_a_lost_worker_s_farewell_still_counts(site):
+    world, user = site(BY_HAND, nodes=1, idle_timeout=10.0)
+    job = user.submit(seconds=30)
+    world.run_for(1)
+    world.nodes[0].cut_until = world.now + 1000
+    user.wait(limit=200)
+    assert user.task(job)["state"] == "finished"
+
+
+def test_what_follows_a_canceled_task_waits_for_its_worker_to_be_lost(site):
+    world, user = site(BY_HAND, nodes=2, cpus=1)
+    job = user.submit(seconds=lambda run: 1000 if run.attempt == 1 else 1)
+    world.run_for(1)
+    world.referee.executions[0].node.cut_until = world.now + 1000
+    world.server.call("cancel", [(str(job), None)])
+    after = user.submit(after_any=(job,))
+    world.run_for(50)
+    assert user.task(after)["state"] == "waiting"
+    world.run_for(20)
+    assert user.task(after)["state"] == "finished"

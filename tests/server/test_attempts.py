@@ -61,6 +61,9 @@ def test_the_storms_make_every_transition_of_the_table(monkeypatch):
     job = user.submit(tasks=500, seconds=0.001)
     world.run_for(0.1)
     world.server.call("cancel", [(str(job), None)])  # of prefetched tasks, which is rare by chance
+    world.add_node(cpus=1)
+    user.submit(tasks=4, code=1, seconds=0.1)  # with two workers, a failure is in doubt at first
+    world.run_for(5)
     seen |= {("failed", "waiting"), ("canceled", "waiting")}  # a retry moves no objects
     for seed in range(400):
         if seen == TRANSITIONS.keys():

@@ -179,6 +179,4 @@ class Node:
     def _report(self, ended):
         execution = self.running.pop(ended.run)
         execution.exit_code, execution.ended = ended.exit_code, self.world.now
-        if ended.shortage and not ended.exit_code:
-            self.world.referee.was_short(execution)
         self.machine.exited(ended, self.world.now)

@@ -1,5 +1,6 @@
 """Holds the invariants, from what really happens on the nodes and in the batch system."""
 
+import re
 from collections import Counter, defaultdict
 
 from pilot.model.matching import Offer, mismatches
@@ -24,15 +25,13 @@ class Referee:
         self._check_room(execution.node)
         if run.node_rank == 0:
             earlier = self.by_task[run.job, run.task]
+            # A launch that met a shortage ran nothing, so its number is used again.
+            earlier[:] = [each for each in earlier if each.has_begun or not each.ended]
             assert all(each.run.attempt != run.attempt for each in earlier), "an attempt ran twice"
+            alive = [each for each in earlier if not (each.ended or each.node.cut_until)]
+            assert self.has_lost_workers or not alive, "attempts overlap"
             earlier.append(execution)
             self._check_limits(execution)
-
-    def was_short(self, execution):
-        """A launch that met a shortage ran nothing, so its attempt's number may be used again."""
-        earlier = self.by_task[execution.run.job, execution.run.task]
-        if execution in earlier and not execution.has_begun:
-            earlier.remove(execution)
 
     def bought(self, order):
         queue, world = order.queue, self.world
@@ -134,6 +133,10 @@ class Referee:
     def _check_outcome(self, task):
         assert task["state"] in ("finished", "failed", "canceled")
         executions = self.by_task[task["job"], task["task"]]
+        if re.search("No space|ulimit", task["message"] or ""):
+            assert "--max-restarts" in task["message"] or self.has_lost_workers, (
+                "a shortage's victim"
+            )
         if task["state"] != "canceled":
             assert all(each.run.attempt <= task["attempt"] for each in executions), "a stale result"
         if task["state"] == "finished" or task["reason"] == "exit":

@@ -175,9 +175,12 @@ def _brew_storm(world, dice):
         return dice.choice((0, *chances))
 
     world.weather = Weather(
-        crash=some(0.01, 0.05), full_disk=some(0, 0.03), batch_trouble=some(0.3)
+        crash=some(0.01, 0.05),
+        full_disk=some(0, 0.03),
+        batch_trouble=some(0.3),
+        slow_launch=some(0.05, 0.5),
     )
-    mishaps = [_crash, _stall]
+    mishaps = [_crash, _stall, _exhaust_processes, _fill_folder]
     if dice.random() < 0.7:  # the other seeds show that the server's mishaps repeat no task
         world.referee.has_lost_workers = True
         world.weather.lost, world.weather.late = some(0.02, 0.2), some(0.05)
@@ -195,6 +198,15 @@ def _crash(world, dice):
 
 def _stall(world, dice):
     world.server.stalled_until = world.now + dice.choice((3, 25))
+
+
+def _exhaust_processes(world, dice):
+    if nodes := world.live_nodes():
+        dice.choice(nodes).is_short_until = world.now + dice.choice((1, 10, 40))
+
+
+def _fill_folder(world, dice):
+    world.full_until[dice.randint(1, 4)] = world.now + dice.choice((1, 10, 40))
 
 
 def _cut_link(world, dice):

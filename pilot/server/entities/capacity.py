@@ -47,6 +47,12 @@ class Capacity:
                 return False
         return True
 
+    def has(self, request: Request, share: Share) -> bool:
+        """Whether exactly this share is free."""
+        after = self.copy()
+        after.adjust(request, share, -1)
+        return min(after.cpus, after.mem, *after.gpus, *after.resources.values()) >= 0
+
     def take(self, request: Request) -> Share:
         """Reserves capacity for a request that fits, and returns the share that it got."""
         cpus = self.total_cpus if request.all_cpus else request.cpus

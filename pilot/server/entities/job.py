@@ -7,7 +7,8 @@ from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING, Templa
 from pilot.model.ranges import TaskIds
 from pilot.protocol import features
 from pilot.server.entities.task_states import ASSIGNED
-from pilot.server.store.records import JobRecord, ProgressRecord, TaskRecord
+from pilot.server.entities.throttle import Throttle
+from pilot.server.store.records import Doubt, JobRecord, LostRun, ProgressRecord, TaskRecord
 from pilot.server.store.retried import RetriedTasks
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Job:
         *("active", "blockers", "cancel_reason", "canceled", "chunk", "count", "cursor", "ended"),
         *("fail_reason", "failed", "finished", "id", "ids", "record", "rest_canceled", "running"),
         *("canceling", "retried", "retried_tasks", "round", "skipped", "started", "task_class"),
-        *("tasks", "template"),
+        *("tasks", "template", "throttle"),
     )
 
     def __init__(self, job: int, template: SharedTemplate, record: JobRecord) -> None:
@@ -78,6 +79,7 @@ class Job:
         self.started: float | None = None
         self.ended: float | None = None
         self.blockers = 0  # unended jobs that it comes after
+        self.throttle: Throttle | None = None
         self.task_class: TaskClass | None = None  # where its fresh tasks wait
         self.chunk: tuple[int, Sequence[str | bytes]] = (0, ())  # cached entries, from a position
 
@@ -199,6 +201,7 @@ class Task:
     __slots__ = (
         *("attempt", "avoid", "bounces", "failures", "id", "job", "may_linger", "min_time"),
         *("note", "position", "restarts", "run", "state", "task_class"),
+        *("doubt", "goes_last", "lost_run"),
     )
 
     def __init__(self, job: Job, task: int, position: int) -> None:
@@ -212,6 +215,9 @@ class Task:
         self.min_time: float | None = None  # learned from an attempt that ran out of walltime
         self.note: str | None = None  # what became of the last attempt
         self.may_linger = False  # an earlier attempt may still be running somewhere
+        self.goes_last = False  # among its job's, since its files may be the only ones that hang
+        self.doubt: Doubt | None = None
+        self.lost_run: LostRun | None = None
         self.run: Run | None = None
         self.task_class: TaskClass | None = None  # while it waits to be given out again
 
@@ -225,6 +231,8 @@ class Task:
             note=self.note,
             run=self.run.record() if self.run else None,
             bounces=self.bounces,
+            doubt=self.doubt,
+            lost_run=self.lost_run,
         )
 
     def restore(self, record: TaskRecord) -> None:
@@ -233,6 +241,7 @@ class Task:
         self.restarts, self.avoid = record.restarts, record.avoid
         self.min_time, self.note = record.min_time, record.note
         self.bounces, self.may_linger = record.bounces, True
+        self.doubt, self.lost_run = record.doubt, record.lost_run
 
     @property
     def attempts_started(self) -> int:

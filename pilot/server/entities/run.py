@@ -44,7 +44,7 @@ class Slot:
 
 class Run:
     __slots__ = (
-        *("assigned", "attempt", "id", "is_revoked", "is_void", "reports", "request"),
+        *("assigned", "attempt", "id", "is_revoked", "is_void", "losses", "reports", "request"),
         *("resends", "slots", "started", "task"),
     )
 
@@ -58,12 +58,19 @@ class Run:
         self.started: float | None = None  # None while prefetched
         self.is_void = False  # its task was canceled; it holds its slot until it is dead
         self.is_revoked = False
+        self.losses = 0  # how many of its workers were lost while they held it
         self.resends = 0  # of a multi-node run, to nodes that had not received it
         self.reports: dict[int, Ended] = {}  # of a multi-node run, by worker, in order of arrival
 
     @property
     def is_being_killed(self) -> bool:
         return self.is_void or any(map(self.ends_all, self.reports.items()))
+
+    @property
+    def stall(self) -> str | None:
+        """What it waits for, if one of its workers has said that it is stalled."""
+        causes = (slot.worker.stalled.get(self.id) for slot in self.slots)
+        return next(filter(None, causes), None)
 
     def ends_all(self, report: tuple[int, Ended]) -> bool:
         """True if this node's report means that the run must be killed on its other nodes.

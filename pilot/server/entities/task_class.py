@@ -24,7 +24,7 @@ class ClassKey(NamedTuple):
     request: Request
     priority: int
     avoid: tuple[int, str] | None
-    limited: Job | None  # the one job of a class with --max-parallel or --max-per-node
+    limited: Job | None  # the one job of a class with --max-parallel, --max-per-node or a throttle
     may_prefetch: bool
     needs: frozenset[str]  # the features that a worker must have
 
@@ -52,11 +52,11 @@ class TaskClass:
 
     @property
     def headroom(self) -> int:
-        """How many more may start, as far as --max-parallel goes."""
-        job = self.limited
-        if job is None or job.template.value.max_parallel is None:
-            return self.waiting
-        return min(self.waiting, job.template.value.max_parallel - job.active)
+        """How many more may start, as far as --max-parallel and the job's throttle go."""
+        job, room = self.limited, self.waiting
+        if job and job.template.value.max_parallel is not None:
+            room = min(room, job.template.value.max_parallel - job.active)
+        return min(room, job.throttle.most - job.active) if job and job.throttle else room
 
     def note_duration(self, seconds: float) -> None:
         self.pace = seconds if self.pace is None else 0.8 * self.pace + 0.2 * seconds

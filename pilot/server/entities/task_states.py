@@ -12,6 +12,7 @@ ASSIGNED = "assigned"  # a worker holds it behind another run; users see it as w
 # From one state to another, and when that happens.
 TRANSITIONS = {
     (WAITING, ASSIGNED): "placement or prefetch gives it to a worker",
+    (WAITING, FAILED): "a failure that was in doubt becomes final",
     (WAITING, CANCELED): "`pq cancel`, a failed dependency or `--max-fails`",
     (ASSIGNED, RUNNING): "it is the first run of its slot",
     (ASSIGNED, WAITING): "the worker hands it back, or is lost",

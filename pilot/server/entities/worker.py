@@ -10,6 +10,7 @@ from pilot.protocol import features
 from pilot.protocol.messages import Profile, ToWorker
 from pilot.server.entities.capacity import Capacity
 from pilot.server.entities.lane import Lane
+from pilot.server.entities.throttle import Throttle
 from pilot.server.store.records import WorkerRecord
 from pilot.version import __version__
 
@@ -77,7 +78,8 @@ class Worker:
         self.strays: set[int] = set()  # superseded runs; it gets no work until they are dead
         self.leaving: str | None = None
         self.is_suspect = self.is_gone = self.is_usable = self.is_open = False
-        self.has_succeeded = False  # with any task
+        self.throttle: Throttle | None = None
+        self.stalled: dict[int, str] = {}  # runs that wait for a file system, with the causes
         self.heard = record.joined
 
         # Its session with the server.
@@ -86,7 +88,8 @@ class Worker:
         self.sent = self.received = self.ignored_welcomes = 0
         self.outbox: list[ToWorker] = []
         self.acknowledged: list[int] = []
-        self.defined: set[int] = set()
+        self.defined: set[int] = set()  # templates
+        self.environments: dict[bytes, int] = {}  # each with one of those that has it
 
     @property
     def state(self) -> str:

@@ -1,12 +1,15 @@
 """Gives tasks to workers, and frees their slots once every node has reported."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
 from autoalloc.allocator import Allocator
+from pilot.model.job import WAITING
 from pilot.model.script import SERIALS
 from pilot.protocol import features, legacy
 from pilot.protocol import messages as m
-from pilot.server.entities.job import Task
+from pilot.server.entities.capacity import Share
+from pilot.server.entities.job import SharedTemplate, Task
 from pilot.server.entities.run import Run, Slot
 from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.task_states import ASSIGNED
@@ -17,6 +20,7 @@ from pilot.server.jobs.lifecycle import Lifecycle, queue_name
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, TaskStarted
+from pilot.server.store.records import LostRun, RunRecord
 
 _WORTH_SAVING = 10.0  # seconds; a shorter run's use is stored with the allocation's next change
 _MOST_DEFINED = 256  # templates that a worker keeps
@@ -37,6 +41,7 @@ class RunDispatcher:
         self.last_run = last_run
         self.advanced: dict[Slot, None] = {}  # slots that may need more prefetched runs
         self.prefetching: dict[TaskClass, None] = {}
+        self.lost: dict[int, Task] = {}  # by their `lost_run`
         self._lookup = lookup
         self._lifecycle = lifecycle
         self._backlog = backlog
@@ -54,7 +59,7 @@ class RunDispatcher:
             share = worker.free.take(task_class.request)
             is_guest = task_class.standing[worker.kind] is Standing.GUEST
             slots.append(Slot(self.last_run + 1, worker, task_class, share, is_guest))
-        self.open_slots(slots)
+        self._open_slots(slots)
         self._begin(self._assign(task_class.take(), tuple(slots), now), now)
         if task_class.may_prefetch:
             self.advanced[slots[0]] = None
@@ -62,7 +67,26 @@ class RunDispatcher:
     def prefetch(self, slot: Slot, now: float) -> None:
         self._assign(slot.task_class.take(), (slot,), now)
 
-    def open_slots(self, slots: Sequence[Slot]) -> None:
+    def resume(self, task: Task, record: RunRecord, worker_with: Callable[[int], Worker]) -> None:
+        """Takes on a run that its workers hold already. Those of one slot must come in order."""
+        workers = [worker_with(stored.worker) for stored in record.slots]
+        known = workers[0].slots.get(record.slots[0].id)
+        slots = [known] if known else []
+        if not known:
+            task_class = self._backlog.class_of(task.job, task, record.request)
+            for worker, stored in zip(workers, record.slots, strict=True):
+                share = Share(stored.cpus, stored.gpus)
+                worker.free.adjust(task_class.request, share, -1)
+                slots.append(Slot(stored.id, worker, task_class, share, stored.is_guest))
+        run = Run(record.id, task, tuple(slots), record.assigned)
+        run.reports = {report.worker: report.ended for report in record.reports}
+        self.last_run = max(self.last_run, run.id)
+        self._attach(run)
+        if not known:
+            self._open_slots(slots)
+            self._lifecycle.start(run, record.assigned)
+
+    def _open_slots(self, slots: Sequence[Slot]) -> None:
         """Registers one run's slots, whose capacity has been reserved already."""
         slots[0].task_class.slots[slots[0]] = None
         for slot in slots:
@@ -74,7 +98,7 @@ class RunDispatcher:
             if group.slots == 1 and group.allocation:
                 self._allocator.became_busy(group.allocation)
 
-    def attach(self, run: Run) -> None:
+    def _attach(self, run: Run) -> None:
         run.task.run = run
         self._lifecycle.move(run.task, ASSIGNED)
         run.task.job.active += 1
@@ -89,11 +113,7 @@ class RunDispatcher:
         task, slot = run.task, run.slots[rank]
         job, worker, template = task.job, slot.worker, task.job.template
         if template.id not in worker.defined:
-            forget = len(worker.defined) >= _MOST_DEFINED
-            if forget:
-                worker.defined.clear()
-            worker.defined.add(template.id)
-            self._registry.send(worker, m.Define(template.id, template.value, forget))
+            self._define(worker, template)
         nodes: tuple[m.Node, ...] = ()
         if len(run.slots) > 1:
             nodes = tuple(map(_node, run.slots))
@@ -119,6 +139,7 @@ class RunDispatcher:
             array_step=spans[0][2] if (spans := job.record.array) and len(spans) == 1 else 1,
             serial=(job.record.serial + task.position) % SERIALS if template.value.script else 0,
             first_serial=job.record.serial,
+            full_folder=job.throttle.full_folder if job.throttle else None,
         )
         self._registry.send(worker, message)
 
@@ -138,6 +159,8 @@ class RunDispatcher:
 
     def report(self, worker: Worker, ended: m.Ended, now: float) -> None:
         run = worker.runs.pop(ended.run, None)
+        if run is None or run.is_void:
+            self._lifecycle.run_is_gone(worker.id, ended.run)
         if run is None:
             if ended.run in worker.strays:
                 worker.strays.remove(ended.run)
@@ -155,11 +178,25 @@ class RunDispatcher:
             if not run.is_void:
                 self._lifecycle.touch(run.task)
 
+    def _define(self, worker: Worker, template: SharedTemplate) -> None:
+        value, environment = template.value, template.value.environment
+        sharer = worker.environments.get(environment)
+        if sharer is not None:
+            value = value._replace(environment=b"")
+        if forget := len(worker.defined) >= _MOST_DEFINED:
+            worker.defined.clear()
+            worker.environments.clear()
+        worker.defined.add(template.id)
+        if features.SHARED_ENVIRONMENTS in worker.features:
+            worker.environments[environment] = template.id
+        self._registry.send(worker, m.Define(template.id, value, forget, sharer))
+
     def _assign(self, task: Task, slots: tuple[Slot, ...], now: float) -> Run:
         self.last_run += 1
         task.attempt += 1
+        task.lost_run, task.goes_last = None, False
         run = Run(self.last_run, task, slots, now)
-        self.attach(run)
+        self._attach(run)
         self._lifecycle.touch(task)
         for rank in range(len(slots) - 1, -1, -1):  # the first node last, as it dials the others
             self.send(run, rank)
@@ -206,8 +243,15 @@ class RunDispatcher:
             del task_class.slots[first]
         if not task_class.needs <= first.worker.features and legacy.has_loaded_calls(ended):
             self._registry.add_features(first.worker, task_class.needs & {features.CALLS})
-        if not run.is_void:
-            self._outcomes.settle(run, ended, now)
+        if run.is_void:
+            return
+        task, restarts = run.task, run.task.restarts
+        if ended.shortage and first.runs:
+            self.revoke(islice(first.runs, 1, None))
+        self._outcomes.settle(run, ended, now)
+        if run.losses == len(run.slots) and task.state == WAITING:
+            task.lost_run = LostRun(run.record()._replace(reports=()), restarts)
+            self.lost[run.id] = task
 
     def _close_slot(self, slot: Slot, now: float) -> None:
         worker, group = slot.worker, slot.worker.group

@@ -228,6 +228,8 @@ class JobEdits:
             lifecycle.open(job)
         else:
             lifecycle.enqueue(job)
+        for task in lifecycle.ending_runs.tasks_of(job.id):  # only an object can be held
+            lifecycle.issue_retried(job, task)
         return again
 
 

@@ -1,81 +1,336 @@
-"""Sets aside a node that fails task after task of jobs that succeed elsewhere.
+"""Tells a node that fails task after task from a job that does.
 
-Bad inputs can also fail in a row, so a streak counts only if the jobs' failure rates elsewhere
-make it very unlikely.
+A worker's failures in a row, of tasks that are alike, are its *streak*. Other workers on which such
+tasks succeed or keep running are its *witnesses*.
+
+- While a streak has witnesses, its failures are *in doubt*: the tasks wait, and nothing follows.
+- If it stands out against them, the worker is slowed down. Once chance cannot explain it, the
+  worker is set aside, and its victims run again.
+- If the worker does well with such a task, if they fail elsewhere too, or if no more can be
+  learned, the failures become final.
+- Bad inputs can also come in a row. So if the victims fail elsewhere, the worker is taken back.
 """
 
+import os
+import re
 from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain, islice
 
 from autoalloc.allocator import Allocator
-from pilot.server.entities.job import Job
+from pilot.protocol import messages as m
+from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
+from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Worker
+from pilot.server.execution.throttles import Throttles
 from pilot.server.execution.worker_registry import WorkerRegistry
+from pilot.server.jobs.lifecycle import Lifecycle
+from pilot.server.store.event_log import EventLog, TaskRequeued
 
-_SHORTEST_STREAK = 5
-_BY_CHANCE = 0.005
-_MOST_JOBS = 100  # of one streak
+_STANDS_OUT, _STANDS_OUT_BY_CHANCE = 3, 0.05
+_SHORTEST_STREAK, _BY_CHANCE = 5, 0.005
+_AT_ONCE = 30.0  # a later failure counts, but is final
+_OUTLIVES = 3.0  # a witness runs this many times as long as the streak's failures
+_EARLY, _SURE = 0.05, 3.0  # and at least so many seconds, to slow a worker down or to set it aside
+_OWN_WITNESS = 60.0  # a worker's own run speaks for it, unless it began so long before the streak
+_PATIENCE = 20.0  # for a streak to grow
+_REMEMBERED = 600.0
+_SAMPLE = 64
+_FAILED_VICTIMS = 3
+_INTERPRETERS = re.compile(
+    r"(ba|da|k|z)?sh|python[\d.]*|perl|Rscript|julia|env|srun|mpi(run|exec).*"
+)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Streak:
-    failures: Counter[Job] = field(default_factory=Counter)
-    succeed_elsewhere: set[Job] = field(default_factory=set)
+    worker: Worker
+    work: "_Work"
+    began: float
+    last: float
+    job: Job
+    task_class: TaskClass | None
+    length: int = 0
+    slowed_at: int = 0  # its length by then
+    longest: float = 0.0
+    in_doubt: list[Task] = field(default_factory=list)
+    retried: list[Task] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Work:
+    """Tasks that are alike, since the first of them failed."""
+
+    key: Hashable
+    last_failure: float = 0.0
+    streaks: dict[Worker, _Streak] = field(default_factory=dict)
+    succeeded: dict[Worker, float] = field(default_factory=dict)  # when; the latest is last
+    failures: Counter[Worker] = field(default_factory=Counter)
+    successes: Counter[Worker] = field(default_factory=Counter)
+    verdicts: dict[Worker, "_Verdict"] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Verdict:
+    """On a worker that was set aside."""
+
+    worker: Worker
+    reason: str
+    victims: int = 0
+    failed_victims: int = 0
+    is_confirmed: bool = False
+    is_reversed: bool = False
 
 
 class NodeHealth:
-    def __init__(self, registry: WorkerRegistry, allocator: Allocator) -> None:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        registry: WorkerRegistry,
+        throttles: Throttles,
+        allocator: Allocator,
+        events: EventLog,
+    ) -> None:
+        self._lifecycle = lifecycle
         self._registry = registry
+        self._throttles = throttles
         self._allocator = allocator
-        self._streaks: dict[Worker, _Streak] = {}
-        self._now = 0.0
+        self._events = events
+        self._works: dict[Hashable, _Work] = {}
+        self._changed: dict[_Streak, None] = {}
+        self._without_worker: list[Task] = []
+        self._victims: dict[Task, _Verdict] = {}
 
-    def note_failure(self, run: Run, now: float) -> None:
-        worker, job = run.slots[0].worker, run.task.job
-        if len(run.slots) > 1 or job.template.value.interpreter:
-            return  # on several nodes any may be to blame, and a call's exception is a result
-        self._now = now
-        streak = self._streaks.setdefault(worker, _Streak())
-        if len(streak.failures) < _MOST_JOBS or job in streak.failures:
-            streak.failures[job] += 1
-        # Earlier successes say nothing of a task that has failed before, as after `pq retry`.
-        is_suspicious = job.finished and run.attempt == 1 and not worker.has_succeeded
-        if is_suspicious and job not in streak.succeed_elsewhere and self._has_sound_worker():
-            streak.succeed_elsewhere.add(job)
-        self._judge(worker, streak)
+    def note_failure(self, run: Run, ended: m.Ended, is_retried: bool, now: float) -> bool:
+        """True if the failure is in doubt. Unless it `is_retried`, its task must then be held."""
+        task, worker = run.task, run.slots[0].worker
+        if verdict := self._victims.pop(task, None):
+            self._victim_failed(verdict, ended)
+            return False
+        if len(run.slots) > 1 or (task.job.template.value.interpreter and ended.reason == m.EXIT):
+            return False  # on several nodes any may be to blame, and a call's exception is a result
+        if len(self._registry.workers) < 2:
+            return False
+        streak = self._grow(task, run.attempt, worker, run.slots[0].task_class, ended.duration, now)
+        if ended.duration > _AT_ONCE:
+            return False
+        (streak.retried if is_retried else streak.in_doubt).append(task)
+        return True
 
-    def note_success(self, run: Run) -> None:
-        worker, job = run.slots[0].worker, run.task.job
-        worker.has_succeeded = True
-        if not self._streaks:
+    def restore(self, task: Task, now: float) -> None:
+        """For a failure that an earlier server had in doubt."""
+        assert task.doubt
+        outcome, worker = task.doubt.outcome, self._registry.workers.get(task.doubt.worker)
+        if worker:
+            seconds = (outcome.ended or 0.0) - (outcome.started or 0.0)
+            self._grow(task, outcome.attempt, worker, None, seconds, now).in_doubt.append(task)
+        else:
+            self._without_worker.append(task)  # a recovery writes nothing
+
+    def note_success(self, run: Run, now: float) -> None:
+        if not self._works:
             return
-        self._streaks.pop(worker, None)
-        for other, streak in list(self._streaks.items()):
-            if other.is_gone:
-                del self._streaks[other]
-            elif job in streak.failures:
-                streak.succeed_elsewhere.add(job)
-                self._judge(other, streak, job)
+        worker = run.slots[0].worker
+        if verdict := self._victims.pop(run.task, None):
+            verdict.is_confirmed = True
+        if work := self._works.get(_likeness(run.task, run.attempt)):
+            work.successes[worker] += 1
+            work.succeeded.pop(worker, None)
+            work.succeeded[worker] = now
+            if streak := work.streaks.get(worker):
+                self._end(streak, now)
 
-    def _has_sound_worker(self) -> bool:
-        """True if some worker is succeeding. If none is, the cause may be a full disk, say."""
-        workers = self._registry.workers.values()
-        return any(each.has_succeeded and each not in self._streaks for each in workers)
+    def judge(self, now: float) -> None:
+        """Once a turn, before tasks are placed."""
+        if self._without_worker:
+            self._make_final(self._without_worker, now)
+            self._without_worker = []
+        changed, self._changed = self._changed, {}
+        samples: dict[_Work, list[Run]] = {}
+        for streak in changed:
+            if streak.work.streaks.get(streak.worker) is streak:
+                if streak.work not in samples:
+                    samples[streak.work] = _running(streak)
+                self._judge(streak, samples[streak.work], now)
 
-    def _judge(self, worker: Worker, streak: _Streak, just_finished: Job | None = None) -> None:
-        length, chance = 0, 1.0
-        for job in streak.succeed_elsewhere:
-            here, finished = streak.failures[job], job.finished + (job is just_finished)
-            elsewhere = max(job.failed - here, 0)
-            chance *= ((elsewhere + 1) / (elsewhere + finished + 2)) ** here
-            length += here
-        if length < _SHORTEST_STREAK or chance > _BY_CHANCE or worker.is_gone:
+    def tick(self, now: float) -> None:
+        for key, work in list(self._works.items()):
+            self._changed.update(dict.fromkeys(work.streaks.values()))
+            if not work.streaks and now - work.last_failure > _REMEMBERED and not self._victims:
+                del self._works[key]
+        for task in [task for task in self._victims if task.job.tasks.get(task.id) is not task]:
+            del self._victims[task]
+
+    def _grow(
+        self,
+        task: Task,
+        attempt: int,
+        worker: Worker,
+        task_class: TaskClass | None,
+        seconds: float,
+        now: float,
+    ) -> _Streak:
+        key = _likeness(task, attempt)
+        work = self._works.get(key) or self._works.setdefault(key, _Work(key))
+        work.last_failure = now
+        work.failures[worker] += 1
+        work.succeeded.pop(worker, None)
+        if (streak := work.streaks.get(worker)) is None:
+            streak = work.streaks[worker] = _Streak(worker, work, now, now, task.job, task_class)
+        streak.length += 1
+        streak.last, streak.longest = now, max(streak.longest, seconds)
+        streak.job, streak.task_class = task.job, task_class
+        self._changed[streak] = None
+        return streak
+
+    def _judge(self, streak: _Streak, runs: list[Run], now: float) -> None:
+        worker, work = streak.worker, streak.work
+        verdict = work.verdicts.get(worker)
+        if verdict and not verdict.is_reversed and worker.set_aside:
+            self._rerun_victims(streak, verdict, now)  # they were under way when it was set aside
             return
-        del self._streaks[worker]
-        if worker.set_aside and worker.set_aside_until is None:
+        early, sure = (max(least, _OUTLIVES * streak.longest) for least in (_EARLY, _SURE))
+        ages = [(run.slots[0].worker, now - (run.started or now)) for run in runs]
+        own = [age for each, age in ages if each is worker]
+        if verdict or any(sure < age < now - streak.began + _OWN_WITNESS for age in own):
+            self._end(streak, now)
             return
-        reason = f"it failed {length} tasks in a row of jobs that succeed elsewhere"
-        self._registry.set_aside(worker, reason, self._now)
+        ages = [(each, age) for each, age in ages if each not in work.streaks]
+        latest = islice(reversed(work.succeeded.items()), _SAMPLE)
+        fresh = [each for each, when in latest if when >= streak.began - _SURE]
+
+        def failure_rate(older_than: float) -> float:
+            """Among the witnesses; 1 without any."""
+            running = [each for each, age in ages if age >= older_than]
+            witnesses = {*fresh, *running}
+            failures = sum(work.failures[each] for each in witnesses)
+            others = len(running) + sum(work.successes[each] for each in witnesses)
+            return (failures + 1) / (failures + others + 2) if witnesses else 1.0
+
+        # Each failure on a sound worker was another chance for a streak.
+        by_chance = _BY_CHANCE / (1 + sum(work.failures[each] for each in fresh))
+        is_long, at_best = streak.length >= _SHORTEST_STREAK, failure_rate(0.0)
+        has_more = own or streak.job.task_class or (streak.task_class and streak.task_class.waiting)
+        may_grow = has_more and not worker.is_gone and now - streak.last < _PATIENCE
+        if is_long and failure_rate(sure) ** streak.length <= by_chance:
+            self._set_aside(streak, now)
+        elif not (may_grow or (is_long and at_best**streak.length <= by_chance)):
+            self._end(streak, now)
+        elif at_best >= 0.5:
+            self._make_final(streak.in_doubt, now)
+            streak.in_doubt, streak.retried = [], []
+            self._stop_slowing(streak)
+        elif (
+            streak.length >= max(_STANDS_OUT, streak.slowed_at + 1)
+            and failure_rate(early) ** streak.length <= _STANDS_OUT_BY_CHANCE
+        ):
+            streak.slowed_at = streak.length
+            reason = f"It failed {streak.length} tasks in a row that seem to run well elsewhere."
+            self._throttles.slow_worker(worker, reason, now)
+
+    def _end(self, streak: _Streak, now: float) -> None:
+        del streak.work.streaks[streak.worker]
+        self._stop_slowing(streak)
+        self._make_final(streak.in_doubt, now)
+
+    def _stop_slowing(self, streak: _Streak) -> None:
+        if streak.slowed_at:
+            streak.slowed_at = 0
+            self._throttles.free_worker(streak.worker)
+
+    def _make_final(self, tasks: Iterable[Task], now: float) -> None:
+        for task in tasks:
+            if task.doubt:  # or else it has been canceled
+                self._lifecycle.finish(task, task.doubt.outcome, now)
+
+    def _set_aside(self, streak: _Streak, now: float) -> None:
+        worker = streak.worker
+        reason = f"it failed {streak.length} tasks in a row of jobs that succeed elsewhere"
+        verdict = streak.work.verdicts[worker] = _Verdict(worker, reason)
+        if not worker.is_gone and not (worker.set_aside and worker.set_aside_until is None):
+            self._registry.set_aside(worker, reason, now)
         if worker.group.allocation:
             self._allocator.exclude(worker.group.allocation, worker.profile.host)
+        self._rerun_victims(streak, verdict, now)
+
+    def _rerun_victims(self, streak: _Streak, verdict: _Verdict, now: float) -> None:
+        host, in_doubt, streak.in_doubt = streak.worker.profile.host, streak.in_doubt, []
+        self._end(streak, now)
+        for task in streak.retried:
+            if task.job.tasks.get(task.id) is task and task.failures and _may_restart(task):
+                task.failures, task.restarts = task.failures - 1, task.restarts + 1
+                self._lifecycle.touch(task)
+        for task in in_doubt:
+            if not (doubt := task.doubt):
+                continue
+            if doubt.has_begun and not _may_restart(task):
+                most = task.job.template.value.max_restarts
+                message = (
+                    f"{host} has since been set aside, but --max-restarts {most} allows no rerun"
+                )
+                self._lifecycle.finish(task, doubt.outcome._replace(message=message), now)
+                continue
+            task.restarts += doubt.has_begun
+            task.note = f"attempt {task.attempt} failed on {host}, which was then set aside"
+            self._victims[task] = verdict
+            verdict.victims += 1
+            self._events.add(
+                now,
+                TaskRequeued(job=task.job.id, task=task.id, attempt=task.attempt, reason="node"),
+            )
+            self._lifecycle.free_from_doubt(task)
+
+    def _victim_failed(self, verdict: _Verdict, ended: m.Ended) -> None:
+        verdict.failed_victims += ended.duration <= _AT_ONCE
+        if verdict.is_confirmed or verdict.is_reversed:
+            return
+        if verdict.failed_victims >= min(_FAILED_VICTIMS, verdict.victims):
+            verdict.is_reversed, worker = True, verdict.worker
+            if not worker.is_gone and worker.set_aside == verdict.reason:
+                self._registry.take_back(worker)
+            self._allocator.include(worker.profile.host)
+
+
+def _may_restart(task: Task) -> bool:
+    return task.restarts < task.job.template.value.max_restarts
+
+
+def _running(streak: _Streak) -> list[Run]:
+    """Some of the running tasks that are like the streak's, and its worker's own."""
+    of_the_job = (task.run for task in islice(streak.job.tasks.values(), 4 * _SAMPLE) if task.run)
+    slots = islice(streak.task_class.slots if streak.task_class else (), _SAMPLE)
+    own = islice(streak.worker.slots.values(), _SAMPLE)
+    found = dict.fromkeys(chain(of_the_job, (slot.runs[0] for slot in chain(slots, own))))
+    return [
+        run
+        for run in found
+        if run.started is not None
+        and not (run.is_void or run.stall)
+        and _likeness(run.task, run.attempt) == streak.work.key
+    ]
+
+
+def _likeness(task: Task, attempt: int) -> Hashable:
+    """An array's tasks are alike, and so are jobs that run one program with one request.
+
+    A task that has failed before is not like one that has not.
+    """
+    job, has_failed = task.job, attempt > task.restarts + 1
+    if job.is_array:
+        return job.id, has_failed
+    return _program(job.record.command[:4]), job.template.value.request, has_failed
+
+
+@lru_cache(1024)
+def _program(words: tuple[str, ...]) -> tuple[str, ...]:
+    """The words up to the first that is no interpreter or option, without folders and numbers."""
+    found = []
+    for word in words:
+        name = word if " " in word else os.path.basename(word)
+        found.append(re.sub(r"\d+", "", name))
+        if found[-1] and not word.startswith("-") and not _INTERPRETERS.fullmatch(name):
+            break
+    return tuple(found)

@@ -6,11 +6,12 @@ from pilot.protocol import messages as m
 from pilot.server.entities.run import Run, succeeded
 from pilot.server.execution import bounces
 from pilot.server.execution.node_health import NodeHealth
+from pilot.server.execution.throttles import Throttles
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.lifecycle import Lifecycle, batch_id, queue_name
 from pilot.server.queueing.routing import NEARLY_ALL
 from pilot.server.store.event_log import EventLog, TaskRequeued
-from pilot.server.store.records import Outcome
+from pilot.server.store.records import Doubt, Outcome
 
 _FAILURES = (m.EXIT, m.LAUNCH, m.TIMEOUT, m.MEMORY)
 # When a run's nodes report different reasons, the first of these is taken as the cause.
@@ -22,12 +23,18 @@ _ROOT_CAUSES = (
 
 class Outcomes:
     def __init__(
-        self, lifecycle: Lifecycle, registry: WorkerRegistry, health: NodeHealth, events: EventLog
+        self,
+        lifecycle: Lifecycle,
+        registry: WorkerRegistry,
+        health: NodeHealth,
+        throttles: Throttles,
+        events: EventLog,
     ) -> None:
         self.is_stopping = False  # tasks that a stopping server ends lose no restart
         self._lifecycle = lifecycle
         self._registry = registry
         self._health = health
+        self._throttles = throttles
         self._events = events
 
     def settle(self, run: Run, ended: m.Ended, now: float) -> None:
@@ -40,7 +47,9 @@ class Outcomes:
             slot.worker.bounce_rounds = 0
         if succeeded(ended):
             run.slots[0].task_class.note_duration(ended.duration)
-            self._health.note_success(run)
+            self._health.note_success(run, now)
+            if task.job.throttle:
+                task.job.throttle.has_succeeded = True
             self._lifecycle.finish(
                 task, _outcome(run, ended, FINISHED, None, now), now, ended.value
             )
@@ -49,6 +58,8 @@ class Outcomes:
             self._lifecycle.finish(task, _outcome(run, ended, CANCELED, "user", now), now)
         elif reason == m.REQUEUED:
             self._requeue(run, "requeued itself", "continue", now)
+        elif ended.shortage:
+            self._hold_back(run, ended, now)
         elif _asks_to_continue(ended):
             self._requeue(run, "asked to be continued", "continue", now)
         elif ended.warned and reason != m.WORKER_LOST:
@@ -86,16 +97,38 @@ class Outcomes:
     def _fail(self, run: Run, ended: m.Ended, now: float) -> None:
         task, worker = run.task, run.slots[0].worker
         run.slots[0].task_class.note_duration(ended.duration)
-        if ended.reason in (m.EXIT, m.LAUNCH):
-            self._health.note_failure(run, now)
-        if task.failures < task.job.template.value.retries:
+        is_retried = task.failures < task.job.template.value.retries
+        is_in_doubt = ended.reason in (m.EXIT, m.LAUNCH) and self._health.note_failure(
+            run, ended, is_retried, now
+        )
+        if is_retried:
             task.failures += 1
             task.avoid = worker.id, worker.profile.host
             how = f"exit code {ended.exit_code}" if ended.reason == m.EXIT else ended.reason
             self._requeue(run, f"failed on {worker.profile.host} ({how})", ended.reason, now)
         else:
             outcome = _outcome(run, ended, FAILED, ended.reason, now)
-            self._lifecycle.finish(task, outcome, now, ended.value)
+            if is_in_doubt:
+                self._lifecycle.hold_in_doubt(task, Doubt(worker.id, outcome, ended.has_begun))
+            else:
+                self._lifecycle.finish(task, outcome, now, ended.value)
+
+    def _hold_back(self, run: Run, ended: m.Ended, now: float) -> None:
+        """A shortage costs no retry. It costs a restart only if the command had started."""
+        task, most = run.task, run.task.job.template.value.max_restarts
+        self._throttles.note_shortage(run, ended, now)
+        task.goes_last = ended.shortage == m.SHORT_OF_FILES
+        cause = (ended.message or "A shortage").rstrip(".")
+        if not ended.has_begun:
+            task.attempt -= 1
+            task.note = f"last start was put off. {cause}"
+            self._lifecycle.requeue(task)
+        elif task.restarts < most:
+            task.restarts += 1
+            self._requeue(run, f"met a shortage. {cause}", "shortage", now)
+        else:
+            ended = ended._replace(message=f"{cause}, and --max-restarts {most} allows no more")
+            self._lifecycle.finish(task, _outcome(run, ended, FAILED, ended.reason, now), now)
 
     def _restart(self, run: Run, ended: m.Ended, now: float) -> None:
         task, template = run.task, run.task.job.template.value
@@ -139,11 +172,13 @@ def joint_report(run: Run) -> m.Ended:
     if succeeded(first) and not any(each.reason in (m.CANCELED, m.REQUEUED) for each in reports):
         return first
     causes = [each for reason in _ROOT_CAUSES for each in reports if each.reason == reason]
+    causes += [each._replace(reason=m.LAUNCH) for each in reports if each.shortage]
     causes += [each for each in reports if each.reason != m.KILLED and not succeeded(each)]
     cause = causes[0] if causes else first
     return cause._replace(
         duration=max(first.duration, cause.duration),
         cpu_time=first.cpu_time,
+        has_begun=first.has_begun,
         peak_mem=max(each.peak_mem for each in reports),
         stderr_tail=cause.stderr_tail or first.stderr_tail,
         warned=any(each.warned for each in reports),

@@ -1,6 +1,6 @@
 """Sessions with workers: joining, catching up after any break, silence, and leaving."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import Allocator
@@ -11,7 +11,9 @@ from pilot.protocol import messages as m
 from pilot.protocol.schema import Malformed
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.dispatch import RunDispatcher
+from pilot.server.execution.late_workers import LateWorkers
 from pilot.server.execution.worker_registry import WorkerRegistry
+from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.store.event_log import EventLog, WorkerGone, WorkerJoined, WorkerTurnedAway
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import WorkerRecord
@@ -27,6 +29,7 @@ class Sessions:
     def __init__(
         self,
         reader: StoreReader,
+        lifecycle: Lifecycle,
         registry: WorkerRegistry,
         dispatcher: RunDispatcher,
         allocator: Allocator,
@@ -39,6 +42,8 @@ class Sessions:
         self.has_joined = False  # since the machine last looked
         self._epoch, self._store = identity
         self._reader = reader
+        self._lifecycle = lifecycle
+        self._late = LateWorkers(lifecycle, registry, dispatcher)
         self._registry = registry
         self._dispatcher = dispatcher
         self._allocator = allocator
@@ -79,7 +84,11 @@ class Sessions:
         for message in messages:
             if type(message) is m.Ended:
                 worker.acknowledged.append(message.run)
+                if self._late.is_awaited(message.run):
+                    self._late.came_back(worker, (), [message], now)
                 self._dispatcher.report(worker, message, now)
+            elif type(message) is m.Stalled:
+                worker.stalled = dict(message.runs)
             elif type(message) is m.Leaving:
                 worker.leaving = message.reason
                 self._registry.review(worker)
@@ -98,9 +107,13 @@ class Sessions:
             for ended in farewell.ended:
                 self._dispatcher.report(worker, ended._replace(age=ended.age + age), now)
             self._remove(worker, farewell.reason, now, is_lost=False)
+        else:
+            aged = [ended._replace(age=ended.age + age) for ended in farewell.ended]
+            self._take_late_results(farewell.uid, aged, now)
 
     def tick(self, now: float) -> bool:
         """Applies the workers' time limits. Returns whether any worker is overdue."""
+        self._late.tick(now)
         patience, overdue = m.suspect_after(self.worker_timeout), False
         for worker in list(self._registry.workers.values()):
             if worker.set_aside_until is not None and now >= worker.set_aside_until:
@@ -119,7 +132,7 @@ class Sessions:
             elif not worker.is_suspect:
                 worker.is_suspect = True
                 self._registry.review(worker)
-        return overdue
+        return overdue or bool(self._dispatcher.lost)
 
     def lose(self, worker: Worker, reason: str, now: float) -> None:
         self._remove(worker, reason, now, is_lost=True)
@@ -172,6 +185,7 @@ class Sessions:
         worker.peer, worker.session, worker.sent, worker.received = peer, session, 0, 0
         worker.deadline = None if hello.time_left is None else now + hello.time_left
         worker.outbox, worker.acknowledged, worker.defined = [], [], set()
+        worker.environments, worker.stalled = {}, {}
         # A server of release 0.1.0 may have admitted it, and stored neither of these.
         worker.profile = worker.profile._replace(version=hello.profile.version)
         self._registry.add_features(worker, hello.profile.features)
@@ -201,6 +215,8 @@ class Sessions:
             worker.leaving = reason
             self._reconcile(worker, hello, now)  # so that runs which it never got cost no restart
             self.lose(worker, reason, now)
+        elif hello.store == self._store and hello.epoch <= self._epoch:
+            self._take_late_results(profile.uid, hello.ended, now)
         if not any(type(message) is m.Leaving for message in frame.messages):
             # The write also makes a replaced server notice that, before it can stop anyone.
             self._events.add(now, WorkerTurnedAway(host=profile.host, reason=reason))
@@ -265,12 +281,26 @@ class Sessions:
                 allocation.node_scripts.add(script)  # it may have joined an earlier server
                 self.lose(other, f"it died, and worker {worker.id} took its place", now)
 
+    def _take_late_results(self, uid: str, results: Sequence[m.Ended], now: float) -> None:
+        """From a lost worker that will not join again."""
+        wanted = [ended for ended in results if ended.run in self._dispatcher.lost]
+        if wanted and (known := self._reader.worker_with(uid)):
+            worker_id, record = known
+            token = record.profile.allocation or ""
+            allocation = self._allocator.supply.live.get(token) or self._reader.allocation_with(
+                token
+            )
+            worker = self._registry.add(worker_id, record, allocation)
+            self._late.came_back(worker, (), wanted, now)
+            self._registry.remove(worker, record.state or "lost", record.reason or "")
+
     def _welcome(self, worker: Worker) -> None:
         welcome = m.Welcome(
             worker=worker.id,
             epoch=self._epoch,
             worker_timeout=self.worker_timeout,
             store=self._store,
+            hears_stalls=True,
         )
         self._registry.send(worker, welcome)
 
@@ -279,13 +309,16 @@ class Sessions:
 
         It is told to kill what the server does not know. What it lacks is sent again or requeued.
         """
+        self._late.came_back(worker, hello.held, hello.ended, now)
         worker.strays = set(hello.held) - worker.runs.keys()
         for run_id in sorted(worker.strays):
-            self._registry.send(worker, m.Kill(run_id))
+            if not self._late.is_awaited(run_id):
+                self._registry.send(worker, m.Kill(run_id))
         for ended in hello.ended:
             worker.acknowledged.append(ended.run)
             self._dispatcher.report(worker, ended, now)
         held = set(hello.held)
+        self._lifecycle.worker_holds_only(worker.id, held)
         for run in sorted(worker.runs.values(), key=lambda run: -run.id):
             if run.id in held:
                 if run.is_being_killed:
@@ -313,6 +346,7 @@ class Sessions:
         )
         message = f"{worker.label} was lost: {reason}"
         for run in sorted(worker.runs.values(), key=lambda run: -run.id):
+            run.losses += is_lost
             if not is_lost:
                 ended = m.Ended(run.id, m.RETURNED)
             elif run.started is None:
@@ -322,6 +356,7 @@ class Sessions:
                 duration = max(worker.heard - run.started, 0.0)
                 ended = m.Ended(run.id, why, duration=duration, message=message)
             self._dispatcher.report(worker, ended, now)
+        self._lifecycle.worker_holds_only(worker.id, ())
         if worker.group.allocation:
             self._allocator.worker_left(worker.group.allocation, is_lost, now, is_replaced)
 
@@ -349,7 +384,7 @@ def _check(message: object, is_first: bool) -> None:
             raise Malformed("an amount is out of range")
         for ended in message.ended:
             _check(ended, is_first=False)
-    elif type(message) not in (m.Leaving, m.Goodbye):
+    elif type(message) not in (m.Stalled, m.Leaving, m.Goodbye):
         raise Malformed(f"an unexpected {type(message).__name__}")
 
 

@@ -5,19 +5,20 @@ off, and a rebuilt state finds it again.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 from pilot.protocol.views import CallResult
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
 from pilot.server.entities.task_states import TRANSITIONS
+from pilot.server.jobs.ending_runs import EndingRuns
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.slices import REST, Slicer, Steps
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, JobEnded, TaskEnded
 from pilot.server.store.reader import StoreReader
-from pilot.server.store.records import Outcome
+from pilot.server.store.records import Doubt, EndingRun, Outcome
 from pilot.server.store.writer import StoreWriter
 
 RECENT_JOBS = 40
@@ -38,6 +39,7 @@ class Lifecycle:
         self.recent: deque[Job] = deque(maxlen=RECENT_JOBS)
         self.running_jobs = self.running_tasks = 0
         self.voided: list[Run] = []  # runs of canceled tasks, which have yet to be killed
+        self.ending_runs = EndingRuns(writer, reader)
         # Over the whole store: ended jobs and ended tasks by state, and all tasks as "all".
         self._jobs: Counter[str] = Counter(reader.meta("job_totals", {}))
         self._tasks: Counter[str] = Counter(reader.meta("task_totals", {}))
@@ -50,6 +52,7 @@ class Lifecycle:
         self._events = events
         self._changed_tasks: dict[Task, None] = {}
         self._dependents: dict[int, list[tuple[Job, bool]]] = {}  # True for --after
+        self._after_processes: dict[int, list[tuple[Job, bool]]] = {}  # of jobs with ending runs
         # Ended jobs, whether they finished, and the dependents that have yet to learn of it.
         self._releases: deque[tuple[int, bool, Iterator[tuple[Job, bool]]]] = deque()
         self._releasing: Counter[int] = Counter()  # the jobs in `_releases`
@@ -149,7 +152,7 @@ class Lifecycle:
         self._backlog.add_job(job)
         for task in job.tasks.values():
             if task.run is None and task.task_class is None:
-                self._backlog.add_task(task)
+                self._let_wait(task)
 
     def dequeue(self, job: Job) -> None:
         self._backlog.remove(job)
@@ -165,7 +168,7 @@ class Lifecycle:
         if was_waiting:
             self._backlog.add_job(job)
             if task:
-                self._backlog.add_task(task)
+                self._let_wait(task)
         return task
 
     def touch(self, task: Task) -> None:
@@ -198,7 +201,39 @@ class Lifecycle:
         task.run = None
         self.move(task, WAITING)
         self.touch(task)
-        self._backlog.add_task(task)
+        if not task.doubt:
+            self._backlog.add_task(task)
+
+    def hold_in_doubt(self, task: Task, doubt: Doubt) -> None:
+        """Its run has ended. Either `finish` or `free_from_doubt` is to follow."""
+        task.doubt = doubt
+        self.requeue(task)
+
+    def free_from_doubt(self, task: Task) -> None:
+        task.doubt = None
+        self.touch(task)
+        self._let_wait(task)
+
+    def take_from_backlog(self, task: Task) -> None:
+        self._backlog.remove(task)
+
+    def is_held(self, task: Task) -> bool:
+        """Whether a waiting task may not start, whatever becomes of its job's others."""
+        return task.doubt is not None or self.ending_runs.has(task)
+
+    def run_is_gone(self, worker: int, run: int) -> None:
+        """Nothing of it is left on this worker. What has waited for its processes may start."""
+        if (ended := self.ending_runs.gone_from(worker, run)) is None:
+            return
+        job = self._lookup.unended.get(ended.job)
+        if job and (task := job.tasks.get(ended.task)) and not (task.run or task.task_class):
+            self._let_wait(task)
+        if ended.job not in self.ending_runs and ended.job in self._after_processes:
+            self._release(ended.job, False, self._after_processes.pop(ended.job))
+
+    def worker_holds_only(self, worker: int, runs: Container[int]) -> None:
+        for run in self.ending_runs.on(worker, except_for=runs):
+            self.run_is_gone(worker, run)
 
     def finish(self, task: Task, outcome: Outcome, now: float, value: bytes | None = None) -> None:
         """Record the outcome of a task whose run has ended."""
@@ -282,6 +317,14 @@ class Lifecycle:
             for parent in filter(unended.__contains__, ids):
                 job.blockers += 1
                 self._dependents.setdefault(parent, []).append(dependent)
+        for parent in record.after_any if self.ending_runs.runs else ():
+            if parent in self.ending_runs and parent not in unended:
+                job.blockers += 1
+                self._after_processes.setdefault(parent, []).append((job, False))
+
+    def _let_wait(self, task: Task) -> None:
+        if not (task.job.is_held or self.is_held(task)):
+            self._backlog.add_task(task)
 
     def _cancel_next_call(self, now: float) -> None:
         job = next(reversed(self._canceling.values()))  # so a small one waits for no large one
@@ -297,12 +340,15 @@ class Lifecycle:
                 outcome = placed(outcome, run)
             run.is_void = True
             self.voided.append(run)
+            holders = (slot.worker.id for slot in run.slots if run.id in slot.worker.runs)
+            if workers := tuple(holders):
+                self.ending_runs.add(run.id, EndingRun(task.job.id, task.id, workers))
         self._end_task(task, outcome, now)
 
     def _end_task(
         self, task: Task, outcome: Outcome, now: float, value: bytes | None = None
     ) -> None:
-        task.run = None
+        task.run = task.doubt = None
         self.move(task, outcome.state)
         del task.job.tasks[task.id]
         self._changed_tasks.pop(task, None)
@@ -351,7 +397,12 @@ class Lifecycle:
         self._writer.put_job_end(job.id, job.state, now)
         self._events.add(now, JobEnded(job=job.id, state=job.state))
         if job.id in self._dependents:
-            self._release(job.id, job.state == FINISHED, self._dependents.pop(job.id))
+            dependents = self._dependents.pop(job.id)
+            if job.id in self.ending_runs:
+                later = self._after_processes.setdefault(job.id, [])
+                later += [each for each in dependents if not each[1]]
+                dependents = [each for each in dependents if each[1]]
+            self._release(job.id, job.state == FINISHED, dependents)
             self.advance(now)
 
     def _release(self, parent: int, has_finished: bool, dependents: list[tuple[Job, bool]]) -> None:

@@ -44,7 +44,7 @@ class Prefetcher:
         for task_class in self._dispatcher.prefetching:
             for slot in task_class.chains:
                 age = now - (slot.runs[0].started or now)
-                if age > _SHORT or not slot.worker.is_usable:
+                if age > _SHORT or not slot.worker.is_usable or slot.worker.throttle:
                     self._recall(slot, 1)
 
     def _top_up(self, slot: Slot, now: float) -> None:
@@ -52,7 +52,7 @@ class Prefetcher:
         pace, lane, reservation = task_class.pace, worker.kind.own, worker.group.reservation
         if pace is None or pace > _SHORT or not task_class.may_prefetch or not worker.is_usable:
             return
-        if reservation and worker in reservation.workers:
+        if worker.throttle or (reservation and worker in reservation.workers):
             return
         if slot.runs[-1].is_revoked or slot.runs[0].is_void or task_class.avoid:
             return

@@ -42,7 +42,9 @@ class Backlog:
             return
         task_class = task.task_class = self.class_of(task.job, task)
         self._grow(task_class, 1)
-        task_class.push(task.job.id, task.position, next(self._serials), task)
+        task_class.push(
+            task.job.id, math.inf if task.goes_last else task.position, next(self._serials), task
+        )
 
     def remove(self, item: Job | Task) -> None:
         """Takes out a job's fresh tasks, or one task. It does nothing if they do not wait here."""
@@ -59,6 +61,7 @@ class Backlog:
     ) -> TaskClass:
         """The class of a job's fresh tasks, of one task, or of an attempt with this `request`."""
         is_plain = request is None and (task is None or not (task.avoid or task.min_time))
+        is_plain = is_plain and not job.throttle
         if is_plain and self._last and self._last[0] is job.template:
             return self._last[1]
         template = job.template.value
@@ -70,7 +73,7 @@ class Backlog:
         # The server alone enforces a learned `min_time`, so any worker can take such a task.
         if request._replace(min_time=template.request.min_time) != template.request:
             needs |= {features.OWN_REQUEST, *features.options_in(request)}
-        limited = job if template.max_parallel or template.max_per_node else None
+        limited = job if template.max_parallel or template.max_per_node or job.throttle else None
         # A prefetched task may start before a failure or a loss is known.
         may_prefetch = not limited and template.max_restarts > 0 and template.max_fails is None
         key = ClassKey(

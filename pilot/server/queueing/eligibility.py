@@ -12,6 +12,7 @@ class Obstacle(Enum):
     NOT_ROUTED_HERE = auto()
     WORKER_UNUSABLE = auto()
     WORKER_OUTDATED = auto()
+    WORKER_THROTTLED = auto()
     NO_WALLTIME = auto()
     NOTHING_TO_BACKFILL = auto()  # guests alone must not keep an allocation alive
     MAX_PARALLEL = auto()
@@ -31,6 +32,8 @@ def obstacle(task_class: TaskClass, worker: Worker, now: float) -> Obstacle | No
         return Obstacle.WORKER_UNUSABLE
     if not task_class.needs <= worker.features:
         return Obstacle.WORKER_OUTDATED
+    if worker.throttle and len(worker.slots) >= worker.throttle.most:
+        return Obstacle.WORKER_THROTTLED
     if worker.deadline is not None and not has_time(task_class, worker, now):
         return Obstacle.NO_WALLTIME
     if standing is Standing.GUEST and worker.group.allocation and not worker.group.own_slots:

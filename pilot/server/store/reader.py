@@ -116,6 +116,10 @@ class StoreReader:
         ).fetchone()
         return row and (trusted(Outcome, unpack(row[0])), row[1])
 
+    def ending_runs(self) -> list[tuple[int, records.EndingRun]]:
+        rows = self._query("SELECT run, body FROM ending_runs")
+        return [(run, trusted(records.EndingRun, unpack(body))) for run, body in rows]
+
     def keyed(self, key: str) -> tuple[int, bytes] | None:
         """The job with this key, and the digest of what was asked for."""
         row: tuple[int, bytes] | None = self._query(

@@ -75,19 +75,6 @@ class RunRecord(NamedTuple):
     request: Request  # the job's may have been modified since
 
 
-class TaskRecord(NamedTuple):
-    """A task that has been given out, and has not ended."""
-
-    attempt: int
-    failures: int
-    restarts: int
-    avoid: tuple[int, str] | None
-    min_time: float | None
-    note: str | None
-    run: RunRecord | None
-    bounces: int = 0
-
-
 class Outcome(NamedTuple):
     state: str
     reason: str | None = None
@@ -104,6 +91,44 @@ class Outcome(NamedTuple):
     message: str | None = None
     stderr_tail: str | None = None
     request: Request | None = None  # of the last attempt; format version 1 did not keep it
+
+
+class Doubt(NamedTuple):
+    """A failure that is not final yet, since its node may be to blame."""
+
+    worker: int
+    outcome: Outcome
+    has_begun: bool
+
+
+class LostRun(NamedTuple):
+    """A run whose workers were all lost. They may come back with it."""
+
+    run: RunRecord
+    restarts: int  # the task's, before the loss
+
+
+class TaskRecord(NamedTuple):
+    """A task that has been given out, and has not ended."""
+
+    attempt: int
+    failures: int
+    restarts: int
+    avoid: tuple[int, str] | None
+    min_time: float | None
+    note: str | None
+    run: RunRecord | None
+    bounces: int = 0
+    doubt: Doubt | None = None
+    lost_run: LostRun | None = None
+
+
+class EndingRun(NamedTuple):
+    """The run of a canceled task, whose processes may still live."""
+
+    job: int
+    task: int
+    workers: tuple[int, ...]
 
 
 class WorkerRecord(NamedTuple):

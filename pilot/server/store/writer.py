@@ -37,6 +37,8 @@ _STATEMENTS = {
     "forgotten": "INSERT INTO forgotten VALUES (?)",
     "job_gone": "DELETE FROM jobs WHERE id = ?",
     "progress_gone": "DELETE FROM progress WHERE job = ?",
+    "ending_run": "REPLACE INTO ending_runs VALUES (?, ?)",
+    "ending_run_gone": "DELETE FROM ending_runs WHERE run = ?",
     "key_gone": "DELETE FROM keys WHERE key = ?",
     "key": "INSERT INTO keys VALUES (?, ?, ?)",
     "submission": "INSERT INTO submissions (nonce, body) VALUES (?, ?)",
@@ -106,6 +108,12 @@ class StoreWriter:
         self._rows["outcome"].append(
             (job, task, outcome.state, self.pack(outcome), value, in_round)
         )
+
+    def put_ending_run(self, run: int, record: records.EndingRun) -> None:
+        self._rows["ending_run"].append((run, self.pack(record)))
+
+    def drop_ending_run(self, run: int) -> None:
+        self._rows["ending_run_gone"].append((run,))
 
     def put_key(self, key: str, job: int, digest: bytes) -> None:
         self._rows["key"].append((self.pack(key), job, digest))

@@ -4,6 +4,7 @@ A run that has waited for some seconds is *stalled*, which the server is told. A
 the wait is given up with a `LaunchError`. A thread that it leaves behind stops at its next `touch`.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 PATIENCE = 30.0
 STALL = 3.0
+_TELLING = 4
 
 _local = threading.local()
 _left_behind: set["Wait"] = set()  # stalled, and then given up; their threads are still stuck
@@ -70,13 +72,28 @@ def unanswered(path: str) -> LaunchError:
 
 
 def touch(path: str) -> None:
-    """Within `Waits.work`, call this before each step that may block, with its path."""
-    wait: Wait = _local.wait
+    """Call this before each step that may block, with its path. It acts within `Waits.work`."""
+    wait: Wait | None = getattr(_local, "wait", None)
+    if wait is None:
+        return
     if wait.is_over:
         raise _GivenUp
-    if _left_behind and any(other.path == path for other in tuple(_left_behind)):
-        raise unanswered(path)  # one stuck thread is enough to tell when it answers again
+    if _left_behind and _is_known_to_hang(path):
+        raise unanswered(path)
     wait.path, wait.since = path, time.monotonic()
+
+
+def _is_known_to_hang(path: str) -> bool:
+    """One stuck thread is enough to tell when a path answers again.
+
+    Several that got stuck lately speak for their common folder, or many jobs with a folder each
+    would take turns at blocking all slots.
+    """
+    stuck, lately = tuple(_left_behind), time.monotonic() - 4 * PATIENCE
+    recent = {wait.path for wait in stuck if wait.since > lately and wait.path.startswith("/")}
+    if len(recent) >= _TELLING and path.startswith(os.path.commonpath(list(recent)) + "/"):
+        return True
+    return any(wait.path == path for wait in stuck)
 
 
 class Waits:

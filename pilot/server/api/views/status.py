@@ -5,6 +5,7 @@ from itertools import chain, islice
 
 from pilot.model.units import PARTS, counted, from_parts
 from pilot.protocol.views import ServerInfo, ServerSummary, Status
+from pilot.server.api.views import held_back
 from pilot.server.api.views.jobs import job_view
 from pilot.server.api.views.supply import queue_views
 from pilot.server.jobs.lifecycle import RECENT_JOBS
@@ -47,6 +48,7 @@ def _capacity(state: State) -> dict[str, float]:
 
 def _warnings(state: State, now: float) -> Iterator[str]:
     yield from state.faults.warnings(state.lookup.unended, now)
+    yield from held_back.warnings(state)
     if state.lookup.unended and not state.registry.workers and state.router.waits_for_workers():
         yield "Jobs wait, and there is no worker. Start one with `pq worker start`."
     for task_class in state.backlog.classes.values():

@@ -9,6 +9,7 @@ from pilot.model.matching import Request, mismatches
 from pilot.model.units import counted, format_duration
 from pilot.protocol import features
 from pilot.protocol.views import Explanation
+from pilot.server.api.views import held_back
 from pilot.server.api.views.jobs import waits_for
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.task_class import TaskClass
@@ -28,6 +29,8 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
         return f"cannot run at present: {fault}"
     if task and task.run:
         return f"is next in line on {task.run.slots[0].worker.label}, behind a short task."
+    if reason := held_back.reason_to_wait(state, job, task, now):
+        return reason
     if task_class is None:
         return _dependency(state, job, answer, now)
     if task_class.headroom <= 0:
@@ -69,6 +72,10 @@ def _coming(state: State, route: Route, now: float) -> list[Allocation]:
 
 def _dependency(state: State, job: Job, answer: Explanation, now: float) -> str:
     parents = [state.lookup.unended[parent] for parent in waits_for(state, job)]
+    if not parents and (
+        ending := [n for n in job.record.after_any if n in state.lifecycle.ending_runs]
+    ):
+        return f"waits until the processes of job {ending[0]}, which was canceled, are gone."
     named = ", ".join(f"job {each.id} ({each.state})" for each in parents[:_MOST_NAMED])
     more = f" and {len(parents) - _MOST_NAMED:,} more" if len(parents) > _MOST_NAMED else ""
     if stuck := state.router.stuck(job.template.value.request, now):
@@ -217,6 +224,8 @@ def _hindrance(task_class: TaskClass, worker: Worker, able: int, now: float) -> 
             "draining": f"being drained, {worker.draining}",
             "running": "still ending superseded attempts",
         }.get(worker.state, worker.state)
+    if found is Obstacle.WORKER_THROTTLED and worker.throttle:
+        return held_back.slowed(worker.throttle)
     if found is Obstacle.NO_WALLTIME:
         return "too little walltime left"
     if able < request.nodes:

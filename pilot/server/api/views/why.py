@@ -6,6 +6,7 @@ from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 from pilot.model.units import counted, format_duration, format_size, signal_name
 from pilot.protocol import messages as m
 from pilot.protocol.views import Explanation
+from pilot.server.api.views import held_back
 from pilot.server.api.views.jobs import so_far, stored_outcomes, untouched, waits_for
 from pilot.server.api.views.waiting import explain_wait
 from pilot.server.entities.job import Job, Task
@@ -38,6 +39,9 @@ def why(state: State, job: Job, task: int | None, now: float) -> Explanation:
         _explain_task(state, job, job.id_at(0), f"Job {job.id}", answer, now)
     else:
         _explain_array(state, job, answer, now)
+    if task is None or task in job.tasks:
+        one = job.id_at(0) if task is None and job.count == 1 else task
+        answer["details"] += held_back.details(job, None if one is None else job.tasks.get(one))
     return answer
 
 
@@ -89,6 +93,7 @@ def _explain_task(
     elif outcome.state == FINISHED:
         took = format_duration(max((outcome.ended or 0.0) - (outcome.started or 0.0), 0.0))
         told = f"finished{_where(outcome)} after {took}."
+        answer["details"] += [f"{outcome.message}."] if outcome.message else []
     elif outcome.state == FAILED:
         told = _failure(job, task_id, outcome, answer)
     elif outcome.reason == "user" and outcome.message:

@@ -1,0 +1,15 @@
+"""A limit on how many runs a job or a worker has at once, for as long as something is wrong."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Throttle:
+    reason: str  # a sentence
+    since: float
+    most: int = 0
+    next_raise: float = 0.0
+    raises: int = 0  # since the last trouble
+    is_gradual: bool = False  # the trouble hit tasks that had started, so trying again has a price
+    has_succeeded: bool = False  # a run has, since the last raise
+    full_folder: str | None = None
