@@ -13,6 +13,7 @@ class ServerSettings:
     max_allocations: int | None = None
     poll_interval: float = 30.0
     worker_timeout: float = 120.0
+    keep: float | None = None  # for how long ended jobs are kept; None is for ever
 
 
 @dataclass(frozen=True)

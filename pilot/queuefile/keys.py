@@ -227,6 +227,7 @@ SERVER_KEYS: dict[str, Reader] = {
     "max_allocations": _positive,
     "poll_interval": _duration,
     "worker_timeout": _duration,
+    "keep": _duration,
 }
 
 # What batch systems and other tools call these keys. They are suggested, not accepted.

@@ -70,5 +70,6 @@ class State:
 
     def configure(self, config: Config, now: float) -> None:
         self.buyer.configure(config, now)
+        self.forgetting.set_keep(config.server.keep)
         self.sessions.set_timeout(config.server.worker_timeout, now)
         self.placer.reservations.startup_grace = self.supply.settings.startup_grace

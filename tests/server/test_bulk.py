@@ -221,8 +221,7 @@ def test_the_rows_of_a_forgotten_job_go_even_if_the_server_crashes(site):
 
 
 def test_old_jobs_are_forgotten_by_their_end(site):
-    world, user = site(nodes=1)
-    world.server.state.forgetting.set_keep(100.0)
+    world, user = site("server: {keep: 100s}", nodes=1)
     user.submit(), user.submit(seconds=80), user.submit(seconds=999)
     world.run_for(95)
     assert states(world) == {"finished": 2, "running": 1}

@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 from pilot.server.store import format as store_format
-from tests.support import REPOSITORY
+from tests.support import REPOSITORY, until
 
 
 def python(pq, program, **options):
@@ -66,3 +66,10 @@ def test_an_older_store_becomes_able_to_shrink(tmp_path):
     undated = "SELECT id FROM jobs WHERE (state IS NULL) != (ended IS NULL)"
     assert not database.execute(undated).fetchall()
     database.close()
+
+
+def test_keep_forgets_the_jobs_that_have_ended(pq):
+    pq.start("server: {keep: 1s}")
+    ended, waiting = pq.submit("true"), pq.submit("true")
+    pq("cancel", ended)
+    until(lambda: [job["id"] for job in pq.json("jobs", "all")] == [waiting])
