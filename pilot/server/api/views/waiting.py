@@ -72,10 +72,6 @@ def _coming(state: State, route: Route, now: float) -> list[Allocation]:
 
 def _dependency(state: State, job: Job, answer: Explanation, now: float) -> str:
     parents = [state.lookup.unended[parent] for parent in waits_for(state, job)]
-    if not parents and (
-        ending := [n for n in job.record.after_any if n in state.lifecycle.ending_runs]
-    ):
-        return f"waits until the processes of job {ending[0]}, which was canceled, are gone."
     named = ", ".join(f"job {each.id} ({each.state})" for each in parents[:_MOST_NAMED])
     more = f" and {len(parents) - _MOST_NAMED:,} more" if len(parents) > _MOST_NAMED else ""
     if stuck := state.router.stuck(job.template.value.request, now):

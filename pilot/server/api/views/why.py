@@ -107,6 +107,8 @@ def _wait(state: State, job: Job, task: Task | None, answer: Explanation, now: f
     if job.canceling:
         return "is being canceled."
     if job.blockers and not waits_for(state, job):
+        for parent in filter(state.lifecycle.ending_runs.__contains__, job.record.after_any):
+            return f"waits until the processes of job {parent}, which was canceled, are gone."
         return (
             "is being taken in."
             if state.lifecycle.is_opening
