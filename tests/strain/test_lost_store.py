@@ -58,5 +58,8 @@ def test_a_server_whose_store_is_gone_says_what_is_lost(pq):
     pq.kill_server()
     for path in store_files(pq):
         path.unlink()
-    assert "Lost with it: job 1." in pq("server", "start").stderr
-    assert pq.submit("true") == 2
+    told = "Lost with it: job 1."
+    assert told in pq("server", "start").stderr
+    assert told in pq.json("status")["warnings"][0]
+    done = pq("submit", "true")
+    assert done.stdout == "2\n" and told in done.stderr

@@ -27,7 +27,8 @@ def test_a_server_that_can_start_no_thread_waits_and_says_so(pq):
     before = server.rlimit(resource.RLIMIT_AS)
     server.rlimit(resource.RLIMIT_AS, (server.memory_info().vms + (1 << 29), before[1]))
     job = pq.submit("true")
-    until(lambda: "ulimit -u" in (pq.dir / "server.log").read_text())
+    until(lambda: "ulimit -u" in str(pq.json("status")["warnings"]))
+    assert "ulimit -u" in pq("why", job).stdout
     server.rlimit(resource.RLIMIT_AS, before)
     pq("wait", job)
     assert len(pq.allocations()) == 1
@@ -43,8 +44,8 @@ def test_a_server_out_of_descriptors_says_so_and_serves_the_connected(pq):
         with pytest.raises(Crowded, match="64 open files"):
             for _ in range(64):
                 stack.callback(dial(access, 60).close)
-        assert first.api.jobs(["all"], (), 0)["rows"] == ()
-        until(lambda: "open files" in (pq.dir / "server.log").read_text())
+        until(lambda: "open files" in str(first.api.status()["warnings"]))
+        assert "open files" in (pq.dir / "server.log").read_text()
     assert pq.submit("true") == 1
 
 

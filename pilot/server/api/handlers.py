@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from autoalloc.backends.base import Order
 from pilot.model.errors import Refused, ServerUnavailable
-from pilot.model.job import JobSpec, Template
+from pilot.model.job import RUNNING, WAITING, JobSpec, Template
 from pilot.model.units import counted
 from pilot.protocol import views
 from pilot.protocol.rpc import Api
@@ -76,8 +76,11 @@ class Server(Protocol):
     subscriptions: Subscriptions
     info: views.ServerInfo
     trouble: str | None
+    untold_losses: Sequence[str]
     client_effects: list[FetchLogs | Relay]
 
+    @property
+    def shortage(self) -> str | None: ...
     @property
     def is_stopping(self) -> bool: ...
     def load_queues(self, text: str, path: str | None, now: float) -> None: ...
@@ -185,7 +188,9 @@ class Handlers:
         self, nonce: str, templates: Sequence[Template], specs: Sequence[JobSpec]
     ) -> views.Submitted:
         self._refuse_if_stopping()
-        return _sliced(self._state.submissions.submit(nonce, templates, specs))
+        return _sliced(
+            self._telling_losses(self._state.submissions.submit(nonce, templates, specs))
+        )
 
     @_writes
     def submit_sharing(
@@ -203,7 +208,13 @@ class Handlers:
             template._replace(environment=environments[index])
             for template, index in zip(templates, chosen, strict=True)
         )
-        return _sliced(self._state.submissions.submit(nonce, whole, specs))
+        return _sliced(self._telling_losses(self._state.submissions.submit(nonce, whole, specs)))
+
+    def _telling_losses(self, steps: Steps[views.Submitted]) -> Steps[views.Submitted]:
+        """This submit may have started the server, and then no other command would tell."""
+        done = yield from steps
+        losses, self._server.untold_losses = self._server.untold_losses, ()
+        return {**done, "notes": [*losses, *done["notes"]]}
 
     @_writes
     def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
@@ -230,7 +241,10 @@ class Handlers:
         return jobs.output_view(self._state, self._state.lookup.one(selector))
 
     def why(self, selector: str, task: int | None) -> views.Explanation:
-        return why.why(self._state, self._state.lookup.one(selector), task, self._now)
+        found = why.why(self._state, self._state.lookup.one(selector), task, self._now)
+        if found["state"] in (WAITING, RUNNING):
+            found["details"][:0] = self._hindrances()
+        return found
 
     @_writes
     def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:
@@ -260,7 +274,10 @@ class Handlers:
         return _sliced(self._state.forgetting.forget(selectors))
 
     def status(self) -> views.Status:
-        return status.status(self._state, self._server.info, self._server.trouble, self._now)
+        found = status.status(self._state, self._server.info, None, self._now)
+        losses = self._server.info.get("losses", ())
+        found["warnings"] = [*self._hindrances(), *losses, *found["warnings"]]
+        return found
 
     def report(self) -> views.Report:
         return supply.report(self._state, self._now)
@@ -334,6 +351,12 @@ class Handlers:
     def leave(self) -> None:
         self._refuse_if_stopping()
         self._server.leave()
+
+    def _hindrances(self) -> list[str]:
+        """What the server's host denies it."""
+        server = self._server
+        found = (server.trouble or server.shortage, *server.info.get("warnings", ()))
+        return list(filter(None, found))
 
     def _refuse_if_stopping(self) -> None:
         if self._server.is_stopping:
