@@ -10,7 +10,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import zmq
@@ -21,6 +21,7 @@ from pilot.protocol.access import Access, NoServer, ServerStarting, find_server
 from pilot.protocol.claims import Claim, latest_claim
 from pilot.protocol.connection import Crowded, dial, error_of
 from pilot.protocol.folder import Folder
+from pilot.protocol.process_limit import NO_PROCESSES, has_room_for
 from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
 
@@ -154,6 +155,8 @@ class Channel:
         while True:
             try:
                 access = find_server(self.folder)
+                patience = 0.0
+                _require_threads()
                 patience = _LOCAL_PATIENCE if _is_local(access) else _REMOTE_PATIENCE
                 # Short tries notice a successor soon, and later, longer ones suit a slow server.
                 seconds = min(1 + time.monotonic() - began, max(deadline - time.monotonic(), 1))
@@ -271,6 +274,13 @@ def _is_restarting(folder: Folder, first_seen: float) -> bool:
         return False
     except (Malformed, TypeError):  # from an older release, or on a full disk
         return True
+
+
+@cache
+def _require_threads() -> None:
+    """Only until it has passed once: ZeroMQ starts its two at the first connection."""
+    if not has_room_for(2):
+        raise ServerUnavailable(f"pq cannot connect, since {NO_PROCESSES}. End some.")
 
 
 def _is_local(access: Access) -> bool:

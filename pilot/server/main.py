@@ -17,17 +17,17 @@ from pilot.protocol import features
 from pilot.protocol.access import Access
 from pilot.protocol.claims import standing_claim
 from pilot.protocol.folder import Folder
+from pilot.protocol.process_limit import NO_PROCESSES, has_room_for
 from pilot.protocol.startup import ServerOptions, pq_python
 from pilot.protocol.views import ServerInfo
 from pilot.queuefile.parse import parse_config
 from pilot.queuefile.source import load_config, read_queue_file, remember
 from pilot.server.io.address import chosen_host, listen
 from pilot.server.io.clock import Clock
-from pilot.server.io.effect_runner import NO_PROCESSES, EffectRunner
+from pilot.server.io.effect_runner import EffectRunner
 from pilot.server.io.log import log, log_exception
 from pilot.server.io.loop import ServerLoop
 from pilot.server.io.ownership import Ownership, last_address, read_keys
-from pilot.server.io.threads import has_room_for
 from pilot.server.machine import ServerMachine
 from pilot.server.store import files
 from pilot.server.store import format as store_format

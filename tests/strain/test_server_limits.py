@@ -94,3 +94,9 @@ def test_a_restart_that_was_killed_is_not_waited_for(pq):
     assert not channel._is_restarting(Folder(pq.dir), first_seen=float("inf"))
     with pytest.raises(NoServer):
         channel.Channel(Folder(pq.dir)).connect()
+
+
+def test_a_command_that_can_start_no_thread_says_so(pq):
+    pq.start()
+    limits = (f"--stack={1 << 32}:", f"--as={1 << 31}")
+    assert "ulimit -u" in pq.run_program("prlimit", *limits, "pq", "jobs", code=3).stderr

@@ -15,18 +15,17 @@ from autoalloc.backends.base import Backend, BackendError, Home, Listed, Rejecte
 from pilot.model.errors import PilotError, Refused
 from pilot.output import relay
 from pilot.protocol import wire
+from pilot.protocol.process_limit import NO_PROCESSES, has_room_for, start_thread
 from pilot.server.api.handlers import FetchLogs, Relay
 from pilot.server.io.clock import Clock
 from pilot.server.io.log import log_exception
 from pilot.server.io.relay_queue import RelayQueue
-from pilot.server.io.threads import Threads, has_room_for, start_thread
+from pilot.server.io.threads import Threads
 from pilot.server.machine import Effect
 from pilot.upgraded import refuse_if_upgraded
 
 if TYPE_CHECKING:
     import asyncio
-
-NO_PROCESSES = "this user's limit on processes and threads (`ulimit -u`) is reached"
 
 _CLOSING_PATIENCE = 5.0
 _MOST_WRITERS, _MOST_HELPERS = 256, 32

@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from pilot.protocol.process_limit import start_thread
+
 _IDLE = 30.0  # seconds after which a thread ends, unless it is the last
 
 
@@ -63,22 +65,3 @@ class Threads(ThreadPoolExecutor):  # the one type that asyncio accepts
             self._busy -= 1
         tell()
         return True
-
-
-def start_thread(work: Callable[[], object]) -> threading.Thread | None:
-    thread = threading.Thread(target=work, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        return None
-    return thread
-
-
-def has_room_for(processes: int) -> bool:
-    """Whether that many could be started now. Threads count against the same limits."""
-    over = threading.Event()
-    started = [start_thread(over.wait) for _ in range(processes)]
-    over.set()
-    for thread in filter(None, started):
-        thread.join()
-    return all(started)
