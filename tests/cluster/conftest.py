@@ -1,7 +1,10 @@
 import pytest
 
 from tests.cluster.lab import Lab
+from tests.cluster.mounts import disk
 from tests.support import Pq
+
+__all__ = ["disk"]
 
 
 @pytest.fixture

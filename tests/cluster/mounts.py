@@ -1,14 +1,17 @@
-"""Folders that hang or fill up, as one host of a lab sees them."""
+"""Folders that hang or fill up, on the hosts of a lab."""
 
 import contextlib
 import subprocess
+import tempfile
+from pathlib import Path
 
-from tests.cluster.lab import SCRIPT
-from tests.support import until
+import pytest
+
+from tests.cluster.lab import SCRIPT, require_lab
 
 _UNANSWERED = (
     "exec 9<>/dev/fuse; options=fd=9,rootmode=40000,user_id=0,group_id=0,allow_other; "
-    'mount -i -t fuse -o $options hung "$0" && echo mounted && read -r _; umount -l "$0"'
+    'mount -i -t fuse -o $options hung "$0" && echo mounted && read -r _; exec 9>&-; umount -l "$0"'
 )
 
 
@@ -24,15 +27,20 @@ def hung(lab, host, folder):
         yield
 
 
-def small_disk(lab, host, folder):
-    lab("on", host, "mount", "-t", "tmpfs", "-o", "size=2m,mode=777", "small", folder)
+@pytest.fixture
+def disk():
+    """A file system of 2 MB. Name it before the lab, so that all of its hosts see it."""
+    require_lab()
+    with tempfile.TemporaryDirectory(prefix="pq-disk-", dir="/tmp") as folder:
+        options = ("-t", "tmpfs", "-o", "size=2m,mode=777")
+        subprocess.run(["mount", *options, "small", folder], check=True)
+        yield Path(folder)
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @contextlib.contextmanager
-def full(lab, host, folder):
-    """Fills a `small_disk`."""
-    filler = lab.path_on(host, f"{folder}/filler")
-    with contextlib.suppress(OSError), filler.open("wb", buffering=0) as file:
-        until(lambda: not file.write(bytes(4 << 20)))
+def full(disk):
+    with (disk / "filler").open("wb", buffering=0) as filler:
+        assert filler.write(bytes(4 << 20)) < 4 << 20
     yield
-    filler.unlink()
+    (disk / "filler").unlink()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster.mounts import full, hung, small_disk
+from tests.cluster.mounts import full, hung
 from tests.support import until
 
 BY_HAND = "queues: {}\nserver: {worker_timeout: 8s}"
@@ -49,16 +49,13 @@ def test_a_hung_mount_holds_up_only_the_tasks_that_need_it(pq, lab):
 
 
 @pytest.mark.parametrize("output", [(), ("--stdout", "{task}.out")], ids=["packed", "plain"])
-def test_a_full_disk_holds_an_array_back_until_there_is_room(pq, lab, output):
+def test_a_full_disk_holds_an_array_back_until_there_is_room(disk, pq, output):
     pq.start(BY_HAND)
-    folder = pq.cwd / "disk"
-    folder.mkdir()
-    small_disk(lab, "login", folder)
     pq.worker("--cpus", 4, "--gpus", 0)
     body = f"until [ -e {pq.cwd}/go ]; do sleep 0.1; done; /bin/echo {'x' * 5000}"
-    job = pq.submit("--array", "1-60", "--cwd", folder, *output, "sh", "-c", body)
-    until(lambda: lab.path_on("login", folder / f"pq-{job}").exists())
-    with full(lab, "login", folder):
+    job = pq.submit("--array", "1-60", "--cwd", disk, *output, "sh", "-c", body)
+    until(lambda: len([*disk.rglob("*.index"), *disk.glob("*.out")]) == (5 if output else 1))
+    with full(disk):
         (pq.cwd / "go").touch()
         until(lambda: "No space left" in pq("why", job).stdout and "No space left" in warnings(pq))
     pq("wait", job)

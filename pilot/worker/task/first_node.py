@@ -218,10 +218,10 @@ class FirstNode:
     def _look_for_shortage(self) -> None:
         cause, output = self._cause, self._output
         assert cause and output
-        if cause.reason != m.EXIT or output.error:
-            self._finish(None)
-        elif cause.status and output.lack_of_space:
+        if cause.reason == m.EXIT and cause.status and output.lack_of_space:
             self._finish(output.lack_of_space)
+        elif cause.reason != m.EXIT or output.error:
+            self._finish(None)
         else:
             tail = output.stderr_tail() if cause.status else None
             self._resources.find_shortage(cause.status or 0, tail or "", self._finish)

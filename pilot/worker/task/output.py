@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 from pilot.output.paths import STDERR
@@ -134,7 +135,12 @@ class Output:
     ) -> None:
         """Runs `then` once readers can see all of the output, possibly at once."""
         self.hand_over()
-        self.when_written(partial(self._inspect, then, has_failed, is_hurried), is_hurried)
+
+        def inspected() -> None:
+            # A run that failed for lack of space will run again, so its output need not wait.
+            self.when_written(then, is_hurried or (has_failed and bool(self.lack_of_space)))
+
+        self._inspect(inspected, has_failed, is_hurried)
 
     def _hindrance(self) -> LaunchError:
         if busy := [writer for writer in self._writers if not writer.is_idle]:
@@ -183,7 +189,10 @@ class Output:
         # A task that is out of quota cannot even say so.
         writes = tells or (has_failed and not tail)
         folders = dict.fromkeys([*(file.folder for file in files), *([place.cwd] * tells)])
-        lacks = (place.space.lack(folder, writes) for folder in folders)
+        lacks = chain(
+            (place.space.lack(folder, writes) for folder in folders),
+            (place.space.recent_lack(folder) for folder in folders if tells),
+        )
         return tail, next(filter(None, lacks), None)
 
 

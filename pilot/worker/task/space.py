@@ -8,6 +8,7 @@ from pilot.worker.io.launch_error import NO_SPACE, LaunchError
 from pilot.worker.io.waits import touch
 
 _FRESH_SECONDS = 1.0
+_RECENT_SECONDS = 30.0
 _PROBE_BYTES = 1 << 16
 _REMEMBERED = 1024
 
@@ -15,10 +16,17 @@ _REMEMBERED = 1024
 class Space:
     def __init__(self) -> None:
         self._found: dict[tuple[str, bool], tuple[float, LaunchError | None]] = {}
+        self._last_lack: tuple[float, LaunchError] | None = None
 
     def had_room_just_now(self, folder: str) -> bool:
         when, lack = self._found.get((folder, False), (0.0, None))
         return lack is None and time.monotonic() - when < _FRESH_SECONDS
+
+    def recent_lack(self, folder: str) -> LaunchError | None:
+        """Room may have been made between a task's failed write and its end."""
+        when, lack = self._last_lack or (0.0, None)
+        is_recent = time.monotonic() - when < _RECENT_SECONDS
+        return lack if lack and lack.full_folder == folder and is_recent else None
 
     def lack(self, folder: str, writes: bool = False) -> LaunchError | None:
         """Within `Waits.work`. Only a check that `writes` a file can find a spent quota."""
@@ -29,6 +37,7 @@ class Space:
             if len(self._found) >= _REMEMBERED:
                 self._found.clear()
             self._found[folder, writes] = time.monotonic(), lack
+            self._last_lack = (time.monotonic(), lack) if lack else self._last_lack
         return lack
 
 
