@@ -44,3 +44,11 @@ def test_a_suspended_job_keeps_its_task(pq, lab):
     (pq.cwd / "go").touch()
     pq("wait", job, "--timeout", "60s")
     assert (pq.task(job)["attempt"], len(pq.allocations())) == (1, 1)
+
+
+def test_a_worker_started_by_hand_late_in_a_job_knows_what_is_left_whatever_the_date(pq):
+    pq.start()
+    script = f"sleep 5; {AHEAD} pq worker start"
+    pq.run_program("sbatch", "--time=10", "--wrap", script)
+    (worker,) = until(lambda: pq.json("worker", "list"))
+    assert 500 < worker["time_left"] <= 596

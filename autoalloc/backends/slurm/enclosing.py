@@ -7,7 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from autoalloc.backends.base import BackendError, EnclosingJobEnded, Order
 from autoalloc.backends.host import Host
-from autoalloc.backends.slurm.period import TIME_FORMAT, period_command, read_seconds_left
+from autoalloc.backends.slurm.period import (
+    TIME_FORMAT,
+    clock_command,
+    period_command,
+    read_seconds_left,
+)
 from autoalloc.backends.slurm.sbatch import SRUN
 from autoalloc.backends.system import EnclosingJob, positive_number
 
@@ -68,7 +73,8 @@ async def srun_command(host: Host, order: Order, job: str, command: Sequence[str
     step.append(f"--nodelist={','.join(order.queue.hosts)}")
     if order.queue.gpus:
         step.append(f"--gres=gpu:{order.queue.gpus}")
-    left = read_seconds_left(done.stdout, time.time())
+    clock = await host.run(clock_command(job))
+    left = read_seconds_left(done.stdout + clock.stdout, time.time())
     ends = [] if left is None else ["--seconds-left", f"{left:.0f}@{time.time():.0f}"]
     return [*SRUN, *step, *command, "--batch-id", job, *ends]
 

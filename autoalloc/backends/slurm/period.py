@@ -6,16 +6,23 @@ TIME_FORMAT = {"SLURM_TIME_FORMAT": "%s"}
 
 
 def period_command(job: str) -> list[str]:
-    """With -v, squeue also prints the time at which the controller answered."""
-    return ["squeue", "-v", "-h", "-j", job, "-o", "period=%S-%e"]
+    return ["squeue", "-h", "-j", job, "-o", "period=%S-%e"]
+
+
+def clock_command(job: str) -> list[str]:
+    """Prints the time at which the controller answered, which a listing of the job leaves at 0."""
+    return ["squeue", "-v", "-h", "--steps", "-j", job, "-o", "%i"]
 
 
 def read_seconds_left(output: str, date: float) -> float | None:
+    """`output` is that of both commands."""
     period = re.search(r"period=(\d+)-(\d+)", output)
     if not period:
         return None
-    answered = re.search(r"last_update_time=(\d+)", output)
-    return seconds_until(int(period[2]), int(period[1]), int(answered[1]) if answered else date)
+    answered = re.search(r"last_update_time=([1-9]\d*)", output)
+    if answered:
+        return int(period[2]) - int(answered[1])
+    return seconds_until(int(period[2]), int(period[1]), date)
 
 
 def seconds_until(end: float, start: float | None, now: float) -> float:

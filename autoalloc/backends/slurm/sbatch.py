@@ -33,11 +33,12 @@ _MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 _BATCH_SCRIPT = """\
 #!/bin/bash
 left={walltime}
-job=$(SLURM_TIME_FORMAT=%s timeout 20 squeue -v -h -j "$SLURM_JOB_ID" -o 'period=%S-%e' 2>/dev/null)
-[[ $job == *period=* ]] || job=period=$SLURM_JOB_START_TIME-$SLURM_JOB_END_TIME
+ask() {{ SLURM_TIME_FORMAT=%s timeout 20 squeue -h -j "$SLURM_JOB_ID" "$@" 2>/dev/null; }}
+job=period=$SLURM_JOB_START_TIME-$SLURM_JOB_END_TIME
+[[ $SLURM_JOB_END_TIME ]] || job=$(ask -o period=%S-%e)
 if [[ $job =~ period=([0-9]+)-([0-9]+) ]]; then
     now=${{BASH_REMATCH[1]}} end=${{BASH_REMATCH[2]}}
-    [[ $job =~ last_update_time=([0-9]+) ]] && ((BASH_REMATCH[1] > now)) && now=${{BASH_REMATCH[1]}}
+    [[ $(ask -v --steps -o %i) =~ last_update_time=([1-9][0-9]*) ]] && now=${{BASH_REMATCH[1]}}
     if ((end - now < left)); then left=$((end - now)); fi
 fi
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK SLURM_NTASKS_PER_GPU

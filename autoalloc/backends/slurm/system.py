@@ -164,6 +164,7 @@ class Slurm(BatchSystem):
     def seconds_left(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
         plain = {n: value for n, value in environment.items() if not n.startswith("SQUEUE_")}
         listing = query(period.period_command(job), plain | period.TIME_FORMAT)
+        listing += "\n" + query(period.clock_command(job), plain)
         left = period.read_seconds_left(listing, time.time())
         if left is None and (end := positive_number(environment, "SLURM_JOB_END_TIME")):
             start = positive_number(environment, "SLURM_JOB_START_TIME")

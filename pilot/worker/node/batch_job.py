@@ -1,6 +1,10 @@
 """The batch job that the worker runs in, and what that job has on this node."""
 
+import contextlib
+import os
+import select
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -51,11 +55,19 @@ def first_task_id(batch_job: BatchJob, environment: Mapping[str, str]) -> int | 
 
 
 def _query(command: Sequence[str], environment: Mapping[str, str]) -> str:
-    try:
-        done = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True,
-            timeout=_QUERY_TIMEOUT,
-        )  # fmt: skip
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout.decode(errors="replace").strip()
+    # The `timeout` of `subprocess` sleeps in a way that fails under libfaketime.
+    output, until = b"", time.monotonic() + _QUERY_TIMEOUT
+    quiet = subprocess.DEVNULL
+    with (
+        contextlib.suppress(OSError),
+        subprocess.Popen(
+            command, env=environment, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet
+        ) as child,
+    ):
+        assert child.stdout
+        while select.select([child.stdout], [], [], max(until - time.monotonic(), 0))[0]:
+            if not (data := os.read(child.stdout.fileno(), 1 << 16)):
+                return output.decode(errors="replace").strip()
+            output += data
+        child.kill()
+    return ""
