@@ -19,6 +19,7 @@ MOST_STOLEN = 0.03
 PEERS = {
     "commands": ("pq", "xargs", "hyperqueue", "parsl", "dask"),
     "captured": ("pq",),
+    "slow_files": ("pq",),
     "functions": ("pq", "parsl", "dask"),
     "chain": ("pq", "hyperqueue", "parsl", "dask"),
     "single": ("pq", "hyperqueue"),

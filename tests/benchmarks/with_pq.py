@@ -5,9 +5,11 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import common as c
+from slow_files import slow_environment
 
 from pilot import Client
 
@@ -20,7 +22,7 @@ def pq(*arguments):
 
 
 @contextlib.contextmanager
-def server(slots=0, workers=1):
+def server(slots=0, workers=1, environment=None):
     os.environ.update(PQ_DIR=os.path.abspath("pq"), PQ_HOST="127.0.0.1")
     os.mkdir("pq")
     with open("pq/queues.yaml", "w") as file:
@@ -28,7 +30,10 @@ def server(slots=0, workers=1):
     command = [PQ, "worker", "start", "--cpus", str(slots // workers)]
     with Client() as client:
         started = [
-            subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(slots and workers)
+            subprocess.Popen(
+                command, stderr=subprocess.DEVNULL, env=os.environ | (environment or {})
+            )
+            for _ in range(slots and workers)
         ]
         try:
             while len(client.workers()) < len(started):
@@ -54,6 +59,23 @@ def commands(options=QUIET):
     with server(c.SLOTS) as client:
         seconds = c.timed(lambda: finish(client.submit(c.TRUE, array=range(c.TASKS), **options)))
     return c.TASKS / seconds
+
+
+def slow_files():
+    """Tasks with packed output, on a file system that takes 20 ms a lookup and on a quick one."""
+    rates = {}
+    for name, delay, command in (
+        ("quick_files", 0, c.TRUE),
+        ("slow_files", 20, c.TRUE),
+        ("quick_printing", 0, c.ECHO),
+        ("slow_printing", 20, c.ECHO),
+    ):
+        os.chdir(tempfile.mkdtemp(dir="."))
+        with server(c.SLEEP_SLOTS, 1, slow_environment(os.getcwd(), delay, os.getcwd())) as client:
+            rates[name] = c.TASKS / c.timed(
+                lambda: finish(client.submit(command, array=range(c.TASKS)))
+            )
+    return rates
 
 
 def nothing():
@@ -127,5 +149,5 @@ def process():
 
 
 if __name__ == "__main__":
-    every = (commands, functions, chain, single, sleeps, uneven, array, jobs, process)
+    every = (commands, functions, chain, single, sleeps, uneven, array, jobs, process, slow_files)
     c.drive({each.__name__: each for each in every} | {"captured": lambda: commands({})})

@@ -274,7 +274,7 @@ class Handlers:
         return _sliced(self._state.forgetting.forget(selectors))
 
     def status(self) -> views.Status:
-        found = status.status(self._state, self._server.info, None, self._now)
+        found = status.status(self._state, self._server.info, self._now)
         losses = self._server.info.get("losses", ())
         found["warnings"] = [*self._hindrances(), *losses, *found["warnings"]]
         return found

@@ -123,7 +123,7 @@ class JobLookup:
             )
         first = int(found[1])
         if found[2] is None and self.find(first) is None:
-            fate = "has been forgotten" if 0 < first <= self.last_job else "does not exist"
+            fate = "has been forgotten or lost" if 0 < first <= self.last_job else "does not exist"
             raise Refused(f"Job {first} {fate}. See `pq jobs`.")
         return first, int(found[2] or first)
 

@@ -7,7 +7,7 @@ import zmq
 
 from pilot.model.errors import PilotError, ServerUnavailable
 from pilot.protocol.access import Access
-from pilot.protocol.connection import Connection, dial
+from pilot.protocol.connection import Connection, Crowded, dial
 from pilot.worker.io.connection import LoopConnection
 from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.log import log
@@ -68,7 +68,8 @@ class ServerLink:
                 result = error
         if not isinstance(result, PilotError | OSError | zmq.ZMQError):
             raise result
-        complaint = "No server answers." if isinstance(result, ServerUnavailable) else str(result)
+        is_silence = isinstance(result, ServerUnavailable) and not isinstance(result, Crowded)
+        complaint = "No server answers." if is_silence else str(result)
         if complaint != self._complaint:
             self._complaint = complaint
             log(f"{complaint} Tasks carry on while this worker keeps looking.")

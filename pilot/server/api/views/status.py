@@ -14,9 +14,9 @@ from pilot.server.state import State
 _MOST_WARNINGS = 50
 
 
-def status(state: State, server: ServerInfo, trouble: str | None, now: float) -> Status:
+def status(state: State, server: ServerInfo, now: float) -> Status:
     jobs = chain(state.lookup.unended.values(), reversed(state.lifecycle.recent))
-    warnings = chain(filter(None, [trouble]), _warnings(state, now), state.registry.overlaps())
+    warnings = chain(_warnings(state, now), state.registry.overlaps())
     return {
         "server": ServerSummary(
             host=server["host"],
