@@ -114,6 +114,7 @@ class Farewell(NamedTuple):
     uid: str
     reason: str
     ended: tuple[Ended, ...]
+    is_replaced: bool = False  # as in `Goodbye`
 
 
 class Welcome(NamedTuple):

@@ -153,7 +153,7 @@ class AllocationView(TypedDict):
     id: str
     batch_id: str | None
     nodes: int
-    state: str  # submitting, unknown, pending, running, ending; ended or failed
+    state: str  # submitting, unknown, pending, running, suspended, ending; ended or failed
     reason: str | None
     hopeless: bool  # it pends for a reason that waiting does not cure
     workers: int

@@ -379,7 +379,8 @@ class WorkerMachine:
         is_away = now - self._heard > m.suspect_after(self._timeout)
         if heard or is_away or now - self._goodbye_at >= _GOODBYE_PATIENCE:
             self._exited = True
-            farewell = m.Farewell(self.profile.uid, self._leaving, tuple(self._aged_results(now)))
+            results = tuple(self._aged_results(now))
+            farewell = m.Farewell(self.profile.uid, self._leaving, results, self._is_replaced)
             self.effects.append(Exit(self._leaving, None if heard else farewell))
 
 

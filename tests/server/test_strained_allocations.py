@@ -78,7 +78,9 @@ def test_a_suspended_allocation_is_waited_for(running, poll, restarts):
 def test_suspended_time_is_not_paid(running):
     world, user, _, batch_job = running()
     world.batch.suspend(batch_job)
-    world.run_for(300)
+    world.run_for(150)
+    world.server.crash(downtime=5)
+    world.run_for(150)
     world.batch.suspend(batch_job, False)
     user.wait()
     assert paid(world) == pytest.approx(batch_job.ended - batch_job.started - 300, abs=10)
@@ -122,3 +124,12 @@ def test_a_jump_between_two_servers_costs_no_more_than_the_walltime(running, jum
     user.wait()
     assert user.task(job)["attempt"] == 1
     assert paid(world) == pytest.approx(world.batch.node_seconds_paid(), abs=20)
+
+
+def test_an_allocation_that_lost_a_node_is_replaced_for_a_job_that_needs_all(running):
+    world, user, job, batch_job = running("nodes: 2, max_allocations: 1", seconds=300)
+    next(node for node in batch_job.nodes if not node.running).die()
+    wide = user.submit(nodes=2)
+    user.submit(seconds=10, tasks=200, max_parallel=1)
+    world.run_until(lambda: user.task(wide)["state"] == "finished", limit=400)
+    assert (user.task(job)["attempt"], len(world.batch.jobs)) == (1, 2)

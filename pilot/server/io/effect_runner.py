@@ -2,16 +2,14 @@
 
 import contextlib
 import os
-import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from autoalloc import effects
 from autoalloc.backends import open_backend
-from autoalloc.backends.base import Backend, BackendError, Home, Listed, Rejected, Unknown
+from autoalloc.backends.base import Backend, BackendError, Home, Rejected, Unknown
 from pilot.model.errors import PilotError, Refused
 from pilot.output import relay
 from pilot.protocol import wire
@@ -158,7 +156,7 @@ class EffectRunner:
             case effects.Submit():
                 return await backend.submit(effect.order)
             case effects.List():
-                return [self._on_our_clock(entry) for entry in await backend.list(effect.orders)]
+                return await backend.list(effect.orders)
             case effects.Cancel():
                 await backend.cancel(effect.order, effect.batch_id)
                 return True
@@ -179,11 +177,6 @@ class EffectRunner:
             while not has_room_for(processes):
                 await asyncio.sleep(_LOOK_AGAIN)
             self._held -= 1
-
-    def _on_our_clock(self, entry: Listed) -> Listed:
-        jump = round(self._clock.now() - time.time())
-        started, ended = entry.started, entry.ended
-        return replace(entry, started=started and started + jump, ended=ended and ended + jump)
 
 
 def _failure(effect: effects.Effect | FetchLogs, message: str) -> Any:

@@ -147,6 +147,7 @@ class WorkerRecord(NamedTuple):
 _ALLOCATION_FIELDS = (
     *("submitted", "is_test", "state", "batch_id", "reason", "hopeless", "estimated_start"),
     *("started", "ended", "released", "joined", "worked", "at_fault"),
+    *("suspended_since", "seconds_suspended"),
 )
 _ACCOUNT_FIELDS = (
     *("name", "last_number", "spent", "paused", "paused_by_user", "strikes", "cpus", "mem"),

@@ -13,7 +13,7 @@ from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import AllocationChanged, EventLog, QueueChanged
 from pilot.server.store.writer import StoreWriter
 from pilot.server.supply.demand import BacklogDemand
-from pilot.server.supply.draining import drain_outdated
+from pilot.server.supply.draining import drain
 from pilot.server.supply.usage import used_by_now
 
 _GATHER = 0.2  # seconds between plans, in which a burst of submissions adds up
@@ -119,7 +119,7 @@ class Buyer:
 
     def _plan(self, now: float) -> None:
         self._planned = now
-        drain_outdated(self._registry, self._allocator, now)
+        drain(self._registry, self._allocator, now)
         demand = BacklogDemand(self._backlog, self._router)
         self._allocator.buy_for(demand, now, self._on_hold())
         self._planning.hasten(demand.holds_until)
