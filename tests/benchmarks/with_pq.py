@@ -61,21 +61,20 @@ def commands(options=QUIET):
     return c.TASKS / seconds
 
 
+def packed_rate(command, delay):
+    os.chdir(tempfile.mkdtemp(dir="."))
+    with server(c.SLEEP_SLOTS, 1, slow_environment(os.getcwd(), delay, os.getcwd())) as client:
+        return c.TASKS / c.timed(lambda: finish(client.submit(command, array=range(c.TASKS))))
+
+
 def slow_files():
     """Tasks with packed output, on a file system that takes 20 ms a lookup and on a quick one."""
-    rates = {}
-    for name, delay, command in (
-        ("quick_files", 0, c.TRUE),
-        ("slow_files", 20, c.TRUE),
-        ("quick_printing", 0, c.ECHO),
-        ("slow_printing", 20, c.ECHO),
-    ):
-        os.chdir(tempfile.mkdtemp(dir="."))
-        with server(c.SLEEP_SLOTS, 1, slow_environment(os.getcwd(), delay, os.getcwd())) as client:
-            rates[name] = c.TASKS / c.timed(
-                lambda: finish(client.submit(command, array=range(c.TASKS)))
-            )
-    return rates
+    return {
+        "quick_files": packed_rate(c.TRUE, 0),
+        "slow_files": packed_rate(c.TRUE, 20),
+        "quick_printing": packed_rate(c.ECHO, 0),
+        "slow_printing": packed_rate(c.ECHO, 20),
+    }
 
 
 def nothing():

@@ -55,6 +55,17 @@ def test_a_job_that_is_held_back_buys_only_what_it_needs_to_try(site):
     user.wait()
 
 
+@pytest.mark.parametrize("broken", [0, 1])
+def test_a_mount_that_fails_on_one_node_leaves_the_job_to_the_others(site, broken):
+    world, user = site(nodes=2)
+    world.nodes[broken].lacks_files = True
+    user.submit(seconds=2)
+    user.wait(limit=10)
+    job = user.submit(tasks=40, seconds=5)
+    user.wait(limit=100)
+    assert states(user, job) == {"finished": 40}
+
+
 def test_a_node_without_processes_leaves_its_tasks_to_others(site):
     world, user = site(nodes=2)
     world.nodes[0].is_short_until = world.now + 200

@@ -40,6 +40,7 @@ class Node:
         self.is_alive = True
         self.cut_until = 0.0
         self.is_short_until = 0.0  # of processes
+        self.lacks_files = False
         self.stalled = {}
         self._peer = self._alarm = None
         self._on_exit = on_exit
@@ -64,6 +65,8 @@ class Node:
         """The error that a launch meets now, if any."""
         if self.world.now < self.is_short_until:
             return LaunchError(what, OSError(errno.EAGAIN, "try again"))
+        if self.lacks_files:
+            return LaunchError(what, OSError(errno.ENOTCONN, "Not connected"))
         if self.world.now < self.world.full_until.get(run.job, 0.0):
             return LaunchError(what, OSError(errno.ENOSPC, "No space left"), folder="/full")
         return None

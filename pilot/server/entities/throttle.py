@@ -1,6 +1,6 @@
 """A limit on how many runs a job or a worker has at once, for as long as something is wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -13,3 +13,4 @@ class Throttle:
     is_gradual: bool = False  # the trouble hit tasks that had started, so trying again has a price
     has_succeeded: bool = False  # a run has, since the last raise
     full_folder: str | None = None
+    troubled: set[int] = field(default_factory=set)  # the workers that lacked its job's files

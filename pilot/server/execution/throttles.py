@@ -42,7 +42,7 @@ class Throttles:
         if ended.shortage == m.SHORT_OF_STEPS:
             self._retire_batch_job(worker, now)
         elif ended.shortage == m.SHORT_OF_FILES:
-            self._slow_job(run.task.job, reason, ended.full_folder, now)
+            self._slow_job(run.task.job, worker, reason, ended.full_folder, now)
         else:
             self.slow_worker(worker, reason, now, is_gradual=ended.has_begun)
 
@@ -72,9 +72,12 @@ class Throttles:
                 if first.set_aside == OUT_OF_STEPS:
                     self._allocator.release(group.allocation, "it had used all its steps", now)
 
-    def _slow_job(self, job: Job, reason: str, full_folder: str | None, now: float) -> None:
+    def _slow_job(
+        self, job: Job, worker: Worker, reason: str, full_folder: str | None, now: float
+    ) -> None:
         throttle = _tightened(job.throttle, reason, job.running - 1, now)
         throttle.full_folder = full_folder or throttle.full_folder
+        throttle.troubled.add(worker.id)
         if job.throttle is None:
             self._set(job, throttle)
 

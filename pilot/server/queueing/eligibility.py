@@ -1,5 +1,6 @@
 """Whether a class may start on a worker now, leaving aside free capacity and reservations."""
 
+from collections.abc import Container
 from enum import Enum, auto
 
 from pilot.server.entities.task_class import Standing, TaskClass
@@ -44,6 +45,9 @@ def obstacle(task_class: TaskClass, worker: Worker, now: float) -> Obstacle | No
         most = job.template.value.max_per_node
         if most and sum(slot.task_class.limited is job for slot in worker.slots.values()) >= most:
             return Obstacle.MAX_PER_NODE
+        troubled = job.throttle.troubled if job.throttle else ()
+        if worker.id in troubled and _has_untroubled_worker(task_class, troubled, now):
+            return Obstacle.FAILED_HERE
     if task_class.avoid and _has_better_node(task_class, worker):
         return Obstacle.FAILED_HERE
     return None
@@ -56,6 +60,18 @@ def has_time(task_class: TaskClass, worker: Worker, start: float) -> bool:
 def can_serve(task_class: TaskClass, worker: Worker, start: float) -> bool:
     """Whether the worker could run the class's tasks from `start` on, once it is free."""
     return task_class.needs <= worker.features and has_time(task_class, worker, start)
+
+
+def _has_untroubled_worker(task_class: TaskClass, troubled: Container[int], now: float) -> bool:
+    """A mount may hang on one node alone, so a held job tries the others that have room."""
+    return task_class.request.nodes == 1 and any(
+        other.id not in troubled
+        and not other.group.reservation
+        and other.free.fits(task_class.request)
+        and may_start(task_class, other, now)
+        for kind in task_class.standing
+        for other in map(kind.workers.__getitem__, kind.open)
+    )
 
 
 def _has_better_node(task_class: TaskClass, worker: Worker) -> bool:

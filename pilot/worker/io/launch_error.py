@@ -7,6 +7,8 @@ from pilot.protocol.messages import SHORT_OF_FILES, SHORT_ON_NODE
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 NO_RESOURCES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
+# What a file system that has lost its server answers, if it does not hang.
+_NO_ANSWER = (errno.ENOTCONN, errno.ECONNABORTED, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.EHOSTDOWN)
 
 
 class LaunchError(Exception):
@@ -26,6 +28,8 @@ class LaunchError(Exception):
         self.errno = None if isinstance(cause, str) else cause.errno
         if isinstance(cause, OSError) and cause.errno in NO_SPACE:
             self.shortage, self.full_folder = SHORT_OF_FILES if folder else SHORT_ON_NODE, folder
+        elif isinstance(cause, OSError) and cause.errno in _NO_ANSWER:
+            self.shortage = SHORT_OF_FILES
         elif isinstance(cause, OSError) and cause.errno in NO_RESOURCES:
             self.shortage = SHORT_ON_NODE
             if cause.errno == errno.EAGAIN:

@@ -33,8 +33,11 @@ class Launch(NamedTuple):
     limits: Plan = Plan()
 
 
-def no_such_folder(cwd: str) -> LaunchError:
-    return LaunchError(f"enter the folder {cwd}", "there is no such folder")
+def folder_error(cwd: str, error: OSError) -> LaunchError:
+    is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+    return LaunchError(
+        f"enter the folder {cwd}", "there is no such folder" if is_missing else error
+    )
 
 
 class Spawner:
@@ -60,10 +63,8 @@ class Spawner:
         touch(launch.cwd)
         try:
             folder = in_folder(launch.cwd)
-        except FileNotFoundError:
-            raise no_such_folder(launch.cwd) from None
         except OSError as error:
-            raise LaunchError(f"enter the folder {launch.cwd}", error) from None
+            raise folder_error(launch.cwd, error) from None
         try:
             with folder, with_umask(launch.umask):
                 highest = max(launch.stdin or 0, *launch.descriptors)

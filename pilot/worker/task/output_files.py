@@ -16,7 +16,7 @@ from pilot.protocol.messages import Run
 from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.waits import Waits, touch, unanswered
-from pilot.worker.process.spawn import no_such_folder
+from pilot.worker.process.spawn import folder_error
 from pilot.worker.process.surroundings import with_umask
 from pilot.worker.task.output import Output, Place, Target, error_from_words
 from pilot.worker.task.output_writers import PackWriter, PlainWriter, RemotePack, Writers
@@ -161,8 +161,12 @@ class Outputs:
     def _make(self, opening: _Opening, planned: list[_Planned]) -> list[Target]:
         """Outside the loop."""
         touch(opening.cwd)
-        if not os.path.isdir(opening.cwd):  # opening the output would make it, and hide the mistake
-            raise no_such_folder(opening.cwd)
+        try:
+            os.stat(f"{opening.cwd}/")  # opening the output would make it, and hide the mistake
+        except OSError as error:
+            raise folder_error(opening.cwd, error) from None
+        except ValueError as error:
+            raise LaunchError(f"enter the folder {opening.cwd!r}", str(error)) from None
         if (full := opening.run.full_folder) and (lack := self._space.lack(full, writes=True)):
             raise lack
         targets: list[Target] = []
@@ -195,6 +199,8 @@ class Outputs:
             return PlainWriter(self.writers, path, planned.mode, not planned.is_shared, descriptor)
         except OSError as error:
             raise LaunchError(f"write {path}", error, folder=folder) from None
+        except ValueError as error:
+            raise LaunchError(f"write {path!r}", str(error)) from None
 
     def _open_there(
         self, opening: _Opening, sender: Sender, planned: list[_Planned], targets: list[Target]
