@@ -36,7 +36,12 @@ from pilot.worker.node.batch_job import BatchJob, ask_seconds_left, first_task_i
 from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import NodeResources, detect_resources
 from pilot.worker.node.options import WorkerOptions
-from pilot.worker.node.scratch import make_scratch, remove_scratch, remove_scratches
+from pilot.worker.node.scratch import (
+    make_local_folder,
+    make_scratch,
+    remove_scratch,
+    remove_scratches,
+)
 from pilot.worker.preload import preload
 from pilot.worker.process.limits import TaskLimits
 from pilot.worker.process.node_script import VARIABLE, NodeScript, read_node_script
@@ -231,9 +236,7 @@ def _first_connection(locate: Callable[[], Access]) -> Connection:
 
 def _services(plan: _Plan, uid: str, limits: TaskLimits) -> Services:
     options, loop = plan.options, EventLoop()
-    steps = f"{plan.scratch}/steps" if plan.batch_job.has_srun else None
-    if steps:
-        os.mkdir(steps)
+    steps = make_local_folder(plan.scratch) if plan.batch_job.has_srun else None
     supervisor = Supervisor(loop, plan.mark_prefix, steps, plan.resources.mem)
     agent_server = AgentServer(loop, supervisor, plan.scratch, plan.mark_prefix)
     fixed = agent_server.variables | {

@@ -10,6 +10,8 @@ import tempfile
 # Launchers split paths at spaces, colons and commas, and a socket's path holds 107 bytes.
 _PLAIN = re.compile(r"[\w./+-]{1,60}", re.ASCII)
 _PLACES_FOR_A_LINK = ("/tmp", "/dev/shm", "/var/tmp")
+_NETWORKED = re.compile(r"nfs\d?|lustre|gpfs|beegfs|ceph|panfs|wekafs|dvs|cifs|smb3|9p|fuse(\..*)?")
+_LOCAL_PART = "local"
 
 
 def make_scratch(name: str = "") -> str:
@@ -24,6 +26,27 @@ def make_scratch(name: str = "") -> str:
     return folder
 
 
+def make_local_folder(scratch: str) -> str:
+    """A folder for what the worker's loop reads, which is on this node even if `scratch` is not."""
+    path = f"{scratch}/{_LOCAL_PART}"
+    for place in _PLACES_FOR_A_LINK if _is_networked(scratch) else ():
+        with contextlib.suppress(OSError):
+            if not _is_networked(place):
+                folder = tempfile.mkdtemp(prefix="pq-", dir=place)
+                os.symlink(folder, path)
+                return folder
+    os.mkdir(path)
+    return path
+
+
+def _is_networked(folder: str) -> bool:
+    device = os.stat(folder).st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with open("/proc/self/mountinfo", errors="replace") as file:
+        kinds = (line.partition(" - ")[2].split()[0] for line in file if line.split()[2] == number)
+        return any(map(_NETWORKED.fullmatch, kinds))
+
+
 def remove_scratches(name: str) -> None:
     """Removes all that `make_scratch` has made with this name."""
     for place in {tempfile.gettempdir(), *_PLACES_FOR_A_LINK}:
@@ -34,6 +57,8 @@ def remove_scratches(name: str) -> None:
 def remove_scratch(path: str) -> None:
     with contextlib.suppress(OSError):
         if os.lstat(path).st_uid == os.geteuid():  # once it is removed, anyone may take its name
+            if os.path.islink(local := f"{path}/{_LOCAL_PART}"):
+                remove_scratch(os.readlink(local))
             remove_tree(os.path.realpath(path))
             os.unlink(path)
 

@@ -1,5 +1,6 @@
 """All that one run has started on this node: measures it, and ends it."""
 
+import contextlib
 import os
 import signal
 import time
@@ -66,6 +67,11 @@ class ProcessSet:
         self._on_gone = on_gone
         self._term_at = now + _SETTLE if gently else now
         self.advance(now)
+
+    def has_started(self, thread: int) -> None:
+        """The end need no longer wait for what this thread was starting."""
+        with contextlib.suppress(ValueError):
+            self.starting.remove(thread)
 
     def scan(self) -> list[Process]:
         return [*procfs.trees(self.roots), *self._steps()]

@@ -116,8 +116,7 @@ class Spawner:
                 path, argv, launch.environment, launch.stdin, launch.descriptors
             )
         except BaseException:
-            if turn.thread in processes.starting:
-                processes.starting.remove(turn.thread)
+            processes.has_started(turn.thread)
             raise
         finally:
             self.limits.give_back(turn)

@@ -148,7 +148,7 @@ class Supervisor:
     def _register(
         self, processes: ProcessSet, pid: int, thread: int, on_exit: Callable[[int], object]
     ) -> None:
-        processes.starting.remove(thread)
+        processes.has_started(thread)
         self._just_started.append(pid)
         self._children[pid] = (processes, on_exit)
         if processes.mark in self._process_sets:
@@ -167,6 +167,7 @@ class Supervisor:
         for thread in tuple(processes.starting):
             if pid := self.spawner.limits.unloaded_child(thread, processes.mark):
                 procfs.send(pid, signal.SIGKILL)
+                processes.has_started(thread)  # it may stay stuck, but will never run
 
     def _score_early_children(self) -> None:
         """A child that was forked before its parent got its score has not inherited it.
