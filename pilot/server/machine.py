@@ -342,6 +342,8 @@ class ServerMachine:
     def _buy(self, now: float) -> None:
         if not self.state.job_edits.cancels:
             self.state.buyer.plan_if_due(now, may_buy=not (self._shutdown or self.shortage))
+        if self.shortage:
+            self.state.buyer.release_idle(now)
 
     def _commit(self, now: float) -> None:
         state = self.state

@@ -61,7 +61,7 @@ class _Recovery:
         for unended in jobs:
             state.lifecycle.open(unended)
         for task in self._in_doubt:
-            state.health.restore(task, self._now)
+            state.health.restore(task, state.backlog.class_of(task.job), self._now)
         latest = reversed(reader.latest_ended_jobs(RECENT_JOBS))
         loadable = (stored for stored in latest if stored.id not in state.faults.set_aside)
         state.lifecycle.recent.extend(map(state.lookup.load, loadable))
@@ -94,6 +94,7 @@ class _Recovery:
             assert position is not None
             task = job.tasks[task_id] = Task(job, task_id, position)
             task.restore(record)
+            self._state.verdicts.restore(task)
             if record.doubt:
                 self._in_doubt.append(task)
             if record.lost_run:

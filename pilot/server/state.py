@@ -11,6 +11,7 @@ from pilot.server.execution.node_health import NodeHealth
 from pilot.server.execution.outcomes import Outcomes
 from pilot.server.execution.sessions import Sessions
 from pilot.server.execution.throttles import Throttles
+from pilot.server.execution.verdicts import Verdicts
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.faults import Faults
 from pilot.server.jobs.forgetting import Forgetting
@@ -50,7 +51,8 @@ class State:
         self.registry = registry = WorkerRegistry(writer, backlog, kinds, events)
         self.lifecycle = lifecycle = Lifecycle(writer, reader, lookup, backlog, events, slicer)
         self.throttles = throttles = Throttles(lifecycle, registry, allocator)
-        self.health = health = NodeHealth(lifecycle, registry, throttles, allocator, events)
+        self.verdicts = verdicts = Verdicts(lifecycle, registry, allocator, events)
+        self.health = health = NodeHealth(lifecycle, registry, throttles, verdicts)
         self.outcomes = outcomes = Outcomes(lifecycle, registry, health, throttles, events)
         self.dispatcher = dispatcher = RunDispatcher(
             lookup, lifecycle, backlog, registry, allocator, outcomes, events, last_run

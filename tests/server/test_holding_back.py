@@ -94,7 +94,8 @@ def test_a_bad_node_is_set_aside_and_its_victims_run_again(site, seconds, crashe
     assert (states(user, job), states(user, after)) == ({"finished": 100}, {"finished": 1})
 
 
-def test_separate_jobs_and_two_bad_nodes_are_no_different(site):
+@pytest.mark.parametrize("crashes", [False, True])
+def test_separate_jobs_and_two_bad_nodes_are_no_different(site, crashes):
     world, user = site(nodes=3, cpus=2)
     bad = [bad_on(world, host, 10) for host in ("n1", "n2")]
     options = {
@@ -102,9 +103,75 @@ def test_separate_jobs_and_two_bad_nodes_are_no_different(site):
         "code": lambda run: max(each["code"](run) for each in bad),
     }
     jobs = [user.submit(**options) for _ in range(40)]
+    if crashes:
+        world.after(0.5, world.server.crash, 0.1)
     user.wait()
     assert worker_states(world) == ["set_aside", "set_aside", "running"]
     assert {user.task(job)["state"] for job in jobs} == {"finished"}
+
+
+def test_a_second_bad_node_does_not_clear_the_first_and_nor_does_a_resume(site):
+    world, user = site(nodes=2, cpus=1)
+
+    def is_bad(run):
+        return run.id not in world.nodes[1].running
+
+    job = user.submit(
+        tasks=100,
+        seconds=lambda run: 0.01 if is_bad(run) else 200,
+        code=lambda run: int(is_bad(run)),
+    )
+    world.run_for(20)
+    world.add_node(cpus=1)
+    world.run_for(20)
+    registry = world.server.state.registry
+    registry.take_back(next(w for w in registry.workers.values() if w.profile.host == "n1"))
+    world.run_for(30)
+    assert worker_states(world) == ["set_aside", "running", "set_aside"]
+    assert states(user, job)["failed"] == 0
+
+
+@pytest.mark.parametrize("first_code", [0, 1])
+def test_a_node_that_goes_bad_beside_a_surviving_task_is_found(site, first_code):
+    world, user = site(nodes=2, cpus=2)
+    began, seen = world.now, []
+
+    def script(run):
+        if run.id not in world.nodes[0].running:
+            return 600, 0
+        seen.append(run)
+        return (0.01, 1) if world.now > began + 5 else (600, 0) if seen[1:] else (50, first_code)
+
+    job = user.submit(tasks=200)
+    world.scripts["job0"] = script
+    world.run_for(80)
+    assert worker_states(world) == ["set_aside", "running"]
+    assert states(user, job)["failed"] == first_code and len(seen) < 20
+
+
+def test_a_hold_is_lifted_even_if_the_tasks_then_fail(site):
+    world, user = site(nodes=4)
+    world.full_until[1] = world.now + 5
+    job = user.submit(tasks=160, seconds=0.5, code=1)
+    world.run_for(30)
+    assert states(user, job) == {"failed": 160}
+
+
+def test_a_shortage_on_every_new_node_slows_buying(site):
+    queue = "{backend: slurm, cpus: 4, walltime: 9h, max_allocations: 2, idle_timeout: 20s}"
+    world, user = site(f"queues: {{cpu: {queue}}}")
+    add_node, ends = world.add_node, world.now + 1000
+
+    def add_short_node(**profile):
+        node = add_node(**profile)
+        node.is_short_until = ends
+        return node
+
+    world.add_node = add_short_node
+    user.submit(tasks=40, seconds=20)
+    world.run_for(1000)
+    assert len(world.batch.jobs) <= 10
+    user.wait()
 
 
 def test_a_victim_that_may_not_run_twice_fails_and_says_why(site):
@@ -140,16 +207,22 @@ def test_bad_inputs_run_once_and_set_no_node_aside(site, share):
     assert states(user, job)["failed"] == len(bad) and len(world.referee.executions) == 400
 
 
-def test_a_node_is_taken_back_when_its_victims_fail_elsewhere_too(site):
+@pytest.mark.parametrize("crashes", [False, True])
+@pytest.mark.parametrize("options", [{}, {"retries": 1}, {"max_restarts": 0}])
+def test_a_node_is_taken_back_when_its_victims_fail_elsewhere_too(site, options, crashes):
     world, user = site(nodes=2, cpus=1)
     job = user.submit(
         tasks=30,
         seconds=lambda run: 0.01 if 0 < run.task < 15 else 20,
         code=lambda run: int(0 < run.task < 15),
+        **options,
     )
     world.run_for(18)
     assert "set_aside" in worker_states(world)
+    if crashes:
+        world.server.crash(0.1)
     user.wait()
+    world.run_for(300)
     assert set(worker_states(world)) == {"running"}
     assert states(user, job) == {"failed": 14, "finished": 16}
 

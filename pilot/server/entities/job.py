@@ -201,7 +201,7 @@ class Task:
     __slots__ = (
         *("attempt", "avoid", "bounces", "failures", "id", "job", "may_linger", "min_time"),
         *("note", "position", "restarts", "run", "state", "task_class"),
-        *("doubt", "goes_last", "lost_run"),
+        *("doubt", "goes_last", "lost_run", "victim_of"),
     )
 
     def __init__(self, job: Job, task: int, position: int) -> None:
@@ -217,6 +217,7 @@ class Task:
         self.may_linger = False  # an earlier attempt may still be running somewhere
         self.goes_last = False  # among its job's, since its files may be the only ones that hang
         self.doubt: Doubt | None = None
+        self.victim_of: tuple[tuple[int, str], ...] = ()  # workers that were set aside, and hosts
         self.lost_run: LostRun | None = None
         self.run: Run | None = None
         self.task_class: TaskClass | None = None  # while it waits to be given out again
@@ -233,6 +234,7 @@ class Task:
             bounces=self.bounces,
             doubt=self.doubt,
             lost_run=self.lost_run,
+            victim_of=self.victim_of,
         )
 
     def restore(self, record: TaskRecord) -> None:
@@ -242,6 +244,7 @@ class Task:
         self.min_time, self.note = record.min_time, record.note
         self.bounces, self.may_linger = record.bounces, True
         self.doubt, self.lost_run = record.doubt, record.lost_run
+        self.victim_of = record.victim_of
 
     @property
     def attempts_started(self) -> int:

@@ -11,6 +11,6 @@ class Throttle:
     next_raise: float = 0.0
     raises: int = 0  # since the last trouble
     is_gradual: bool = False  # the trouble hit tasks that had started, so trying again has a price
-    has_succeeded: bool = False  # a run has, since the last raise
+    has_run: bool = False  # a run has ended without a shortage since the last raise
     full_folder: str | None = None
     troubled: set[int] = field(default_factory=set)  # the workers that lacked its job's files

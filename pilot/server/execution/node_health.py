@@ -5,10 +5,9 @@ tasks succeed or keep running are its *witnesses*.
 
 - While a streak has witnesses, its failures are *in doubt*: the tasks wait, and nothing follows.
 - If it stands out against them, the worker is slowed down. Once chance cannot explain it, the
-  worker is set aside, and its victims run again.
+  worker is set aside, and its victims run again; see `verdicts.py`.
 - If the worker does well with such a task, if they fail elsewhere too, or if no more can be
   learned, the failures become final.
-- Bad inputs can also come in a row. So if the victims fail elsewhere, the worker is taken back.
 """
 
 import os
@@ -19,27 +18,26 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
 
-from autoalloc.allocator import Allocator
 from pilot.protocol import messages as m
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.throttles import Throttles
+from pilot.server.execution.verdicts import Verdicts
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.lifecycle import Lifecycle
-from pilot.server.store.event_log import EventLog, TaskRequeued
 
 _STANDS_OUT, _STANDS_OUT_BY_CHANCE = 3, 0.05
 _SHORTEST_STREAK, _BY_CHANCE = 5, 0.005
 _AT_ONCE = 30.0  # a later failure counts, but is final
 _OUTLIVES = 3.0  # a witness runs this many times as long as the streak's failures
 _EARLY, _SURE = 0.05, 3.0  # and at least so many seconds, to slow a worker down or to set it aside
-_OWN_WITNESS = 60.0  # a worker's own run speaks for it, unless it began so long before the streak
+_TOGETHER = 1.0  # a worker's own run speaks for it, unless it began so long before the streak
+_SAME_BATCH = 300.0  # between the submits of a job and of its running witness
 _PATIENCE = 20.0  # for a streak to grow
 _REMEMBERED = 600.0
 _SAMPLE = 64
-_FAILED_VICTIMS = 3
 _INTERPRETERS = re.compile(
     r"(ba|da|k|z)?sh|python[\d.]*|perl|Rscript|julia|env|srun|mpi(run|exec).*"
 )
@@ -52,7 +50,7 @@ class _Streak:
     began: float
     last: float
     job: Job
-    task_class: TaskClass | None
+    task_class: TaskClass
     length: int = 0
     slowed_at: int = 0  # its length by then
     longest: float = 0.0
@@ -70,19 +68,7 @@ class _Work:
     succeeded: dict[Worker, float] = field(default_factory=dict)  # when; the latest is last
     failures: Counter[Worker] = field(default_factory=Counter)
     successes: Counter[Worker] = field(default_factory=Counter)
-    verdicts: dict[Worker, "_Verdict"] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class _Verdict:
-    """On a worker that was set aside."""
-
-    worker: Worker
-    reason: str
-    victims: int = 0
-    failed_victims: int = 0
-    is_confirmed: bool = False
-    is_reversed: bool = False
+    cleared: set[int] = field(default_factory=set)  # workers, until they next succeed
 
 
 class NodeHealth:
@@ -91,28 +77,24 @@ class NodeHealth:
         lifecycle: Lifecycle,
         registry: WorkerRegistry,
         throttles: Throttles,
-        allocator: Allocator,
-        events: EventLog,
+        verdicts: Verdicts,
     ) -> None:
         self._lifecycle = lifecycle
         self._registry = registry
         self._throttles = throttles
-        self._allocator = allocator
-        self._events = events
+        self._verdicts = verdicts
         self._works: dict[Hashable, _Work] = {}
         self._changed: dict[_Streak, None] = {}
         self._without_worker: list[Task] = []
-        self._victims: dict[Task, _Verdict] = {}
 
     def note_failure(self, run: Run, ended: m.Ended, is_retried: bool, now: float) -> bool:
         """True if the failure is in doubt. Unless it `is_retried`, its task must then be held."""
         task, worker = run.task, run.slots[0].worker
-        if verdict := self._victims.pop(task, None):
-            self._victim_failed(verdict, ended)
+        if task.victim_of and self._is_victim_s_own_fault(run, ended):
             return False
         if len(run.slots) > 1 or (task.job.template.value.interpreter and ended.reason == m.EXIT):
             return False  # on several nodes any may be to blame, and a call's exception is a result
-        if len(self._registry.workers) < 2:
+        if len(self._registry.workers) < 2 and not task.victim_of:
             return False
         streak = self._grow(task, run.attempt, worker, run.slots[0].task_class, ended.duration, now)
         if ended.duration > _AT_ONCE:
@@ -120,24 +102,27 @@ class NodeHealth:
         (streak.retried if is_retried else streak.in_doubt).append(task)
         return True
 
-    def restore(self, task: Task, now: float) -> None:
+    def restore(self, task: Task, task_class: TaskClass, now: float) -> None:
         """For a failure that an earlier server had in doubt."""
         assert task.doubt
         outcome, worker = task.doubt.outcome, self._registry.workers.get(task.doubt.worker)
         if worker:
             seconds = (outcome.ended or 0.0) - (outcome.started or 0.0)
-            self._grow(task, outcome.attempt, worker, None, seconds, now).in_doubt.append(task)
+            self._grow(task, outcome.attempt, worker, task_class, seconds, now).in_doubt.append(
+                task
+            )
         else:
             self._without_worker.append(task)  # a recovery writes nothing
 
     def note_success(self, run: Run, now: float) -> None:
+        if run.task.victim_of:
+            self._verdicts.victim_succeeded(run.task)
         if not self._works:
             return
         worker = run.slots[0].worker
-        if verdict := self._victims.pop(run.task, None):
-            verdict.is_confirmed = True
         if work := self._works.get(_likeness(run.task, run.attempt)):
             work.successes[worker] += 1
+            work.cleared.discard(worker.id)
             work.succeeded.pop(worker, None)
             work.succeeded[worker] = now
             if streak := work.streaks.get(worker):
@@ -159,17 +144,26 @@ class NodeHealth:
     def tick(self, now: float) -> None:
         for key, work in list(self._works.items()):
             self._changed.update(dict.fromkeys(work.streaks.values()))
-            if not work.streaks and now - work.last_failure > _REMEMBERED and not self._victims:
+            if not work.streaks and now - work.last_failure > _REMEMBERED:
                 del self._works[key]
-        for task in [task for task in self._victims if task.job.tasks.get(task.id) is not task]:
-            del self._victims[task]
+
+    def _is_victim_s_own_fault(self, run: Run, ended: m.Ended) -> bool:
+        worker, work = run.slots[0].worker, self._works.get(_likeness(run.task, run.attempt))
+        if ended.duration > _AT_ONCE:  # not as it failed before, which says nothing of that node
+            run.task.victim_of = ()
+            return True
+        is_sound = bool(work and work.successes[worker])
+        cleared = self._verdicts.victim_failed(run.task, worker, is_sound)
+        if work and cleared:
+            work.cleared.update(cleared)
+        return cleared is not None
 
     def _grow(
         self,
         task: Task,
         attempt: int,
         worker: Worker,
-        task_class: TaskClass | None,
+        task_class: TaskClass,
         seconds: float,
         now: float,
     ) -> _Streak:
@@ -181,21 +175,23 @@ class NodeHealth:
         if (streak := work.streaks.get(worker)) is None:
             streak = work.streaks[worker] = _Streak(worker, work, now, now, task.job, task_class)
         streak.length += 1
-        streak.last, streak.longest = now, max(streak.longest, seconds)
+        streak.last = now
+        if seconds <= _AT_ONCE:
+            streak.longest = max(streak.longest, seconds)
         streak.job, streak.task_class = task.job, task_class
         self._changed[streak] = None
         return streak
 
     def _judge(self, streak: _Streak, runs: list[Run], now: float) -> None:
         worker, work = streak.worker, streak.work
-        verdict = work.verdicts.get(worker)
-        if verdict and not verdict.is_reversed and worker.set_aside:
-            self._rerun_victims(streak, verdict, now)  # they were under way when it was set aside
+        if self._verdicts.stands_against(worker):  # these were under way when it was set aside
+            self._verdicts.rerun(worker, self._take_victims(streak, now), now)
             return
         early, sure = (max(least, _OUTLIVES * streak.longest) for least in (_EARLY, _SURE))
         ages = [(run.slots[0].worker, now - (run.started or now)) for run in runs]
         own = [age for each, age in ages if each is worker]
-        if verdict or any(sure < age < now - streak.began + _OWN_WITNESS for age in own):
+        runs_well = any(sure < age < now - streak.began + streak.longest + _TOGETHER for age in own)
+        if runs_well or worker.id in work.cleared:
             self._end(streak, now)
             return
         ages = [(each, age) for each, age in ages if each not in work.streaks]
@@ -213,10 +209,12 @@ class NodeHealth:
         # Each failure on a sound worker was another chance for a streak.
         by_chance = _BY_CHANCE / (1 + sum(work.failures[each] for each in fresh))
         is_long, at_best = streak.length >= _SHORTEST_STREAK, failure_rate(0.0)
-        has_more = own or streak.job.task_class or (streak.task_class and streak.task_class.waiting)
+        has_more = own or streak.job.task_class or streak.task_class.waiting
         may_grow = has_more and not worker.is_gone and now - streak.last < _PATIENCE
         if is_long and failure_rate(sure) ** streak.length <= by_chance:
-            self._set_aside(streak, now)
+            witnesses = (*fresh, *(each for each, age in ages if age >= sure))
+            victims = self._take_victims(streak, now)
+            self._verdicts.set_aside(worker, streak.length, witnesses, victims, now)
         elif not (may_grow or (is_long and at_best**streak.length <= by_chance)):
             self._end(streak, now)
         elif at_best >= 0.5:
@@ -230,6 +228,11 @@ class NodeHealth:
             streak.slowed_at = streak.length
             reason = f"It failed {streak.length} tasks in a row that seem to run well elsewhere."
             self._throttles.slow_worker(worker, reason, now)
+
+    def _take_victims(self, streak: _Streak, now: float) -> list[Task]:
+        victims, streak.in_doubt = list(dict.fromkeys(streak.in_doubt + streak.retried)), []
+        self._end(streak, now)
+        return victims
 
     def _end(self, streak: _Streak, now: float) -> None:
         del streak.work.streaks[streak.worker]
@@ -246,62 +249,11 @@ class NodeHealth:
             if task.doubt:  # or else it has been canceled
                 self._lifecycle.finish(task, task.doubt.outcome, now)
 
-    def _set_aside(self, streak: _Streak, now: float) -> None:
-        worker = streak.worker
-        reason = f"it failed {streak.length} tasks in a row of jobs that succeed elsewhere"
-        verdict = streak.work.verdicts[worker] = _Verdict(worker, reason)
-        if not worker.is_gone and not (worker.set_aside and worker.set_aside_until is None):
-            self._registry.set_aside(worker, reason, now)
-        if worker.group.allocation:
-            self._allocator.exclude(worker.group.allocation, worker.profile.host)
-        self._rerun_victims(streak, verdict, now)
-
-    def _rerun_victims(self, streak: _Streak, verdict: _Verdict, now: float) -> None:
-        host, in_doubt, streak.in_doubt = streak.worker.profile.host, streak.in_doubt, []
-        self._end(streak, now)
-        for task in streak.retried:
-            if task.job.tasks.get(task.id) is task and task.failures and _may_restart(task):
-                task.failures, task.restarts = task.failures - 1, task.restarts + 1
-                self._lifecycle.touch(task)
-        for task in in_doubt:
-            if not (doubt := task.doubt):
-                continue
-            if doubt.has_begun and not _may_restart(task):
-                most = task.job.template.value.max_restarts
-                message = (
-                    f"{host} has since been set aside, but --max-restarts {most} allows no rerun"
-                )
-                self._lifecycle.finish(task, doubt.outcome._replace(message=message), now)
-                continue
-            task.restarts += doubt.has_begun
-            task.note = f"attempt {task.attempt} failed on {host}, which was then set aside"
-            self._victims[task] = verdict
-            verdict.victims += 1
-            self._events.add(
-                now,
-                TaskRequeued(job=task.job.id, task=task.id, attempt=task.attempt, reason="node"),
-            )
-            self._lifecycle.free_from_doubt(task)
-
-    def _victim_failed(self, verdict: _Verdict, ended: m.Ended) -> None:
-        verdict.failed_victims += ended.duration <= _AT_ONCE
-        if verdict.is_confirmed or verdict.is_reversed:
-            return
-        if verdict.failed_victims >= min(_FAILED_VICTIMS, verdict.victims):
-            verdict.is_reversed, worker = True, verdict.worker
-            if not worker.is_gone and worker.set_aside == verdict.reason:
-                self._registry.take_back(worker)
-            self._allocator.include(worker.profile.host)
-
-
-def _may_restart(task: Task) -> bool:
-    return task.restarts < task.job.template.value.max_restarts
-
 
 def _running(streak: _Streak) -> list[Run]:
     """Some of the running tasks that are like the streak's, and its worker's own."""
     of_the_job = (task.run for task in islice(streak.job.tasks.values(), 4 * _SAMPLE) if task.run)
-    slots = islice(streak.task_class.slots if streak.task_class else (), _SAMPLE)
+    slots = islice(streak.task_class.slots, _SAMPLE)
     own = islice(streak.worker.slots.values(), _SAMPLE)
     found = dict.fromkeys(chain(of_the_job, (slot.runs[0] for slot in chain(slots, own))))
     return [
@@ -309,6 +261,7 @@ def _running(streak: _Streak) -> list[Run]:
         for run in found
         if run.started is not None
         and not (run.is_void or run.stall)
+        and abs(run.task.job.record.submitted - streak.job.record.submitted) <= _SAME_BATCH
         and _likeness(run.task, run.attempt) == streak.work.key
     ]
 

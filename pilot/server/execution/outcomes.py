@@ -43,13 +43,13 @@ class Outcomes:
             self._returned(run, ended, now)
             return
         task.bounces = 0
+        if task.job.throttle and not ended.shortage:
+            task.job.throttle.has_run = True
         for slot in run.slots:
             slot.worker.bounce_rounds = 0
         if succeeded(ended):
             run.slots[0].task_class.note_duration(ended.duration)
             self._health.note_success(run, now)
-            if task.job.throttle:
-                task.job.throttle.has_succeeded = True
             self._lifecycle.finish(
                 task, _outcome(run, ended, FINISHED, None, now), now, ended.value
             )

@@ -259,7 +259,8 @@ class Sessions:
         else:
             worker_id = self._last_worker = self._last_worker + 1
             record = WorkerRecord(profile, session=0, joined=now)
-            if allocation and profile.host in allocation.order.excluded:  # PBS cannot exclude hosts
+            account = allocation and self._allocator.supply.account(allocation.queue.name)
+            if account and profile.host in account.excluded:  # PBS cannot exclude hosts
                 record = record._replace(set_aside="tasks kept failing on this node")
         worker = self._registry.add(worker_id, record, allocation)
         if allocation and not known:

@@ -16,6 +16,7 @@ from pilot.server.jobs.lifecycle import Lifecycle
 OUT_OF_STEPS = "its batch job has used all the steps that Slurm's MaxStepCount allows"
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 300.0
+_LONGEST_DELAY = 900.0  # of buying
 _PAUSE_PER_AGE = 0.25
 _TRIAL = 4.0  # seconds, by when a worker has said that a run is stalled
 _RAISES_OF_A_JOB = 2
@@ -27,6 +28,7 @@ class Throttles:
     ) -> None:
         self.jobs: dict[Job, None] = {}
         self.workers: dict[Worker, None] = {}
+        self._short_queues: dict[str, tuple[float, float]] = {}  # first and last new short worker
         self._lifecycle = lifecycle
         self._registry = registry
         self._allocator = allocator
@@ -44,6 +46,8 @@ class Throttles:
         elif ended.shortage == m.SHORT_OF_FILES:
             self._slow_job(run.task.job, worker, reason, ended.full_folder, now)
         else:
+            if worker.group.allocation and not worker.throttle:
+                self._delay_buying(worker.group.allocation.queue.name, reason, now)
             self.slow_worker(worker, reason, now, is_gradual=ended.has_begun)
 
     def slow_worker(
@@ -91,7 +95,7 @@ class Throttles:
             return
         runs = [task.run for task in job.tasks.values() if task.run]
         # Without a trial, pq would buy nodes for all of a job that may still be unable to run.
-        has_tried = throttle.has_succeeded or any(now - run.assigned >= _TRIAL for run in runs)
+        has_tried = throttle.has_run or any(now - run.assigned >= _TRIAL for run in runs)
         if throttle.raises and (not has_tried or any(run.stall for run in runs)):
             return
         if throttle.raises >= _RAISES_OF_A_JOB:
@@ -118,6 +122,15 @@ class Throttles:
             del self.jobs[job]
         self._lifecycle.enqueue(job)
 
+    def _delay_buying(self, queue: str, reason: str, now: float) -> None:
+        """If one new node after another is short, the next one will be too."""
+        first, last = self._short_queues.get(queue, (now, now))
+        first = first if now - last < 2 * _LONGEST_DELAY else now
+        self._short_queues[queue] = first, now
+        account = self._allocator.supply.account(queue)
+        if (until := now + min(now - first, _LONGEST_DELAY)) > max(account.retry_at, now):
+            account.trouble, account.retry_at = reason, until
+
     def _retire_batch_job(self, worker: Worker, now: float) -> None:
         for other in worker.group.workers.values():
             is_same = worker.group.allocation or other.profile.batch_id == worker.profile.batch_id
@@ -138,4 +151,4 @@ def _raise(throttle: Throttle, now: float) -> None:
     step = throttle.most // 8 if throttle.is_gradual else throttle.most
     throttle.most += max(step, 1) if throttle.raises else 1
     throttle.next_raise, throttle.raises = now + _TRIAL, throttle.raises + 1
-    throttle.has_succeeded = False
+    throttle.has_run = False

@@ -234,6 +234,9 @@ class Submissions:
 
     def _namesakes(self, name: str, new: Sequence[tuple[int, JobSpec]]) -> list[int]:
         found = [job.id for job in self._lookup.unended.values() if job.record.name == name]
+        ending = {run.job for run in self._lifecycle.ending_runs.runs.values()}
+        canceled = filter(None, map(self._lookup.find, ending - self._lookup.unended.keys()))
+        found += [job.id for job in canceled if job.record.name == name]
         return found + [job_id for job_id, spec in new if spec.name == name]
 
     def _take_serials(self, count: int, nonce: str) -> int:

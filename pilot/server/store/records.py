@@ -121,6 +121,7 @@ class TaskRecord(NamedTuple):
     bounces: int = 0
     doubt: Doubt | None = None
     lost_run: LostRun | None = None
+    victim_of: tuple[tuple[int, str], ...] = ()
 
 
 class EndingRun(NamedTuple):

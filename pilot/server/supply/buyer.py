@@ -96,6 +96,13 @@ class Buyer:
                 self._keep_plan(now)
         self._allocator.tick(now)
 
+    def release_idle(self, now: float) -> None:
+        """For a time in which nothing can start, so that no waiting work needs an allocation."""
+        for allocation in list(self._supply.live.values()):
+            since = allocation.idle_since if allocation.joined else allocation.last_needed
+            if since is not None and now - since > allocation.queue.idle_timeout:
+                self._allocator.release(allocation, "nothing could start on a full disk", now)
+
     def settle(self, now: float) -> None:
         """Act on what the allocator has decided in this turn."""
         allocator = self._allocator
