@@ -19,7 +19,7 @@ def test_a_failed_write_is_done_again_and_then_nothing_starts():
         server.call("retry", str(other))
     world.run_for(900)
     assert [task["state"] for task in user.tasks(job)] == ["finished", "waiting", "waiting"]
-    assert len(world.batch.jobs) == 1
+    assert len(world.batch.jobs) == 1 and not world.batch.live()
     user.wait()
     assert len(world.referee.executions) == 3
 

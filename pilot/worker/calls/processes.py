@@ -34,7 +34,7 @@ class WarmProcess:
         assert template.interpreter
         self.first_run = run
         self.request = template.request
-        self.is_usable = True
+        self._is_spent = False
         self.idle_since = 0.0
         self._on_gone, self._loop = on_gone, services.loop
         self._run: m.Run | None = None  # the call in progress
@@ -46,12 +46,16 @@ class WarmProcess:
             services, run, template, command, self._socket, report, self._gone
         )
 
+    @property
+    def is_usable(self) -> bool:
+        return not (self._is_spent or self._process.is_ending)
+
     def begin(self, run: m.Run) -> None:
         self._run = run
         self._process.begin(run, self._ready)
 
     def end(self) -> None:
-        self._was_told_to_end, self.is_usable = True, False
+        self._was_told_to_end = self._is_spent = True
         self._process.end()
 
     def signal(self, number: int) -> None:
@@ -62,6 +66,8 @@ class WarmProcess:
             return
         if error is None:
             self._socket.send(self._run)
+        elif not self._process.has_started:
+            self._process.fail(error)
         else:
             self._answered(EndCause(m.LAUNCH).with_error(error).ended(self._run.id, 0.0, 0))
 
@@ -72,11 +78,10 @@ class WarmProcess:
 
     def _hung_up(self) -> None:
         """A process that pq is ending does not count as killed for memory, so this waits first."""
-        self.is_usable = False
+        self._is_spent = True
         self._loop.after(_EXIT_PATIENCE, self._process.end)
 
     def _gone(self, ended: m.Ended) -> None:
-        self.is_usable = False
         self._on_gone(self)
         self._socket.drain()
         self._socket.close()

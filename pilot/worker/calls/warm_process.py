@@ -43,6 +43,14 @@ class LongLivedProcess:
             lambda reason, text: self._begin_ending(EndCause(reason, message=text)), self._write
         )
 
+    @property
+    def is_ending(self) -> bool:
+        return self._cause is not None
+
+    @property
+    def has_started(self) -> bool:
+        return self._child is not None
+
     def begin(self, run: m.Run, ready: Done) -> None:
         """Takes CPUs and opens the output for `run`. `finish` must follow, even after an error.
 
@@ -50,17 +58,14 @@ class LongLivedProcess:
         """
         self._run = run
         self._resources.take_cpus()
-        if self._child:
-            self._open(ready)
-        else:
-            self._resources.prepare(partial(self._prepared, ready))
+        self._services.outputs.open(run, self._template, partial(self._opened, ready))
 
     def finish(self, ended: m.Ended) -> None:
         self._services.progress.stopped(ended.run, self._services.loop.now())
         if self._child:
             self._child.drain()
+        self._services.supervisor.waits.drop(ended.run)
         if self._is_blocked:
-            self._services.supervisor.waits.drop(ended.run)
             self._unblock()
         output, self._output = self._output, None
         self._resources.free_cpus()
@@ -74,9 +79,23 @@ class LongLivedProcess:
     def end(self) -> None:
         self._begin_ending(EndCause(m.EXIT))
 
+    def fail(self, error: LaunchError) -> None:
+        self._begin_ending(EndCause(m.LAUNCH).with_error(error))
+
     def signal(self, number: int) -> None:
         if self._child and self._status is None:
             self._child.signal(number)
+
+    def _opened(self, ready: Done, output: Output | LaunchError) -> None:
+        if isinstance(output, LaunchError):
+            ready(output)
+            return
+        self._output = output
+        output.hand_over()
+        if self._child:
+            self._begin_call(ready)
+        elif not self._cause:
+            self._resources.prepare(partial(self._prepared, ready))
 
     def _prepared(self, ready: Done, error: LaunchError | None) -> None:
         if error:
@@ -87,25 +106,14 @@ class LongLivedProcess:
 
     def _started(self, ready: Done, child: Child | LaunchError) -> None:
         if isinstance(child, LaunchError):
-            self._begin_ending(EndCause(m.LAUNCH).with_error(child))
+            self.fail(child)
         else:
             self._child = child
             self._socket.handed_over()
-            child.pause()  # what it says at its start belongs in the first call's output
-            self._is_blocked = True
-            self._open(ready)
+            self._resources.outlive_run()
+            self._begin_call(ready)
 
-    def _open(self, ready: Done) -> None:
-        self._services.outputs.open(self._run, self._template, partial(self._opened, ready))
-
-    def _opened(self, ready: Done, output: Output | LaunchError) -> None:
-        if isinstance(output, LaunchError):
-            ready(output)
-            return
-        self._output = output
-        output.hand_over()
-        if self._is_blocked:
-            self._unblock()
+    def _begin_call(self, ready: Done) -> None:
         self._services.progress.began(self._run.id, self._services.loop.now())
         ready(None)
 
@@ -125,6 +133,8 @@ class LongLivedProcess:
     def _closed(self, ended: m.Ended, output: Output) -> None:
         if ended.exit_code or ended.reason != m.EXIT:
             ended = ended._replace(stderr_tail=ended.stderr_tail or output.stderr_tail())
+        elif output.error:  # its result is whole all the same
+            ended = ended._replace(message=str(output.error).rstrip("."))
         self._report(ended)
 
     def _exited(self, status: int) -> None:
@@ -134,7 +144,8 @@ class LongLivedProcess:
     def _begin_ending(self, cause: EndCause) -> None:
         if not self._cause:
             self._cause = cause
-            self._services.supervisor.waits.drop(self._run.id)
+            if self._is_blocked:
+                self._unblock()
             self._resources.release(partial(self._resources.remove_files, self._gone))
 
     def _gone(self) -> None:

@@ -51,6 +51,7 @@ class TaskLimits:
     def __init__(self, original: Limits) -> None:
         """`original` is what the worker was started with."""
         self._original = dict(original)
+        self._own: dict[int, int] = {}
         self._plans: dict[tuple[Limits, tuple[int, ...]], Plan] = {}
 
     def plan(self, wanted: Limits, shared: tuple[int, ...] = ()) -> Plan:
@@ -66,7 +67,8 @@ class TaskLimits:
 
     def _plan(self, wanted: Limits, shared: tuple[int, ...]) -> Plan:
         inherited, by_shell, warnings = list[Change](), list[Change](), []
-        now = dict(soft_limits())
+        # Read once, before any start: later the worker may be lending its limits to a task.
+        now = self._own = self._own or dict(soft_limits())
         for each, soft in wanted:
             if each not in now:
                 continue

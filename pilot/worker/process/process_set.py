@@ -161,6 +161,7 @@ class ProcessSet:
         if not folder or not os.access(f"{folder}/{self.mark}", os.F_OK):
             return []
         ours = {process.pid for process in procfs.trees(self.roots)}
+        ours.add(os.getpid())  # the worker bears the mark while it starts a process
         marked = (pid for pid, mark in procfs.all_marked() if mark == self.mark)
         found = {
             pid: process

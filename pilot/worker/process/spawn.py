@@ -20,6 +20,7 @@ from pilot.worker.process.surroundings import in_folder, with_umask
 Environment = dict[bytes, bytes]
 
 _REMEMBERED_PROGRAMS = 256
+_FEW_DESCRIPTORS = 64
 _SPARE_DESCRIPTORS = 24  # for the worker's connections, and for reading /proc
 
 
@@ -52,6 +53,7 @@ class Spawner:
         self.affinity = tuple(os.sched_getaffinity(0))
         self.limits = InheritedLimits()
         self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
+        self._highest = _FEW_DESCRIPTORS  # of any launch so far, which others may still have open
         ignored = [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
         self._posix_spawn = PosixSpawn(ignored)
         self._programs: dict[tuple[int, str], str] = {}
@@ -70,7 +72,8 @@ class Spawner:
                 highest = max(launch.stdin or 0, *launch.descriptors)
                 if highest > self._most_open:
                     raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-                if (limits := launch.limits.for_descriptors(highest)) is not launch.limits:
+                self._highest = max(self._highest, highest)
+                if (limits := launch.limits.for_descriptors(self._highest)) is not launch.limits:
                     launch = launch._replace(limits=limits)
                 if cpus:
                     os.sched_setaffinity(0, cpus)

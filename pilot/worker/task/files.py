@@ -22,10 +22,10 @@ _BEFORE_JOB_ID = re.compile(
 class RunFiles:
     """Each method that makes something runs within `Waits.work`, and may raise `LaunchError`."""
 
-    __slots__ = ("_files", "_folders", "_run", "_scratch", "_stem")
+    __slots__ = ("_files", "_folders", "_scratch", "_stem")
 
     def __init__(self, scratch: str, run: int) -> None:
-        self._run, self._scratch, self._stem = run, scratch, f"{scratch}/{run}"
+        self._scratch, self._stem = scratch, f"{scratch}/{run}"
         self._folders: list[str] = []
         self._files: list[str] = []
 
@@ -82,11 +82,11 @@ class RunFiles:
         os.set_blocking(descriptor, True)
         return descriptor
 
-    def remove(self, waits: Waits, then: Callable[[], object]) -> None:
+    def remove(self, waits: Waits, waiter: int, then: Callable[[], object]) -> None:
         """Removes only what this run has made by now, and follows no link."""
         files, folders = _emptied(self._files), _emptied(self._folders)
         if files or folders:
-            waits.work(self._run, partial(_remove, files, folders), lambda _: then())
+            waits.work(waiter, partial(_remove, files, folders), lambda _: then())
         else:
             then()
 

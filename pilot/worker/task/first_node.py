@@ -115,6 +115,12 @@ class FirstNode:
         else:
             self._blocked.append(then)
 
+    def when_written(self, then: Callable[[], object]) -> None:
+        if self._output and not self._cause:
+            self._output.when_written(then)
+        else:
+            then()
+
     def start_command(self) -> None:
         """On several nodes, `RemoteNodes` decides when it is time for this."""
         if not self._cause:

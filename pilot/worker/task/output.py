@@ -81,6 +81,13 @@ class Output:
             if type(writer) is PlainWriter:
                 writer.hand_over()
 
+    def discard(self) -> None:
+        """Nothing more will be written."""
+        self.hand_over()
+        for writer in self._writers:
+            if type(writer) is PlainWriter:
+                writer.finish()
+
     def write(self, stream: int, data: bytes) -> None:
         target = self._targets[stream]
         if target is None or self.error:
@@ -134,7 +141,7 @@ class Output:
         self, then: Callable[[], object], has_failed: bool = False, is_hurried: bool = False
     ) -> None:
         """Runs `then` once readers can see all of the output, possibly at once."""
-        self.hand_over()
+        self.discard()
 
         def inspected() -> None:
             # A run that failed for lack of space will run again, so its output need not wait.
@@ -184,7 +191,9 @@ class Output:
     ) -> tuple[bytes, LaunchError | None]:
         tail, errors = self._tail, self._targets[STDERR]
         if has_failed and type(errors) is PlainWriter:
+            unwritten = b"" if errors.is_idle else tail
             tail = _tail_of(errors)
+            tail = tail if tail.endswith(unwritten) else (tail + unwritten)[-_TAIL_BYTES:]
         tells = has_failed and _tells_of_no_space(tail)
         # A task that is out of quota cannot even say so.
         writes = tells or (has_failed and not tail)

@@ -147,7 +147,7 @@ class Outputs:
 
         def undo(targets: list[Target] | Exception) -> None:
             if isinstance(targets, list):
-                self._output(opening, targets).hand_over()
+                self._output(opening, targets).discard()
 
         planned = self._plan(opening, None)
         packs = [each for each in planned if type(each) is PackWriter]
@@ -178,6 +178,10 @@ class Outputs:
             if targets and type(targets[0]) is PlainWriter and targets[0].descriptor is not None:
                 os.close(targets[0].descriptor)
             raise
+        if opening.run.nodes or opening.template.interpreter:  # the worker writes much of theirs
+            for target in dict.fromkeys(targets):
+                if type(target) is PlainWriter:
+                    target.follow()
         return targets
 
     def _made(self, planned: _Planned) -> Target:

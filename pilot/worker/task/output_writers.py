@@ -136,6 +136,9 @@ class Writer:
         """None if the data is to be dropped."""
         raise NotImplementedError
 
+    def _fell_idle(self) -> None:
+        """All is written, and no file is open."""
+
     def _plan(self) -> None:
         if not self._is_busy:
             self._is_busy, self._active[self] = True, None
@@ -200,6 +203,7 @@ class Writer:
             self._plan()
         elif all(file.descriptor is None for file in self._files):
             del self._active[self]
+            self._fell_idle()
         for then in waiters:
             then()
 
@@ -278,6 +282,19 @@ class PlainWriter(Writer):
         self.start = 0 if mode == Mode.FRESH else found.st_size
         self.descriptor: int | None = descriptor  # for the command
         self._found = found
+        self._handle: int | None = None
+        self._is_done = False
+
+    def follow(self) -> None:
+        """Outside the loop: makes later writes reach this file even if the task renames it."""
+        with contextlib.suppress(OSError):  # closing such a descriptor never blocks
+            self._handle = os.open(f"/proc/self/fd/{self.descriptor}", os.O_PATH)
+
+    def finish(self) -> None:
+        """Nothing more will be added."""
+        self._is_done = True
+        if self.is_idle:
+            self._fell_idle()
 
     def append(self, data: bytes) -> None:
         self._add(0, data)
@@ -292,7 +309,13 @@ class PlainWriter(Writer):
         self._wants_close = self._wants_close or bool(self._size)
         super()._plan()
 
+    def _fell_idle(self) -> None:
+        if self._is_done and self._handle is not None:
+            os.close(self._handle)
+            self._handle = None
+
     def _reopen(self, file: _File) -> int | None:
-        with contextlib.suppress(FileNotFoundError):  # the task may have removed its output
-            return reopen_plain(self.path, self._found)
+        path = self.path if self._handle is None else f"/proc/self/fd/{self._handle}"
+        with contextlib.suppress(FileNotFoundError):
+            return reopen_plain(path, self._found)
         return None

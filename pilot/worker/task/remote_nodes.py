@@ -25,6 +25,8 @@ class FirstNodeCallbacks(Protocol):
     def write(self, stream: int, data: bytes) -> None: ...
     def when_writable(self, then: Callable[[], object]) -> None: ...
 
+    def when_written(self, then: Callable[[], object]) -> None: ...
+
     def fail(self, reason: str, message: str | None) -> None: ...
     def copy_exited(self, status: int, host: str | None) -> None: ...
 
@@ -180,7 +182,12 @@ class RemoteNodes:
         if exited.process == peer.COPY:
             self._first.copy_exited(status, host)
             return
-        request = self._requests.pop(exited.process)
+        # The script goes on to write to the same files, so the helper's output must be there first.
+        self._first.when_written(partial(self._answer, exited.process, host, status))
+
+    def _answer(self, process: int, host: str, status: int) -> None:
+        if (request := self._requests.pop(process, None)) is None:
+            return
         request.answer(status if status >= 0 else 128 - status)
         if status:
             check = partial(self._check_launcher, request.launcher, host, status)

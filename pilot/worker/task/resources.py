@@ -56,7 +56,7 @@ class RunResources:
     __slots__ = (
         *("_began", "_command", "_cores", "_cpus", "_cwd", "_files", "_holds_cores", "_is_near"),
         *("_moves", "_port", "_processes", "_run", "_services", "_setting", "_template"),
-        *("_find_command", "_steps", "_tmpdir", "_variables", "_waits"),
+        *("_find_command", "_steps", "_tmpdir", "_variables", "_waiter", "_waits"),
     )
 
     def __init__(
@@ -72,6 +72,7 @@ class RunResources:
         `find_command` takes the place of the run's own command, and may block.
         """
         self._find_command, self._waits = find_command, services.supervisor.waits
+        self._waiter = run.id  # under which its waits go
         self._steps: Counter[str] | None = None  # see `OwnRequests.steps`
         self._services, self._run, self._template, self._moves = services, run, template, moves
         processes = self._processes = services.supervisor.new_process_set()
@@ -127,6 +128,10 @@ class RunResources:
             self._holds_cores = False
             self._services.cores.give_back(self._cores)
 
+    def outlive_run(self) -> None:
+        """For a warm process that has started: its release is to drop no wait of its calls."""
+        self._waiter = -self._run.id
+
     def watch(
         self,
         on_trouble: OnTrouble,
@@ -139,10 +144,10 @@ class RunResources:
         )
 
     def prepare(self, then: Done) -> None:
-        self._waits.work(self._run.id, self._prepare, then, self._clean_up_late)
+        self._waits.work(self._waiter, self._prepare, then, self._clean_up_late)
 
     def make_folders(self, then: Done) -> None:
-        self._waits.work(self._run.id, self._make_folders, then, self._clean_up_late)
+        self._waits.work(self._waiter, self._make_folders, then, self._clean_up_late)
 
     def set_port(self, port: int) -> None:
         given = dict(self._template.env)
@@ -285,11 +290,11 @@ class RunResources:
         self._processes.is_ending_elsewhere = is_spared
 
     def release(self, then: Callable[[], object], gently: bool = False) -> None:
-        self._waits.drop(self._run.id)
+        self._waits.drop(self._waiter)
         self._processes.end(partial(self._give_back, then), gently)
 
     def remove_files(self, then: Callable[[], object]) -> None:
-        self._files.remove(self._waits, then)
+        self._files.remove(self._waits, self._waiter, then)
 
     def _prepare(self) -> None:
         services, run, template = self._services, self._run, self._template
@@ -442,7 +447,7 @@ class RunResources:
                 self._clean_up_late()
 
         self._services.supervisor.spawn(
-            self._run.id, self._processes, partial(start, streams), started, exited, undo
+            self._waiter, self._processes, partial(start, streams), started, exited, undo
         )
 
     def _spawn(self, launch: Launch) -> int:

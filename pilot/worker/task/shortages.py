@@ -35,6 +35,7 @@ class ProcessLimit:
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
+        self._limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
         self._last_met = -_SEEN_LATELY
 
     def note(self, error: LaunchError) -> None:
@@ -42,7 +43,7 @@ class ProcessLimit:
             self._last_met = self._loop.now()
 
     def check(self, stderr_tail: str, then: Found) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+        limit = self._limit
         error = LaunchError("start its processes", OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)))
 
         def counted(count: int | Exception) -> None:
