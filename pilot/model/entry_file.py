@@ -8,10 +8,12 @@ from itertools import chain, islice
 from typing import BinaryIO
 
 from pilot.model import limits
+from pilot.model.encodings import decode_legacy, wide_or_marked
 from pilot.model.errors import Refused
-from pilot.model.text import decode_legacy, wide_or_marked
 from pilot.model.units import format_size
 
+# Not in `limits`, whose older copy a running program of 0.1.0 has; see `pilot.protocol.legacy`.
+MOST_ENTRIES = 10_000_000
 _BLOCK_BYTES = 1 << 16
 _LINE_BYTES = limits.MIB  # with the white space around an entry
 _NAMES_TRIED = 1000
@@ -21,8 +23,8 @@ _JSON_STRING = re.compile(rb'(?<![^\n"])[^\n"\x80-\xff]*[\x80-\xff][^\n"]*')
 
 
 def check_amount(count: int, size: int) -> None:
-    if count > limits.ENTRIES:
-        raise Refused(f"there are over {limits.ENTRIES:,} entries. Split them among several jobs.")
+    if count > MOST_ENTRIES:
+        raise Refused(f"there are over {MOST_ENTRIES:,} entries. Split them among several jobs.")
     if size > limits.MESSAGE_BYTES:
         most = format_size(limits.MESSAGE_BYTES)
         raise Refused(f"it is over the limit of {most}. Split it among several jobs.")

@@ -6,7 +6,6 @@ MESSAGE_BYTES = 256 * MIB
 COMMAND_BYTES = 2 * MIB  # what Linux passes to a program by default
 ENVIRONMENT_BYTES = 2 * MIB
 ENTRY_BYTES = 128 * 1024 - 16  # Linux's limit for one variable, less "PQ_ENTRY="
-ENTRIES = 10_000_000  # of one job
 SCRIPT_BYTES = INPUT_BYTES = 16 * MIB  # what is stored of a batch script, and of `--stdin -`
 CALL_BYTES = 64 * MIB  # a pickled function with its arguments
 RESULT_BYTES = 64 * MIB

@@ -1,15 +1,6 @@
 """Text from the bytes of a file, however an editor saved it."""
 
-import codecs
-
-# Byte order marks. UTF-32 is first, as its little-endian mark starts like UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+from pilot.model.encodings import decode_legacy, wide_or_marked
 
 
 def decode_text(data: bytes) -> str:
@@ -17,28 +8,8 @@ def decode_text(data: bytes) -> str:
     return _decode(data).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def decode_legacy(data: bytes) -> str:
-    """As Windows-1252, or as Latin-1 if it holds a byte that the former lacks."""
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")
-
-
 def _decode(data: bytes) -> str:
     try:
         return data.decode(wide_or_marked(data) or "utf-8")
     except UnicodeDecodeError:
         return decode_legacy(data)
-
-
-def wide_or_marked(data: bytes) -> str | None:
-    """The encoding, if the first bytes of a file tell it."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark is told by the zero byte in each of its ASCII characters.
-    even, odd = data[:400:2].count(0), data[1:400:2].count(0)
-    if max(even, odd) * 4 > len(data[:400]):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None

@@ -31,7 +31,7 @@ from pilot.protocol.views import ServerInfo
 from pilot.server.api.handlers import AnsweredLater, FetchLogs, Relay, Rpc, answer
 from pilot.server.api.subscriptions import Sent, Subscriptions
 from pilot.server.entities.job import Job
-from pilot.server.execution.sessions import check_farewell, check_frame
+from pilot.server.execution.frames import check_farewell, check_frame
 from pilot.server.jobs.faults import Faults, is_bug
 from pilot.server.jobs.slices import SLICE, Slicer, Steps
 from pilot.server.recovery import restored_state

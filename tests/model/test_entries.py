@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilot.model import entries, entry_file, limits
+from pilot.model import entries, entry_file
 from pilot.model.entry_file import EntryFile
 from pilot.model.errors import Refused
 
@@ -74,6 +74,6 @@ def test_a_json_file_gives_what_its_items_give(items, indent, is_ascii):
     ids=["short", "empty", "long"],
 )
 def test_an_endless_iterable_is_refused(read, item, words, monkeypatch):
-    monkeypatch.setattr(limits, "ENTRIES", 5000)
+    monkeypatch.setattr(entry_file, "MOST_ENTRIES", 5000)
     with pytest.raises(Refused, match=words):
         read(itertools.repeat(item))

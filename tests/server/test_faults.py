@@ -6,7 +6,7 @@ from pilot.model.errors import ServerUnavailable
 from pilot.protocol import messages as m
 from pilot.server.api import subscriptions
 from pilot.server.entities.job import Job
-from pilot.server.execution import sessions
+from pilot.server.execution import frames, sessions
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.job_edits import JobEdits
 from pilot.server.execution.outcomes import Outcomes
@@ -190,7 +190,8 @@ def test_a_bug_in_encoding_one_job_s_run_is_put_down_to_that_job(site, plant):
     def has_poison(frame, _):
         return any(type(each) is m.Run and each.job == 2 for each in frame.messages)
 
-    plant(world, sessions, "_encoded", has_poison)
+    for module in sessions, frames:
+        plant(world, module, "encoded", has_poison)
     good, bad = user.submit(tasks=2, seconds=10), user.submit(tasks=9)
     later = user.submit(tasks=9)
     world.run_for(30)

@@ -41,8 +41,8 @@ def test_a_worker_started_by_hand_passes_on_only_the_known_kinds():
     assert not find_site(None, "", JOB, None).apply({})
 
 
-class _Loop:
-    def in_thread(self, work, then):
+class _Waits:
+    def work(self, run, work, then):
         then(work())
 
 
@@ -59,7 +59,7 @@ def test_a_run_removes_only_what_it_made_and_follows_no_link(tmp_path):
     for path, may_exist in ((kept, False), (tmp_path / "site" / "replaced", True)):
         with pytest.raises(LaunchError, match="scratch folder"):
             files.make_folder(str(path), may_exist)
-    files.remove(_Loop(), lambda: None)
+    files.remove(_Waits(), 1, lambda: None)
     assert (kept / "inner").is_dir()
     assert [path.name for path in (tmp_path / "site").iterdir()] == ["replaced"]
 

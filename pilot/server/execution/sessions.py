@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import Allocator
-from pilot.model import limits
 from pilot.model.units import format_duration
-from pilot.protocol import features, legacy, wire
+from pilot.protocol import features, legacy
 from pilot.protocol import messages as m
-from pilot.protocol.schema import Malformed
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.dispatch import RunDispatcher
+from pilot.server.execution.frames import bounded, encode_run_by_run, encoded
 from pilot.server.execution.late_workers import LateWorkers
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.lifecycle import Lifecycle
@@ -20,9 +19,6 @@ from pilot.server.store.records import WorkerRecord
 
 _NEAR_WALLTIME = 60.0
 _MOST_RESENDS = 3
-_MOST_GPUS = 4096
-_FRAME_BYTES = 32 * limits.MIB  # beyond this, what is left goes in the next frame
-_RUN_BYTES = 256  # apart from its command and entry
 
 
 class Sessions:
@@ -98,7 +94,7 @@ class Sessions:
     def ask_for_hello(self, peer: bytes, session: int) -> None:
         if session == 1:
             self._first_hello_lost.add(peer)
-        self._replies.append((peer, _encoded(m.Frame(session, 0, [m.Resync()]), is_legacy=True)))
+        self._replies.append((peer, encoded(m.Frame(session, 0, [m.Resync()]), is_legacy=True)))
 
     def farewell(self, farewell: m.Farewell, age: float, now: float) -> None:
         if worker := self._registry.by_uid.get(farewell.uid):
@@ -148,14 +144,14 @@ class Sessions:
                 worker.acknowledged.clear()
             if worker.peer is None:
                 continue
-            parts, is_legacy = list(_bounded(messages)), worker.profile.version == legacy.VERSION
+            parts, is_legacy = list(bounded(messages)), worker.profile.version == legacy.VERSION
             if is_legacy and not worker.sent:
                 parts.append([])  # a second frame shows at once whether it ignored the `Welcome`
             for part in parts:
                 try:
-                    data = _encoded(m.Frame(worker.session, worker.sent, part), is_legacy)
+                    data = encoded(m.Frame(worker.session, worker.sent, part), is_legacy)
                 except Exception:
-                    _encode_run_by_run(worker, part, is_legacy)
+                    encode_run_by_run(worker, part, is_legacy)
                     raise
                 yield worker.peer, data
                 worker.sent += 1
@@ -228,7 +224,7 @@ class Sessions:
             m.Stop(reason),
             m.Acknowledge(tuple(ended.run for ended in hello.ended)),
         ]
-        self._replies.append((peer, _encoded(m.Frame(frame.session, 0, answer), is_legacy)))
+        self._replies.append((peer, encoded(m.Frame(frame.session, 0, answer), is_legacy)))
         return True
 
     def _why_unwelcome(self, hello: m.Hello, session: int, worker: Worker | None) -> str | None:
@@ -360,58 +356,3 @@ class Sessions:
         self._lifecycle.worker_holds_only(worker.id, ())
         if worker.group.allocation:
             self._allocator.worker_left(worker.group.allocation, is_lost, now, is_replaced)
-
-
-def check_frame(frame: m.Frame) -> None:
-    """Raises `Malformed` for what no worker would send."""
-    for index, message in enumerate(frame.messages):
-        _check(message, is_first=index == 0 and frame.number == 0)
-
-
-def check_farewell(farewell: m.Farewell) -> None:
-    for ended in farewell.ended:
-        _check(ended, is_first=False)
-
-
-def _check(message: object, is_first: bool) -> None:
-    if type(message) is m.Ended:
-        longest = limits.DURATION_SECONDS
-        if not (0 <= message.duration <= longest and 0 <= message.age <= longest):
-            raise Malformed("a time is out of range")
-    elif type(message) is m.Hello and is_first:
-        profile = message.profile
-        amounts = (profile.cpus - 1, profile.mem, *(amount for _, amount in profile.resources))
-        if min(amounts) < 0 or len(profile.gpus) > _MOST_GPUS:
-            raise Malformed("an amount is out of range")
-        for ended in message.ended:
-            _check(ended, is_first=False)
-    elif type(message) not in (m.Stalled, m.Leaving, m.Goodbye):
-        raise Malformed(f"an unexpected {type(message).__name__}")
-
-
-def _encoded(frame: m.Frame, is_legacy: bool) -> bytes:
-    return wire.encode(
-        wire.LINK, *(legacy.narrowed(frame.fields()) if is_legacy else frame.fields())
-    )
-
-
-def _encode_run_by_run(worker: Worker, messages: list[m.ToWorker], is_legacy: bool) -> None:
-    """Repeats a failure to encode with the `run` at hand, so that its job gets the blame."""
-    start = 0
-    for end, message in enumerate(messages, 1):
-        if type(message) is m.Run and (run := worker.runs.get(message.id)):
-            _encoded(m.Frame(worker.session, run.id, messages[start:end]), is_legacy)
-            start = end
-
-
-def _bounded(messages: list[m.ToWorker]) -> Iterator[list[m.ToWorker]]:
-    start = size = 0
-    for index, message in enumerate(messages):
-        if size > _FRAME_BYTES:
-            yield messages[start:index]
-            start, size = index, 0
-        if type(message) is m.Run:
-            size += _RUN_BYTES + len(message.entry or "") + sum(map(len, message.command))
-        elif type(message) is m.Define:
-            size += len(message.template.environment)
-    yield messages[start:] if start else messages

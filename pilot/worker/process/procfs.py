@@ -125,7 +125,10 @@ def send(pid: int, number: int) -> None:
 
 
 def _all() -> Iterator[int]:
-    return map(int, filter(str.isdecimal, os.listdir("/proc")))
+    try:
+        return map(int, filter(str.isdecimal, os.listdir("/proc")))
+    except OSError:  # no descriptor is free, so none of them could be read either
+        return iter(())
 
 
 def _read(path: str) -> bytes:

@@ -60,6 +60,11 @@ class Spawner:
         os.dup2(self.null, 0)
         _keep_descriptors_from_children()
 
+    def check_descriptors(self, descriptors: Sequence[int]) -> None:
+        """Raises `LaunchError` if these, which were just opened, leave the worker too few."""
+        if max(descriptors) > self._most_open:
+            raise LaunchError("start a process", OSError(errno.EMFILE, os.strerror(errno.EMFILE)))
+
     def spawn(self, launch: Launch, job: int, processes: ProcessSet, cpus: Sequence[int]) -> int:
         """Returns the pid. It leads a new group in our session, where a batch system finds it."""
         touch(launch.cwd)
@@ -70,8 +75,6 @@ class Spawner:
         try:
             with folder, with_umask(launch.umask):
                 highest = max(launch.stdin or 0, *launch.descriptors)
-                if highest > self._most_open:
-                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
                 self._highest = max(self._highest, highest)
                 if (limits := launch.limits.for_descriptors(self._highest)) is not launch.limits:
                     launch = launch._replace(limits=limits)

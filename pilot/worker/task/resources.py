@@ -14,7 +14,7 @@ from pilot.model.errors import Refused
 from pilot.model.job import Template
 from pilot.model.scratch import unset_scratch_warning
 from pilot.model.script import TO_ALL, TO_GROUP, TO_SHELL, TO_STEPS
-from pilot.output.paths import STDERR, STDOUT, STREAMS
+from pilot.output.paths import STDERR
 from pilot.protocol.messages import Run
 from pilot.worker.environment import mpi_variables
 from pilot.worker.environment.hostfiles import parts_of
@@ -27,10 +27,9 @@ from pilot.worker.io.waits import touch
 from pilot.worker.node.cores import thread_ids
 from pilot.worker.node.ports import Port
 from pilot.worker.process import procfs
-from pilot.worker.process.child import ChildProcess
-from pilot.worker.process.pipes import Pipe, open_pipes
 from pilot.worker.process.spawn import Environment, Launch
 from pilot.worker.task.agent_server import AgentRequest, launcher_s_limits
+from pilot.worker.task.children import ChildLaunch, start_child
 from pilot.worker.task.files import RunFiles, make_job_id_folders
 from pilot.worker.task.interfaces import (
     Child,
@@ -393,24 +392,6 @@ class RunResources:
         else:
             request.refuse()
 
-    def _open_streams(
-        self, output: Output | None, on_output: OnOutput
-    ) -> tuple[list[Pipe], list[int]]:
-        """Descriptors for stdout and stderr: the output's own files if it has them, else pipes."""
-        null = self._services.supervisor.spawner.null
-        out = err = None
-        piped: Sequence[int] = STREAMS
-        if output:
-            out, err = output.descriptor(STDOUT, null), output.descriptor(STDERR, null)
-            if out is not None and err is not None:
-                return [], [out, err]
-            piped = [STDOUT] if out is None else []
-            piped += [STDERR] if err is None and not output.is_merged else []
-        pipes = open_pipes(self._services.loop, piped, on_output)
-        out = pipes[0].inlet if out is None else out
-        err = pipes[-1].inlet if err is None else err
-        return pipes, [out, err]
-
     def _start(
         self,
         start: Callable[[Sequence[int]], int],
@@ -419,36 +400,8 @@ class RunResources:
         on_exit: OnExit,
         then: Started,
     ) -> None:
-        """`start` gets the descriptors for stdout and stderr, outside the loop."""
-        try:
-            pipes, streams = self._open_streams(output, on_output)
-        except LaunchError as error:
-            then(error)
-            return
-        child: ChildProcess
-
-        def started(pid: int | LaunchError) -> None:
-            nonlocal child
-            if isinstance(pid, LaunchError):
-                self._services.process_limit.note(pid)
-                then(pid)
-            else:
-                child = ChildProcess(pid, pipes)
-                then(child)
-
-        def exited(status: int) -> None:
-            child.has_exited = True
-            on_exit(status)
-
-        def undo(is_late: bool) -> None:
-            for pipe in pipes:
-                pipe.discard()
-            if is_late:
-                self._clean_up_late()
-
-        self._services.supervisor.spawn(
-            self._waiter, self._processes, partial(start, streams), started, exited, undo
-        )
+        launch = ChildLaunch(self._waiter, self._processes, start, self._clean_up_late)
+        start_child(self._services, launch, output, on_output, on_exit, then)
 
     def _spawn(self, launch: Launch) -> int:
         services = self._services
