@@ -211,7 +211,9 @@ class NodeHealth:
         is_long, at_best = streak.length >= _SHORTEST_STREAK, failure_rate(0.0)
         has_more = own or streak.job.task_class or streak.task_class.waiting
         may_grow = has_more and not worker.is_gone and now - streak.last < _PATIENCE
-        if is_long and failure_rate(sure) ** streak.length <= by_chance:
+        # A task that still runs proves less than one that has succeeded.
+        is_enough = is_long and (fresh or streak.length >= 2 * _SHORTEST_STREAK or not may_grow)
+        if is_enough and failure_rate(sure) ** streak.length <= by_chance:
             witnesses = (*fresh, *(each for each, age in ages if age >= sure))
             victims = self._take_victims(streak, now)
             self._verdicts.set_aside(worker, streak.length, witnesses, victims, now)
