@@ -11,7 +11,7 @@ TRUE, SLEEP = ["/bin/true"], ["/bin/sleep", "0.1"]
 ECHO = ["/bin/echo", "a line"]
 SLOTS, FUNCTION_SLOTS, SLEEP_SLOTS = 16, 2, 64
 TASKS, CALLS, LINKS, SINGLES, SLEEPS = 10_000, 10_000, 200, 40, 1920
-ARRAY, JOBS = 1_000_000, 100_000
+ARRAY, JOBS, PACKED = 1_000_000, 100_000, 2000
 
 
 def timed(action):

@@ -64,7 +64,7 @@ def commands(options=QUIET):
 def packed_rate(command, delay):
     os.chdir(tempfile.mkdtemp(dir="."))
     with server(c.SLEEP_SLOTS, 1, slow_environment(os.getcwd(), delay, os.getcwd())) as client:
-        return c.TASKS / c.timed(lambda: finish(client.submit(command, array=range(c.TASKS))))
+        return c.PACKED / c.timed(lambda: finish(client.submit(command, array=range(c.PACKED))))
 
 
 def slow_files():

@@ -24,7 +24,7 @@ from pilot.worker.io.thread_pool import ThreadPool
 T = TypeVar("T")
 Callback = Callable[[], object]
 
-_LOOK_INTERVAL = 0.01  # a piece of work holds up the loop for twice this at most
+_LOOK_INTERVAL = 0.02  # a piece of work holds up the loop for twice this at most
 _SLOW = 0.003  # seconds for the mean piece, beyond which threads get more done
 _LOAN_PAUSE = 1.0  # after slow work, and before a loan without work ends
 _GROW_INTERVAL = 0.005

@@ -5,8 +5,11 @@ lock meanwhile, and would stop all of the worker.
 """
 
 import ctypes
+import operator
 import os
+import threading
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress, count
 
 _SET_GROUP, _SET_DEFAULT_SIGNALS, _SET_SIGNAL_MASK = 2, 4, 8
 _Opaque = ctypes.c_long * 64  # larger than any of the library's structures
@@ -15,6 +18,26 @@ _spawn = ctypes.CDLL(None).posix_spawn
 # glibc has it from 2.34 on. Closing a file can hang too, and within `execve` it would then block
 # whoever reads the process's files in /proc.
 _close_from = getattr(_quick, "posix_spawn_file_actions_addclosefrom_np", None)
+
+
+class _Variables(threading.local):
+    """An environment in C's form. Only what differs from this thread's last one is converted."""
+
+    def __init__(self) -> None:
+        self._names: list[bytes] = []
+        self._values: list[bytes] = []
+        self._array = _strings([])
+
+    def of(self, environment: Mapping[bytes, bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+        names, values = list(environment), list(environment.values())
+        known, self._names = self._names, [b""]  # which matches nothing, should this raise
+        if names == known:
+            for index in compress(count(), map(operator.is_not, values, self._values)):
+                self._array[index] = _checked(b"%s=%s" % (names[index], values[index]))
+        else:
+            self._array = _strings([*map(b"=".join, environment.items())])
+        self._names, self._values = names, values
+        return self._array
 
 
 class PosixSpawn:
@@ -31,6 +54,7 @@ class PosixSpawn:
         flags = _SET_GROUP | _SET_DEFAULT_SIGNALS | _SET_SIGNAL_MASK
         _quick.posix_spawnattr_setflags(attributes, ctypes.c_short(flags))
         self._attributes = attributes
+        self._variables = _Variables()
 
     def __call__(
         self,
@@ -43,7 +67,7 @@ class PosixSpawn:
         """`descriptors` become 1, 2 and so on. Raises `OSError`, or `ValueError` for a NUL."""
         program, pid, actions = os.fsencode(path), ctypes.c_int(), _Opaque()
         words = _strings([*map(os.fsencode, argv)])
-        variables = _strings([*map(b"=".join, environment.items())])
+        variables = self._variables.of(environment)
         _quick.posix_spawn_file_actions_init(actions)
         try:
             failure = stdin is not None and _quick.posix_spawn_file_actions_adddup2(
@@ -64,8 +88,13 @@ class PosixSpawn:
 
 
 def _strings(items: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
-    if b"\0" in b"".join(items):
-        raise ValueError("embedded null byte")
+    _checked(b"".join(items))
     array = (ctypes.c_char_p * (len(items) + 1))()
     array[: len(items)] = items  # type: ignore[assignment]
     return array
+
+
+def _checked(text: bytes) -> bytes:
+    if b"\0" in text:
+        raise ValueError("embedded null byte")
+    return text

@@ -8,6 +8,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from pilot.hardware.limits import umask as current_umask
@@ -15,7 +16,15 @@ from pilot.hardware.limits import umask as current_umask
 _CLONE_FS = 0x200
 _OWN_UMASK = current_umask()
 _unshare = ctypes.CDLL(None).unshare
-_local = threading.local()
+
+
+class _Thread(threading.local):
+    @cached_property
+    def has_its_own(self) -> bool:
+        return bool(_unshare(_CLONE_FS) == 0)
+
+
+_thread = _Thread()
 
 
 class _Setting:
@@ -29,7 +38,7 @@ class _Setting:
 
     def __call__(self, value: object) -> "_Setting":
         value = self._otherwise if value is None else value
-        if not _has_its_own():
+        if not _thread.has_its_own:
             with self._changed:
                 self._changed.wait_for(lambda: not self._users or self._value == value)
                 self._value, self._users = value, self._users + 1
@@ -44,7 +53,7 @@ class _Setting:
         pass
 
     def __exit__(self, *_: object) -> None:
-        if _has_its_own():
+        if _thread.has_its_own:
             self._restore()
             return
         with self._changed:
@@ -56,12 +65,6 @@ class _Setting:
     def _restore(self) -> None:
         if self._otherwise is not None:
             self._apply(self._otherwise)
-
-
-def _has_its_own() -> bool:
-    if not hasattr(_local, "has_its_own"):
-        _local.has_its_own = _unshare(_CLONE_FS) == 0
-    return bool(_local.has_its_own)
 
 
 # Take the folder before the umask, or two threads could each wait for the other.
