@@ -45,13 +45,18 @@ class Output:
 
     __slots__ = (
         *("_opened", "_place", "_run", "_tail", "_targets", "_writers", "_wrote"),
-        *("error", "lack_of_space"),
+        *("_files", "error", "lack_of_space"),
     )
 
     def __init__(self, run: Run, targets: Sequence[Target], place: Place | None = None) -> None:
         self._run, self._targets, self._place = run, targets, place
-        distinct = targets[:1] if targets[0] is targets[1] else targets
-        self._writers = [each for each in distinct if isinstance(each, Writer)]
+        self._writers: list[Writer] = []
+        self._files: list[PlainWriter] = []
+        for target in targets[:1] if targets[0] is targets[1] else targets:
+            if isinstance(target, Writer):
+                self._writers.append(target)
+                if type(target) is PlainWriter:
+                    self._files.append(target)
         self._opened = time.monotonic()
         self._tail = b""
         self._wrote = False
@@ -77,16 +82,14 @@ class Output:
 
     def hand_over(self) -> None:
         """The command has its descriptors, or will not need them."""
-        for writer in self._writers:
-            if type(writer) is PlainWriter:
-                writer.hand_over()
+        for file in self._files:
+            file.hand_over()
 
     def discard(self) -> None:
         """Nothing more will be written."""
         self.hand_over()
-        for writer in self._writers:
-            if type(writer) is PlainWriter:
-                writer.finish()
+        for file in self._files:
+            file.finish()
 
     def write(self, stream: int, data: bytes) -> None:
         target = self._targets[stream]
@@ -141,6 +144,9 @@ class Output:
         self, then: Callable[[], object], has_failed: bool = False, is_hurried: bool = False
     ) -> None:
         """Runs `then` once readers can see all of the output, possibly at once."""
+        if not (self._wrote or self._files or has_failed):
+            then()
+            return
         self.discard()
 
         def inspected() -> None:
@@ -168,7 +174,7 @@ class Output:
         if place is None or place.sender:
             then()
             return
-        files = [each for each in self._writers if type(each) is PlainWriter and each.is_regular]
+        files = [file for file in self._files if file.is_regular]
         if has_failed:
             is_due = bool(files) or _tells_of_no_space(self._tail)
         else:

@@ -74,6 +74,11 @@ class Outputs:
         if template.placeholders:
             cwd = placeholders.folder(template.cwd, run.task, run.entry)
             common = placeholders.common_folder(template.cwd)
+        if template.stdout is template.stderr is None and not run.full_folder:
+            pack = self._packs.get((common, run.job))  # the way of most short tasks
+            if type(pack) is PackWriter and pack.is_made and not (pack.error or pack.shortage):
+                then(Output(run, (pack, pack), self._place(run, template, cwd, None)))
+                return
         opening = _Opening(run, template, cwd, common, then)
         if self.senders is None:
             self._open_here(opening)
@@ -236,9 +241,11 @@ class Outputs:
     def _output(
         self, opening: _Opening, targets: list[Target], sender: Sender | None = None
     ) -> Output:
-        may_run_again = opening.run.attempt <= opening.template.max_restarts
-        place = Place(self._waits, self._space, opening.cwd, sender, may_run_again)
-        return Output(opening.run, targets, place)
+        run, template, cwd, *_ = opening
+        return Output(run, targets, self._place(run, template, cwd, sender))
+
+    def _place(self, run: Run, template: Template, cwd: str, sender: Sender | None) -> Place:
+        return Place(self._waits, self._space, cwd, sender, run.attempt <= template.max_restarts)
 
     def _pack(
         self, cwd: str, job: int, sender: Sender | None, umask: int | None
