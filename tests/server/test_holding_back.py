@@ -149,6 +149,19 @@ def test_a_node_that_goes_bad_beside_a_surviving_task_is_found(site, first_code)
     assert states(user, job)["failed"] == first_code and len(seen) < 20
 
 
+def test_the_success_that_makes_a_failure_final_still_counts(site):
+    _, user = site(nodes=2, cpus=1)
+    times = {0: 100, 1: 0.1, 2: 0.5}
+    job = user.submit(
+        tasks=9,
+        seconds=lambda run: times[run.task],
+        code=lambda run: int(run.task == 1),
+        max_fails=1,
+    )
+    user.wait()
+    assert states(user, job) == {"failed": 1, "finished": 1, "canceled": 7}
+
+
 def test_a_hold_is_lifted_even_if_the_tasks_then_fail(site):
     world, user = site(nodes=4)
     world.full_until[1] = world.now + 5

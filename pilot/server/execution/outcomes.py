@@ -49,10 +49,10 @@ class Outcomes:
             slot.worker.bounce_rounds = 0
         if succeeded(ended):
             run.slots[0].task_class.note_duration(ended.duration)
-            self._health.note_success(run, now)
             self._lifecycle.finish(
                 task, _outcome(run, ended, FINISHED, None, now), now, ended.value
             )
+            self._health.note_success(run, now)  # last, as it may reach the job's --max-fails
         elif reason == m.CANCELED:
             ended = ended._replace(message="it canceled itself")
             self._lifecycle.finish(task, _outcome(run, ended, CANCELED, "user", now), now)
