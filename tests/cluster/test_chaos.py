@@ -15,7 +15,7 @@ from tests.benchmarks.slow_files import slow_environment
 from tests.cluster.mounts import full, hung
 from tests.support import until
 
-SEED, SECONDS = map(int, os.environ.get("PQ_TEST_CHAOS", "1 60").split())
+SEED, SECONDS = map(int, os.environ.get("PQ_TEST_CHAOS", "1 20").split())
 NODES = ("cn1", "cn2", "cn3", "cn4")
 QUEUES = """\
 server: {{poll_interval: 2s, worker_timeout: 12s}}

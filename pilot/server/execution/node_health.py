@@ -187,6 +187,9 @@ class NodeHealth:
         if self._verdicts.stands_against(worker):  # these were under way when it was set aside
             self._verdicts.rerun(worker, self._take_victims(streak, now), now)
             return
+        allocation = worker.group.allocation
+        if streak.slowed_at and allocation and allocation.idle_since is not None:
+            allocation.idle_since = now  # released unjudged, the node would only be bought again
         early, sure = (max(least, _OUTLIVES * streak.longest) for least in (_EARLY, _SURE))
         ages = [(run.slots[0].worker, now - (run.started or now)) for run in runs]
         own = [age for each, age in ages if each is worker]
