@@ -1,6 +1,9 @@
 """The errors that users see. Each message names the cause and the next step."""
 
+import errno
 from collections.abc import Iterable
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 class PilotError(Exception):

@@ -1,7 +1,6 @@
 """Tries all that a new server does at its start, while the old one still holds the folder."""
 
 import contextlib
-import errno
 import os
 import tempfile
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 from autoalloc.backends import open_backend
 from autoalloc.backends.base import Home
 from pilot.model.config import Config
-from pilot.model.errors import PilotError, Refused, ServerUnavailable
+from pilot.model.errors import NO_SPACE, PilotError, Refused, ServerUnavailable
 from pilot.model.units import format_size
 from pilot.protocol.folder import Folder
 from pilot.protocol.startup import ServerOptions
@@ -33,7 +32,7 @@ def try_start(folder: Folder, options: ServerOptions) -> None:
     try:
         _try_writing(folder, TO_START)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or Reserve(folder).size < TO_START:
+        if error.errno not in NO_SPACE or Reserve(folder).size < TO_START:
             raise
     _load_backends(folder, config)
     if path := files.current(folder):

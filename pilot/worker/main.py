@@ -1,7 +1,6 @@
 """Puts a worker together, and runs it until it leaves."""
 
 import contextlib
-import errno
 import math
 import os
 import resource
@@ -16,7 +15,7 @@ import zmq
 
 from pilot.hardware import gpus
 from pilot.hardware.limits import soft_limits
-from pilot.model.errors import PilotError, Refused, ServerUnavailable
+from pilot.model.errors import NO_SPACE, PilotError, Refused, ServerUnavailable
 from pilot.model.job import GRACE
 from pilot.model.units import counted, format_duration, format_size
 from pilot.protocol import features, wire
@@ -336,7 +335,7 @@ def _save(farewell: Farewell, plan: _Plan) -> None:
             return
         except OSError as error:
             trouble = f"Cannot save {results} in {plan.folder.path}: {error.strerror}."
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            is_full = error.errno in NO_SPACE
         if not is_full or time.monotonic() + _SAVE_INTERVAL > until:
             break
         if not has_said:

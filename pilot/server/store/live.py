@@ -6,11 +6,11 @@ the reserve can still mend it.
 """
 
 import contextlib
-import errno
 import os
 import sqlite3
 from collections.abc import Callable
 
+from pilot.model.errors import NO_SPACE
 from pilot.protocol.folder import Folder
 from pilot.server.store import files
 from pilot.server.store import format as store_format
@@ -121,7 +121,7 @@ class LiveStore(StoreWriter):
                 os.posix_fallocate(self._file.fileno(), size, needed + ahead - size)
                 return True
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                if error.errno not in NO_SPACE:
                     return True  # which proves nothing; a write will tell
             ahead //= 2
         return False

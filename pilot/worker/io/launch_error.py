@@ -3,9 +3,9 @@
 import errno
 import os
 
+from pilot.model.errors import NO_SPACE
 from pilot.protocol.messages import SHORT_OF_FILES, SHORT_ON_NODE
 
-NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 NO_RESOURCES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 # What a file system that has lost its server answers, if it does not hang.
 _NO_ANSWER = (errno.ENOTCONN, errno.ECONNABORTED, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.EHOSTDOWN)

@@ -6,6 +6,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from pilot.protocol.process_limit import start_thread
+
 _FEWEST = 2
 _MOST = 512
 _SHARE_OF_THE_LIMIT = 8  # an eighth; the rest is for tasks
@@ -55,9 +57,7 @@ class ThreadPool:
 
     def _add(self, count: int) -> None:
         for _ in range(count):
-            try:
-                threading.Thread(target=self._serve, daemon=True).start()
-            except RuntimeError:  # the limit on processes is reached
+            if not start_thread(self._serve):
                 return
             with self._lock:
                 self._count += 1

@@ -10,10 +10,11 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple, Protocol
 
+from pilot.model.errors import NO_SPACE
 from pilot.output.paths import STDERR
 from pilot.output.sender import RemoteFile, Sender
 from pilot.protocol.messages import Run
-from pilot.worker.io.launch_error import NO_SPACE, LaunchError
+from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.waits import PATIENCE, STALL, Waits, touch, unanswered
 from pilot.worker.task.output_writers import PackWriter, PlainWriter, RemotePack, Writer
 from pilot.worker.task.space import Space
@@ -166,7 +167,8 @@ class Output:
             if isinstance(target, Writer):
                 self.error = self.error or target.error
             elif isinstance(target, RemotePack | RemoteFile) and target.error and not self.error:
-                self.error = relay_error(f"write the task's output to {target.path}", target)
+                what = f"write the task's output to {target.path}"
+                self.error = error_from_words(what, target.error, os.path.dirname(target.path))
 
     def _inspect(self, then: Callable[[], object], has_failed: bool, is_hurried: bool) -> None:
         """Only the command sees its own writes fail, so this looks for their cause."""
@@ -209,10 +211,6 @@ class Output:
             (place.space.recent_lack(folder) for folder in folders if tells),
         )
         return tail, next(filter(None, lacks), None)
-
-
-def relay_error(what: str, file: RemotePack | RemoteFile) -> LaunchError:
-    return error_from_words(what, file.error or "", os.path.dirname(file.path))
 
 
 def error_from_words(what: str, words: str, folder: str) -> LaunchError:

@@ -11,11 +11,12 @@ import threading
 import time
 from collections.abc import Callable
 
+from pilot.model.errors import NO_SPACE
 from pilot.output import packed, relay
 from pilot.output.plain import Mode, open_plain, reopen_plain
 from pilot.output.sender import RemoteFile, Sender
 from pilot.worker.io.event_loop import EventLoop
-from pilot.worker.io.launch_error import NO_RESOURCES, NO_SPACE, LaunchError
+from pilot.worker.io.launch_error import NO_RESOURCES, LaunchError
 from pilot.worker.io.waits import unanswered
 
 _RETRY_INTERVAL = 1.0

@@ -4,7 +4,8 @@ import os
 import tempfile
 import time
 
-from pilot.worker.io.launch_error import NO_SPACE, LaunchError
+from pilot.model.errors import NO_SPACE
+from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.waits import touch
 
 _FRESH_SECONDS = 1.0
