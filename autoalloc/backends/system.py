@@ -28,6 +28,7 @@ class Variables(NamedTuple):
     # Set inside a job. It must end in JOB_ID or JOBID, which is how clients notice a job cheaply.
     job_id: str
     job_name: str
+    array_index: tuple[str, ...]  # each holds a task's id within its array
     # These describe a job. They go neither into new allocations nor into tasks submitted from it.
     job_prefixes: tuple[str, ...]
     job_others: tuple[str, ...]
@@ -184,8 +185,8 @@ class BatchSystem(ABC):
         """The variables that the system would set for a job of this shape."""
 
     @abstractmethod
-    def array_variables(self, job: int, task: int, array: Sequence[int]) -> dict[str, str]:
-        """Those for one task of an array. `array` is its first id, last id, size and step."""
+    def array_variables(self, job: int, array: Sequence[int]) -> dict[str, str]:
+        """Those that an array's tasks share. `array` is its first id, last id, size and step."""
 
     def hosts_in_node_file(self, environment: Mapping[str, str]) -> tuple[str, ...]:
         """The job's nodes as its scripts find them spelled, if this system lists them in a file."""

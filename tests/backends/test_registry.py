@@ -26,7 +26,7 @@ at_start = set(sys.modules)
 for system in BATCH_SYSTEMS.values():
     system.grant({}), system.counts_threads({}), system.seconds_left("7", {}, lambda *_: "")
     system.job_variables(JobShape([Part("a", 1, (), 1)], 0, 0, "/", "/hosts"))
-    system.array_variables(1, 0, (0, 1, 2, 1))
+    system.array_variables(1, (0, 1, 2, 1))
     system.script_variables(system.task_id(7, None), 2, Period(0.0, 1.0))
     system.id_prefixes("7", {}, None)
 print(*at_start)

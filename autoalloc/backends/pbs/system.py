@@ -33,6 +33,7 @@ _SITE_SETTINGS = ("PBS_CONF_FILE", "PBS_DEFAULT", "PBS_EXEC", "PBS_HOME", "PBS_S
 _VARIABLES = Variables(
     job_id="PBS_JOBID",
     job_name="PBS_JOBNAME",
+    array_index=("PBS_ARRAY_INDEX", "PBS_ARRAYID"),
     job_prefixes=("PBS_",),
     job_others=("ENVIRONMENT", "NCPUS"),
     command_prefixes=(),
@@ -163,8 +164,8 @@ class Pbs(BatchSystem):
             "PBS_NP": str(sum(node.ranks for node in shape.nodes)),
         }
 
-    def array_variables(self, job: int, task: int, array: Sequence[int]) -> dict[str, str]:
-        return {"PBS_ARRAY_INDEX": str(task), "PBS_ARRAYID": str(task), "PBS_ARRAY_ID": f"{job}[]"}
+    def array_variables(self, job: int, array: Sequence[int]) -> dict[str, str]:
+        return {"PBS_ARRAY_ID": f"{job}[]"}
 
     def task_id(self, number: int, array: tuple[int, int] | None) -> str:
         return f"{array[0]}[{array[1]}].pq" if array else f"{number}.pq"

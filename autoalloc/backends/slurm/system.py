@@ -34,6 +34,7 @@ _SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_MPI_TYPE")
 _VARIABLES = Variables(
     job_id="SLURM_JOB_ID",
     job_name="SLURM_JOB_NAME",
+    array_index=("SLURM_ARRAY_TASK_ID",),
     job_prefixes=("SLURM_", "SLURMD_"),
     job_others=("ENVIRONMENT",),
     command_prefixes=("SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_", "SINFO_"),
@@ -71,8 +72,7 @@ _VARIABLES = Variables(
 )
 
 _ARRAY_VARIABLES = tuple(
-    f"SLURM_ARRAY_{name}"
-    for name in ("JOB_ID", "TASK_ID", "TASK_MIN", "TASK_MAX", "TASK_COUNT", "TASK_STEP")
+    f"SLURM_ARRAY_{name}" for name in ("JOB_ID", "TASK_MIN", "TASK_MAX", "TASK_COUNT", "TASK_STEP")
 )
 
 _RESERVED_OPTIONS: dict[str, Reserved] = {
@@ -200,8 +200,8 @@ class Slurm(BatchSystem):
             found["SLURM_MEM_PER_NODE"] = str(-(-shape.mem >> 20))  # megabytes, rounded up
         return found
 
-    def array_variables(self, job: int, task: int, array: Sequence[int]) -> dict[str, str]:
-        return dict(zip(_ARRAY_VARIABLES, map(str, (job, task, *array)), strict=True))
+    def array_variables(self, job: int, array: Sequence[int]) -> dict[str, str]:
+        return dict(zip(_ARRAY_VARIABLES, map(str, (job, *array)), strict=True))
 
     def task_id(self, number: int, array: tuple[int, int] | None) -> str:
         return str(number)

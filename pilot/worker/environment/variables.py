@@ -5,7 +5,7 @@ import re
 import shlex
 import threading
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from autoalloc.backends.environment import GPU_VARIABLES
@@ -136,10 +136,12 @@ class Environments:
             found[b"PQ_ENTRY"] = _encode(run.entry)
         for name in setting.job_names:
             found[name] = _encode(run.name)
-        more: dict[str, str] = {}
         if run.array and not template.interpreter:
-            for system in BATCH_SYSTEMS.values():
-                more |= system.array_variables(run.job, run.task, (*run.array, run.array_step))
+            shared, indexes = _array_variables(run.job, (*run.array, run.array_step), template.env)
+            found |= shared
+            for name in indexes:
+                found[name] = found[b"PQ_TASK_ID"]
+        more: dict[str, str] = {}
         if setting.scratch:
             folder = self.scratch_name(run)
             more |= {name: os.path.join(path, folder) for name, path in setting.scratch.items()}
@@ -247,6 +249,21 @@ class Environments:
             advice["PET_NPROC_PER_NODE"] = "1"  # torchrun's own default
         hostfile = files.for_script if template.dialect else files.hostfile
         return advice | self._batch.of_the_shape(run, template, parts, hostfile)
+
+
+@lru_cache(_REMEMBERED)
+def _array_variables(
+    job: int, array: tuple[int, ...], given: tuple[tuple[str, str], ...]
+) -> tuple[Environment, list[bytes]]:
+    """What an array's tasks share, and the names for a task's id; without those `given`."""
+    shared: dict[str, str] = {}
+    for system in BATCH_SYSTEMS.values():
+        shared |= system.array_variables(job, array)
+    indexes = {name for system in BATCH_SYSTEMS.values() for name in system.variables.array_index}
+    for name, _ in given:
+        shared.pop(name, None)
+        indexes.discard(name)
+    return encoded(shared), sorted(map(_encode, indexes))
 
 
 def _move_to_this_account(found: dict[str, str], own: Mapping[str, str]) -> None:
