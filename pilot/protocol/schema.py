@@ -152,12 +152,14 @@ def _record_reader(kind: Any, fields: tuple[Any, ...], defaults: tuple[Any, ...]
         items = [read(item) for read, item in zip(readers, value, strict=False)]
         return tuple.__new__(kind, (*items, *defaults[len(items) - fewest :]))
 
-    is_flat = all(map(_plain_types, fields))
-    return _quick_reader(kind, len(fields), read_record) if is_flat else read_record
+    nested = [(n, readers[n]) for n, field in enumerate(fields) if not _plain_types(field)]
+    return _quick_reader(kind, len(fields), nested, read_record)
 
 
-def _quick_reader(kind: Any, length: int, read_record: Reader) -> Reader:
-    """For a record of scalars, such as each task's report: checks each mix of types only once."""
+def _quick_reader(
+    kind: Any, length: int, nested: list[tuple[int, Reader]], read_record: Reader
+) -> Reader:
+    """Checks each mix of a record's types only once, since each task costs several records."""
     numbers_by_types: dict[tuple[type, ...], list[int]] = {}
 
     def read_quickly(value: Any) -> Any:
@@ -172,6 +174,10 @@ def _quick_reader(kind: Any, length: int, read_record: Reader) -> Reader:
         for index in numbers:
             if not -_INT_LIMIT <= value[index] < _INT_LIMIT:  # also if it is not a number
                 return read_record(value)
+        if nested:
+            value = list(value)
+            for index, read in nested:
+                value[index] = read(value[index])
         return tuple.__new__(kind, value)
 
     return read_quickly
