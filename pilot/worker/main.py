@@ -52,7 +52,7 @@ from pilot.worker.process.watchdog import (
     pause,
     run_with_watchdog,
 )
-from pilot.worker.runtime import Runtime
+from pilot.worker.runtime import SIGNALS, Runtime
 from pilot.worker.task.agent_server import AgentServer
 from pilot.worker.task.output_files import Outputs
 from pilot.worker.task.services import Services
@@ -234,7 +234,7 @@ def _first_connection(locate: Callable[[], Access]) -> Connection:
 
 
 def _services(plan: _Plan, uid: str, limits: TaskLimits) -> Services:
-    options, loop = plan.options, EventLoop()
+    options, loop = plan.options, EventLoop(SIGNALS)
     steps = make_local_folder(plan.scratch) if plan.batch_job.has_srun else None
     supervisor = Supervisor(loop, plan.mark_prefix, steps, plan.resources.mem)
     agent_server = AgentServer(loop, supervisor, plan.scratch, plan.mark_prefix)
@@ -351,11 +351,9 @@ def _is_told_to_end(reason: str, seconds: float) -> bool:
     """Whether an ending signal is the reason for leaving, or comes within so many seconds."""
     if any(number.name in reason for number in ENDING_SIGNALS):
         return True
-    # Not `sigtimedwait`, since another thread may get the signal.
-    received: list[int] = []
-    for ending in ENDING_SIGNALS:
-        signal.signal(ending, lambda number, _: received.append(number))
     until = time.monotonic() + seconds
-    while not received and time.monotonic() < until:
+    while signal.sigpending().isdisjoint(ENDING_SIGNALS):  # all threads block them
+        if time.monotonic() >= until:
+            return False
         pause(0.1)
-    return bool(received)
+    return True

@@ -24,6 +24,8 @@ from pilot.worker.task.other_node import OtherNode
 from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
 
+SIGNALS = (*ENDING_SIGNALS, signal.SIGCONT, signal.SIGCHLD)  # all that the loop handles
+
 _TICK = 0.1
 _CLOSE_PACKS_EVERY = 2.0
 _SUSPENDED = 3.0  # a tick this late means that the worker was stopped
@@ -56,7 +58,6 @@ class Runtime:
         for number in ENDING_SIGNALS:
             loop.on_signal(number, self._ender(f"it got {number.name}"))
         loop.on_signal(signal.SIGCONT, self._continued)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
         def lose_parent() -> None:
             loop.unwatch(lifeline)

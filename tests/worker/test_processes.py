@@ -138,3 +138,11 @@ def test_a_task_inherits_no_descriptor_and_no_signal_setting(shared):
     assert shared("run", "sh", "-c", "cat; ls /proc/$$/fd").stdout.split() == ["0", "1", "2"]
     masks = shared("run", "grep", "-E", "Sig(Blk|Ign)", "/proc/self/status").stdout.split()[1::2]
     assert [int(mask, 16) & 0x7FFFFFFF for mask in masks] == [0, 0]  # the rest are glibc's own
+
+
+def test_no_thread_takes_a_signal_that_is_for_the_worker_s_loop(shared):
+    listing = shared("run", "sh", "-c", "grep -h SigBlk /proc/$PPID/task/*/status").stdout
+    masks = [int(mask, 16) for mask in listing.split()[1::2]]
+    assert len(masks) > 3
+    for number in signal.SIGCHLD, signal.SIGCONT, signal.SIGTERM:
+        assert all(mask >> (number - 1) & 1 for mask in masks), number.name

@@ -11,14 +11,14 @@ import heapq
 import itertools
 import os
 import select
-import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from pilot.worker.io.signal_file import SignalFile
 from pilot.worker.io.thread_pool import ThreadPool
 
 T = TypeVar("T")
@@ -55,7 +55,9 @@ class _Loan:
 class EventLoop:
     """Runs callbacks for descriptors, timers and signals, one at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, signals: Collection[int]) -> None:
+        """Each of the `signals` needs an `on_signal` before `run`."""
+        self._signals = SignalFile(signals)
         self._epoll = select.epoll()
         self._watchers: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Callback]] = []
@@ -67,8 +69,8 @@ class EventLoop:
         self._next_loan = 0.0
         self._is_done = False
         self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(self._wake_writer, warn_on_full_buffer=False)
-        self.watch(self._wake_reader, self._woken)
+        self.watch(self._wake_reader, partial(os.read, self._wake_reader, 65536))
+        self.watch(self._signals.descriptor, self._signalled)
 
     def watch(self, descriptor: int, callback: Callback, writable: bool = False) -> None:
         """Runs `callback` when the descriptor is ready, or spuriously, so it must not block."""
@@ -94,7 +96,6 @@ class EventLoop:
 
     def on_signal(self, number: int, callback: Callback) -> None:
         self._handlers[number] = callback
-        signal.signal(number, lambda *_: None)  # the number arrives through the wake-up pipe
 
     def in_thread(
         self, work: Callable[[], T], then: Callable[[T | Exception], object], is_long: bool = False
@@ -168,7 +169,8 @@ class EventLoop:
                 mean += (last_work - began - mean) / 16
                 if mean > _SLOW:
                     self._next_loan = last_work + _LOAN_PAUSE
-                then(result)
+                self._ready.append(partial(then, result))
+            self._run_ready()  # in a row, since each start of a process empties the CPU's caches
             if self._work:
                 self._turn(0)
             self._is_done = after_turn()
@@ -195,13 +197,15 @@ class EventLoop:
         for descriptor, _ in events:
             if callback := self._watchers.get(descriptor):
                 callback()
-        for _ in range(len(ready)):
-            ready.popleft()()
+        self._run_ready()
 
-    def _woken(self) -> None:
-        for number in set(os.read(self._wake_reader, 65536)):
-            if handler := self._handlers.get(number):
-                handler()
+    def _run_ready(self) -> None:
+        for _ in range(len(self._ready)):
+            self._ready.popleft()()
+
+    def _signalled(self) -> None:
+        for number in self._signals.take():
+            self._handlers[number]()
 
 
 def _result_of(work: Callable[[], T]) -> T | Exception:
