@@ -1,6 +1,7 @@
 """Puts a worker together, and runs it until it leaves."""
 
 import contextlib
+import gc
 import math
 import os
 import resource
@@ -61,6 +62,7 @@ _FIRST_PATIENCE = 20.0
 _PREDECESSOR_PATIENCE = 20.0  # beyond the grace of its tasks
 _FULL_DISK_PATIENCE, _SAVE_INTERVAL = 600.0, 2.0
 _EXIT_REFUSED, _EXIT_NO_SERVER = 2, 3
+_OBJECTS_PER_COLLECTION = 20_000  # more than a node's short tasks hold at once
 _MOST_SOCKETS = 30_000  # a multi-node run takes three for each of its nodes
 
 
@@ -219,6 +221,8 @@ def _work(plan: _Plan, lifeline: int) -> int:
     offered = [counted(profile.cpus, "CPU"), counted(len(profile.gpus), "GPU")]
     log(f"Offering {', '.join(offered)} and {format_size(profile.mem)} of memory.")
     machine = WorkerMachine(profile, time.monotonic(), plan.deadline)
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     left = Runtime(services, machine, plan.locate, bool(options.access)).run(connection, lifeline)
     if left.farewell:
         _save(left.farewell, plan)

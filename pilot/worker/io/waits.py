@@ -146,7 +146,9 @@ class Waits:
             result = LaunchError(f"use {result.filename or wait.path or 'its files'}", result)
         elif isinstance(result, Exception) and not isinstance(result, LaunchError):
             raise result
-        wait.then(result)
+        then = wait.then
+        del wait.then  # it may refer to the wait, and such a cycle would hold on to the whole run
+        then(result)
 
     def drop(self, run: int) -> None:
         for wait in tuple(self._by_run.get(run, ())):

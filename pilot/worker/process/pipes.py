@@ -74,6 +74,7 @@ class Pipe:
             self._loop.unwatch(self._outlet)
             os.close(self._outlet)
             self._outlet = -1
+            del self._sink  # or the run and its pipes would be left for the garbage collector
 
 
 def open_pipes(

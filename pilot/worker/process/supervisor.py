@@ -1,5 +1,7 @@
 """Starts, adopts and reaps the worker's children, and knows which run each belongs to."""
 
+from __future__ import annotations  # or each task would evaluate those of inner functions
+
 import itertools
 import os
 import resource

@@ -1,5 +1,7 @@
 """Starts one of a run's processes, with its output going where the run's does."""
 
+from __future__ import annotations  # or each task would evaluate those of inner functions
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple

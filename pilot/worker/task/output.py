@@ -1,5 +1,7 @@
 """A run's stdout and stderr, from their opening until readers can see all of them."""
 
+from __future__ import annotations  # or each task would evaluate those of inner functions
+
 import contextlib
 import errno
 import math

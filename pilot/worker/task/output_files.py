@@ -1,5 +1,7 @@
 """Opens the files that a run's stdout and stderr go to."""
 
+from __future__ import annotations  # or each task would evaluate those of inner functions
+
 import itertools
 import os
 from collections.abc import Callable
@@ -45,7 +47,7 @@ class _Opening(NamedTuple):
     template: Template
     cwd: str
     common: str  # the part of `cwd` that all of the job's tasks share
-    then: "Opened"
+    then: Opened
 
 
 Opened = Callable[[Output | LaunchError], object]

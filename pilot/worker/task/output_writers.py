@@ -3,6 +3,8 @@
 A write that fails for lack of space is tried again until it succeeds, so nothing is lost.
 """
 
+from __future__ import annotations  # or each task would evaluate those of inner functions
+
 import contextlib
 import errno
 import os

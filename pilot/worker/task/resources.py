@@ -1,5 +1,7 @@
 """What one run holds on this node: CPUs, processes, a port and folders."""
 
+from __future__ import annotations  # or each task would evaluate those of inner functions
+
 import os
 import time
 from collections import Counter
