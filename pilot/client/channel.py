@@ -15,11 +15,11 @@ from typing import Any
 
 import zmq
 
-from pilot.model.errors import ServerUnavailable
-from pilot.protocol import rpc, wire
+from pilot.model.errors import Refused, ServerUnavailable
+from pilot.protocol import edits, rpc, wire
 from pilot.protocol.access import Access, NoServer, ServerStarting, find_server
 from pilot.protocol.claims import Claim, latest_claim
-from pilot.protocol.connection import Crowded, dial, error_of
+from pilot.protocol.connection import Crowded, OtherProtocol, dial, error_of
 from pilot.protocol.folder import Folder
 from pilot.protocol.process_limit import NO_PROCESSES, has_room_for
 from pilot.protocol.schema import Malformed
@@ -29,6 +29,7 @@ _LOCAL_PATIENCE = 60.0  # with a server whose process we can see to be alive
 _REMOTE_PATIENCE = 10.0  # with one on another host, until it first answers
 _REMOTE_SILENCE = 60.0  # and afterwards
 _CROWDED_PATIENCE = 10.0
+_SUCCESSOR_PATIENCE = 10.0  # for the next server, with an edit that may be half done
 _CROWDED_PAUSE = 0.5
 _LONGEST_RESTART = 30.0
 _CHECK_INTERVAL = 2.0
@@ -47,6 +48,7 @@ class Channel:
 
     def __init__(self, folder: Folder, patience: float = 0.0) -> None:
         self.folder = folder
+        self.has_repeated_edit = False  # whose answer then counts only what was left to do
         self._patience = patience
         self._link: _Link | None = None
         self._last_rpc = _PING
@@ -81,11 +83,13 @@ class Channel:
         if self._link and self._link.is_broken():
             self.close()
         if self._link is None:
-            self._link = self._open(start, deadline)
+            self._link = self._open(start, deadline, self._patience)
         return self._link.connection.info
 
     def call(self, method: str, *arguments: object, start: bool = False) -> Any:
         """Makes an RPC, and repeats it if the connection breaks. `api` is its typed form."""
+        if method in edits.METHODS:
+            return self._edit(method, arguments, start)
         for _ in range(_MOST_RESENDS):
             self.connect(start=start)
             try:
@@ -93,13 +97,41 @@ class Channel:
             except Lost:
                 if method in ("stop", "leave"):
                     return None  # that server is gone, and its successor was not meant
-                if method == "retry":
-                    raise ServerUnavailable(
-                        "The server went away during the retry. See `pq jobs` for its effect."
-                    ) from None
             else:
                 return value
-        raise ServerUnavailable(f"The server keeps dropping this request. See {self.folder.log}.")
+        raise self._keeps_dropping()
+
+    def _edit(self, method: str, arguments: tuple[object, ...], start: bool) -> Any:
+        arguments = edits.pinned(method, arguments, partial(self._newest_job, start))
+        self.connect(start=start)
+        with contextlib.suppress(Lost):
+            return self.call_once(method, *arguments)
+        if method == "retry":  # a task that has failed again meanwhile would run once too often
+            raise ServerUnavailable(edits.cut_short(method, "The server went away."))
+        self.has_repeated_edit = True
+        if method == "forget":
+            arguments = (arguments[0], True)
+        try:
+            for _ in range(_MOST_RESENDS):
+                self.close()
+                self._link = self._open(start, math.inf, max(self._patience, _SUCCESSOR_PATIENCE))
+                with contextlib.suppress(Lost):
+                    return self.call_once(method, *arguments)
+            raise self._keeps_dropping()
+        except (Refused, ServerUnavailable) as error:  # a refusal would say that nothing changed
+            raise ServerUnavailable(edits.cut_short(method, error)) from None
+
+    def _newest_job(self, start: bool) -> int:
+        try:
+            page = self.call("jobs", ("last",), (), 0, start=start)
+        except OtherProtocol:
+            raise
+        except Refused:  # there is none
+            return 0
+        return int(page["rows"][0]["id"])
+
+    def _keeps_dropping(self) -> ServerUnavailable:
+        return ServerUnavailable(f"The server keeps dropping this request. See {self.folder.log}.")
 
     def call_once(self, method: str, *arguments: object, deadline: float = math.inf) -> Any:
         """The untyped form of `single_try_api`."""
@@ -149,7 +181,7 @@ class Channel:
             self.close()
             raise
 
-    def _open(self, start: bool, deadline: float) -> "_Link":
+    def _open(self, start: bool, deadline: float, least_patience: float) -> "_Link":
         began, starts = time.monotonic(), 0
         restart_seen = math.inf
         while True:
@@ -165,7 +197,7 @@ class Channel:
                 failure: ServerUnavailable = error
                 is_restarting = _is_restarting(self.folder, restart_seen)
                 restart_seen = min(restart_seen, time.monotonic()) if is_restarting else math.inf
-                patience = _LOCAL_PATIENCE if is_restarting else self._patience
+                patience = _LOCAL_PATIENCE if is_restarting else least_patience
                 if start and starts < _MOST_STARTS and not is_restarting:
                     from pilot.client.launch import start_server
 
@@ -179,7 +211,7 @@ class Channel:
                 time.sleep(_CROWDED_PAUSE)
             except ServerUnavailable as error:
                 failure = error
-            if time.monotonic() >= min(began + max(patience, self._patience), deadline):
+            if time.monotonic() >= min(began + max(patience, least_patience), deadline):
                 raise failure
             time.sleep(_LOOK_INTERVAL)
 

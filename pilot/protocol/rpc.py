@@ -23,7 +23,7 @@ Send = Callable[..., Any]  # takes a method's name and its arguments, and return
 
 
 class Api(Protocol):
-    """The server implements this. Every method but `retry` is safe to repeat."""
+    """The server implements this. Every method but `retry` is safe to repeat; see `edits`."""
 
     def ping(self) -> views.ServerInfo:
         """Which server this is."""
@@ -91,8 +91,11 @@ class Api(Protocol):
     ) -> int:
         """None keeps an option as it is. Returns how many tasks were changed."""
 
-    def forget(self, selectors: Sequence[str]) -> int:
-        """Returns how many jobs were dropped, once their room is free."""
+    def forget(self, selectors: Sequence[str], is_repeat: bool = False) -> int:
+        """Returns how many jobs were dropped, once their room is free.
+
+        In a repeat, an id whose job is gone counts as dropped.
+        """
 
     def status(self) -> views.Status:
         """All that `pq status` shows."""

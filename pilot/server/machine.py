@@ -4,8 +4,8 @@ Rules:
 - A turn is any number of events, then `end_turn`. Nothing leaves before the turn is on disk.
 - If any of a turn fails, none of it counts. The state is rebuilt from the store, just as after a
   crash, and the turn's RPCs are carried out again.
-- A bulk RPC takes a slice of many turns. After a rebuild it begins again, except for a retry,
-  which could then run a task once more than was asked.
+- A bulk RPC takes a slice of many turns. After a rebuild it begins again, for the jobs that it
+  named at first, except for a retry, which could then run a task once more than was asked.
 - If the store failed, the turn gets another try on the reserve. Until that can be made again,
   nothing new is taken, started or bought.
 - If it failed again, only reads are served until a write succeeds. `cancel` and `forget` are tried.
@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, Protocol
 from autoalloc import effects
 from pilot.model.config import Config
 from pilot.model.errors import Refused, ServerUnavailable
-from pilot.protocol import legacy, wire
+from pilot.protocol import edits, legacy, wire
 from pilot.protocol import messages as m
 from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
@@ -50,8 +50,6 @@ _RUNS_PER_EPOCH = 1 << 40
 _TIMERS, _PLACING, _BUYING = "its timers", "the placing of tasks", "the buying of allocations"
 _FAREWELLS = "the results of departed workers"
 _FOLLOWING, _FORGETTING = "what follows from the end of a job", "the forgetting of jobs"
-
-_HALF_RETRIED = "The retry was cut short. See `pq jobs` for its effect."
 
 _SUBMITTING = frozenset(("submit", "submit_sharing"))
 _GROWING = frozenset(("extend", "retry", "modify", "test_queue"))
@@ -108,6 +106,7 @@ class ServerMachine:
         self._ongoing: deque[tuple[Rpc, Steps[object]]] = deque()  # bulk RPCs, which take turns
         self._half_done: set[tuple[bytes, int]] = set()  # in this turn, and not repeatable
         self._half_stored: set[tuple[bytes, int]] = set()  # likewise, in earlier turns
+        self._begun: set[tuple[bytes, int]] = set()  # edits that were ongoing at the last commit
         self._shutdown: Shutdown | None = None
         self._answered: list[tuple[Rpc, bytes]] = []  # with replies that wait for the commit
         self._frames: list[Sent] = []  # that leave whatever becomes of the turn
@@ -224,8 +223,10 @@ class ServerMachine:
     def _carry_out(self, rpc: Rpc, now: float, steps: Steps[object] | None = None) -> None:
         """Begins it, or goes on with its `steps`."""
         try:
+            if steps is None:
+                rpc = self._settled(rpc)
             if steps is None and (rpc.peer, rpc.id) in self._half_stored:
-                raise ServerUnavailable(f"{self.trouble or ''} {_HALF_RETRIED}".strip())
+                raise ServerUnavailable(self.trouble or "")
             if steps is None and self.shortage and not self.trouble and self._adds_work(rpc):
                 raise ServerUnavailable(self.shortage)
             value = steps or answer(self, rpc, now)
@@ -242,14 +243,20 @@ class ServerMachine:
             reply = wire.encode(wire.REPLY, rpc.id, value)
         except AnsweredLater:
             return
-        except Refused as error:
-            reply = wire.encode(wire.ERROR, rpc.id, "refused", str(error))
-        except ServerUnavailable as error:
-            reply = wire.encode(wire.ERROR, rpc.id, "unavailable", str(error))
+        except (Refused, ServerUnavailable) as error:
+            reply = _error_reply(rpc, error)
         except Exception as error:
             self._rpc_failed(rpc, error, now)
             return
         self._answered.append((rpc, reply))
+
+    def _settled(self, rpc: Rpc) -> Rpc:
+        """As it is kept, in case it must begin again."""
+        if rpc.method not in edits.METHODS:
+            return rpc
+        reader = self.state.reader
+        arguments = edits.pinned(rpc.method, rpc.arguments, lambda: reader.last_job() or 0)
+        return rpc._replace(arguments=arguments, is_repeat=(rpc.peer, rpc.id) in self._begun)
 
     def _adds_work(self, rpc: Rpc) -> bool:
         """A repeated submit does not, and its client must learn the ids."""
@@ -270,7 +277,8 @@ class ServerMachine:
                 return
             self._faults.acquit((rpc.peer, rpc.id))
             self._undo_turn(now)
-        self._frames.append((rpc.peer, wire.encode(wire.ERROR, rpc.id, "unavailable", message)))
+        rpc = rpc._replace(is_repeat=(rpc.peer, rpc.id) in self._begun)
+        self._frames.append((rpc.peer, _error_reply(rpc, ServerUnavailable(message))))
 
     def _tell_allocator(self, effect: effects.Effect, result: Any, now: float) -> None:
         allocator = self.state.allocator
@@ -355,12 +363,10 @@ class ServerMachine:
         state.lifecycle.save()
         state.events.save()
         self._writer.commit()
-        if self._half_done or self._half_stored:
-            ongoing = {(rpc.peer, rpc.id) for rpc, _ in self._ongoing}
-            self._half_stored, self._half_done = (
-                (self._half_stored | self._half_done) & ongoing,
-                set(),
-            )
+        if self._ongoing or self._begun or self._half_done:
+            self._begun = {(r.peer, r.id) for r, _ in self._ongoing if r.method in edits.METHODS}
+            self._half_stored = (self._half_stored | self._half_done) & self._begun
+            self._half_done = set()
         self.is_done |= is_over
         replies, self._answered = [(rpc.peer, reply) for rpc, reply in self._answered], []
         replies += self._news(changed, now)
@@ -461,3 +467,10 @@ class ServerMachine:
         self._effects += [
             effects.Cancel(each.order, each.batch_id) for each in live if each.batch_id
         ]
+
+
+def _error_reply(rpc: Rpc, error: Refused | ServerUnavailable) -> bytes:
+    if rpc.is_repeat:  # a refusal would say that nothing has changed
+        return wire.encode(wire.ERROR, rpc.id, "unavailable", edits.cut_short(rpc.method, error))
+    kind = "refused" if isinstance(error, Refused) else "unavailable"
+    return wire.encode(wire.ERROR, rpc.id, kind, str(error))

@@ -8,8 +8,9 @@ from datetime import timedelta
 import pytest
 
 from pilot import Client, Refused, ServerUnavailable, TimedOut
-from pilot.client import session
+from pilot.client import channel, session
 from pilot.client.channel import Channel, Lost
+from pilot.protocol.folder import Folder
 from tests.client.functions import pass_gate
 from tests.support import until
 
@@ -76,6 +77,56 @@ def test_a_call_whose_answer_is_lost_is_not_doubled(pq, monkeypatch):
         assert list(pool.map(abs, [-1, -2, -3])) == [1, 2, 3]
         (job,) = client.jobs()
         assert (len(job.tasks()), lost) == (3, ["submit", "extend"])
+
+
+def lose_first_answer(monkeypatch, lost_method, meanwhile):
+    call_once, pending = Channel.call_once, [meanwhile]
+
+    def lose(self, method, *arguments, **options):
+        value = call_once(self, method, *arguments, **options)
+        if method == lost_method and pending:
+            self.close()
+            pending.pop()()
+            raise Lost("as if the answer had not come")
+        return value
+
+    monkeypatch.setattr(Channel, "call_once", lose)
+
+
+def test_an_edit_whose_answer_is_lost_takes_no_other_job(pq, monkeypatch):
+    pq.start()
+    with Client() as client, Channel(Folder()) as own:
+        assert own.api.cancel([("all", None)]) == 0
+        client.submit(["true"]), client.submit(["true"])
+        lose_first_answer(monkeypatch, "cancel", lambda: client.submit(["true"]))
+        own.api.cancel([("all", None)])
+        assert [job.state for job in client.jobs()] == ["canceled", "canceled", "waiting"]
+        own.api.cancel([("last", None)])
+        lose_first_answer(monkeypatch, "forget", lambda: None)
+        assert own.api.forget(["last"]) == 1
+        assert [job.id for job in client.jobs()] == [1, 2]
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_an_edit_goes_on_with_the_next_server_or_says_that_it_was_cut_short(
+    pq, monkeypatch, comes_back
+):
+    def kill_server():
+        os.kill(pq.json("server", "status")["pid"], signal.SIGKILL)
+        until(lambda: pq("server", "status", code=None).returncode == 3)
+        if comes_back:
+            pq.spawn("server", "start")
+
+    pq.start()
+    pq("submit", "true")
+    lose_first_answer(monkeypatch, "modify", kill_server)
+    with Channel(Folder()) as own:
+        if comes_back:
+            assert own.api.modify("all", None, 5, None) == 1
+        else:
+            monkeypatch.setattr(channel, "_SUCCESSOR_PATIENCE", 0.1)
+            with pytest.raises(ServerUnavailable, match=r"partly done.*No server"):
+                own.api.modify("all", None, 5, None)
 
 
 def test_threads_that_submit_while_the_server_is_killed_make_each_job_once(pq):

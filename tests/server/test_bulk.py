@@ -10,7 +10,7 @@ from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.script import Script
-from pilot.protocol import rpc
+from pilot.protocol import rpc, wire
 from pilot.protocol.folder import Folder
 from pilot.server.api import handlers
 
@@ -123,6 +123,76 @@ def test_a_retry_that_a_full_disk_cuts_short_says_so_and_is_not_repeated(site):
     world.run_for(10)
     assert isinstance(answers[0], ServerUnavailable) and "cut short" in str(answers[0])
     assert set(states(world)) == {"waiting", "canceled"}
+
+
+def ids(world, *states):
+    return [job["id"] for job in world.server.call("jobs", ["all"], states, 0)["rows"]]
+
+
+def fill_disk(world):
+    world.server.planned_mishaps[world.server.writes + 1] = "full"
+    world.run_for(10)
+
+
+@pytest.mark.parametrize("selector", ["last", "2"])
+def test_a_forget_that_begins_again_takes_no_other_job_and_misses_none(site, selector):
+    world, user = site()
+    user.submit(), user.submit(entries=("line",) * 5000)
+    world.run_for(1)
+    world.server.call("cancel", [("all", None)])
+    answers = begin(world, "forget", [selector])
+    step_until(world, lambda: rows(world, "jobs") == [1])
+    assert not answers
+    fill_disk(world)
+    assert answers == [1] and ids(world) == [1]
+
+
+@pytest.mark.parametrize("selectors", [["all"], ["1-99"], ["1-29", "last"], ["1-30", "31-40"]])
+def test_a_cancel_that_begins_again_spares_later_jobs(site, selectors):
+    world, user = site()
+    submit(world, 30)
+    begin(world, "cancel", [(each, None) for each in selectors])
+    step_until(world, lambda: len(world.server.state.lookup.unended) < 30)
+    later = user.submit()
+    fill_disk(world)
+    assert ids(world, "waiting") == [later]
+
+
+def test_a_modify_that_a_full_disk_cuts_short_says_so(site):
+    world, _ = site()
+    submit(world, 30)
+    answers = begin(world, "modify", "all", None, 5, None)
+    step_until(world, lambda: world.server.state.lookup.unended[1].template.value.priority)
+    fill_disk(world)
+    assert isinstance(answers[0], ServerUnavailable) and "partly done" in str(answers[0])
+
+
+def test_only_a_repeated_forget_passes_over_an_id_that_is_gone(site):
+    world, _ = site()
+    submit(world, 30)
+    world.server.call("cancel", [("all", None)])
+    begin(world, "forget", ["1", "2-30"])
+    step_until(world, lambda: rows(world, "jobs") < [30])
+    world.server.crash(downtime=0.1)
+    world.run_for(1)
+    with pytest.raises(Refused, match="forgotten"):
+        world.server.call("forget", ["1", "2-30"])
+    with pytest.raises(Refused, match="does not exist"):
+        world.server.call("forget", ["1", "31"], True)
+    world.server.call("forget", ["1", "2-30"], True)
+    assert not ids(world)
+
+
+def test_a_client_of_the_first_release_is_answered_as_its_job_is_forgotten(site):
+    world, user = site()
+    user.submit(), user.submit(entries=("line",) * 5000)
+    world.run_for(1)
+    world.server.call("cancel", [("all", None)])
+    machine = world.server.machine
+    machine.received(b"old", wire.encode(wire.RPC, 1, "forget", [["last"]]), world.now)
+    assert (b"old", wire.encode(wire.REPLY, 1, 1)) in machine.end_turn(world.now).frames
+    world.run_for(5)
+    assert ids(world) == [1] and rows(world, "entries") == [0]
 
 
 def test_retried_tasks_wait_without_objects_and_keep_their_attempts(site):

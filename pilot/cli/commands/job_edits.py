@@ -1,5 +1,7 @@
 """The commands that change submitted jobs."""
 
+from collections.abc import Callable
+
 import click
 
 from pilot.cli.arguments import DURATION, JOB, TARGET
@@ -8,13 +10,14 @@ from pilot.cli.connection import connect
 from pilot.cli.render.terminal import note
 from pilot.model.errors import Refused
 from pilot.model.units import counted
+from pilot.protocol.rpc import Api
 
 
 @command("pq cancel 12", "pq cancel 12.3 14-20", "pq cancel all")
 @click.argument("targets", metavar="JOB[.TASK]...", type=TARGET, nargs=-1, required=True)
 def cancel(targets: tuple[tuple[str, int | None], ...]) -> None:
     """Cancel jobs or single tasks."""
-    count = connect().api.cancel(targets)
+    count = _edit(lambda server: server.cancel(targets))
     note(f"Canceled {counted(count, 'task')}." if count else "Nothing was waiting or running.")
 
 
@@ -44,7 +47,7 @@ def modify(selector: str, alloc: str | None, priority: int | None, time: float |
     if time == 0:
         raise Refused("--time must be longer than 0s.")
     allocs = None if alloc is None else tuple(filter(None, map(str.strip, alloc.split(","))))
-    count = connect().api.modify(selector, allocs, priority, time)
+    count = _edit(lambda server: server.modify(selector, allocs, priority, time))
     note(f"Changed {counted(count, 'task')}." if count else "No task was waiting.")
 
 
@@ -55,4 +58,13 @@ def forget(selectors: tuple[str, ...]) -> None:
 
     Their output files stay.
     """
-    note(f"Forgot {counted(connect().api.forget(selectors), 'job')}.")
+    count = _edit(lambda server: server.forget(selectors))
+    note(f"Forgot {counted(count, 'job')}.")
+
+
+def _edit(request: Callable[[Api], int]) -> int:
+    channel = connect()
+    count = request(channel.api)
+    if channel.has_repeated_edit:
+        note("The server went away in between, so the count may lack what was done before.")
+    return count

@@ -35,6 +35,7 @@ class Rpc(NamedTuple):
     method: str
     arguments: tuple[Any, ...]
     is_legacy: bool  # the client did not give its version
+    is_repeat: bool = False  # an edit that begins again, after a part of it may have been stored
 
     @classmethod
     def read(cls, peer: bytes, fields: tuple[Any, ...]) -> "Rpc":
@@ -270,8 +271,11 @@ class Handlers:
         return _sliced(self._state.job_edits.modify(selector, allocs, priority, time))
 
     @_writes
-    def forget(self, selectors: Sequence[str]) -> int:
-        return _sliced(self._state.forgetting.forget(selectors))
+    def forget(self, selectors: Sequence[str], is_repeat: bool = False) -> int:
+        forgetting = self._state.forgetting
+        # A client of 0.1.0 that gets no answer would send `last` again, for another job.
+        forget = forgetting.forget_at_once if self._rpc.is_legacy else forgetting.forget
+        return _sliced(forget(selectors, is_repeat or self._rpc.is_repeat))
 
     def status(self) -> views.Status:
         found = status.status(self._state, self._server.info, self._now)

@@ -52,20 +52,37 @@ class Forgetting:
     def set_keep(self, keep: float | None) -> None:
         self._keep, self._next_look, self._expiry = keep, 0.0, None
 
-    def forget(self, selectors: Sequence[str]) -> Steps[int]:
+    def forget(self, selectors: Sequence[str], is_repeat: bool) -> Steps[int]:
+        count = yield from self._drop_all(selectors, is_repeat)
+        while self._has_dropped or self._purge:
+            yield REST
+            self._step_purge()
+        return count
+
+    def forget_at_once(self, selectors: Sequence[str], is_repeat: bool) -> Steps[int]:
+        """Pauses only where it must, so that the answer leaves with the commit of the change."""
+        steps = self._drop_all(selectors, is_repeat)
+        try:
+            while True:
+                if next(steps) == REST:
+                    yield REST
+        except StopIteration as end:
+            return int(end.value)
+
+    def _drop_all(self, selectors: Sequence[str], is_repeat: bool) -> Steps[int]:
         """A range skips unended jobs, but naming one by its id is refused."""
+        gone = set()
         for selector in selectors:
-            if "-" not in selector and selector.strip().lower() != "all":
+            if is_repeat and self._lookup.is_gone(selector):
+                gone.add(selector)
+            elif "-" not in selector and selector.strip().lower() != "all":
                 job = self._lookup.one(selector)
                 if job.ended is None:
                     raise Refused(f"Job {job.id} has not ended. First `pq cancel {job.id}`.")
             yield 1
-        count = 0
-        for job in self._lookup.within((yield from self._lookup.resolve(selectors))):
+        count, left = len(gone), [each for each in selectors if each not in gone]
+        for job in self._lookup.within((yield from self._lookup.resolve(left))):
             count += yield from self._drop(job)
-        while self._has_dropped or self._purge:
-            yield REST
-            self._step_purge()
         return count
 
     def tick(self, now: float) -> None:

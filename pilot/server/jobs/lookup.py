@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from pilot.model.errors import Refused
+from pilot.protocol.edits import NO_JOBS
 from pilot.server.entities.job import Job
 from pilot.server.jobs.slices import Slicer, Steps
 from pilot.server.jobs.templates import Templates
@@ -12,6 +13,7 @@ from pilot.server.store.retried import RetriedTasks
 from pilot.server.store.writer import StoreWriter
 
 _BATCH = 250
+_IDS = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 
 Spans = list[tuple[int, int]]
 
@@ -38,6 +40,12 @@ class JobLookup:
 
     def find(self, job: int) -> Job | None:
         return self.unended.get(job) or next(self.between(job, job), None)
+
+    def is_gone(self, selector: str) -> bool:
+        """Whether it is the id of a job that has been forgotten or lost."""
+        found = _IDS.fullmatch(selector.strip())
+        job = int(found[1]) if found and found[2] is None else 0
+        return 0 < job <= self.last_job and self.find(job) is None
 
     def between(self, first: int, last: int) -> Iterator[Job]:
         """Each job is as it is now, even if the caller has paused between two slices."""
@@ -114,9 +122,9 @@ class JobLookup:
             return 1, self.last_job
         if word == "last":
             if (last := self._reader.last_job()) is None:
-                raise Refused("There are no jobs yet. Submit one with `pq submit`.")
+                raise Refused(NO_JOBS)
             return last, last
-        found = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", word, re.ASCII)
+        found = _IDS.fullmatch(word)
         if not found or int(found[2] or found[1]) < int(found[1]):
             raise Refused(
                 f"'{selector}' is not a job. Give an id, a range such as 3-7, last or all."
