@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 
 from pilot.client.environment import capture_own
 from pilot.client.own_input import OwnInput, is_own
@@ -48,6 +48,7 @@ class Submission:
         self.own_input = OwnInput()
         self.scratch = ScratchFinder()
         self._caller = caller
+        self._keyed_files: list[tuple[int, bool]] = []  # the spec's index, and whether it is JSON
         self._common = {
             k: v if k in model.ARRAY_OPTIONS else _kept(v) for k, v in (common or {}).items()
         }
@@ -79,6 +80,12 @@ class Submission:
             index = self._index_of(template._replace(scratch_used=unset))
         spec = model.make_spec(index, start + words[1:], name, own)
         model.check_placeholders(template, spec)
+        if spec.key is not None and spec.entries:
+            keyword = "from_json" if "from_json" in own else "each_line"
+            source = options.get(keyword)
+            source = self._common.get(keyword) if source is None else source
+            if isinstance(source, str | bytes | os.PathLike):
+                self._keyed_files.append((len(self.specs), keyword == "from_json"))
         self.specs.append(spec)
         return spec
 
@@ -109,13 +116,36 @@ class Submission:
         """Starts a server if there is none. The nonce makes a resent RPC harmless."""
         nonce = os.urandom(16).hex()
         try:
-            return self._send(nonce)
+            return self._send_matching_old_keys(nonce)
         except MemoryError:
             raise Refused(
                 "The submission does not fit in this process's memory. Send it in smaller pieces."
             ) from None
 
-    def _send(self, nonce: str) -> Submitted:
+    def _send_matching_old_keys(self, nonce: str) -> Submitted:
+        """Reading the entries as 0.1.0 did takes time, so it waits until a key is refused."""
+        try:
+            return self._send(nonce)
+        except Refused as refusal:
+            if not str(refusal).startswith("The key ") or not (older := self._older_entries()):
+                raise
+            try:
+                return self._send(nonce, older)
+            except Refused as error:
+                # An older server names the request whose last argument it does not know.
+                raise (refusal if "'submit'" in str(error) else error) from None
+
+    def _older_entries(self) -> rpc.OlderEntries:
+        from pilot.model.entries import as_first_release_read
+
+        found = []
+        for index, is_json in self._keyed_files:
+            entries = cast(tuple[str, ...], self.specs[index].entries)
+            if (older := as_first_release_read(entries, is_json)) != entries:
+                found.append((index, older))
+        return found
+
+    def _send(self, nonce: str, *older: rpc.OlderEntries) -> Submitted:
         server, templates = self._caller.starting_api, self.templates
         indexes: dict[bytes, int] = {}
         chosen = [indexes.setdefault(each.environment, len(indexes)) for each in templates]
@@ -123,11 +153,11 @@ class Submission:
         if saved > _WORTH_SHARING:
             bare = [each._replace(environment=b"") for each in templates]
             try:
-                return server.submit_sharing(nonce, bare, self.specs, list(indexes), chosen)
+                return server.submit_sharing(nonce, bare, self.specs, list(indexes), chosen, *older)
             except Refused as error:
                 if "'submit_sharing'" not in str(error):  # as an older server names what it lacks
                     raise
-        return server.submit(nonce, templates, self.specs)
+        return server.submit(nonce, templates, self.specs, *older)
 
     def _index_of(self, template: Template) -> int:
         index = self._template_indexes.setdefault(template, len(self.templates))

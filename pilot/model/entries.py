@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from pilot.model import limits
+from pilot.model.encodings import decode_legacy
 from pilot.model.entry_file import EntryFile, check_amount, too_long
 from pilot.model.errors import Refused
 from pilot.model.units import format_size
@@ -20,6 +21,7 @@ _START = re.compile(r"[ \t\n]*\[[ \t\n]*")
 _NEXT = re.compile(r"[ \t\n]*(?:(,)[ \t\n]*|\][ \t\n]*\Z)")
 _STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")')
 _ESCAPE = re.compile(r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.")
+_KEPT_BYTE = re.compile("[\udc80-\udcff]")
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -36,6 +38,23 @@ def items(source: Source) -> tuple[str, ...]:
         raise Refused(f"it is nested more than {limits.NESTING} deep. Flatten it.") from None
     except (TypeError, ValueError) as error:
         raise Refused(f"an item is not JSON: {error}.") from None
+
+
+def as_first_release_read(found: tuple[str, ...], is_json: bool) -> tuple[str, ...]:
+    """The entries that 0.1.0 made of the file which gave `found`, as far as these still show it.
+
+    It rewrote JSON numbers, and took all of a file as Windows-1252 if any of it was not UTF-8.
+    """
+    try:
+        text = "\n".join(found)
+        if _KEPT_BYTE.search(text):
+            text = decode_legacy(text.encode(errors="surrogateescape"))
+        older = filter(None, map(str.strip, text.split("\n")))
+        result = tuple(_encode(json.loads(each)) for each in older) if is_json else tuple(older)
+        "".join(result).encode(errors="surrogateescape")
+    except ValueError:  # it could not read or send these
+        return found
+    return result
 
 
 def _read(

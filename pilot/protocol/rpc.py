@@ -21,6 +21,9 @@ RESULTS = "results"  # a job's id, and `CallResult` rows
 
 Send = Callable[..., Any]  # takes a method's name and its arguments, and returns the answer
 
+# Indexes of specs, with their entries as 0.1.0 read them: to match the keys that it stored.
+OlderEntries = Sequence[tuple[int, tuple[str, ...]]]
+
 
 class Api(Protocol):
     """The server implements this. Every method but `retry` is safe to repeat; see `edits`."""
@@ -29,7 +32,11 @@ class Api(Protocol):
         """Which server this is."""
 
     def submit(
-        self, nonce: str, templates: Sequence[Template], specs: Sequence[JobSpec]
+        self,
+        nonce: str,
+        templates: Sequence[Template],
+        specs: Sequence[JobSpec],
+        older_entries: OlderEntries = (),
     ) -> views.Submitted:
         """Accepts all of the jobs or none. A nonce that is repeated gets the same ids again."""
 
@@ -40,6 +47,7 @@ class Api(Protocol):
         specs: Sequence[JobSpec],
         environments: Sequence[bytes],
         chosen: Sequence[int],
+        older_entries: OlderEntries = (),
     ) -> views.Submitted:
         """`submit`, with each environment sent once. `chosen` has an index for each template."""
 

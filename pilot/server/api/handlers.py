@@ -12,7 +12,7 @@ from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import RUNNING, WAITING, JobSpec, Template
 from pilot.model.units import counted
 from pilot.protocol import views
-from pilot.protocol.rpc import Api
+from pilot.protocol.rpc import Api, OlderEntries
 from pilot.protocol.schema import Malformed, Reader, read, reader
 from pilot.server.api import admin
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
@@ -186,12 +186,15 @@ class Handlers:
 
     @_writes
     def submit(
-        self, nonce: str, templates: Sequence[Template], specs: Sequence[JobSpec]
+        self,
+        nonce: str,
+        templates: Sequence[Template],
+        specs: Sequence[JobSpec],
+        older_entries: OlderEntries = (),
     ) -> views.Submitted:
         self._refuse_if_stopping()
-        return _sliced(
-            self._telling_losses(self._state.submissions.submit(nonce, templates, specs))
-        )
+        steps = self._state.submissions.submit(nonce, templates, specs, dict(older_entries))
+        return _sliced(self._telling_losses(steps))
 
     @_writes
     def submit_sharing(
@@ -201,6 +204,7 @@ class Handlers:
         specs: Sequence[JobSpec],
         environments: Sequence[bytes],
         chosen: Sequence[int],
+        older_entries: OlderEntries = (),
     ) -> views.Submitted:
         if len(chosen) != len(templates) or not set(chosen) <= set(range(len(environments))):
             raise Refused("A template names an environment that the submission does not have.")
@@ -209,7 +213,8 @@ class Handlers:
             template._replace(environment=environments[index])
             for template, index in zip(templates, chosen, strict=True)
         )
-        return _sliced(self._telling_losses(self._state.submissions.submit(nonce, whole, specs)))
+        steps = self._state.submissions.submit(nonce, whole, specs, dict(older_entries))
+        return _sliced(self._telling_losses(steps))
 
     def _telling_losses(self, steps: Steps[views.Submitted]) -> Steps[views.Submitted]:
         """This submit may have started the server, and then no other command would tell."""

@@ -4,7 +4,7 @@ A large one is checked and prepared in slices. Its jobs then reach the store in 
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from autoalloc.queue import BATCH_BACKENDS
 from pilot.hardware.limits import soft_limits
@@ -73,7 +73,11 @@ class Submissions:
         self._events = events
 
     def submit(
-        self, nonce: str, templates: Iterable[Template], specs: Sequence[JobSpec]
+        self,
+        nonce: str,
+        templates: Iterable[Template],
+        specs: Sequence[JobSpec],
+        older_entries: Mapping[int, tuple[str, ...]],
     ) -> Steps[Submitted]:
         while self.is_busy:
             yield REST
@@ -86,7 +90,7 @@ class Submissions:
                 yield from _pause(len(checked))
                 check_template(template)
                 checked.append(template)
-            ids, new, keys = yield from self._examine(checked, specs)
+            ids, new, keys = yield from self._examine(checked, specs, older_entries)
             batch = yield from self._prepare(nonce, checked, new)
         finally:
             self.is_busy = False
@@ -192,7 +196,10 @@ class Submissions:
         return ""
 
     def _examine(
-        self, templates: Sequence[Template], specs: Sequence[JobSpec]
+        self,
+        templates: Sequence[Template],
+        specs: Sequence[JobSpec],
+        older_entries: Mapping[int, tuple[str, ...]],
     ) -> Steps[tuple[list[int], list[tuple[int, JobSpec]], dict[str, tuple[int, bytes]]]]:
         """Each spec's job id, the new jobs with their dependencies as ids, and the new keys."""
         ids: list[int] = []
@@ -213,6 +220,9 @@ class Submissions:
             if spec.key is not None:
                 digest = self._digest(template, spec)
                 if known := keys.get(spec.key) or self._reader.keyed(spec.key):
+                    older = older_entries.get(len(ids))
+                    if known[1] != digest and older and self._is_from_first_release(known[0]):
+                        digest = self._digest(template, spec._replace(entries=older))
                     if known[1] != digest:
                         raise Refused(
                             f"The key '{spec.key}' belongs to job {known[0]}, which has another "
@@ -231,6 +241,11 @@ class Submissions:
             new.append((next_id, spec))
             next_id += 1
         return ids, new, keys
+
+    def _is_from_first_release(self, job_id: int) -> bool:
+        """Every later one records the submitter's umask."""
+        job = self._lookup.find(job_id)
+        return job is not None and job.template.value.umask is None
 
     def _namesakes(self, name: str, new: Sequence[tuple[int, JobSpec]]) -> list[int]:
         found = [job.id for job in self._lookup.unended.values() if job.record.name == name]
