@@ -6,20 +6,22 @@ import json
 import random
 import shutil
 import sqlite3
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from autoalloc.effects import Cancel
+from pilot.model.errors import Refused
 from pilot.protocol.folder import Folder
 from pilot.server.salvage.main import salvage
 from pilot.server.salvage.pages import PAGE
 from pilot.server.salvage.rebuild import Findings
 from pilot.server.store import format as store_format
 from pilot.server.store.receipt import Receipt, ReceiptFile
-from tests.reliability.sample import holds, views, world_from
+from tests.reliability.sample import QUEUES, holds, views, world_from
 from tests.simulation.batch import BatchSystem
-from tests.simulation.user import User
+from tests.simulation.user import User, world_with
 
 SAMPLES = Path(__file__).parent / "samples"
 VERSIONS = range(1, store_format.FORMAT_VERSION + 1)
@@ -114,6 +116,89 @@ def test_all_is_kept_of_a_store_with_a_sound_log(crashed, tmp_path):
         ]
 
 
+def stored(database):
+    """The bytes of its file."""
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.closing(sqlite3.connect(f"{folder}/copy")) as copy:
+            database.backup(copy)
+        return Path(folder, "copy").read_bytes()
+
+
+def listings(world):
+    """Once the work that the last server had put off is done."""
+    while world.server.machine.is_busy:
+        world.server.call("status")
+    call, query = world.server.call, world.server.database.execute
+    tables = ("keys", "ending_runs", "submissions")
+    return {
+        "jobs": call("jobs", ["all"], (), 0)["rows"],
+        "tasks": tasks_of(world),
+        "totals": [call("status")[name] for name in ("jobs", "tasks")],
+        "workers": call("workers", True),
+        "queues": call("queues", True),
+        **{table: query(f"SELECT * FROM {table}").fetchall() for table in tables},
+    }
+
+
+def check_sound(database, now, folder):
+    """A server must find the same after a salvage as after a plain restart."""
+    copy = sqlite3.connect(":memory:", isolation_level=None)
+    database.backup(copy)
+    receipt, expected = Receipt.of(database), listings(world_from(copy, now))
+    findings, world = salvaged(folder, {"": stored(database)}, receipt, now)
+    assert findings == Findings(jobs=len(expected["jobs"]), last_job=receipt.last_job)
+    for name, found in listings(world).items():
+        assert found == expected[name], name
+
+
+def act(user, chance):
+    world, call = user.world, user.world.server.call
+    jobs = [job["id"] for job in call("jobs", ["all"], (), 0)["rows"]]
+    if len(jobs) < 2 or chance.random() < 0.1:
+        shapes = [{"max_fails": 2}, {"retries": 1}, {"nodes": 2}, {"max_parallel": 1}]
+        shapes += [{"key": f"key{len(user.jobs)}"}, {"after": tuple(jobs[-1:])}]
+        options = {"seconds": 4, "code": lambda run: int(run.task % 5 == 3)}
+        if chance.random() < 0.2:
+            user.submit_calls(12, **options)
+        else:
+            user.submit(tasks=12, **options, **chance.choice(shapes))
+        return
+    job = chance.choice(jobs)
+    actions = [
+        *[lambda: call("cancel", [(str(job), chance.randrange(12))])] * 3,
+        *[lambda: call("retry", str(job))] * 3,
+        *[lambda: world.run_for(chance.choice((0.1, 3, 10)))] * 3,
+        lambda: call("cancel", [(str(job), None)]),
+        lambda: call("modify", str(job), None, chance.randrange(3), None),
+        lambda: call("forget", [str(job)]),
+    ]
+    with contextlib.suppress(Refused):
+        chance.choice(actions)()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nothing_changes_in_a_sound_store_whatever_its_history(seed, tmp_path):
+    world, chance = world_with(QUEUES, seed), random.Random(seed)
+    user = User(world)
+    world.referee.amended.update(range(100))
+    world.referee.forgettable.update(range(100))
+    for _ in range(12):
+        for _ in range(5):
+            act(user, chance)
+        check_sound(world.server.database, world.now, tmp_path / "pq")
+
+
+def test_a_retried_task_beyond_the_cursor_fails_no_other(tmp_path):
+    world = world_with(QUEUES)
+    job = str(User(world).submit(tasks=100, seconds=20, max_parallel=1))
+    world.referee.amended.add(int(job))
+    world.server.call("cancel", [(job, 90)])
+    world.server.call("retry", job)
+    for state in ("waiting", "running", "finished"):
+        world.run_until(lambda state=state: tasks_of(world)[1][90]["state"] == state)
+        check_sound(world.server.database, world.now, tmp_path / "pq")
+
+
 def damage(data, chance):
     at, size = chance.randrange(len(data)), chance.choice((512, PAGE, 5 * PAGE))
     start = at - at % 512
@@ -172,6 +257,25 @@ def test_a_started_task_without_a_record_fails_and_can_be_retried(tmp_path):
     assert findings.unknown_tasks == {6: 1}
     assert "lost when the store was damaged" in world.server.call("why", "6", None)["summary"]
     assert world.server.call("retry", "6") == 1
+
+
+def test_a_retried_task_beyond_the_cursor_fails_alone_if_its_record_is_lost(tmp_path):
+    world = world_with(QUEUES)
+    User(world).submit(tasks=100)
+    world.server.call("cancel", [("1", 90)])
+    world.server.call("retry", "1")
+    world.server.database.execute("DELETE FROM outcomes")
+    findings, world = salvaged(tmp_path / "pq", {"": stored(world.server.database)})
+    assert findings.unknown_tasks == {1: 1} and tasks_of(world)[1][90]["reason"] == "salvage"
+
+
+def test_each_call_gets_a_result_if_salvage_completes_its_cancel(tmp_path):
+    world = world_with(QUEUES)
+    job = User(world).submit_calls(50)
+    world.server.send_call("cancel", ([(str(job), None)],), lambda _: None)
+    assert world.server.state.lookup.unended[job].canceling
+    _, world = salvaged(tmp_path / "pq", {"": stored(world.server.database)})
+    assert len(world.server.call("watch_calls", job, tuple(range(50)))) == 50
 
 
 def test_a_job_never_goes_on_by_itself_in_another_environment(tmp_path):

@@ -25,6 +25,8 @@ class JobRepair:
         self._is_calls = job.template.value.interpreter is not None
         stored = remains.one("progress", job.id)
         self._progress: ProgressRecord | None = stored and trusted(ProgressRecord, stored)
+        # Canceled before their turn. A retry runs them ahead of the cursor, which stays behind.
+        self._skipped = frozenset(self._progress.skipped if self._progress else ())
         self._settled: set[int] = set()  # positions
         self._waiting: dict[int, TaskRecord] = {}  # or running; by position
 
@@ -68,6 +70,8 @@ class JobRepair:
             reason, when = job.rest_canceled
             for position, record in list(self._waiting.items()):
                 self._end(position, Outcome(CANCELED, reason, attempt=record.attempt, ended=when))
+            if self._is_calls:
+                self._cancel_each_call(reason, when)
         self._settle_the_rest(has_ended, ended_as, has_environment)
         self._save()
 
@@ -78,11 +82,12 @@ class JobRepair:
             if position is None:
                 continue
             if outcome.started is not None:
-                job.cursor, job.started = max(job.cursor, position + 1), job.started or self._now
+                job.started = job.started or self._now
+                self._note_given_out(position)
             if self._is_calls and value is None:
                 value = self._remains.one("value", job.id, task)
             if outcome.state != FINISHED and self._progress and in_round < self._progress.round:
-                job.cursor = max(job.cursor, position + 1)
+                self._note_given_out(position)
                 self._waiting[position] = TaskRecord(outcome.attempt, 0, 0, None, None, None, None)
             else:
                 self._end(position, outcome, value)
@@ -93,12 +98,25 @@ class JobRepair:
             position = job.position_of(task)
             if position is None or position in self._settled:
                 continue
-            job.cursor = max(job.cursor, position + 1)
+            self._note_given_out(position)
             record = self._task_record(fields)
             if record and (record.run is None or can_go_on(record.run)):
                 self._waiting[position] = record
             else:
                 self._waiting.pop(position, None)
+
+    def _note_given_out(self, position: int) -> None:
+        """The stored cursor may be older than a task's record."""
+        if position not in self._skipped:
+            self._job.cursor = max(self._job.cursor, position + 1)
+
+    def _cancel_each_call(self, reason: str, when: float) -> None:
+        """Each has a future that awaits an outcome of its own."""
+        job = self._job
+        for position in range(job.cursor, job.count):
+            if position not in self._settled:
+                self._end(position, Outcome(CANCELED, reason, ended=when))
+        job.cursor, job.rest_canceled = job.count, None
 
     def _task_record(self, fields: Any) -> TaskRecord | None:
         try:
@@ -111,14 +129,14 @@ class JobRepair:
 
     def _settle_the_rest(self, has_ended: bool, ended_as: str | None, can_run: bool) -> None:
         job, progress = self._job, self._progress
-        for position in progress.skipped if progress else ():
-            if job.cursor <= position < job.count and position not in self._settled:
+        if progress and not progress.round:  # after a retry they may have run
+            for position in self._unsettled_ahead():
                 self._end(position, Outcome(CANCELED, "user", ended=self._now))
         if has_ended:
             self._waiting.clear()
         if (has_ended or not can_run) and not job.rest_canceled:
             job.cursor = job.count
-        lost = [n for n in self._unsettled() if n not in self._waiting]
+        lost = [n for n in self._unsettled() if n not in self._waiting] + self._unsettled_ahead()
         have_finished = not self._is_calls and (
             progress.finished == job.finished + len(lost)
             and progress.failed + progress.canceled <= job.failed + job.canceled
@@ -136,6 +154,11 @@ class JobRepair:
 
     def _unsettled(self) -> Iterator[int]:
         return (position for position in range(self._job.cursor) if position not in self._settled)
+
+    def _unsettled_ahead(self) -> list[int]:
+        """Skipped positions past the cursor, of which nothing was found."""
+        job, unknown = self._job, self._skipped.difference(self._settled, self._waiting)
+        return sorted(position for position in unknown if job.cursor <= position < job.count)
 
     def _fail(self, position: int, message: str, attempt: int = 1) -> None:
         self.unknown_tasks += 1
@@ -157,7 +180,7 @@ class JobRepair:
 
     def _save(self) -> None:
         job = self._job
-        for position in [each for each in self._settled if each >= job.cursor]:
+        for position in [each for each in (*self._settled, *self._waiting) if each >= job.cursor]:
             job.skip(position)
         if job.rest_canceled:
             job.canceled += job.count - job.cursor - len(job.skipped)

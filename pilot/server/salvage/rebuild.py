@@ -73,11 +73,13 @@ class Rebuild:
         findings.lacks_latest = self._copy_events() < given.last_event
         self._copy_supply()
         self._copy_workers()
+        self._copy_ending_runs()
         known = max(given.last_job, self._meta("last_job", int) or 0)
         stored = (job for job, _ in self._remains.each("job"))
         findings.last_job = known if given.store else max(known, *stored, *self._submitted, 0)
         self._copy_jobs()
         self._copy_keys()
+        self._copy_submissions()
         writer.put_meta("last_job", findings.last_job)
         if store := given.store or self._meta("store_id", str):
             writer.put_meta("store_id", store)
@@ -131,6 +133,14 @@ class Rebuild:
                 self._workers[worker] = record
                 self._writer.put_worker(worker, record)
 
+    def _copy_ending_runs(self) -> None:
+        """They keep a canceled task from starting again beside its own processes."""
+        live = {worker for worker, record in self._workers.items() if record.state is None}
+        for run, fields in () if self._omit.runs else self._remains.each("ending_run"):
+            record = trusted(records.EndingRun, fields)
+            if workers := tuple(each for each in record.workers if each in live):
+                self._writer.put_ending_run(run, record._replace(workers=workers))
+
     def _can_go_on(self, run: records.RunRecord) -> bool:
         has_workers = bool(run.slots) and all(slot.worker in self._workers for slot in run.slots)
         return has_workers and not self._omit.runs
@@ -161,9 +171,9 @@ class Rebuild:
 
     def _absent(self, found: Set[int]) -> list[int]:
         """Old events are dropped, so only the totals can show that the rest was forgotten."""
-        ended = self._meta("job_totals", dict[str, int]) or {}
+        ended = self._meta("job_totals", dict[str, int])
         stored = [state for _, (_, state, _) in self._remains.each("job") if state]
-        has_all_ended = bool(ended) and len(stored) == sum(ended.values())
+        has_all_ended = ended is not None and len(stored) == sum(ended.values())
         totals = self._meta("task_totals", dict[str, int]) or {}
         is_whole = has_all_ended and totals.get("all") == sum(map(self._count, found))
         first = (self._meta("last_job", int) or 0) + 1 if is_whole else 1
@@ -231,6 +241,9 @@ class Rebuild:
         for _, (key, job, asked) in self._remains.each("key"):
             if job in self._states:
                 self._writer.put_key(key, job, asked)
+
+    def _copy_submissions(self) -> None:
+        missing, last = set(self._findings.missing), self._findings.last_job
         for nonce, jobs in dict(each for _, each in self._remains.each("submission")).items():
-            if all(job in self._states for job in jobs):
+            if all(job <= last and job not in missing for job in jobs):
                 self._writer.put_submission(nonce, jobs)

@@ -99,6 +99,8 @@ def _numbered(number: int, values: list[Any]) -> _Sorted | None:
                 progress = read(records.ProgressRecord, unpack(body))
                 ended = progress.finished + progress.failed + progress.canceled
                 return "progress", number, 0, progress, progress.round * 2.0**30 + ended
+            with contextlib.suppress(Exception):
+                return "ending_run", number, 0, read(records.EndingRun, unpack(body)), 0
             events = records.read_events(body)
             if 0 < len(events) <= number and read(tuple[tuple[float, str], ...], events):
                 return "events", number, 0, events, 0
