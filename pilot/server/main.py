@@ -204,7 +204,7 @@ class _Server:
         )
 
     def _damaged(self, error: Exception) -> str:
-        path = files.current(self._folder)
+        path = files.latest_remains(self._folder)
         return (
             f"The store {path} is damaged ({error}), and was left as it is. With no server "
             "running, `pq server salvage` makes a new one from what can be read. Or put back a "

@@ -63,3 +63,35 @@ def test_a_server_whose_store_is_gone_says_what_is_lost(pq):
     assert told in pq.json("status")["warnings"][0]
     done = pq("submit", "true")
     assert done.stdout == "2\n" and told in done.stderr
+
+
+@pytest.mark.parametrize("has_older_store", [False, True])
+def test_a_log_whose_main_file_is_gone_is_left_for_salvage(pq, has_older_store):
+    if has_older_store:
+        pq.start()
+        pq("server", "stop")
+        pq("server", "salvage")
+    pq.start()
+    for _ in range(3):
+        pq.submit("true")
+    pq.kill_server()
+    path = pq.dir / f"store-{1 + has_older_store}.db"
+    path.unlink()
+    before = store_files(pq)
+
+    told = pq("server", "start", code=2).stderr
+    assert f"{path} is damaged" in told and "pq server salvage" in told
+    assert store_files(pq) == before
+
+    found = pq.json("server", "salvage")
+    assert (found["jobs"], found["missing"]) == (3, [])
+    assert pq.submit("true") == 4
+
+
+def test_a_log_that_holds_nothing_keeps_no_server_from_starting(pq):
+    pq.start()
+    pq.submit("true")
+    pq("server", "stop")
+    (pq.dir / "store-1.db").unlink()
+    (pq.dir / "store-1.db-wal").write_bytes(bytes(10_000))
+    assert "Lost with it: job 1." in pq("server", "start").stderr

@@ -92,7 +92,7 @@ class Ownership:
         claims = filter(None, (read_claim(self.folder, epoch) for epoch in earlier))
         is_contested = any(not is_over(self.folder, claim) for claim in claims)
         while not self.is_superseded():
-            path = files.current(self.folder)
+            path = files.to_start_on(self.folder)
             try:
                 if path is None:
                     path = files.create(self.folder)

@@ -22,9 +22,18 @@ def current(folder: Folder) -> str | None:
 
 
 def latest_remains(folder: Folder) -> str | None:
-    """Like `current`, but a log whose main file is gone will do."""
+    """Like `current`, but a log whose main file is gone will do, if anything was written to it."""
     numbers = _numbers(folder, r"store-(\d+)\.db(?:-wal)?")
-    return current(folder) or (_path(folder, max(numbers)) if numbers else None)
+    paths = (_path(folder, number) for number in sorted(numbers, reverse=True))
+    return next((path for path in paths if os.path.exists(path) or _has_log(path)), None)
+
+
+def to_start_on(folder: Folder) -> str | None:
+    """Like `current`, but raises `Damaged` where that would hide a later log from salvage."""
+    while (path := latest_remains(folder)) and not os.path.exists(path):
+        if latest_remains(folder) == path:  # or a takeover has just moved on to the next
+            raise store_format.Damaged("its file is gone, but its write-ahead log is still there")
+    return path
 
 
 def adopt(folder: Folder, draft: str) -> str:
@@ -104,6 +113,13 @@ def open_draft(path: str) -> sqlite3.Connection:
     for setting in ("locking_mode = EXCLUSIVE", "journal_mode = OFF", "synchronous = OFF"):
         database.execute(f"PRAGMA {setting}")
     return database
+
+
+def _has_log(path: str) -> bool:
+    """A log that was only set aside is all zeros."""
+    with contextlib.suppress(FileNotFoundError), open(f"{path}-wal", "rb") as file:
+        return any(any(block) for block in iter(lambda: file.read(1 << 16), b""))
+    return False
 
 
 def _log_header(path: str) -> bytes:
