@@ -149,6 +149,35 @@ def test_a_node_that_goes_bad_beside_a_surviving_task_is_found(site, first_code)
     assert states(user, job)["failed"] == first_code and len(seen) < 20
 
 
+@pytest.mark.parametrize("cpus", [1, 8])
+@pytest.mark.parametrize("fails_after", [0.005, 0.1])
+def test_a_bad_input_on_the_only_witness_does_not_cover_for_a_bad_node(site, cpus, fails_after):
+    world, user = site(nodes=2, cpus=cpus)
+    bad_input = []
+
+    def script(run):
+        if run.id in world.nodes[0].running:
+            return 0.01, 1
+        bad_input[:] = bad_input or [run.task]
+        return (fails_after, 1) if [run.task] == bad_input else (600, 0)
+
+    job = user.submit(tasks=200)
+    world.scripts["job0"] = script
+    world.run_for(60)
+    assert worker_states(world) == ["set_aside", "running"]
+    assert states(user, job)["failed"] == 1
+
+
+@pytest.mark.parametrize("cpus", [1, 4])
+def test_a_small_node_that_fails_tasks_slowly_is_found(site, cpus):
+    world, user = site(nodes=2, cpus=cpus)
+    job = user.submit(tasks=200)
+    world.scripts["job0"] = lambda run: (28, 1) if run.id in world.nodes[0].running else (900, 0)
+    world.run_for(500)
+    assert worker_states(world) == ["set_aside", "running"]
+    assert states(user, job)["failed"] == 0
+
+
 def test_the_success_that_makes_a_failure_final_still_counts(site):
     _, user = site(nodes=2, cpus=1)
     times = {0: 100, 1: 0.1, 2: 0.5}

@@ -35,7 +35,7 @@ _OUTLIVES = 3.0  # a witness runs this many times as long as the streak's failur
 _EARLY, _SURE = 0.05, 3.0  # and at least so many seconds, to slow a worker down or to set it aside
 _TOGETHER = 1.0  # a worker's own run speaks for it, unless it began so long before the streak
 _SAME_BATCH = 300.0  # between the submits of a job and of its running witness
-_PATIENCE = 20.0  # for a streak to grow
+_PATIENCE = 20.0  # for a streak to grow, beyond the time that its failures take
 _REMEMBERED = 600.0
 _SAMPLE = 64
 _INTERPRETERS = re.compile(
@@ -197,13 +197,14 @@ class NodeHealth:
         if runs_well or worker.id in work.cleared:
             self._end(streak, now)
             return
-        ages = [(each, age) for each, age in ages if each not in work.streaks]
         latest = islice(reversed(work.succeeded.items()), _SAMPLE)
         fresh = [each for each, when in latest if when >= streak.began - _SURE]
+        ages = _of_witnesses(ages, streak, bool(fresh))
+        promising = [each for each, age in ages if age >= early]
+        proven = [each for each, age in ages if age >= sure and each not in work.streaks]
 
-        def failure_rate(older_than: float) -> float:
-            """Among the witnesses; 1 without any."""
-            running = [each for each, age in ages if age >= older_than]
+        def failure_rate(running: list[Worker]) -> float:
+            """Among the witnesses; 1 without any. `running` has a worker once for each run."""
             witnesses = {*fresh, *running}
             failures = sum(work.failures[each] for each in witnesses)
             others = len(running) + sum(work.successes[each] for each in witnesses)
@@ -211,24 +212,25 @@ class NodeHealth:
 
         # Each failure on a sound worker was another chance for a streak.
         by_chance = _BY_CHANCE / (1 + sum(work.failures[each] for each in fresh))
-        is_long, at_best = streak.length >= _SHORTEST_STREAK, failure_rate(0.0)
+        is_long = streak.length >= _SHORTEST_STREAK
+        at_best = failure_rate([each for each, _ in ages])
         has_more = own or streak.job.task_class or streak.task_class.waiting
-        may_grow = has_more and not worker.is_gone and now - streak.last < _PATIENCE
+        is_recent = now - streak.last < _PATIENCE + streak.longest
+        may_grow = has_more and not worker.is_gone and is_recent
         # A task that still runs proves less than one that has succeeded.
         is_enough = is_long and (fresh or streak.length >= 2 * _SHORTEST_STREAK or not may_grow)
-        if is_enough and failure_rate(sure) ** streak.length <= by_chance:
-            witnesses = (*fresh, *(each for each, age in ages if age >= sure))
+        if is_enough and failure_rate(proven) ** streak.length <= by_chance:
             victims = self._take_victims(streak, now)
-            self._verdicts.set_aside(worker, streak.length, witnesses, victims, now)
+            self._verdicts.set_aside(worker, streak.length, (*fresh, *proven), victims, now)
         elif not (may_grow or (is_long and at_best**streak.length <= by_chance)):
             self._end(streak, now)
-        elif at_best >= 0.5:
+        elif at_best > 0.5:
             self._make_final(streak.in_doubt, now)
             streak.in_doubt, streak.retried = [], []
             self._stop_slowing(streak)
         elif (
             streak.length >= max(_STANDS_OUT, streak.slowed_at + 1)
-            and failure_rate(early) ** streak.length <= _STANDS_OUT_BY_CHANCE
+            and failure_rate(promising) ** streak.length <= _STANDS_OUT_BY_CHANCE
         ):
             streak.slowed_at = streak.length
             reason = f"It failed {streak.length} tasks in a row that seem to run well elsewhere."
@@ -253,6 +255,21 @@ class NodeHealth:
         for task in tasks:
             if task.doubt:  # or else it has been canceled
                 self._lifecycle.finish(task, task.doubt.outcome, now)
+
+
+def _of_witnesses(
+    ages: list[tuple[Worker, float]], streak: _Streak, has_others: bool
+) -> list[tuple[Worker, float]]:
+    """The runs of workers without a streak, or else of those whose streak may be one bad input.
+
+    The latter prove nothing yet, but keep a bad node's failures in doubt until they do.
+    """
+    streaks = streak.work.streaks
+    found = [(each, age) for each, age in ages if each not in streaks]
+    if found or has_others:
+        return found
+    counts = Counter(each for each, _ in ages if each is not streak.worker)
+    return [(each, age) for each, age in ages if streaks[each].length <= counts[each]]
 
 
 def _running(streak: _Streak) -> list[Run]:
