@@ -179,11 +179,7 @@ class Output:
             then()
             return
         files = [file for file in self._files if file.is_regular]
-        if has_failed:
-            is_due = bool(files) or _tells_of_no_space(self._tail)
-        else:
-            is_due = not all(place.space.had_room_just_now(file.folder) for file in files)
-        if not is_due:
+        if not has_failed and all(place.space.had_room_just_now(file.folder) for file in files):
             then()
             return
 
@@ -205,11 +201,12 @@ class Output:
             tail = _tail_of(errors)
             tail = tail if tail.endswith(unwritten) else (tail + unwritten)[-_TAIL_BYTES:]
         tells = has_failed and _tells_of_no_space(tail)
-        # A task that is out of quota cannot even say so.
-        writes = tells or (has_failed and not tail)
-        folders = dict.fromkeys([*(file.folder for file in files), *([place.cwd] * tells)])
+        # A task need not say why it failed, and one that is out of quota cannot.
+        has_pack = any(type(writer) is PackWriter for writer in self._writers)
+        needs_cwd = tells or (has_failed and has_pack)
+        folders = dict.fromkeys([*(file.folder for file in files), *([place.cwd] * needs_cwd)])
         lacks = chain(
-            (place.space.lack(folder, writes) for folder in folders),
+            (place.space.lack(folder, writes=has_failed) for folder in folders),
             (place.space.recent_lack(folder) for folder in folders if tells),
         )
         return tail, next(filter(None, lacks), None)

@@ -11,6 +11,7 @@ import os
 import stat
 import threading
 import time
+from abc import abstractmethod
 from collections.abc import Callable
 
 from pilot.model.errors import NO_SPACE
@@ -36,6 +37,7 @@ class _File:
         self.descriptor: int | None = None
         self.unwritten = memoryview(b"")
         self.is_flushed = True
+        self.was_let_go = False
         self._lock = threading.Lock()
 
     def write(self) -> None:
@@ -64,6 +66,7 @@ class _File:
         """
         with self._lock, open(os.devnull, "rb") as unwritable:
             if self.descriptor is not None:
+                self.was_let_go = True
                 os.dup2(unwritable.fileno(), self.descriptor, inheritable=False)
 
 
@@ -94,7 +97,7 @@ class Writer:
     def __init__(self, writers: Writers, paths: list[str], shown: str, folder: str) -> None:
         self.error: LaunchError | None = None  # some output is lost for good
         self.shortage: LaunchError | None = None  # why the present batch has to wait
-        self.shown, self.folder = shown, folder
+        self.shown, self.folder, self.is_regular = shown, folder, True
         self._loop, self._active = writers.loop, writers.active
         self._files = [_File(path) for path in paths]
         self._gathered: list[list[bytes]] = [[] for _ in paths]  # the next batch, by file
@@ -135,9 +138,9 @@ class Writer:
         self._size += len(data)
         self._plan()
 
+    @abstractmethod
     def _reopen(self, file: _File) -> int | None:
         """None if the data is to be dropped."""
-        raise NotImplementedError
 
     def _fell_idle(self) -> None:
         """All is written, and no file is open."""
@@ -185,9 +188,21 @@ class Writer:
                     file.close()
                 elif flushes:
                     file.flush()
+                if file.was_let_go and self.is_regular and (closes or flushes):
+                    self._confirm(file)
         except OSError as error:  # a network file system reports late, and has dropped the data
             return None if error.errno in NO_RESOURCES else error
         return None
+
+    def _confirm(self, file: _File) -> None:
+        """Raises the late error that a close would have reported, had the file not been let go."""
+        file.close()
+        file.was_let_go = False
+        if (descriptor := self._reopen(file)) is not None:
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
     def _tried(self, result: object, waiters: list[Callable[[], object]], closes: bool) -> None:
         if isinstance(result, _Unfinished):

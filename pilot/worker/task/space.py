@@ -32,7 +32,11 @@ class Space:
     def lack(self, folder: str, writes: bool = False) -> LaunchError | None:
         """Within `Waits.work`. Only a check that `writes` a file can find a spent quota."""
         when, lack = self._found.get((folder, writes), (0.0, None))
-        if time.monotonic() - when >= _FRESH_SECONDS:
+        is_fresh = time.monotonic() - when < _FRESH_SECONDS
+        if is_fresh and writes and not lack:  # a disk that has just filled fails many tasks at once
+            touch(folder)
+            is_fresh = not _seems_full(folder)
+        if not is_fresh:
             touch(folder)
             lack = _try_writing(folder) if writes or _seems_full(folder) else None
             if len(self._found) >= _REMEMBERED:
