@@ -13,6 +13,9 @@ import pytest
 
 from autoalloc.effects import Cancel
 from pilot.model.errors import Refused
+from pilot.model.job import Interpreter, JobSpec, Template
+from pilot.model.matching import Request
+from pilot.model.script import Script
 from pilot.protocol.folder import Folder
 from pilot.server.salvage.main import salvage
 from pilot.server.salvage.pages import PAGE
@@ -276,6 +279,26 @@ def test_each_call_gets_a_result_if_salvage_completes_its_cancel(tmp_path):
     assert world.server.state.lookup.unended[job].canceling
     _, world = salvaged(tmp_path / "pq", {"": stored(world.server.database)})
     assert len(world.server.call("watch_calls", job, tuple(range(50)))) == 50
+
+
+@pytest.mark.parametrize("harm", ["DELETE FROM keys", "UPDATE keys SET job = job % 4 + 1"])
+def test_a_key_is_restored_from_its_job(harm, tmp_path):
+    world, first = world_with(QUEUES), Template(Request(cpus=2), "/data", b"A=1", retries=2)
+    templates = [first, first._replace(script=Script("./job.sh", b"true", 1), umask=0o077)]
+    templates += [first._replace(interpreter=Interpreter("python", "3.11", ()))]
+    specs = [
+        JobSpec(0, ("one",), "plain", key="é \udc80", check=False),
+        JobSpec(1, ("./job.sh",), "array", ((1, 6, 2),), after=(-1,), key="array"),
+        JobSpec(0, ("{entry}",), "entries", entries=("a", "b") * 400, after_any=(-2,), key="each"),
+        JobSpec(2, (), "calls", entries=(b"f",), key="calls"),
+    ]
+    world.server.call("submit", "first", templates, specs)
+    world.server.call("extend", 4, 1, (b"g",))
+    world.server.database.execute(harm)
+    _, world = salvaged(tmp_path / "pq", {"": stored(world.server.database)})
+    assert world.server.call("submit", "again", templates, specs)["jobs"] == (1, 2, 3, 4)
+    with pytest.raises(Refused, match="belongs to job 1"):
+        world.server.call("submit", "other", templates, [specs[0]._replace(command=("two",))])
 
 
 def test_a_job_never_goes_on_by_itself_in_another_environment(tmp_path):

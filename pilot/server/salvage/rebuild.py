@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from autoalloc.allocation import Account
-from pilot.model.job import FINISHED, Template
+from pilot.model.job import FINISHED, JobSpec, Template
 from pilot.model.ranges import TaskIds
 from pilot.protocol.schema import Malformed, read, trusted
 from pilot.protocol.wire import unpack
@@ -16,6 +17,7 @@ from pilot.server.jobs.templates import Templates
 from pilot.server.salvage.jobs import JobRepair, task_totals
 from pilot.server.salvage.remains import Remains, digest
 from pilot.server.store import records
+from pilot.server.store.keys import key_digest
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.receipt import Receipt
 from pilot.server.store.writer import StoreWriter
@@ -67,6 +69,7 @@ class Rebuild:
         self._submitted: set[int] = set()  # as the events tell
         self._forgotten: set[int] = set()
         self._states: dict[int, str | None] = {}  # of the saved jobs; None while unended
+        self._keys: dict[str, tuple[int, bytes]] = {}  # of the saved jobs: their ids and digests
 
     def run(self, given: Receipt) -> Findings:
         findings, writer = self._findings, self._writer
@@ -161,6 +164,8 @@ class Rebuild:
                 lost.add(number)
                 continue
             self._states[number] = None if job.ended is None else job.state
+            if record.key is not None:
+                self._keys[record.key] = number, self._key_digest(job, record.key)
             jobs.update([] if job.ended is None else [job.state])
             tasks.update(task_totals(job))
             if len(self._states) % _JOBS_PER_COMMIT == 0:
@@ -237,10 +242,34 @@ class Rebuild:
         found = self._remains.one("environment", number)
         return (None, self._spare_environment) if found is None else (digest(found), found)
 
+    def _key_digest(self, job: Job, key: str) -> bytes:
+        """The stored one, or else that of the job as it is now.
+
+        The two differ after `modify` or with `--singleton`. A repeated submit is then refused.
+        """
+        stored = self._remains.one("key", self._writer.pack(key))
+        if stored and stored[1] == job.id:
+            return bytes(stored[2])
+        record = job.record
+        entries = (each for _, chunk in self._remains.parts("entries", job.id) for each in chunk)
+        spec = JobSpec(
+            template=0,
+            command=record.command,
+            name=record.name,
+            array=record.array,
+            entries=None if record.entries is None else tuple(islice(entries, record.entries)),
+            after=record.after,
+            after_any=record.after_any,
+            key=key,
+        )
+        return key_digest(self._writer, job.template.value, spec)
+
     def _copy_keys(self) -> None:
         for _, (key, job, asked) in self._remains.each("key"):
-            if job in self._states:
-                self._writer.put_key(key, job, asked)
+            if job in self._states:  # its own record may be the one that is damaged
+                self._keys.setdefault(key, (job, asked))
+        for key, (job, asked) in self._keys.items():
+            self._writer.put_key(key, job, asked)
 
     def _copy_submissions(self) -> None:
         missing, last = set(self._findings.missing), self._findings.last_job
