@@ -122,6 +122,8 @@ class _Server:
             self._machine = ServerMachine(store, info, config, self, self._clock.now())
         except (PilotError, OSError):
             raise
+        except store_format.NoRoomToMigrate as error:
+            raise ServerUnavailable(str(error)) from None
         except Exception as error:  # rows that make no sense fail in many ways
             log_exception(error)
             is_passing = store_format.is_passing(error)

@@ -75,6 +75,19 @@ def test_a_store_of_a_later_version_is_left_alone(pq):
     assert path.read_bytes() == before
 
 
+def test_no_step_of_a_migration_stands_if_a_later_one_fails(tmp_path, monkeypatch):
+    path = shutil.copy(SAMPLES / "version-1.db", tmp_path)
+
+    def break_off(_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    monkeypatch.setitem(store_format.MIGRATIONS, store_format.FORMAT_VERSION - 1, break_off)
+    with pytest.raises(sqlite3.OperationalError):
+        store_format.connect(path)
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+
+
 def test_a_migration_is_applied_whole_or_not_at_all(tmp_path, monkeypatch):
     path, version = str(tmp_path / "store.db"), store_format.FORMAT_VERSION
     store_format.create(path)

@@ -68,6 +68,7 @@ def move_to_copy(folder: Folder, path: str, given: Receipt) -> str:
             (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
             if verdict != "ok":
                 raise sqlite3.DatabaseError(verdict)
+            store_format.empty_log(database)  # closing would not say if there is no room for that
         copy = _publish(folder, draft, number)
     finally:
         remove(draft)

@@ -9,10 +9,12 @@ import errno
 import fcntl
 import os
 import sqlite3
+from collections.abc import Iterator
 from urllib.parse import quote
 
-from pilot.model.errors import Refused
+from pilot.model.errors import NO_SPACE, Refused
 from pilot.server.store.migrations import MIGRATIONS
+from pilot.server.store.reserve import TO_START
 
 FORMAT_VERSION = 4
 
@@ -60,38 +62,126 @@ class Damaged(Exception):
     """The file is not a store that can be trusted."""
 
 
+class NoRoomToMigrate(sqlite3.OperationalError):
+    """The store is still in its old format. The text is for the user."""
+
+
 def connect(path: str, known_as: str | None = None) -> sqlite3.Connection:
     """Opens an existing store, in the current format."""
+    name = known_as or path
+    database = _open_store(path, name)
+    with contextlib.ExitStack() as stack:
+        stack.callback(database.close)
+        is_old = _pragma(database, "user_version") < FORMAT_VERSION
+        # A copy is checked as it was found.
+        needs_vacuum = known_as is None and not _pragma(database, "auto_vacuum")
+        if not (is_old or needs_vacuum):
+            stack.pop_all()
+            return database
+        # Closing the file drops SQLite's locks, so the store is opened anew afterwards.
+        with open(path, "r+b", buffering=0) as file, contextlib.closing(database):
+            if is_old:
+                _migrate(database, file.fileno(), name)
+            if needs_vacuum:
+                _make_shrinkable(database, file.fileno())
+    return _open_store(path, name)
+
+
+def _open_store(path: str, name: str) -> sqlite3.Connection:
     database = _open(path)
     try:
         # An exclusive lock spares WAL its shared memory, which network file systems lack.
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
-        if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+        if _pragma(database, "application_id") != _APPLICATION_ID:
             raise Damaged("it is empty, or not one of pq's stores")
+        found = _pragma(database, "user_version")
+        if found != FORMAT_VERSION and found not in MIGRATIONS:
+            raise Refused(
+                f"{name} has format version {found}, and this pq reads version {FORMAT_VERSION}. "
+                "It was left as it is. Use the pq that wrote it, or a later one."
+            )
         # Wiping freed pages would take as much log as the data that is dropped.
         database.execute("PRAGMA secure_delete = FAST")
-        _migrate(database, known_as or path)
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")
         database.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
         database.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
-        if known_as is None:  # a copy is checked as it was found
-            _make_shrinkable(database)
     except BaseException:
         database.close()
         raise
     return database
 
 
-def _make_shrinkable(database: sqlite3.Connection) -> None:
+def _migrate(database: sqlite3.Connection, file: int, name: str) -> None:
+    """All steps or none, since no release may be able to open a format in between."""
+    size = _size(database)
+    try:
+        with _giving_room_back(database, file):
+            database.execute("BEGIN")
+            for version in range(_pragma(database, "user_version"), FORMAT_VERSION):
+                MIGRATIONS[version](database)
+            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            _lengthen(file, _size(database) + TO_START)
+            database.execute("COMMIT")
+    except sqlite3.OperationalError as error:
+        if not any(word in str(error) for word in ("full", "I/O")):  # a quota shows as the latter
+            raise
+        # All of the store may go through the log, and both grow by the new indexes.
+        mebibytes = 2 * size // 2**20 + 2
+        raise NoRoomToMigrate(
+            f"Cannot upgrade {name} ({error}). It is unchanged, so the older pq can still use it. "
+            f"Free up to {mebibytes} MiB of space or quota there, and start again."
+        ) from None
+
+
+def _make_shrinkable(database: sqlite3.Connection, file: int) -> None:
     """Rewrites a store from before version 4. Without the room, the next start tries again."""
-    if database.execute("PRAGMA auto_vacuum").fetchone()[0]:
-        return
-    with contextlib.suppress(sqlite3.Error):
+    with contextlib.suppress(sqlite3.Error), _giving_room_back(database, file):
+        _lengthen(file, _size(database) * 101 // 100 + TO_START)  # it gains a map of its pages
         database.execute("PRAGMA auto_vacuum = INCREMENTAL")
         database.execute("VACUUM")
-    with contextlib.suppress(sqlite3.Error):
-        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+@contextlib.contextmanager
+def _giving_room_back(database: sqlite3.Connection, file: int) -> Iterator[None]:
+    """Empties the log after one large transaction, whether or not that commits."""
+    empty_log(database)  # now, as earlier commits may need room that the transaction would take
+    length = os.fstat(file).st_size
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(sqlite3.Error):
+            database.rollback()
+            empty_log(database)
+        with contextlib.suppress(OSError, sqlite3.Error):
+            os.ftruncate(file, max(length, _size(database)))
+        raise
+    with contextlib.suppress(sqlite3.Error):  # the commit stands
+        empty_log(database)
+
+
+def _lengthen(file: int, length: int) -> None:
+    """Before a commit: a log whose pages do not fit the main file would keep its room for good."""
+    start = os.fstat(file).st_size
+    try:
+        if length > start:
+            os.posix_fallocate(file, start, length - start)
+    except OSError as error:
+        if error.errno in NO_SPACE:  # any other proves nothing
+            raise sqlite3.OperationalError("database or disk is full") from None
+
+
+def empty_log(database: sqlite3.Connection) -> None:
+    """Moves all commits to the main file."""
+    database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+
+def _size(database: sqlite3.Connection) -> int:
+    return _pragma(database, "page_count") * _pragma(database, "page_size")
+
+
+def _pragma(database: sqlite3.Connection, name: str) -> int:
+    return int(database.execute(f"PRAGMA {name}").fetchone()[0])
 
 
 def is_passing(error: Exception) -> bool:
@@ -146,17 +236,3 @@ def _create_tables(database: sqlite3.Connection) -> None:
         f"BEGIN; {_TABLES} PRAGMA application_id = {_APPLICATION_ID};"
         f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
     )
-
-
-def _migrate(database: sqlite3.Connection, path: str) -> None:
-    found = database.execute("PRAGMA user_version").fetchone()[0]
-    if found != FORMAT_VERSION and found not in MIGRATIONS:
-        raise Refused(
-            f"{path} has format version {found}, and this pq reads version {FORMAT_VERSION}. "
-            "It was left as it is. Use the pq that wrote it, or a later one."
-        )
-    for version in range(found, FORMAT_VERSION):
-        database.execute("BEGIN")
-        MIGRATIONS[version](database)
-        database.execute(f"PRAGMA user_version = {version + 1}")
-        database.execute("COMMIT")
