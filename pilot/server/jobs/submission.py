@@ -14,9 +14,8 @@ from pilot.model.job import JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.ranges import TaskIds, check_spans
 from pilot.model.scratch import unset_scratch_warning
-from pilot.model.script import SERIALS, Script
+from pilot.model.script import SERIALS
 from pilot.model.units import PARTS, format_size
-from pilot.protocol import features
 from pilot.protocol.views import Submitted
 from pilot.server.entities.job import Job, SharedTemplate
 from pilot.server.jobs.lifecycle import Lifecycle
@@ -25,12 +24,12 @@ from pilot.server.jobs.slices import REST, Slicer, Steps
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import EventLog, JobSubmitted, Page
+from pilot.server.store.keys import key_digest
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import JobRecord
 from pilot.server.store.writer import StoreWriter
 
 _NEXT_STEP = "\nAsk for less, or add a queue that fits and run `pq alloc load`."
-_NOT_COMPARED = ("request", "template", "scratch_used", *features.CAPTURED)
 _AT_ONCE = 20
 _EVENTS_PER_PAGE = 2000
 _ENTRIES_PER_UNIT = 500
@@ -218,11 +217,11 @@ class Submissions:
                 after_any = yield from self._ids(spec.after_any, ids)
                 spec = spec._replace(after=after, after_any=after_any)
             if spec.key is not None:
-                digest = self._digest(template, spec)
+                digest = key_digest(self._writer, template, spec)
                 if known := keys.get(spec.key) or self._reader.keyed(spec.key):
                     older = older_entries.get(len(ids))
                     if known[1] != digest and older and self._is_from_first_release(known[0]):
-                        digest = self._digest(template, spec._replace(entries=older))
+                        digest = key_digest(self._writer, template, spec._replace(entries=older))
                     if known[1] != digest:
                         raise Refused(
                             f"The key '{spec.key}' belongs to job {known[0]}, which has another "
@@ -272,24 +271,6 @@ class Submissions:
             elif -reference > len(earlier):
                 raise Refused("A job can come only after jobs that precede it in the submission.")
         return tuple(sorted({n if n >= 0 else earlier[-n - 1] for n in references}))
-
-    def _digest(self, template: Template, spec: JobSpec) -> bytes:
-        """What a `--key` is compared by: the command, the folder and the options.
-
-        What was captured is left out, as it differs from one login to the next. So is a script's
-        body, unless it has no file. Defaults are left out, so that digests survive new options.
-        """
-        script = template.script
-        script = Script("", script.body, 1) if script and not script.path else None
-        template = template._replace(environment=b"", script=script, placeholders=False)
-        parts = (template.request, template, spec._replace(check=True))
-        chosen = [
-            (name, value)
-            for part in parts
-            for name, value in part._asdict().items()
-            if name not in _NOT_COMPARED and value != part._field_defaults.get(name)
-        ]
-        return hashlib.blake2b(self._writer.pack(chosen), digest_size=20).digest()
 
     def _unset_scratch(self, template: Template) -> list[str]:
         """Warnings for queues without a batch system. On others, only the worker can tell."""
