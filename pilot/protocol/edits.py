@@ -13,8 +13,8 @@ from pilot.model.errors import Refused
 
 METHODS = frozenset(("cancel", "forget", "modify", "retry"))
 NO_JOBS = "There are no jobs yet. Submit one with `pq submit`."
+IDS = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)  # one id, or a range
 
-_RANGE = re.compile(r"(\d{1,18})-(\d{1,18})", re.ASCII)
 _EMPTY_RANGE = "0-0"
 
 
@@ -47,9 +47,10 @@ def _pinned(selector: str, newest: Callable[[], int]) -> str:
         if not newest():
             raise Refused(NO_JOBS)
         return str(newest())
+    found = IDS.fullmatch(word)
     if word == "all":
         first = 1
-    elif (found := _RANGE.fullmatch(word)) and int(found[2]) >= max(int(found[1]), newest() + 1):
+    elif found and found[2] and int(found[2]) >= max(int(found[1]), newest() + 1):
         first = int(found[1])
     else:
         return selector

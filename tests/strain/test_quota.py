@@ -1,10 +1,10 @@
 """A spent quota fails no task and loses no output, however the task and the file system tell it."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.benchmarks.slow_files import preloading
 from tests.support import until
 
 GATE = "touch ../up; until [ -e ../go ]; do sleep 0.1; done"
@@ -13,12 +13,10 @@ GATE = "touch ../up; until [ -e ../go ]; do sleep 0.1; done"
 @pytest.fixture
 def home(pq, tmp_path):
     """A folder with a quota for the worker, which also applies to tasks."""
-    folder, library = pq.cwd / "home", tmp_path / "quota.so"
-    source = Path(__file__).with_name("quota.c")
-    subprocess.run(["gcc", "-w", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    folder, source = pq.cwd / "home", Path(__file__).with_name("quota.c")
     folder.mkdir()
     pq.start()
-    pq.env |= {"LD_PRELOAD": str(library), "QUOTA_FOLDER": str(folder)}
+    pq.env |= preloading(source, tmp_path) | {"QUOTA_FOLDER": str(folder)}
     pq.worker("--cpus", 1)
     return folder
 

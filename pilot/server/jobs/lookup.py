@@ -1,10 +1,9 @@
 """Finds jobs, whether they are in memory or only on disk."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from pilot.model.errors import Refused
-from pilot.protocol.edits import NO_JOBS
+from pilot.protocol.edits import IDS, NO_JOBS
 from pilot.server.entities.job import Job
 from pilot.server.jobs.slices import Slicer, Steps
 from pilot.server.jobs.templates import Templates
@@ -13,7 +12,6 @@ from pilot.server.store.retried import RetriedTasks
 from pilot.server.store.writer import StoreWriter
 
 _BATCH = 250
-_IDS = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 
 Spans = list[tuple[int, int]]
 
@@ -43,7 +41,7 @@ class JobLookup:
 
     def is_gone(self, selector: str) -> bool:
         """Whether it is the id of a job that has been forgotten or lost."""
-        found = _IDS.fullmatch(selector.strip())
+        found = IDS.fullmatch(selector.strip())
         job = int(found[1]) if found and found[2] is None else 0
         return 0 < job <= self.last_job and self.find(job) is None
 
@@ -124,7 +122,7 @@ class JobLookup:
             if (last := self._reader.last_job()) is None:
                 raise Refused(NO_JOBS)
             return last, last
-        found = _IDS.fullmatch(word)
+        found = IDS.fullmatch(word)
         if not found or int(found[2] or found[1]) < int(found[1]):
             raise Refused(
                 f"'{selector}' is not a job. Give an id, a range such as 3-7, last or all."

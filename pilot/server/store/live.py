@@ -57,7 +57,7 @@ class LiveStore(StoreWriter):
         self._reserve.release(keep=TO_START)
         with contextlib.suppress(OSError, sqlite3.Error):
             if self._find_log_bytes() > self._log_bytes:  # a large write has taken all there was
-                self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                store_format.empty_log(self._database)
             else:
                 self._database.execute("PRAGMA wal_checkpoint")
         store_format.reserve_log(self.path)

@@ -11,7 +11,6 @@ import os
 import stat
 import threading
 import time
-from abc import abstractmethod
 from collections.abc import Callable
 
 from pilot.model.errors import NO_SPACE
@@ -138,9 +137,9 @@ class Writer:
         self._size += len(data)
         self._plan()
 
-    @abstractmethod
     def _reopen(self, file: _File) -> int | None:
         """None if the data is to be dropped."""
+        raise NotImplementedError
 
     def _fell_idle(self) -> None:
         """All is written, and no file is open."""
