@@ -177,5 +177,6 @@ def recipe_of(queue: Queue) -> Queue:
         budget=None,
         idle_timeout=0.0,
         hedge_after=0.0,
+        buy_ahead=0.0,
         backfill=False,
     )

@@ -27,7 +27,7 @@ from autoalloc.allocation import (
 )
 from autoalloc.backends.base import Accepted, BackendError, Listed, Order, Rejected, Submission
 from autoalloc.planner import Demand, Plan, plan
-from autoalloc.queue import BATCH_BACKENDS, Queue
+from autoalloc.queue import BATCH_BACKENDS, Queue, Site
 from autoalloc.supply import MOST_STRIKES, Settings, Supply
 
 KEPT_FILES = {FAILED: 10, ENDED: 200}  # per queue
@@ -57,10 +57,10 @@ class Allocator:
         self.effects: list[effects.Effect] = []
         self.changed: dict[Allocation | Account, None] = {}
         self.dismissed: list[Allocation] = []
-        self.site_trouble: dict[effects.Site, str] = {}
+        self.site_trouble: dict[Site, str] = {}
         self.worker_timeout = 0.0
-        self._next_listing: dict[effects.Site, float] = {}
-        self._last_asked: dict[effects.Site, float] = {}  # of the listings that have returned
+        self._next_listing: dict[Site, float] = {}
+        self._last_asked: dict[Site, float] = {}  # of the listings that have returned
         self._written_off: dict[str, Allocation] = {}
 
     def configure(self, queues: Mapping[str, Queue], settings: Settings, now: float) -> None:
@@ -267,7 +267,7 @@ class Allocator:
         self, request: effects.List, listing: Sequence[Listed] | BackendError, now: float
     ) -> None:
         interval = self.supply.settings.poll_interval
-        local = request.site[0] == "local"
+        local = request.site.backend == "local"
         self._next_listing[request.site] = now + (min(interval, _LOCAL_POLL) if local else interval)
         self._last_asked[request.site] = request.asked
         if isinstance(listing, BackendError):

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autoalloc.backends.base import Order
-
-Site = tuple[str, str | None]
+from autoalloc.queue import Site
 
 
 class Submit(NamedTuple):

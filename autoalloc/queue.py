@@ -1,11 +1,20 @@
 """A queue: a named recipe for allocations."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 BATCH_BACKENDS = ("slurm", "pbs")  # the names in `backends.registry`, which lies above this module
 BACKENDS = (*BATCH_BACKENDS, "ssh", "local")
 
 _LONGEST_STARTUP_MARGIN = 120.0
+
+
+class Site(NamedTuple):
+    """Where allocations come from. Those of one site are listed in one command."""
+
+    backend: str
+    submit_host: str | None = None
+    ssh_command: str | None = None  # what reaches `submit_host`
 
 
 @dataclass(frozen=True)
@@ -22,8 +31,10 @@ class Queue:
     account: str | None = None
     qos: str | None = None
     extra_args: tuple[str, ...] = ()
+    omit: tuple[str, ...] = ()
     nodes: tuple[int, ...] = (1,)  # ascending
     walltime: float | None = None
+    min_walltime: float | None = None
     cpus: int | None = None
     gpus: int = 0
     gpu_type: str | None = None
@@ -38,6 +49,7 @@ class Queue:
     budget: float | None = None  # node-hours
     idle_timeout: float = 120.0
     hedge_after: float = 900.0
+    buy_ahead: float = 0.0
     backfill: bool = False
     pinned_only: bool = False
     grace: float | None = None
@@ -46,12 +58,12 @@ class Queue:
     teardown: str | None = None
     hosts: tuple[str, ...] = ()
     submit_host: str | None = None
+    ssh_command: str | None = None
     pq_command: str | None = None
 
     @property
-    def site(self) -> tuple[str, str | None]:
-        """The backend's name and submit host. Queues of one site are listed in one command."""
-        return self.backend, self.submit_host
+    def site(self) -> Site:
+        return Site(self.backend, self.submit_host, self.submit_host and self.ssh_command)
 
     @property
     def task_time(self) -> float | None:

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 # most servers open only one, and asyncio and asyncssh are slow to load.
 if TYPE_CHECKING:
     from autoalloc.backends.base import Backend, Home
+    from autoalloc.queue import Site
 
 
-def open_backend(site: tuple[str, str | None], home: "Home") -> "Backend":
+def open_backend(site: "Site", home: "Home") -> "Backend":
     """The backend of a `Queue.site`. Opening it runs nothing and connects to nothing."""
     from autoalloc.backends.local_host import LocalHost
     from autoalloc.backends.registry import BATCH_SYSTEMS
 
-    kind, submit_host = site
+    kind, submit_host = site.backend, site.submit_host
     if kind == "local":
         from autoalloc.backends.local.backend import LocalBackend
 

@@ -17,6 +17,7 @@ class Order:
     token: str  # the batch job's name: unique, of letters, digits and hyphens, led by "pq-"
     nodes: int
     excluded: tuple[str, ...] = ()  # hosts that were set aside
+    min_walltime: float | None = None  # it may be cut down to this, if it then starts sooner
 
     @property
     def id(self) -> str:
@@ -45,6 +46,7 @@ class Rejected:
 
     message: str  # the batch system's own words
     permanent: bool
+    at_cap: bool = False  # a limit on the number of jobs, which any of pq's own helps to fill
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class Listed:
     interrupted: bool = False  # ended by preemption, a dead node or someone's cancel
     started: float | None = None  # an estimate while it is pending
     ended: float | None = None
+    rejected: bool = False  # ended unstarted, since the site turned the request down after all
+    # While it pends: the tokens of pq's running allocations whose nodes it waits for, or which
+    # count against the limit that it waits under.
+    held_up_by: tuple[str, ...] = ()
 
 
 class BackendError(Exception):
@@ -92,6 +98,12 @@ class Backend(Protocol):
     """Submits, lists and cancels the allocations of one site. No method can hang."""
 
     async def submit(self, order: Order) -> Submission: ...
+
+    async def check(self, order: Order) -> str | None:
+        """Why the site would never start the order, as far as it tells without queueing a job.
+
+        Raises `BackendError` if the site cannot be asked.
+        """
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
         """The state of those orders that the site knows. Raises `BackendError` if it fails.

@@ -1,7 +1,7 @@
 """A partition as a batch system reports it, and helpers for reading such reports."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 
 class Ask(Protocol):
@@ -19,6 +19,14 @@ class NodeSize:
     mem: int | None = None
 
 
+class Setting(NamedTuple):
+    """A key that a queue needs in order to use a partition."""
+
+    key: str
+    value: str | bool
+    remark: str
+
+
 @dataclass(frozen=True)
 class Partition:
     name: str
@@ -29,6 +37,7 @@ class Partition:
     max_nodes: int | None = None
     closed: str | None = None  # why it starts no job
     restricted: str | None = None  # who alone may use it
+    settings: tuple[Setting, ...] = ()
 
 
 def number(value: object) -> int | None:

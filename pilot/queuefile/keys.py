@@ -132,6 +132,12 @@ def _variable_names(node: Node) -> tuple[str, ...]:
     return names
 
 
+def _option_names(node: Node) -> tuple[str, ...]:
+    """Names of a batch command's options, which may be written with their hyphens."""
+    names = (one_line(word).lstrip("-").lower().replace("_", "-") for word in _words(node))
+    return tuple(dict.fromkeys(names))
+
+
 def _resources(node: Node) -> dict[str, float]:
     if not isinstance(node, Table):
         raise Refused("give names with amounts, as in {scratch_gb: 500}.")
@@ -194,8 +200,10 @@ QUEUE_KEYS: dict[str, Reader] = {
     "account": _label,
     "qos": _label,
     "extra_args": _arguments,
+    "omit": _option_names,
     "nodes": _sizes,
     "walltime": _duration,
+    "min_walltime": _duration,
     "cpus": _positive,
     "gpus": _count,
     "gpu_type": _label,
@@ -210,6 +218,7 @@ QUEUE_KEYS: dict[str, Reader] = {
     "budget": _budget,
     "idle_timeout": _delay,
     "hedge_after": _delay,
+    "buy_ahead": _delay,
     "backfill": _flag,
     "pinned_only": _flag,
     "grace": _delay,
@@ -218,6 +227,7 @@ QUEUE_KEYS: dict[str, Reader] = {
     "teardown": _shell_lines,
     "hosts": _hosts,
     "submit_host": _host,
+    "ssh_command": _label,
     "pq_command": _shell_lines,
 }
 
@@ -237,6 +247,7 @@ OTHER_NAMES = {
     **dict.fromkeys(["gres", "ngpus", "gpus_per_node"], "gpus"),
     **dict.fromkeys(["scheduler", "provider", "type"], "backend"),
     **dict.fromkeys(["modules", "worker_init", "prologue"], "setup"),
+    "time_min": "min_walltime",
     "queue": "partition",
     "memory": "mem",
     "project": "account",

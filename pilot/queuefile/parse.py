@@ -9,14 +9,17 @@ from autoalloc.queue import BACKENDS, BATCH_BACKENDS, Queue
 from pilot.model import limits
 from pilot.model.config import Config, ServerSettings
 from pilot.model.errors import Refused, did_you_mean
-from pilot.model.units import counted, format_size
+from pilot.model.units import counted, format_duration, format_size
 from pilot.model.values import shown
 from pilot.queuefile import keys
 from pilot.queuefile.document import Fault, Node, Scalar, Table, is_null, read_document
 from pilot.queuefile.extra_args import check_extra_args
 
 _SECTIONS = ("queues", "defaults", "server")
-_BATCH_KEYS = ("partition", "constraint", "account", "qos", "extra_args", "submit_host")
+_BATCH_KEYS = (
+    *("partition", "constraint", "account", "qos", "extra_args", "omit", "min_walltime"),
+    "submit_host",
+)
 _ONLY_FOR = {**dict.fromkeys(_BATCH_KEYS, BATCH_BACKENDS), "hosts": ("ssh",)}
 
 
@@ -161,6 +164,10 @@ def _without_effect(given: Mapping[str, Any]) -> dict[str, str]:
     }
     if "gpu_type" in given and not given.get("gpus"):
         found["gpu_type"] = "the queue has no GPUs. Add `gpus`, the number per node."
+    if "ssh_command" in given and given["backend"] != "ssh":
+        is_remote = "submit_host" in given and "submit_host" not in found
+        if not is_remote:
+            found["ssh_command"] = "the queue uses no SSH. Remove it, or add `submit_host`."
     return found
 
 
@@ -176,6 +183,9 @@ def _conflict(queue: Queue, given: Collection[str]) -> tuple[str, str] | None:
         return None
     if queue.walltime is None:
         return "walltime", f"a {queue.backend} queue needs one. Add it, as in `walltime: 2h`."
+    if (queue.min_walltime or 0.0) > queue.walltime:
+        walltime = format_duration(queue.walltime)
+        return "min_walltime", f"it is longer than the walltime of {walltime}. Lower it."
     if queue.cpus is None and not queue.exclusive and (queue.gpus or "exclusive" in given):
         return (
             "exclusive" if "exclusive" in given else "gpus",

@@ -137,6 +137,9 @@ def _keys(partition: Partition, nodes: Sequence[NodeSize]) -> Iterator[str]:
     limit = partition.max_time
     remark = "the partition's limit" if limit else "the partition sets no limit"
     yield f"walltime: {format_duration(limit or _WITHOUT_LIMIT)}  # {remark}"
+    for key, value, remark in partition.settings:
+        text = json.dumps(value) if isinstance(value, bool) else _quoted(value)
+        yield f"{key}: {text}  # {remark}"
 
 
 def _quoted(text: str) -> str:

@@ -69,7 +69,7 @@ def _load_backends(folder: Folder, config: Config) -> None:
             open_backend(site, home)
         except ImportError as error:
             raise Refused(
-                f"The {site[0]} backend cannot be loaded: {error}. Reinstall pq."
+                f"The {site.backend} backend cannot be loaded: {error}. Reinstall pq."
             ) from None
 
 

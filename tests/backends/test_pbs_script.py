@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from autoalloc import queue as queues
 from autoalloc.backends import open_backend
 from autoalloc.backends.host import Place
 from autoalloc.backends.pbs.qsub import qsub_command
@@ -25,7 +26,7 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{STAND_INS}:{os.environ['PATH']}")
     monkeypatch.setenv("JOB_SCRIPT", str(tmp_path / "script"))
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    return Site(tmp_path, lambda home: open_backend(("pbs", None), home))
+    return Site(tmp_path, lambda home: open_backend(queues.Site("pbs"), home))
 
 
 @pytest.fixture
@@ -138,7 +139,7 @@ def test_pbs_is_given_only_a_plain_path_for_the_jobs_output(site, folder, output
 
 
 def test_a_node_without_pq_says_what_to_do(site, start_job):
-    site.backend = open_backend(("pbs", None), replace(site.home, pq_command=("/no/python",)))
+    site.backend = open_backend(queues.Site("pbs"), replace(site.home, pq_command=("/no/python",)))
     order = submit(site, 1)
     assert start_job("a").wait() == 127
     assert "has no /no/python. Install pq there, and set the queue's pq_command." in site.logs(
@@ -149,7 +150,7 @@ def test_a_node_without_pq_says_what_to_do(site, start_job):
 def test_local_is_the_nodes_of_the_users_own_job(site, job_variables, monkeypatch):
     for name, value in job_variables("a a b b").items():
         monkeypatch.setenv(name, value)
-    site.backend = open_backend(("local", None), site.home)
+    site.backend = open_backend(queues.Site("local"), site.home)
     order = site.order("local", 2, hosts=("a", "b"), setup="export PROBE_STAYS=1; echo up")
     assert site.submit(order).batch_id == JOB
     assert sorted(probe["env"]["PBS_NODENUM"] for probe in site.probes(2)) == ["0", "1"]
@@ -167,7 +168,7 @@ def test_local_offers_each_nodes_share_of_the_users_job(
     listing = f"    exec_host = a/0*2+b/3+a/\n\t1+c/0*4\n    Resource_List.place = {place}\n"
     for name, value in job_variables("a b a c", QSTAT_PRINTS=listing).items():
         monkeypatch.setenv(name, value)
-    site.backend = open_backend(("local", None), site.home)
+    site.backend = open_backend(queues.Site("local"), site.home)
     order = site.order("local", 3, hosts=("a", "b", "c"))
     site.submit(order)
     probes = sorted(site.probes(3), key=lambda probe: probe["env"]["PBS_NODENUM"])

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 import pytest
 
+from autoalloc import queue as queues
 from autoalloc.backends import open_backend
 from autoalloc.backends.base import Accepted, BackendError
 from autoalloc.backends.host import Unanswered
@@ -60,7 +61,7 @@ class SshSite(Site):
     def restart(self, site=("ssh", None)):
         if self.backend:
             self.close()
-        self.backend = open_backend(site, self.home)
+        self.backend = open_backend(queues.Site(*site), self.home)
 
     def pool(self, size=1, hosts=HOSTS, **keys):
         return self.order("ssh", size, hosts=hosts, **keys)

@@ -84,6 +84,9 @@ class LocalBackend:
             return Rejected(str(error), permanent=isinstance(error, EnclosingJobEnded))
         return Accepted(_batch_id(order, record))
 
+    async def check(self, order: Order) -> str | None:
+        return None  # no site sets limits
+
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
         self._children = {child for child in self._children if child.poll() is None}
         records = [(order, await self._record(order)) for order in orders]

@@ -49,6 +49,9 @@ class PbsBackend:
             self._batch_ids[order.token] = submission.batch_id
         return submission
 
+    async def check(self, order: Order) -> str | None:
+        return None
+
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
         for order in orders:
             if order.token not in self._batch_ids and (found := await self._find(order)):

@@ -81,6 +81,9 @@ class SlurmBackend:
             return await self.submit(replace(order, excluded=()))
         return read_submission(done)
 
+    async def check(self, order: Order) -> str | None:
+        return None
+
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
         tokens = {order.token for order in orders}
         found = []

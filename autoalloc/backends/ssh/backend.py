@@ -114,6 +114,9 @@ class SshBackend:
             self._starting.discard(order.token)
         return Accepted(record.hosts[0])
 
+    async def check(self, order: Order) -> str | None:
+        return None  # no site sets limits
+
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
         # Load all records before asking any host, so that a submission sees which hosts are taken.
         records = [(order, await self._record(order)) for order in orders]

@@ -29,6 +29,10 @@ class ThroughLoginNode:
             await self._host.retire(order)
         return submission
 
+    async def check(self, order: Order) -> str | None:
+        await self._host.introduce()
+        return await self._batch.check(order)
+
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
         # Retire only orders that an earlier listing asked for: others may be being submitted now.
         earlier, self._listed = self._listed, {order.token: order for order in orders}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from autoalloc import effects
 from autoalloc.backends import open_backend
 from autoalloc.backends.base import Backend, BackendError, Home, Rejected, Unknown
+from autoalloc.queue import Site
 from pilot.model.errors import PilotError, Refused
 from pilot.output import relay
 from pilot.protocol import wire
@@ -40,7 +41,7 @@ class EffectRunner:
         self.bell, self._ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._home = home
         self._clock = clock
-        self._backends: dict[effects.Site, Backend] = {}
+        self._backends: dict[Site, Backend] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_runs = False
         self._unbegun: list[Effect] = []  # for want of that loop
@@ -139,7 +140,7 @@ class EffectRunner:
 
     async def _ask_backend(self, effect: effects.Effect | FetchLogs) -> Any:
         site = effect.site if isinstance(effect, effects.List) else effect.order.queue.site
-        if site[0] != "local":
+        if site.backend != "local":
             await self._room_for(_COMMAND_PROCESSES)
         elif isinstance(effect, effects.Submit):
             await self._room_for(_WORKER_PROCESSES)

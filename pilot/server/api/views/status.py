@@ -67,8 +67,10 @@ def _warnings(state: State, now: float) -> Iterator[str]:
                 f"{allocation.order.id} may never start: {allocation.reason}. "
                 "Change its queue, then `pq alloc load`."
             )
-    for (backend, _), trouble in state.allocator.site_trouble.items():
-        yield f"The last {backend} listing failed, so allocations may be out of date: {trouble}"
+    for site, trouble in state.allocator.site_trouble.items():
+        yield (
+            f"The last {site.backend} listing failed, so allocations may be out of date: {trouble}"
+        )
     if outdated := sum(worker.is_outdated for worker in state.registry.workers.values()):
         yield (
             f"{counted(outdated, 'worker')} of an older release can take only the work that "
