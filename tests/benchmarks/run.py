@@ -1,6 +1,6 @@
 """Times pq beside its peers, interleaved, and prints medians and ratios: `make bench`.
 
-`run.py [--rounds N] [peers] [scale] [cluster]`. docs/performance.md describes each measure.
+`run.py [--rounds N] [peers] [scale] [cluster] [thrift]`. docs/performance.md describes each one.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from collections import defaultdict
 from importlib.metadata import version
 
 import targets
+import thrift
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 MOST_STOLEN = 0.03
@@ -37,7 +38,7 @@ SCALE = (
 ENVIRONMENT = {
     "PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin:/usr/sbin:/sbin",
     "HOME": os.environ.get("HOME", "/"),
-    **{name: os.environ[name] for name in ("TMPDIR",) if name in os.environ},
+    **{name: os.environ[name] for name in ("TMPDIR", "LAB_CACHE") if name in os.environ},
     **{f"BENCH_VARIABLE_{n}": "x" * 40 for n in range(98)},
 }
 # HyperQueue listens on every address, so each driver gets a network of its own.
@@ -51,6 +52,8 @@ def plan(part):
     """Each measure with its system, driver and the driver's further arguments."""
     if part == "scale":
         return [(measure, "pq", "scale.py", ()) for measure in SCALE]
+    if part == "thrift":
+        return [(w, tool, "thrift.py", (tool,)) for w in thrift.WORKLOADS for tool in thrift.TOOLS]
     if part == "cluster":
         pairs = [(m, system) for m in ("short", "mpi") for system in ("pq", "sbatch")]
         pairs.append(("short", "array"))
@@ -83,7 +86,7 @@ def take_undisturbed(*what):
 def take(measure, driver, arguments):
     command = [sys.executable, f"{HERE}/{driver}", measure, *arguments]
     done = subprocess.run(
-        command if driver == "cluster.py" else [*ISOLATED, *command],
+        command if driver in ("cluster.py", "thrift.py") else [*ISOLATED, *command],
         env=ENVIRONMENT,
         capture_output=True,
         text=True,
@@ -101,9 +104,9 @@ def main():
     parser.add_argument("parts", nargs="*", default=["peers", "scale"], metavar="PART")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.parts) - {"peers", "scale", "cluster"}:
+    if unknown := set(options.parts) - {"peers", "scale", "cluster", "thrift"}:
         parser.error(f"no such part: {', '.join(unknown)}")
-    packages = ("pilotq", "hyperqueue", "parsl", "distributed")
+    packages = ("pilotq", "hyperqueue", "parsl", "distributed", "dask-jobqueue")
     print(", ".join(f"{name} {version(name)}" for name in packages), end="; ")
     print(f"Python {sys.version.split()[0]}, {len(os.sched_getaffinity(0))} CPUs", flush=True)
     samples = defaultdict(list)

@@ -18,6 +18,15 @@ def _near(other, factor=1.5):
     return [Target((other,), 1 / factor, factor)]
 
 
+def _thrift(workload, title):
+    peers = ("parsl", "dask")
+    return {
+        f"{workload} paid": (f"{title} on Slurm, paid node-s", [Target(peers, most=0.85)]),
+        f"{workload} ideal": ("... of which the tasks need", []),
+        f"{workload} finish": ("... s to finish", [Target(peers, most=1)]),
+    }
+
+
 ROWS = {
     "commands": (
         "10,000 x /bin/true, 16 slots, tasks/s",
@@ -56,6 +65,9 @@ ROWS = {
     "ended=1000000 restart": ("... after 1,000,000", [Target(("ended=100000 restart",))]),
     "short": ("200 short tasks on Slurm, s", [Target(("sbatch",))]),
     "mpi": ("20 two-node MPI tasks on Slurm, s", [Target(("sbatch",))]),
+    **_thrift("burst", "a burst of uneven tasks"),
+    **_thrift("pipeline", "a pipeline"),
+    **_thrift("mixed", "mixed sizes"),
 }
 
 
