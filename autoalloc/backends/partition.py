@@ -17,6 +17,7 @@ class NodeSize:
     gpus: int = 0
     gpu_type: str | None = None
     mem: int | None = None
+    threads: int = 1  # how many of the system's CPUs each of `cpus` counts as
 
 
 class Setting(NamedTuple):

@@ -5,6 +5,7 @@ import nothing slow: what only the server or `pq init` needs, they import in the
 it. The methods for workers must not do that, as an upgrade may replace a running worker's files.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
@@ -215,3 +216,16 @@ def positive_number(environment: Mapping[str, str], name: str) -> int | None:
     """A variable's value, or None if it is unset, zero or not a number."""
     value = environment.get(name, "")
     return int(value) or None if value.isdecimal() else None
+
+
+def host_list(text: str) -> list[str]:
+    """The names in one of Slurm's lists, such as `cn[08-10,12],gn1`."""
+    names = []
+    for item in re.findall(r"(?:[^\s,[]|\[[^]]*\])+", text):
+        if not (found := re.fullmatch(r"([^[]*)\[([\d,-]+)\](.*)", item)):
+            names.append(item)
+            continue
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", found[2]):
+            for number in range(int(first), int(last or first) + 1):
+                names += host_list(f"{found[1]}{number:0{len(first)}}{found[3]}")
+    return names

@@ -8,7 +8,8 @@ import pytest
 from autoalloc.backends.base import Accepted, BackendError, Home, Order, Rejected, Unknown
 from autoalloc.backends.host import Completed, Place, Unanswered
 from autoalloc.backends.local_host import LocalHost
-from autoalloc.backends.slurm.backend import read_listed, read_submission
+from autoalloc.backends.slurm.answers import read_submission
+from autoalloc.backends.slurm.listing import read_listed, read_row
 from autoalloc.backends.slurm.sbatch import sbatch_command
 from autoalloc.backends.slurm.survey import traits
 from autoalloc.queue import Queue
@@ -37,7 +38,9 @@ def test_the_id_is_found_among_a_site_s_words(stdout):
     ],
 )
 def test_a_limit_or_an_outage_passes_and_a_bad_request_does_not(stderr, permanent):
-    assert read_submission(Completed(1, "", stderr)) == Rejected(stderr, permanent)
+    assert read_submission(Completed(1, "", stderr)) == Rejected(
+        stderr, permanent, "Submit" in stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,16 +55,21 @@ def test_what_may_have_been_queued_is_unknown(done):
     assert isinstance(read_submission(done), Unknown)
 
 
+def listed(line):
+    """From a line without the fields that only explain a wait."""
+    return read_listed(read_row("|cpu|normal|1|1|proj|".join(line.rsplit("|", 1))), 1000)
+
+
 def test_listings():
-    assert read_listed("pq-1|5|PENDING|2000|N/A||Priority", 1000).started == 2000
-    assert read_listed("pq-1|5|PENDING|9999999999|N/A||Resources", 1000).started is None
-    assert read_listed("pq-1|5|COMPLETING|900|990|cn1|None", 1000).state == "running"
-    assert read_listed("pq-1|5|PREEMPTED|900|990|cn1|None", 1000).interrupted
-    assert not read_listed("pq-1|5|TIMEOUT|900|990|cn1|TimeLimit", 1000).interrupted
-    assert read_listed("pq-1|5|CANCELLED|900|900|cn[1-2]|None", 1000).started == 900
-    assert read_listed("pq-1|5|CANCELLED|900|900||None", 1000).started is None
+    assert listed("pq-1|5|PENDING|2000|N/A||Priority").started == 2000
+    assert listed("pq-1|5|PENDING|9999999999|N/A||Resources").started is None
+    assert listed("pq-1|5|COMPLETING|900|990|cn1|None").state == "running"
+    assert listed("pq-1|5|PREEMPTED|900|990|cn1|None").interrupted
+    assert not listed("pq-1|5|TIMEOUT|900|990|cn1|TimeLimit").interrupted
+    assert listed("pq-1|5|CANCELLED|900|900|cn[1-2]|None").started == 900
+    assert listed("pq-1|5|CANCELLED|900|900||None").started is None
     with pytest.raises(BackendError):
-        read_listed("pq-1|5|PEND", 1000)
+        listed("pq-1|5|PEND")
 
 
 def test_extra_args_win_and_keep_what_pq_must_add():

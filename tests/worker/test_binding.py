@@ -5,12 +5,13 @@ import sys
 
 import pytest
 
+from autoalloc.backends.system import host_list
 from pilot.worker.environment import mpi_variables
 from pilot.worker.wrappers import binding
 from pilot.worker.wrappers.binding import Rank
 from pilot.worker.wrappers.calling import Failure
 from pilot.worker.wrappers.seats import Seats
-from pilot.worker.wrappers.shares import Share, host_list
+from pilot.worker.wrappers.shares import Share
 from pilot.worker.wrappers.srun_options import read_options
 from pilot.worker.wrappers.steps import plan_step
 

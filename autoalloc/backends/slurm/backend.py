@@ -1,20 +1,13 @@
 """Allocations from Slurm, through sbatch, squeue and scancel."""
 
+import contextlib
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autoalloc.backends.base import (
-    Accepted,
-    BackendError,
-    Listed,
-    Order,
-    Rejected,
-    Submission,
-    Unknown,
-)
-from autoalloc.backends.host import Completed, Host, Unanswered
+from autoalloc.backends.base import BackendError, Listed, Order, Rejected, Submission, Unknown
+from autoalloc.backends.host import COMMAND_TIMEOUT, Host, Unanswered
 from autoalloc.backends.script import (
     LOG,
     NODE_SCRIPT,
@@ -22,44 +15,25 @@ from autoalloc.backends.script import (
     save_submitted_environment,
     with_node_script,
 )
-from autoalloc.backends.slurm.sbatch import batch_script, option_value, sbatch_command
+from autoalloc.backends.slurm import holdups, reasons, vetting
+from autoalloc.backends.slurm.answers import last_words, read_refusal, read_submission
+from autoalloc.backends.slurm.holdups import Job
+from autoalloc.backends.slurm.listing import SQUEUE, read_listed, read_row
+from autoalloc.backends.slurm.policy import Policy, read_policy
+from autoalloc.backends.slurm.records import Record, records
+from autoalloc.backends.slurm.sbatch import batch_script, omissible, option_value, sbatch_command
 
-# Errors after which the request may still have reached the controller.
-_UNANSWERED = re.compile(
-    r"timed out|Zero Bytes|Unexpected (missing socket|message)|Connection reset"
-    r"|(send|receive|shutdown) failure|Insane message length",
-    re.IGNORECASE,
-)
-# Limits that waiting does not lift: those on one job's size, and used-up budgets of minutes.
-_NEVER_ALLOWED = r"PerJob|PerNode|QOSMin|(Assoc|QOS)Grp\w*(?<!Run)Minutes"
-# Errors that go away by themselves, such as limits on the number of jobs.
-_TEMPORARY = re.compile(
-    r"Submit(Job)?s?\w*(Limit|PerAccount)|violates accounting/QOS policy|too many jobs"
-    r"|Unable to contact|connect(ion)? failure|temporarily|standby mode|try again"
-    r"|authentication|munge|configuration source|I/O error"
-    r"|partition not available|node not available|nodes are busy",
-    re.IGNORECASE,
-)
-# Reasons for pending that waiting does not cure. `PartitionDown` is none: maintenance ends.
-_HOPELESS = re.compile(
-    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|MaxMemPerLimit"
-    rf"|(Account|QOS)NotAllowed|DependencyNeverSatisfied|requeued.held|{_NEVER_ALLOWED}"
-)
+Cluster = tuple[str, ...]  # the option that names it, if any
+Site = tuple[Policy, list[Record]]  # with its nodes
 
-_PENDING = {"PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
-_SUSPENDED = {"SUSPENDED", "STOPPED"}
-_INTERRUPTED = {"CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "REVOKED"}
-_ENDED = {"COMPLETED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE", *_INTERRUPTED}
-
-# Without --all, jobs in hidden partitions would look ended. The reason is free text, so it is last.
-_FORMAT = "%j|%i|%T|%S|%e|%N|%r"
-_SQUEUE = ("squeue", "--me", "--all", "--noheader", "--states=all", f"--format={_FORMAT}")
-_LONGEST_ESTIMATE = 300 * 86400  # Slurm says "in a year", or later, when it has no idea
+_SITE_LIFETIME = 600.0
+_PATIENCE = 15.0  # for a command that only adds to an answer
 
 
 class SlurmBackend:
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._sites: dict[Cluster, tuple[float, Site]] = {}
 
     async def submit(self, order: Order) -> Submission:
         try:
@@ -68,10 +42,9 @@ class SlurmBackend:
             await save_submitted_environment(self._host, place.folder)
         except BackendError as error:
             return Rejected(str(error), permanent=False)
+        command = sbatch_command(order, place)
         try:
-            done = await self._host.run(
-                sbatch_command(order, place), stdin=batch_script(order, place)
-            )
+            done = await self._host.run(command, stdin=batch_script(order, place))
         except Unanswered as error:
             return Unknown(str(error))
         except BackendError as error:
@@ -79,28 +52,59 @@ class SlurmBackend:
         if done.code and order.excluded and "invalid node name" in done.stderr.lower():
             # At this site, host names are not Slurm's node names.
             return await self.submit(replace(order, excluded=()))
-        return read_submission(done)
+        answer = read_submission(done, omissible(command, order.queue))
+        if isinstance(answer, Rejected) and not answer.permanent and "QOS policy" in answer.message:
+            # A limit of no jobs at all, which is how sites close an account, never lifts.
+            policy, nodes = await self._known_site(_cluster(order))
+            faults = [
+                vetting.limit_fault(order, policy, terms, nodes)
+                for terms in vetting.terms_of(order, policy)
+            ]
+            if all(faults) and not policy.gap:
+                return Rejected(f"{answer.message}\nThe cause: {faults[0]}.", permanent=True)
+        return answer
 
     async def check(self, order: Order) -> str | None:
-        return None
+        order = replace(order, excluded=())
+        place = self._host.place(order)
+        sbatch, *options = sbatch_command(order, place)
+        script = batch_script(order, place)
+        done = await self._host.run([sbatch, "--test-only", *options], stdin=script)
+        if done.code:
+            answer = read_refusal(done, omissible(options, order.queue))
+            if isinstance(answer, Rejected) and answer.permanent and done.code > 0:
+                return answer.message
+            if isinstance(answer, Unknown) or not answer.at_cap:
+                raise BackendError(answer.message)
+        policy, nodes = await self._read_site(_cluster(order))
+        choices = vetting.terms_of(order, policy)
+        chosen = re.search(r"Job \d+ to start at .* in partition (\S+)", done.stderr)
+        if chosen and chosen[1] not in [terms.partition for terms in choices]:  # by a submit filter
+            queue = replace(order.queue, extra_args=(*order.queue.extra_args, "-p", chosen[1]))
+            choices = vetting.terms_of(replace(order, queue=queue), policy)
+        faults = [vetting.fault(order, policy, terms, nodes) for terms in choices]
+        if not all(faults):
+            return None
+        doubt = f" A QOS may lift that, which pq cannot tell: {policy.gap}" if policy.gap else ""
+        return f"Slurm would never start it: {faults[0]}.{doubt}"
 
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
-        tokens = {order.token for order in orders}
-        found = []
+        by_token = {order.token: order for order in orders}
+        found: list[Listed] = []
         for cluster in {_cluster(order) for order in orders}:
-            done = await self._host.run([*_SQUEUE, *cluster], env={"SLURM_TIME_FORMAT": "%s"})
+            done = await self._host.run([*SQUEUE, *cluster], env={"SLURM_TIME_FORMAT": "%s"})
             if done.code:
-                raise BackendError(done.message)
-            for line in done.stdout.splitlines():
-                if line.partition("|")[0] in tokens:
-                    found.append(read_listed(line, time.time()))
+                raise BackendError(last_words(done))
+            lines = [x for x in done.stdout.splitlines() if x.partition("|")[0] in by_token]
+            jobs = [Job(by_token[row.name], row) for row in map(read_row, lines)]
+            found += await self._explain(jobs, cluster)
         return found
 
     async def cancel(self, order: Order, batch_id: str) -> None:
         # Cancel by name, as Slurm may have given the id to another job since.
         done = await self._host.run(["scancel", "--me", *_cluster(order), f"--name={order.token}"])
         if done.code and not re.search("Invalid job id|already complet", done.stderr):
-            raise BackendError(done.message)
+            raise BackendError(last_words(done))
 
     async def logs(self, order: Order) -> str:
         return await self._host.read(order, LOG)
@@ -116,47 +120,60 @@ class SlurmBackend:
         scripts = with_node_script(batch_script(order, place), node_script(order, place))
         return sbatch_command(order, place), scripts
 
+    async def _explain(self, jobs: Sequence[Job], cluster: Cluster) -> Sequence[Listed]:
+        """Adds what a pending job's reason leaves open, with commands only where it matters."""
+        running = [job for job in jobs if job.row.state == "RUNNING"]
+        pending = [job for job in jobs if job.row.state == "PENDING"]
+        found = {job.row.batch_id: read_listed(job.row, time.time()) for job in jobs}
 
-def read_submission(done: Completed) -> Submission:
-    if done.code == 0:
-        # A site's wrapper may print more than the id.
-        ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", done.stdout, re.MULTILINE)
-        return Accepted(ids[-1]) if ids else Unknown(f"sbatch printed no job id: {done.message}")
-    killed = done.code < 0 or 128 < done.code < 255
-    if killed or _UNANSWERED.search(done.stderr):
-        return Unknown(done.message)
-    temporary = _TEMPORARY.search(done.stderr) and not re.search(_NEVER_ALLOWED, done.stderr)
-    return Rejected(done.message, permanent=not temporary)
+        def name(job: Job, others: Sequence[Job]) -> None:
+            tokens = tuple(other.row.name for other in others)
+            found[job.row.batch_id] = replace(found[job.row.batch_id], held_up_by=tokens)
+
+        for job in (job for job in pending if reasons.is_cap(job.row.reason)):
+            policy, records = await self._known_site(cluster)
+            faults = [
+                vetting.limit_fault(job.order, policy, terms, records)
+                for terms in holdups.terms_in(job.row)
+            ]
+            if all(faults):
+                why = f"{job.row.reason}: {faults[0]}"
+                found[job.row.batch_id] = replace(
+                    found[job.row.batch_id], reason=why, hopeless=True
+                )
+            else:
+                name(job, holdups.sharing_its_cap(job, running, policy))
+        blocked = [job for job in pending if reasons.is_about_busy_nodes(job.row.reason)]
+        if blocked and running:
+            with contextlib.suppress(BackendError):
+                nodes = holdups.read_nodes(await self._ask([*holdups.SINFO, *cluster], _PATIENCE))
+                waiting = await self._ask([*holdups.WAITING, *cluster], _PATIENCE)
+                for job in blocked:
+                    name(job, holdups.holding_its_nodes(job, running, nodes, waiting, found.keys()))
+        return [*found.values()]
+
+    async def _ask(self, argv: Sequence[str], timeout: float) -> str:
+        done = await self._host.run(argv, timeout=timeout)
+        if done.code:
+            raise BackendError(last_words(done))
+        return done.stdout
+
+    async def _read_site(self, cluster: Cluster, timeout: float = COMMAND_TIMEOUT) -> Site:
+        policy, nodes = await read_policy(self._ask, cluster, timeout), ""
+        with contextlib.suppress(BackendError):  # PrivateData=nodes
+            nodes = await self._ask(["scontrol", *cluster, "-ao", "show", "node"], _PATIENCE)
+        return policy, records(nodes, "NodeName")
+
+    async def _known_site(self, cluster: Cluster) -> Site:
+        """As it was read lately. If it does not answer, a site that has no limits."""
+        if cluster not in self._sites or time.monotonic() > self._sites[cluster][0]:
+            site: Site = (Policy({}), [])
+            with contextlib.suppress(BackendError):
+                site = await self._read_site(cluster, _PATIENCE)
+            self._sites[cluster] = (time.monotonic() + _SITE_LIFETIME, site)
+        return self._sites[cluster][1]
 
 
-def read_listed(line: str, now: float) -> Listed:
-    try:
-        token, batch_id, state, start, end, nodes, words = line.split("|", 6)
-    except ValueError:
-        raise BackendError(f"squeue printed an incomplete line: {line}") from None
-    reason = None if words.strip() in ("", "None") else words.strip()
-    started, ended = (float(stamp) if stamp.isdecimal() else None for stamp in (start, end))
-    if state in _PENDING:
-        estimate = started if started and started < now + _LONGEST_ESTIMATE else None
-        hopeless = bool(_HOPELESS.search(words))
-        return Listed(token, batch_id, "pending", reason, hopeless=hopeless, started=estimate)
-    if state in _SUSPENDED:
-        return Listed(token, batch_id, "suspended", started=started)
-    if state not in _ENDED:
-        # COMPLETING counts as running, as it does not tell yet how the job ended.
-        return Listed(token, batch_id, "running", started=started)
-    return Listed(
-        token,
-        batch_id,
-        "ended",
-        f"{state} ({reason})" if reason else state,
-        interrupted=state in _INTERRUPTED,
-        # A job that is cancelled while pending gets that moment as its start, but no nodes.
-        started=None if started == ended and not nodes else started,
-        ended=ended,
-    )
-
-
-def _cluster(order: Order) -> tuple[str, ...]:
+def _cluster(order: Order) -> Cluster:
     name = option_value(order.queue.extra_args, "-M", "--clusters", "--cluster")
     return (f"--clusters={name}",) if name else ()

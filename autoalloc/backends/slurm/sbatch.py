@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from autoalloc.backends.base import Order
 from autoalloc.backends.host import Place
 from autoalloc.backends.script import LOG, NODE_SCRIPT
+from autoalloc.backends.slurm.omit import GPUS_OF_STEPS, OMISSIBLE, OMITTED
 from autoalloc.queue import Queue
 
 # Starts the workers. Tasks' own steps must be able to run beside them, and when one worker ends
@@ -28,14 +29,14 @@ _MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 # The workers end at the earlier of the queue's walltime and the job's, since Slurm may shorten a
 # job (--time-min) or round it up to whole minutes. This node's date may be wrong, so the job's end
 # is set against the controller's own time, which `squeue -v` tells, or else against its start.
+# The variables may hold only the job's least time, which Slurm raises just after it has set them.
 # The trap keeps the script, and so srun and the workers' output, alive while they end their tasks.
 # Where a site ends a whole step for one process's memory, that would take all workers.
 _BATCH_SCRIPT = """\
 #!/bin/bash
 left={walltime}
 ask() {{ SLURM_TIME_FORMAT=%s timeout 20 squeue -h -j "$SLURM_JOB_ID" "$@" 2>/dev/null; }}
-job=period=$SLURM_JOB_START_TIME-$SLURM_JOB_END_TIME
-[[ $SLURM_JOB_END_TIME ]] || job=$(ask -o period=%S-%e)
+job="$(ask -o period=%S-%e) period=$SLURM_JOB_START_TIME-$SLURM_JOB_END_TIME"
 if [[ $job =~ period=([0-9]+)-([0-9]+) ]]; then
     now=${{BASH_REMATCH[1]}} end=${{BASH_REMATCH[2]}}
     [[ $(ask -v --steps -o %i) =~ last_update_time=([1-9][0-9]*) ]] && now=${{BASH_REMATCH[1]}}
@@ -43,9 +44,26 @@ if [[ $job =~ period=([0-9]+)-([0-9]+) ]]; then
 fi
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK SLURM_NTASKS_PER_GPU
 export SLURM_OOM_KILL_STEP=0 SLURM_OOMKILLSTEP=0
-trap : TERM
+{omissions}trap : TERM
 {srun} \\
     bash {node_script} --batch-id "$SLURM_JOB_ID" --seconds-left "$left@$(date +%s)"
+"""
+
+# Without --gres, a job on whole nodes still has their GPUs, but its steps have none unless they
+# ask. Where Slurm does not manage GPUs, they must not ask.
+_WITHOUT_GRES = """\
+has=${{SLURM_GPUS_ON_NODE:-0}} why=
+if ((has >= {gpus})) && [[ {may_ask} ]]; then
+    export {variable}=--gpus-per-node={gpus}
+elif ((has >= {gpus})); then
+    why="its steps may not ask for them. Take gpus-per-node out of omit"
+elif ((has)) || timeout 20 scontrol show node "$SLURMD_NODENAME" | grep -Eq 'Gres=(\\S*,)?gpu'; then
+    why="Slurm gave the job $has. Set exclusive: true, or ask for them in extra_args"
+fi
+if [[ $why ]]; then
+    echo "pq: the queue declares {gpus} GPUs and omits --gres, but $why." >&2
+    timeout 20 scontrol show config | grep -Eiq '^ConstrainDevices *= *yes' && exit 1
+fi
 """
 
 
@@ -63,41 +81,71 @@ def option_value(arguments: Sequence[str], *names: str) -> str | None:
 
 def sbatch_command(order: Order, place: Place) -> list[str]:
     """The whole command. Its options beat `SBATCH_*` variables; of two alike, the last wins."""
-    queue = order.queue
+    own = ["--parsable", "--ignore-pbs", "--no-requeue", "--no-kill", "--export=ALL"]
+    own += [f"--job-name={order.token}", f"--chdir={place.folder}"]
+    own.append(f"--output={_escaped_path(place.folder)}/{LOG}")
+    return ["sbatch", *_kept(order.queue, own), *request_options(order)]
+
+
+def request_options(order: Order) -> list[str]:
+    """The options that say what the job is to have."""
+    queue, minutes = order.queue, math.ceil(_walltime(order.queue) / 60)
     named = {
         "--partition": queue.partition,
         "--constraint": queue.constraint,
         "--account": queue.account,
         "--qos": queue.qos,
     }
-    command = ["sbatch", "--parsable", "--ignore-pbs", "--no-requeue", "--no-kill", "--export=ALL"]
-    command += [f"--job-name={order.token}", f"--chdir={place.folder}"]
-    command.append(f"--output={_escaped_path(place.folder)}/{LOG}")
-    command += [f"--nodes={order.nodes}", f"--time={math.ceil(_walltime(queue) / 60)}"]
-    command += [f"{name}={value}" for name, value in named.items() if value is not None]
+    own = [f"--nodes={order.nodes}", f"--time={minutes}"]
+    least = math.ceil((order.min_walltime or 0) / 60)
+    if 0 < least < minutes and not _overridden(queue, "--time-min"):
+        own.append(f"--time-min={least}")
+    own += [f"{name}={value}" for name, value in named.items() if value is not None]
     if not _overridden(queue, *_TASK_OPTIONS):
-        command.append("--ntasks-per-node=1")
+        own.append("--ntasks-per-node=1")
     if cpus := _cpus(queue):
-        command += cpus
+        own += cpus
         if not queue.hyperthreads and not _overridden(queue, *_THREAD_OPTIONS):
-            command.append("--threads-per-core=1")
+            own.append("--threads-per-core=1")
     if (queue.exclusive or queue.cpus is None) and not _overridden(queue, "-s", "--oversubscribe"):
-        command.append("--exclusive")
+        own.append("--exclusive")
     if queue.mem is not None and not _overridden(queue, *_MEMORY_OPTIONS):
-        command.append(f"--mem={math.ceil(queue.mem / 2**20)}M")
+        own.append(f"--mem={math.ceil(queue.mem / 2**20)}M")
     # --gres and --exclude include the values from `extra_args`, so they come last and win.
-    return [*command, *queue.extra_args, *_gres(queue), *_exclusions(order)]
+    last = [*_gres(queue), *_exclusions(order)]
+    return [*_kept(queue, own), *queue.extra_args, *_kept(queue, last)]
+
+
+def omissible(command: Sequence[str], queue: Queue) -> list[str]:
+    """The options in the command that are pq's own, and that `omit` could leave out."""
+    found = {_name(word) for word in command if word not in queue.extra_args}
+    return [name for name in OMISSIBLE if name in found]
 
 
 def batch_script(order: Order, place: Place) -> str:
     queue = order.queue
     # A step inherits neither the job's CPUs per task nor, on exclusive nodes, its GPUs.
     step = [f"--nodes={order.nodes}", f"--ntasks={order.nodes}", *_cpus(queue), *_gres(queue)]
+    srun = shlex.join(_kept(queue, [*SRUN, *step]))
+    omissions = f"export {OMITTED}={','.join(queue.omit)}\n" if queue.omit else ""
+    if "gres" in queue.omit and _adds_gpus(queue):
+        may_ask = "''" if "gpus-per-node" in queue.omit else "yes"
+        omissions += _WITHOUT_GRES.format(gpus=queue.gpus, may_ask=may_ask, variable=GPUS_OF_STEPS)
+        srun += f" ${GPUS_OF_STEPS}"
     return _BATCH_SCRIPT.format(
         walltime=math.ceil(_walltime(queue)),
-        srun=shlex.join([*SRUN, *step]),
+        omissions=omissions,
+        srun=srun,
         node_script=shlex.quote(f"{place.folder}/{NODE_SCRIPT}"),
     )
+
+
+def _name(option: str) -> str:
+    return option.partition("=")[0].removeprefix("--")
+
+
+def _kept(queue: Queue, options: Sequence[str]) -> list[str]:
+    return [option for option in options if _name(option) not in queue.omit]
 
 
 def _escaped_path(path: str) -> str:
@@ -120,11 +168,16 @@ def _cpus(queue: Queue) -> list[str]:
     return [f"--cpus-per-task={queue.cpus}"]
 
 
+def _adds_gpus(queue: Queue) -> bool:
+    """False also if `extra_args` ask for them."""
+    is_given = re.search(r"(^|,)(gres[:/])?gpu\b", option_value(queue.extra_args, "--gres") or "")
+    return bool(queue.gpus) and not is_given and not _overridden(queue, *_GPU_OPTIONS)
+
+
 def _gres(queue: Queue) -> list[str]:
     given = option_value(queue.extra_args, "--gres")
     parts = given.split(",") if given else []
-    has_gpus = any(re.match(r"(gres[:/])?gpu\b", part) for part in parts)
-    if queue.gpus and not has_gpus and not _overridden(queue, *_GPU_OPTIONS):
+    if _adds_gpus(queue):
         parts.append(":".join(filter(None, ["gpu", queue.gpu_type, str(queue.gpus)])))
     return [f"--gres={','.join(parts)}"] if parts else []
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from autoalloc.backends.slurm import period
+from autoalloc.backends.slurm.omit import GPUS_OF_STEPS, OMISSIBLE, OMITTED
 from autoalloc.backends.system import (
     BatchSystem,
     EnclosingJob,
@@ -53,6 +54,7 @@ _VARIABLES = Variables(
         *("SLURM_WORKING_CLUSTER", "SLURM_SUBMIT_HOST", "SLURMD_NODENAME"),
         *("SLURM_JOB_RESERVATION", "SLURM_PRIO_PROCESS", "SLURM_JOB_GROUP"),
         *("SLURM_TOPOLOGY_ADDR", "SLURM_TOPOLOGY_ADDR_PATTERN", "SLURM_NETWORK"),
+        *(OMITTED, GPUS_OF_STEPS),
     ),
     per_node=(
         *("SLURMD_NODENAME", "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE"),
@@ -121,7 +123,11 @@ class Slurm(BatchSystem):
         return next(filter(None, map(_RESERVED_OPTIONS.get, options)), None)
 
     def queue_fault(self, queue: Queue, quoted: Callable[[str], str]) -> tuple[str, str] | None:
-        return None  # each value reaches sbatch as an argument of its own
+        # Any other value is safe, as it reaches sbatch as an argument of its own.
+        if unknown := [name for name in queue.omit if name not in OMISSIBLE]:
+            known = ", ".join(sorted(OMISSIBLE))
+            return "omit", f"{quoted(unknown[0])} cannot be omitted. On Slurm, these can: {known}."
+        return None
 
     def enclosing_job(self, environment: Mapping[str, str]) -> EnclosingJob | None:
         from autoalloc.backends.slurm import enclosing

@@ -1,7 +1,6 @@
 """What a task has on each of its nodes, as the worker tells it to the wrappers."""
 
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -66,20 +65,6 @@ def read_ids(text: str) -> tuple[int, ...]:
     """The numbers in `4-7,0`, in that order."""
     spans = (part.partition("-") for part in text.strip().split(",") if part)
     return tuple(n for first, _, last in spans for n in range(int(first), int(last or first) + 1))
-
-
-def host_list(text: str) -> list[str]:
-    """The names in one of Slurm's lists, such as `cn[08-10,12],gn1`."""
-    names = []
-    for item in re.findall(r"(?:[^\s,[]|\[[^]]*\])+", text):
-        if not (found := re.fullmatch(r"([^[]*)\[([\d,-]+)\](.*)", item)):
-            names.append(item)
-            continue
-        for span in found[2].split(","):
-            width = len(span.partition("-")[0])
-            for number in read_ids(span):
-                names += host_list(f"{found[1]}{number:0{width}}{found[3]}")
-    return names
 
 
 @functools.lru_cache(1024)

@@ -9,9 +9,10 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn
 
+from autoalloc.backends.system import host_list
 from pilot.model.own_variables import without_pq_s
 from pilot.worker.wrappers.calling import PROGRAMS, Call, Failure, JobIds
-from pilot.worker.wrappers.shares import host_list, read_ids
+from pilot.worker.wrappers.shares import read_ids
 
 _SCANCEL_SHORT = "A:bcfHiM:n:p:Qq:R:s:t:u:Vvw:"
 _SCANCEL_LONG = (

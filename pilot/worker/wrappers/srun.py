@@ -18,6 +18,8 @@ from pilot.worker.wrappers.srun_options import VARIABLES, Options, read_exports,
 from pilot.worker.wrappers.steps import Step, plan_step
 
 KEPT = "SLURM_PQ_KEPT"  # the variables that the user has set in place of the site's
+# These two come from the batch script of a queue with `omit`.
+OMITTED, GPUS_OF_STEPS = "SLURM_PQ_OMIT", "SLURM_PQ_STEP_GPUS"
 PROLOG = f"{PROGRAMS}/task-prolog"
 
 _MEMORY = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU")
@@ -108,7 +110,9 @@ def _others(options: Options, environment: Mapping[str, str], seats: list[Seat])
             words.append(f"--mem={int(size[1]) * count}{size[2]}")
         elif name in options.typed:
             raise Failure(f"--{name} needs a size, not '{options.typed[name]}'.")
-    return words
+    if "mem" in environment.get(OMITTED, "").split(","):
+        words = [word for word in words if not word.startswith("--mem=")]
+    return words + environment.get(GPUS_OF_STEPS, "").split()
 
 
 def _file_name(pattern: str, environment: Mapping[str, str]) -> str:

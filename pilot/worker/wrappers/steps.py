@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autoalloc.backends.system import host_list
 from pilot.worker.wrappers.calling import Failure
-from pilot.worker.wrappers.shares import Share, host_list
+from pilot.worker.wrappers.shares import Share
 from pilot.worker.wrappers.srun_options import Options
 
 

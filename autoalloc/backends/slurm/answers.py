@@ -1,0 +1,157 @@
+"""What sbatch answered, among the banners and remarks that a site's filters and wrappers add."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from autoalloc.backends.base import Accepted, Rejected, Submission, Unknown
+from autoalloc.backends.host import Completed
+
+
+def _any_case(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)
+
+
+_COLOR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_PREFIX = re.compile(r"^(\w+: )?(error: )?(lua: )?")
+# The line in which sbatch gives the controller's answer. --test-only has the second form.
+_VERDICT = re.compile(r"(?:Batch job submission failed|allocation failure): (.*)")
+_LIMIT_CODE = re.compile(r"(Assoc|QOS|Max)[A-Z][A-Za-z]+")
+# What a filter returns when its own words are all the explanation.
+_VAGUE = _any_case(r"Un(specified|known) error|Access/permission denied|operation not supported")
+_POLICY = "violates accounting/QOS policy"
+_PLUGIN_FAILED = _any_case(r"cli_filter plugin terminated|plugin.* failed|^Try .*--help")
+
+# Errors after which the request may still have reached the controller.
+_UNANSWERED = _any_case(
+    r"timed out|Zero Bytes|Unexpected (missing socket|message)|Connection (reset|forced closed)"
+    r"|(send|receive|shutdown) failure|Insane message length"
+)
+_AT_CAP = _any_case(
+    r"too many (\w+ ){0,2}(jobs|submissions)|\balready (have|has)\b.*\bjobs?\b|MaxSubmit"
+    r"|\b(max(imum)?|limit) (number |count )?(of |on )?(\d+ )?"
+    r"((queued|pending|running|submitted|active|concurrent|simultaneous) )?jobs\b"
+    r"|\b(job|submit|submission)s?[ _-](count[ _-])?(limit|quota|cap)\b.*(reached|exceeded)"
+    r"|(reached|exceed\w*) (\w+ ){0,3}(job|submit|submission)s?[ _-](count[ _-])?(limit|quota|cap)"
+    r"|\b(at most|more than|only) (\d+|one) (\w+ )?jobs?\b|max\w* jobs per user"
+)
+_TEMPORARY = _any_case(
+    r"Unable to contact|connect(ion)? (failure|refused)|temporar(il)?y (un|dis|clos)|standby mode"
+    r"|(try again|retry|resubmit) (later|in \d|shortly|momentarily)|Rate limit"
+    r"|authentication error|munge|configuration source|I/O error|MaxJobCount|shutting down"
+    r"|partition not available|node not available|nodes are busy|Partition in DOWN"
+    r"|submissions? (is |are )?(\w+ly )?(disabled|suspended|paused)|presently disabled"
+    r"|(for|during|under|due to) (\w+ )?maintenance|not usable now|usage threshold"
+    r"|Licenses currently unavailable"
+)
+_COMPLAINT = _any_case(
+    r"\b(error|fatal|fail(ed|ure)|refused|rejected|denied|invalid|unrecognized|forbidden|exceed\w*"
+    r"|expired|insufficient|missing|cannot|unable|unsupported|disallowed"
+    r"|not (\w+ )?(allowed|supported|permitted|accepted|found|valid|enough))\b"
+)
+_DEMAND = _any_case(r"\b(must|required?s?|specify|do not|don't)\b")
+_OF_ANY_ERROR = {"invalid", "specified", "specification", "requested", "available", "error"}
+
+
+def read_submission(done: Completed, omissible: Collection[str] = ()) -> Submission:
+    """`omissible` has the options of pq's own in the command that `omit` could leave out."""
+    lines = _lines(done)
+    verdict = _verdict(lines)
+    said = re.findall(r"(?m)^(?:sbatch: )?Submitted batch job (\d+)\b", "\n".join(lines))
+    bare = re.findall(r"(?m)^[ \t]*(\d+)(?:;\S+)?\s*$", _COLOR.sub("", done.stdout))
+    ids = set(said or (bare if verdict is None else ()))
+    if done.code == 0 and len(ids) == 1:
+        return Accepted(ids.pop())
+    if done.code == 0 and (ids or verdict is None):  # the next listing finds it by its name
+        return Unknown(f"sbatch printed no single job id: {last_words(done)}")
+    if ids or done.code < 0 or 128 < done.code < 255:
+        return Unknown(last_words(done))
+    return read_refusal(done, omissible)
+
+
+def read_refusal(done: Completed, omissible: Collection[str] = ()) -> Rejected | Unknown:
+    kept, cause = _explanation(_lines(done))
+    message = "\n".join(kept) or done.message
+    if _LIMIT_CODE.fullmatch(cause):
+        # At submission, only the limits on queued jobs count other jobs. All others mean that this
+        # request is over the limit by itself.
+        return Rejected(message, permanent="Submit" not in cause, at_cap="Submit" in cause)
+    if _POLICY in cause:  # it does not say which limit
+        return Rejected(message, permanent=False)
+    if _UNANSWERED.search(cause):
+        return Unknown(message)
+    if _AT_CAP.search(cause):
+        return Rejected(message, permanent=False, at_cap=True)
+    if _TEMPORARY.search(cause):
+        return Rejected(message, permanent=False)
+    if named := [name for name in omissible if _names_option(message, name)]:
+        options = " and ".join(f"--{name}" for name in named)
+        message += (
+            f"\nIf the site forbids {options}, add `omit: [{', '.join(named)}]` to the queue."
+        )
+    return Rejected(message, permanent=True)
+
+
+def last_words(done: Completed) -> str:
+    """Why one of Slurm's commands failed, without the site's banner."""
+    return "\n".join(_explanation(_lines(done))[0]) or done.message
+
+
+def _lines(done: Completed) -> list[str]:
+    text = _COLOR.sub("", f"{done.stdout}\n{done.stderr}")
+    return [line.strip() for line in text.splitlines() if re.search(r"\w", _words(line))]
+
+
+def _words(line: str) -> str:
+    """A line without what Slurm puts before each one, even those of a banner."""
+    return _PREFIX.sub("", line) if re.match(r"s[a-z]+: ", line) else line
+
+
+def _verdict(lines: Sequence[str]) -> re.Match[str] | None:
+    return next(filter(None, map(_VERDICT.search, reversed(lines))), None)
+
+
+def _explanation(lines: Sequence[str]) -> tuple[list[str], str]:
+    """The lines that matter, and the words by which to judge the error."""
+    verdict = _verdict(lines)
+    others = [line for line in lines if not _VERDICT.search(line)]
+    if verdict is None:
+        own = _site_s_reason(others) or _unless_generic(others)[-1:] or others[-1:]
+        return own, _words(own[0]) if own else ""
+    is_policy = _POLICY in verdict[1]
+    if is_policy and (codes := [line for line in others if _LIMIT_CODE.fullmatch(_words(line))]):
+        return [codes[-1], verdict.string], _words(codes[-1])
+    if is_policy or _VAGUE.search(verdict[1]):
+        own = _site_s_reason(others) or ([] if is_policy else others[-1:])
+        return [*own, verdict.string], _words(own[0]) if own else verdict[1]
+    topics = set(re.findall(r"qos|gres|[a-z]{4,}", verdict[1].lower())) - _OF_ANY_ERROR
+    related = [
+        line
+        for line in others
+        if _COMPLAINT.search(_words(line))
+        or topics & set(re.findall("[a-z]+", _words(line).lower()))
+    ]
+    return [*related[-3:], verdict.string], verdict[1]
+
+
+def _site_s_reason(lines: Sequence[str]) -> list[str]:
+    """The last line that complains, and the next ones if they advise. Banners come first."""
+    lines = _unless_generic(lines)
+    for patterns in ((_COMPLAINT, _AT_CAP, _DEMAND, _UNANSWERED), (_TEMPORARY,)):
+        for place in reversed(range(len(lines))):
+            if any(pattern.search(_words(lines[place])) for pattern in patterns):
+                # "You must wait" only adds to the complaint on the line before it.
+                is_advice = not any(p.search(_words(lines[place])) for p in (_COMPLAINT, _AT_CAP))
+                if is_advice and place and re.search(r"(?i)\bwait\b", lines[place]):
+                    return lines[place - 1 : place + 1]
+                after = lines[place + 1 : place + 3]
+                return [lines[place], *(x for x in after if re.search(r"(?i)--\w|please|use ", x))]
+    return []
+
+
+def _unless_generic(lines: Sequence[str]) -> list[str]:
+    return [line for line in lines if not _PLUGIN_FAILED.search(_words(line))]
+
+
+def _names_option(message: str, name: str) -> bool:
+    hyphens = "(--)?" if name in ("gres", "exclusive") or "-" in name else "--"
+    return bool(re.search(rf"(?i)(?<![\w-]){hyphens}{name}(?![\w-])", message))
