@@ -15,8 +15,8 @@ def count(root: str) -> int:
     return len(entries(f"{root}{_DRIVER}/gpus"))
 
 
-def ask_smi(environment: Mapping[str, str]) -> str:
-    """The output of `nvidia-smi -L`, if there is any."""
+def ask_smi(environment: Mapping[str, str], options: Sequence[str] = ("-L",)) -> str:
+    """The output of nvidia-smi, if there is any."""
     program = shutil.which("nvidia-smi", path=environment.get("PATH"))
     if not program:
         return ""
@@ -24,11 +24,21 @@ def ask_smi(environment: Mapping[str, str]) -> str:
 
     try:
         done = subprocess.run(
-            [program, "-L"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_SMI_PATIENCE
+            [program, *options],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_SMI_PATIENCE,
         )
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return done.stdout.decode(errors="replace")
+
+
+def in_use(environment: Mapping[str, str]) -> set[str]:
+    """The numbers and UUIDs of the GPUs that some process, of any user, is computing on."""
+    busy = ask_smi(environment, ("--query-compute-apps=gpu_uuid", "--format=csv,noheader")).split()
+    found = _smi_gpus(ask_smi(environment)) if busy else []
+    return {name for index, uuid, _ in found if uuid in busy for name in (index, uuid)}
 
 
 def parse_smi(listing: str) -> tuple[str, ...]:

@@ -1,15 +1,19 @@
 """What a worker offers: what its options say, else its batch job's part, else the whole node."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pilot.hardware import cpus, gpus, memory
+from pilot.hardware import cpus, gpus, memory, nvidia
 from pilot.hardware.cpus import Core
 from pilot.model.errors import Refused
 from pilot.model.units import counted
 from pilot.worker.node.batch_job import BatchJob
+from pilot.worker.node.gpu_claims import claim
 from pilot.worker.node.options import WorkerOptions
+
+_MOST_GPUS = 64  # on a node whose drivers show none
 
 
 class NodeResources(NamedTuple):
@@ -31,6 +35,13 @@ def detect_resources(
         count, pinned = len(cores), True
     else:
         cores = cpus.cores(options.hyperthreads)
+        if _declares_threads(options, batch_job, cores):
+            _warn(
+                f"the queue's {options.cpus} CPUs are the hardware threads of {len(cores)} cores, "
+                "so tasks are pinned to threads. For cores, lower `cpus` and keep the batch "
+                "system's count in `constraint`."
+            )
+            cores = cpus.cores(hyperthreads=True)
         count, pinned = choose_cpus(options, batch_job, cores, environment)
     found = gpus.detect(environment)
     if found.variable != gpus.INTEL and any("." in gpu for gpu in options.gpu_ids or ()):
@@ -40,7 +51,19 @@ def detect_resources(
     if mem is None or may_have_less:
         mem = min(filter(None, (mem or batch_job.mem, memory.limit())), default=memory.total())
     ids = choose_gpus(options, batch_job, found)
+    if _may_share_gpus(options, batch_job, found):
+        ids = claim_gpus(len(ids), options.allocation, found, environment)
+    elif options.allocation and len(ids) < (options.gpus or 0):
+        _warn(f"the queue declares {options.gpus} GPUs, but {found.variable} allows {len(ids)}.")
     return NodeResources(count, cores if pinned else (), ids, found, mem)
+
+
+def _declares_threads(options: WorkerOptions, batch_job: BatchJob, cores: Sequence[Core]) -> bool:
+    """True if a queue's `cpus` was passed to a batch system that turns out to count threads."""
+    system = batch_job.system
+    if not (options.allocation and system) or system.counts_exclusive_cpus:
+        return False
+    return len(cores) < sum(len(core.threads) for core in cores) == options.cpus
 
 
 def choose_cpus(
@@ -85,3 +108,35 @@ def choose_gpus(options: WorkerOptions, batch_job: BatchJob, found: gpus.Gpus) -
         )
     numbers = map(str, range(options.gpus))
     return tuple(dict.fromkeys([*found.ids, *numbers]))[: options.gpus]
+
+
+def _may_share_gpus(options: WorkerOptions, batch_job: BatchJob, found: gpus.Gpus) -> bool:
+    """True if the job has only some of the node's GPUs, and nothing says which."""
+    if batch_job.system is None or batch_job.system.names_gpus or found.restricted:
+        return False
+    count = options.gpus or 0
+    return options.gpu_ids is None and count > 0 and (count < len(found.ids) or not found.ids)
+
+
+def claim_gpus(
+    count: int, allocation: str | None, found: gpus.Gpus, environment: Mapping[str, str]
+) -> tuple[str, ...]:
+    """GPUs that no other worker has, and if possible ones that nobody is computing on."""
+    ids = found.ids or tuple(map(str, range(max(count, _MOST_GPUS))))
+    busy = nvidia.in_use(environment) if found.variable == gpus.NVIDIA else set()
+    preferred = sorted(ids, key=busy.__contains__)
+    own = claim(preferred, count, allocation)
+    chosen = [*own, *(gpu for gpu in preferred if gpu not in own)][:count]
+    if shared := [gpu for gpu in chosen if gpu in busy or gpu not in own]:
+        _warn(f"too few GPUs are free here. Tasks share {','.join(shared)} with another job.")
+    else:
+        _warn(
+            f"nothing says which GPUs are this job's. It takes {','.join(chosen)}, which no other "
+            "worker has. A job that is not pq's may take the same: ask for all of a node's GPUs "
+            "to rule that out."
+        )
+    return tuple(gpu for gpu in ids if gpu in chosen)
+
+
+def _warn(message: str) -> None:
+    print(f"pq: warning on {os.uname().nodename}: {message}", file=sys.stderr, flush=True)
