@@ -1,15 +1,18 @@
 """The pbs backend against what a real OpenPBS printed."""
 
+import asyncio
+import time
 from dataclasses import replace
 from datetime import datetime, timezone
+from itertools import pairwise
 
 import pytest
 
-from autoalloc.backends.base import Accepted, BackendError, Order, Rejected, Unknown
+from autoalloc.backends.base import Accepted, BackendError, Listed, Order, Rejected, Unknown
 from autoalloc.backends.host import Completed, Place, Unanswered
 from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.pbs.backend import PbsBackend
-from autoalloc.backends.pbs.qstat import read_listing
+from autoalloc.backends.pbs.qstat import listed, read_jobs
 from autoalloc.backends.pbs.qsub import qsub_command, read_submission
 from autoalloc.queue import Queue
 from pilot.model.errors import Refused
@@ -40,6 +43,43 @@ def test_each_node_is_one_chunk_on_a_host_of_its_own(keys, select, place):
     assert {f"select={select}", f"place={place}", "walltime=25:00:01"} <= {*command(**keys)}
 
 
+def resources(words):
+    return [word for option, word in pairwise(words) if option == "-l"]
+
+
+@pytest.mark.parametrize(
+    ("omit", "expected"),
+    [
+        ("select", ["ncpus=16,ngpus=8,mem=2048mb,model=rom"]),
+        ("place", ["select=2:ncpus=8:ngpus=4:mem=1024mb:model=rom"]),
+        ("ngpus mem", ["select=2:ncpus=8:model=rom", "place=scatter"]),
+    ],
+)
+def test_what_is_omitted_is_not_asked_for(omit, expected):
+    words = command(cpus=8, gpus=4, mem=1 << 30, constraint="model=rom", omit=tuple(omit.split()))
+    assert resources(words) == [*expected, "walltime=25:00:01"]
+    assert not {"-f", "-r", "-m"} & {*command(omit=("f", "r", "m"))}
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("omit: gres", "Pick from select, place, ncpus, ngpus, gpu_type"),
+        ("omit: select", "Add `cpus`"),
+        ("omit: place, cpus: 1, exclusive: true", "Remove `exclusive`"),
+    ],
+)
+def test_what_cannot_be_omitted_is_refused(keys, words):
+    with pytest.raises(Refused, match=words):
+        parse_config(f"queues: {{q: {{backend: pbs, walltime: 1h, {keys}}}}}", "f")
+
+
+def test_a_shortest_walltime_lets_pbs_shrink_the_job():
+    order = Order(Queue("q", "pbs", walltime=3600), 1, "pq-x", 1, min_walltime=90)
+    words = qsub_command(order, Place("/f", "/d", ("pq",)))
+    assert resources(words)[-1] == "min_walltime=00:01:30,max_walltime=01:00:00"
+
+
 def test_requeueing_is_off_and_extra_args_come_last():
     words = " ".join(command(partition="a", account="b", qos="c", extra_args=("-q", "d")))
     assert " -N pq-x -r n " in words
@@ -68,6 +108,8 @@ def test_a_value_cannot_add_chunks_or_resources(setting):
         ("unknown-option", True),
         ("queue-disabled", False),
         ("queued-limit", False),
+        ("hook", True),
+        ("hook-exception", False),
         ("server-down", False),
     ],
 )
@@ -79,15 +121,38 @@ def test_a_bad_request_is_told_from_a_passing_obstacle(name, permanent):
     assert "usage" not in outcome.message
 
 
+BANNER = "Scratch is temporarily down, and the daemon times out. Try again later.\n"
+
+
+@pytest.mark.parametrize(
+    ("stdout", "stderr", "permanent", "at_cap"),
+    [
+        ("", f"{BANNER}qsub: Unknown queue\n{BANNER}", True, False),
+        ("qsub: Give a project.\n", BANNER, True, False),
+        ("", f"{BANNER}ERROR: no such project\nThe help desk\n", True, False),
+        ("", "Illegal use is logged.\nqsub: Queue is not enabled\n", False, False),
+        ("", "qsub: Rejected.\nYou have too many jobs.\n", False, True),
+        ("", "qsub: Maximum number of jobs for user a already in queue b\n", False, True),
+        ("", "qsub: would exceed complex's per-user limit of jobs in 'Q' state\n", False, False),
+    ],
+)
+def test_an_error_is_judged_by_its_own_lines(stdout, stderr, permanent, at_cap):
+    outcome = read_submission(Completed(1, stdout, stderr))
+    assert (outcome.permanent, outcome.at_cap) == (permanent, at_cap)
+
+
 def test_the_id_is_found_among_a_wrappers_words():
     assert read_submission(recorded("qsub-ok-stdin")) == Accepted("1.pbs-login")
     assert read_submission(Completed(0, "12 hours left\n7.a.b\nBye\n", "x")) == Accepted("7.a.b")
+    assert read_submission(Completed(0, "7.a\n2026\n3.5\n", "")) == Accepted("7.a")
 
 
 @pytest.mark.parametrize(
     "done",
     [
         Completed(0, "", ""),
+        Completed(0, "7.a\n8.a\n", ""),
+        Completed(1, "7.a\n", "the wrapper cannot write its log\n"),
         Completed(-9, "", ""),
         Completed(137, "", ""),
         Completed(183, "", "qsub: End of File\n"),
@@ -96,6 +161,10 @@ def test_the_id_is_found_among_a_wrappers_words():
 )
 def test_an_answer_that_broke_off_may_hide_a_queued_job(done):
     assert isinstance(read_submission(done), Unknown)
+
+
+def read_listing(done, asked):
+    return [listed(batch_id, job) for batch_id, job in read_jobs(done, asked).items()]
 
 
 def listing(name):
@@ -175,6 +244,9 @@ def test_a_listing_that_is_cut_short_proves_nothing():
             read_listing(replace(done, stdout=done.stdout[:length]), ["29.x", "30.x"])
 
 
+SITE = {"qstat -Qf": "queues", "qstat -Bf": "server", "pbsnodes -a": "nodes"}
+
+
 class Replay(LocalHost):
     """Answers PBS's commands in turn: with a recording, or by raising."""
 
@@ -183,13 +255,17 @@ class Replay(LocalHost):
         self.answers, self.commands = [], []
 
     async def run(self, argv, **options):
-        if not argv[0].startswith("q"):
+        if name := SITE.get(" ".join(argv[:2])):
+            return recorded(f"site-{name}")
+        if argv[0] == "id":
+            return Completed(0, "Welcome!\nuser\n", "")
+        if not argv[0].startswith(("q", "pbs")):
             return await super().run(argv, **options)
         self.commands.append(argv)
         answer = self.answers.pop(0)
         if isinstance(answer, Exception):
             raise answer
-        return recorded(answer)
+        return recorded(answer) if isinstance(answer, str) else answer
 
 
 @pytest.fixture
@@ -232,11 +308,11 @@ def test_without_history_a_running_job_is_still_seen(site):
 
 def test_an_id_that_has_gone_to_another_job_is_neither_listed_nor_deleted(site):
     order = site.order("pbs", walltime=600)
-    site.host.answers = ["qsub-ok-multinode", "qstat-plain-running", "qselect-name-none"]
+    site.host.answers = ["qsub-ok-multinode", "qstat-plain-running", *["qselect-name-none"] * 2]
     batch_id = site.submit(order).batch_id
     assert site.list([order]) == []
     site.cancel(order, batch_id)
-    assert [argv[0] for argv in site.host.commands] == ["qsub", "qstat", "qselect"]
+    assert [argv[0] for argv in site.host.commands] == ["qsub", "qstat", "qselect", "qselect"]
 
 
 def test_cancel_fails_only_if_the_job_may_live_on(site):
@@ -252,3 +328,98 @@ def test_cancel_fails_only_if_the_job_may_live_on(site):
 def test_a_qsub_that_never_started_is_a_rejection(site):
     site.host.answers = [BackendError("no route")]
     assert site.submit(site.recorded_order) == Rejected("no route", permanent=False)
+
+
+def submit(site, batch_id, token="pq-alloc", nodes=1, **keys):
+    order = replace(site.order("pbs", nodes, **{"walltime": 600, "cpus": 1} | keys), token=token)
+    site.host.answers = [Completed(0, f"{batch_id}\n", "")]
+    assert site.submit(order) == Accepted(batch_id)
+    return order
+
+
+def test_a_job_that_a_cached_qstat_does_not_know_is_gone_only_if_qselect_agrees(site):
+    order = submit(site, "29.pbs-login")
+    unknown = Completed(153, "qstat: Unknown Job Id 29.pbs-login\n", "")
+    site.host.answers = [unknown, Completed(0, "29.pbs-login\n", "")]
+    assert site.list([order]) == [Listed("pq-alloc", "29.pbs-login", "pending")]
+    site.host.answers = ["qstat-plain-running", unknown, Completed(0, "29.pbs-login\n", "")]
+    assert site.list([order]) == site.list([order])
+    site.host.answers = [unknown, "qselect-name-none"]
+    assert site.list([order]) == []
+
+
+def test_dates_in_a_cached_listings_local_time_are_put_right(site, monkeypatch):
+    (as_utc,) = listing("qstat-plain-running")
+    monkeypatch.setattr(time, "time", lambda: as_utc.started + 7 * 3600 - 20)
+    order = submit(site, "29.pbs-login")
+    site.host.answers = ["qstat-plain-running"]
+    assert site.list([order])[0].started == as_utc.started + 7 * 3600
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        ["qstat-plain-x-unrouted"],
+        [Completed(153, "", "qstat: Unknown Job Id 9.login\n"), "qselect-name-none"],
+    ],
+)
+def test_a_job_that_its_routing_queue_dropped_is_rejected_with_the_limit(site, answers):
+    order = submit(site, "9.login", partition="routeq", walltime=4 * 3600)
+    site.host.answers = list(answers)
+    (job,) = site.list([order])
+    assert (job.state, job.rejected) == ("ended", True)
+    assert "walltime=04:00:00 is above the 02:00:00 in resources_max of workq" in job.reason
+
+
+def test_a_pending_job_names_those_that_hold_its_place_or_its_nodes(site):
+    ids = recording("qstat-plain-held-up")["argv"][2:]
+    keys = [{}, {}, {}, {"nodes": 2, "cpus": 4, "gpus": 2}]
+    orders = [submit(site, ids[n], f"pq-{name}", **keys[n]) for n, name in enumerate("abcd")]
+    site.host.answers = ["qstat-plain-held-up"]
+    assert [job.held_up_by for job in site.list(orders)] == [(), ("pq-a",), (), ("pq-a", "pq-c")]
+    done = recorded("qstat-plain-held-up")
+    site.host.answers = [replace(done, stdout=done.stdout.replace("gn2/0", "cn1/0"))]
+    assert site.list(orders)[3].held_up_by == ("pq-a",)
+
+
+def test_a_job_that_lost_a_node_says_so(site):
+    order = submit(site, "1.a")
+    job = "Job Id: 1.a\n    Job_Name = pq-alloc\n    job_state = F\n    exec_host = a/0+b/0\n"
+    nodes = "a\n     state = free\n\nb\n     state = state-unknown,down\n"
+    site.host.answers = [Completed(0, f"{job}    Exit_status = 271\n", ""), Completed(0, nodes, "")]
+    assert site.list([order])[0].reason == "PBS lost b"
+
+
+@pytest.mark.parametrize(("gpus", "permanent"), [(1, False), (2, True)])
+def test_a_quota_that_is_full_is_told_from_one_that_is_too_small(site, gpus, permanent):
+    site.host.answers = ["qsub-resource-limit"]
+    outcome = site.submit(site.order("pbs", 2, walltime=60, cpus=1, gpus=gpus, partition="capped"))
+    assert (outcome.permanent, outcome.at_cap) == (permanent, not permanent)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "keys", "words"),
+    [
+        (3, {}, None),
+        (1, {"partition": "main", "walltime": 10800}, None),
+        (2, {"partition": "main", "gpus": 2}, None),
+        (2, {"partition": "capped", "cpus": 4}, None),
+        (1, {"partition": "ours", "constraint": "undeclared=yes"}, None),
+        (1, {"walltime": 7201}, "above the 02:00:00 in resources_max of workq"),
+        (1, {"partition": "main", "gpus": 1, "walltime": 7200}, "of small; walltime=02:00:00"),
+        (1, {"partition": "main", "walltime": 14400}, "no destination of the routing queue main"),
+        (3, {"partition": "capped", "cpus": 4}, "ncpus=12 is above the 8 in max_run_res"),
+        (1, {"extra_args": ("-q", "theirs")}, "the list of users of theirs leaves you out"),
+        (1, {"partition": "small"}, "takes routed jobs only"),
+        (1, {"partition": "nope"}, "no queue nope"),
+        (4, {}, "it needs 4 of the nodes of workq with ncpus=1, and there are 3"),
+        (3, {"gpus": 1}, "there are 2"),
+        (1, {"mem": 1 << 40}, "there are 0"),
+        (1, {"constraint": "arch=aix"}, "there are 0"),
+    ],
+)
+def test_check_tells_why_an_order_could_never_start(site, nodes, keys, words):
+    order = site.order("pbs", nodes, **{"walltime": 600, "cpus": 1} | keys)
+    why = asyncio.run(site.backend.check(order))
+    assert words in why if words else why is None
+    assert not site.host.commands

@@ -103,6 +103,32 @@ def test_workers_end_with_what_pbs_granted_if_that_is_sooner_whatever_the_date(s
     assert before - 1 <= int(option(site.probes(1)[0], "--ends-at")) - 590 <= time.time() + 1
 
 
+@pytest.mark.parametrize(("state", "seconds"), [("R", 590), ("Q", 9)])
+def test_a_shrunk_job_ends_when_pbs_says_or_else_at_its_shortest(site, start_job, state, seconds):
+    site.submit(replace(site.order("pbs", walltime=3600), min_walltime=9))
+    text = recorded("qstat-plain-running").stdout.replace("2026", "2020")
+    before = int(time.time())
+    start_job("a", QSTAT_PRINTS=text.replace("job_state = R", f"job_state = {state}")).wait()
+    assert before - 3 <= int(option(site.probes(1)[0], "--ends-at")) - seconds <= time.time() + 1
+
+
+@pytest.mark.parametrize(
+    ("node_file", "hosts", "gpus", "words"),
+    [
+        ("a", "a/0*4", 2, "gave 1 of 2 hosts"),
+        ("a b c", "a/0*2+b/0+c/0", 2, "gave 3 hosts"),
+        ("a b", "a/0*3+b/0", 2, "gave 1 CPUs on a host"),
+        ("a b", "a/0*2+b/0*2", 1, "gave 1 GPUs"),
+        ("a b", "a/0*2+b/0*2", 2, ""),
+    ],
+)
+def test_totals_must_be_spread_as_declared(site, start_job, node_file, hosts, gpus, words):
+    order = submit(site, 2, omit=("select",), cpus=2, gpus=1)
+    listing = f"    exec_host = {hosts}\n    Resource_List.ngpus = {gpus}\n"
+    assert start_job(node_file, QSTAT_PRINTS=listing).wait() == bool(words)
+    assert words in site.logs(order)
+
+
 def test_one_nodes_failure_fails_the_job_and_spares_the_other(site, start_job):
     order = submit(site, 2, setup="((PBS_NODENUM == 0)) || ls /no/such/module")
     assert start_job("a b").wait() == 2

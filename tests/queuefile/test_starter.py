@@ -1,9 +1,7 @@
 """First queue files, for sites less tidy than the lab."""
 
-import json
 from dataclasses import replace
 
-from autoalloc.backends.pbs import survey as pbs
 from autoalloc.backends.slurm import survey as slurm
 from autoalloc.queue import Queue
 from pilot.queuefile.parse import parse_config
@@ -57,30 +55,6 @@ def test_a_queue_that_was_left_out_works_once_uncommented():
     text = text[: text.index("queues:\n")] + "queues:\n" + text[text.index("  # old:") :]
     text = text.replace("  # old:", "  old:").replace("\n  #   ", "\n    ").replace("module", "#")
     assert parse_config(text, "first").queues["old"].partition == "old"
-
-
-def test_pbs():
-    is_open = {"enabled": "True", "started": "True"}
-    listed = {
-        "gpuq": is_open | {"resources_max": {"walltime": "01:00:00"}},
-        "workq": is_open,
-        "big": is_open | {"resources_max": {"ncpus": 48}},
-        "inner": is_open | {"from_route_only": "True"},
-    }
-    server = {"default_queue": "workq", "resources_max": {"walltime": "02:00:00"}}
-    nodes = {
-        "pn1": {"resources_available": {"ncpus": 4}},
-        "pn2": {"resources_available": {"ncpus": 8, "ngpus": 2}},
-        "pn3": {"resources_available": {"ncpus": 8, "ngpus": 2}},
-        "pn4": {"resources_available": {"ncpus": 96}, "queue": "big"},
-    }
-    texts = map(json.dumps, [{"Queue": listed}, {"Server": {"s": server}}, {"nodes": nodes}])
-    queues = queues_of("pbs", pbs.read_partitions(*texts)).values()
-    assert [(q.partition, q.nodes, q.cpus, q.gpus, q.walltime) for q in queues] == [
-        ("workq", (1,), 4, 0, 7200),
-        ("gpuq", (1, 2), 8, 2, 3600),
-        ("big", (1,), 48, 0, 7200),
-    ]
 
 
 def test_a_machine_without_a_batch_system():

@@ -9,11 +9,13 @@ import shlex
 
 from autoalloc.backends.base import BackendError, Order
 from autoalloc.backends.host import Host
+from autoalloc.backends.pbs.request import shrinks
 from autoalloc.backends.scratch import SCRATCH_VARIABLES
 from autoalloc.backends.script import LOG, NODE_SCRIPT, save_submitted_environment
 
 _ENVIRONMENT = "environment"
 _PATIENCE = 30  # seconds for the workers to leave, beyond the queue's `grace`
+_CACHE_PATIENCE = 60  # seconds for a cached qstat to show the job as running
 _OF_THE_LOGIN = "login-environment"
 _NODE_FILE = "nodes"  # a copy of the job's, of which pbsdsh tells its processes nothing
 _ON_NODE_SCRIPT = "on-node.sh"
@@ -59,7 +61,17 @@ if [[ ! -r $folder/{node_script} ]]; then
 fi
 {redirect}PATH=$PATH:$(source "${{PBS_CONF_FILE:-/etc/pbs.conf}}" 2>/dev/null; echo "$PBS_EXEC/bin")
 
-job=$(TZ=UTC0 timeout 10 qstat -f "$PBS_JOBID" 2>/dev/null)
+# A site's qstat may be a cache, which at first shows the job as pending, or not at all.
+ask() {{ job=$(TZ=UTC0 timeout 10 qstat -f "$PBS_JOBID" 2>&1); }}
+is_current() {{ [[ $job =~ \\ job_state\\ =\\ R ]]; }}
+began_asking=$SECONDS
+ask
+while ! is_current && [[ $job =~ Job\\ Id ]] && ((SECONDS - began_asking < {cache_patience})); do
+    sleep 2
+    ask
+done
+waited=$((SECONDS - began_asking))
+{if_unknown}[[ $seconds ]] && seconds=$((seconds - waited))
 seconds_of() {{
     [[ $job =~ $1\\ =\\ ([0-9]+):([0-9]+):([0-9]+) ]] &&
         echo $((10#${{BASH_REMATCH[1]}} * 3600 + 10#${{BASH_REMATCH[2]}} * 60 + \
@@ -73,6 +85,7 @@ if granted=$(seconds_of Resource_List.walltime); then
         lag=$(($(date +%s) - began - used))
         ((lag > 0 && lag <= 150 && (used || lag <= granted / 10))) && used=$((used + lag))
     fi
+    ((used < waited)) && used=$waited
     if [[ ! $seconds ]] || ((granted - used < seconds)); then seconds=$((granted - used)); fi
 fi
 shares=
@@ -88,10 +101,10 @@ command=(/bin/bash "$folder/{on_node_script}" "$folder" "$shares" --batch-id "$P
 command+=(${{seconds:+--seconds-left "$seconds@$(date +%s)"}})
 firsts=($(awk '!seen[$1]++ {{ print NR - 1 }}' "$PBS_NODEFILE"))
 if ((${{#firsts[@]}} < nodes)); then
-    echo "pq: PBS gave ${{#firsts[@]}} of $nodes hosts. The job needs place=scatter." >&2
+    echo "pq: PBS gave ${{#firsts[@]}} of $nodes hosts. {spread_advice}" >&2
     exit 1
 fi
-report=$folder/pbsdsh
+{check_size}report=$folder/pbsdsh
 signalled= code=0 launchers=()
 trap 'signalled=1; kill -TERM "${{launchers[@]}}" 2>/dev/null' TERM INT HUP
 if (($(wc -l <"$PBS_NODEFILE") == nodes)); then
@@ -130,23 +143,56 @@ fi
 """
 
 
+# Only a listing of the running job tells how far PBS has shrunk it.
+_SHORTEST = "is_current || job= seconds={seconds}\n"
+
+# Where pq could not ask for chunks, the site decides how the totals are spread. Workers offer the
+# queue's `cpus`, or else the shares in the command's fourth word.
+_CHECK_SIZE = r"""refuse() {{
+    echo "pq: PBS gave $1, but the queue declares $2. Ask for whole nodes." >&2
+    exit 1
+}}
+((${{#firsts[@]}} == nodes)) || refuse "${{#firsts[@]}} hosts" $nodes
+for share in $shares; do ((share >= {cpus})) || refuse "$share CPUs on a host" {cpus}; done
+if [[ $job =~ Resource_List\.ngpus\ =\ ([0-9]+) ]] && ((BASH_REMATCH[1] < {gpus})); then
+    refuse "${{BASH_REMATCH[1]}} GPUs" {gpus}
+fi
+if (({cpus})); then command[3]=; else command[3]=${{shares:-$NCPUS}}; fi
+"""
+
+
 def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
     """The script for the job's first node. Workers end by the queue's walltime or the job's."""
-    walltime = order.queue.walltime
+    queue, walltime = order.queue, order.queue.walltime
+    shortest = math.floor(order.min_walltime or 0) if shrinks(order) else 0
+    is_loose = bool({"select", "place"} & set(queue.omit))
+    sizes = {
+        "cpus": queue.cpus or 0,
+        "gpus": 0 if "ngpus" in queue.omit else queue.gpus * order.nodes,
+    }
+    advice = "The site must spread a job that omits select or place, or nodes must be 1."
     return _LAUNCH.format(
+        cache_patience=min(shortest // 10, _CACHE_PATIENCE),
+        if_unknown=_SHORTEST.format(seconds=shortest) if shortest else "",
+        spread_advice=advice if is_loose else "The job needs place=scatter.",
+        check_size=_CHECK_SIZE.format(**sizes) if is_loose else "",
         folder=shlex.quote(folder),
         nodes=order.nodes,
         patience=math.ceil(_PATIENCE + (order.queue.grace or 0)),
         seconds="" if walltime is None else math.ceil(walltime),
         node_script=NODE_SCRIPT,
         redirect=f'exec >>"$folder/{LOG}" 2>&1\n' if keeps_log else "",
-        find_shares=_FIND_SHARES if order.queue.hosts else "",
+        find_shares=_FIND_SHARES if queue.hosts or is_loose else "",
         node_file=_NODE_FILE,
         on_node=shlex.quote(_ON_NODE),
         on_node_script=_ON_NODE_SCRIPT,
         of_the_login=_OF_THE_LOGIN,
         scratch=" ".join((*SCRATCH_VARIABLES, *order.queue.scratch)),
     )
+
+
+async def has_started(host: Host, order: Order) -> bool:
+    return bool(await host.read(order, _NODE_FILE))
 
 
 async def save_environment(host: Host, folder: str) -> None:

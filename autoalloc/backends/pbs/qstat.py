@@ -1,16 +1,17 @@
-"""Reads the text of `qstat -f`. Its JSON is invalid in some releases and drops jobs in others."""
+"""Reads the jobs in the text of `qstat -f`."""
 
 import calendar
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from autoalloc.backends.base import BackendError, Listed
 from autoalloc.backends.host import Completed
+from autoalloc.backends.pbs.records import Record, blocks
 
 UTC = {"TZ": "UTC0"}  # qstat prints times without a zone
 
-_GONE = re.compile(r"Unknown Job Id (\d+)|(\d+)\S* Job has finished")
+_GONE = re.compile(r"Unknown Job Id(?: Error)? *(\d*)|(\d+)\S* Job has finished")
 _HOPELESS = re.compile(r"Can Never Run|too many failed attempts", re.IGNORECASE)
 _PENDING = ("Q", "H", "W", "T", "M")
 _SUSPENDED = ("S", "U")
@@ -25,39 +26,53 @@ _INTERRUPTIONS = {
 }
 _SIGNALLED = 256
 _DELETED = "91"  # a substate
+UNROUTED = "no destination of its routing queue took it"
 
 
-def read_listing(done: Completed, asked: Sequence[str]) -> list[Listed]:
-    """The listed jobs. qstat's exit code is no guide, so it must mention every id in `asked`."""
-    jobs = _read_jobs(done.stdout)
-    gone = {unknown or finished for unknown, finished in _GONE.findall(done.stderr)}
+def read_jobs(done: Completed, asked: Sequence[str]) -> dict[str, Record]:
+    """The listed jobs by id. qstat's exit code is no guide, so it must mention all of `asked`."""
+    # An attribute's first value counts: a variable may hold lines that look like attributes.
+    found = ((name, dict(reversed(pairs))) for name, pairs in blocks(done.stdout, "Job Id: "))
+    jobs: dict[str, Record] = {
+        batch_id: job for batch_id, job in found if "Job_Name" in job and "job_state" in job
+    }
+    # Wrappers that cache the listing say this on stdout, and may not say of which job.
+    said = _GONE.findall(f"{done.stderr}\n{done.stdout}")
+    gone = {unknown or finished for unknown, finished in said}
     answered = {_number(batch_id) for batch_id in jobs} | gone
-    if done.code < 0 or not answered.issuperset(map(_number, asked)):
+    if done.code < 0 or not ("" in gone or answered.issuperset(map(_number, asked))):
         raise BackendError(done.stderr.strip() or "qstat gave an incomplete listing")
-    return [_listed(batch_id, job) for batch_id, job in jobs.items()]
+    return jobs
 
 
 def _number(batch_id: str) -> str:
     return batch_id.partition(".")[0]
 
 
-def _read_jobs(text: str) -> dict[str, dict[str, str]]:
-    jobs = {}
-    # Long values go on after a newline and a tab.
-    for block in re.split(r"^Job Id: ", text.replace("\n\t", ""), flags=re.MULTILINE)[1:]:
-        # An attribute's first value counts: a variable may hold lines that look like attributes.
-        job = dict(reversed(re.findall(r"^    (\S+) = (.*?) *$", block, re.MULTILINE)))
-        if "Job_Name" in job and "job_state" in job:
-            jobs[block.partition("\n")[0].strip()] = job
-    return jobs
+def hosts_of(job: Record) -> list[str]:
+    """From `exec_host = a/0*4+a/1+b/0*2`."""
+    parts = filter(None, job.get("exec_host", "").split("+"))
+    return list(dict.fromkeys(part.partition("/")[0] for part in parts))
 
 
-def _listed(batch_id: str, job: Mapping[str, str]) -> Listed:
+def zone_offset(job: Record, submitted: float) -> float:
+    """How far the listing's dates are from UTC. A cached one ignores the caller's TZ."""
+    offset = round(((_moment(job.get("ctime")) or submitted) - submitted) / 900) * 900
+    return offset if abs(offset) <= 14 * 3600 else 0
+
+
+def listed(batch_id: str, job: Record, offset: float = 0) -> Listed:
+    def moment(*names: str) -> float | None:
+        found = _moment(next(filter(None, map(job.get, names)), None))
+        return found and found - offset
+
     token, state, comment = job["Job_Name"], job["job_state"], job.get("comment")
-    started = _moment(job.get("stime"))
+    started = moment("stime")
     if state == "F" or (state == "M" and job.get("substate") == _FINISHED_ELSEWHERE):
+        ended = moment("obittime", "mtime")
+        if _was_dropped(job):
+            return Listed(token, batch_id, "ended", comment or UNROUTED, ended=ended, rejected=True)
         reason, interrupted = _ending(job)
-        ended = _moment(job.get("obittime") or job.get("mtime"))
         return Listed(
             token, batch_id, "ended", reason, interrupted=interrupted, started=started, ended=ended
         )
@@ -68,14 +83,20 @@ def _listed(batch_id: str, job: Mapping[str, str]) -> Listed:
             "pending",
             comment or ("held" if state == "H" else None),
             hopeless=bool(_HOPELESS.search(comment or "")),
-            started=_moment(job.get("estimated.start_time")),
+            started=moment("estimated.start_time"),
         )
     return Listed(
         token, batch_id, "suspended" if state in _SUSPENDED else "running", started=started
     )
 
 
-def _ending(job: Mapping[str, str]) -> tuple[str, bool]:
+def _was_dropped(job: Record) -> bool:
+    """True if PBS ended it unstarted, by itself. Only an execution queue sets `etime`."""
+    has_trace = any(name in job for name in ("stime", "etime", "Exit_status", "depend"))
+    return job["job_state"] == "F" and job.get("substate") != _DELETED and not has_trace
+
+
+def _ending(job: Record) -> tuple[str, bool]:
     """How a job ended, and whether it was interrupted from outside."""
     status = job.get("Exit_status", "")
     if job.get("substate") == _DELETED or not re.fullmatch(r"-?\d+", status):

@@ -57,6 +57,8 @@ _RESERVED_OPTIONS: dict[str, Reserved] = {
     **dict.fromkeys(["-I", "-J", "-z"], "one job"),
 }
 
+_OMISSIBLE = ("select", "place", "ncpus", "ngpus", "gpu-type", "mem", "f", "m", "r")
+
 _USAGE_LAG = 150  # PBS measures a job every two minutes. Within that, the date is believed.
 
 
@@ -102,7 +104,7 @@ class Pbs(BatchSystem):
         for key, value in (("qos", queue.qos), ("gpu_type", queue.gpu_type)):
             if value and (mark := re.search("[:+,=]", value)):
                 return key, f"qsub would split {quoted(value)} at '{mark[0]}'. Give one plain name."
-        return None
+        return _omit_fault(queue, quoted)
 
     def enclosing_job(self, environment: Mapping[str, str]) -> EnclosingJob | None:
         hosts = self.hosts_in_node_file(environment) if environment.get("PBS_JOBID") else ()
@@ -135,6 +137,8 @@ class Pbs(BatchSystem):
     def seconds_left(self, job: str, environment: Mapping[str, str], query: Query) -> float | None:
         listing = query(["qstat", "-f", job], environment)
         limit = _duration(listing, "Resource_List.walltime")
+        if re.search(r"^\s+job_state = Q$", listing, re.MULTILINE):  # a cached listing, too old
+            limit = _duration(listing, "Resource_List.min_walltime") or limit
         if limit is None:
             return None
         used: float = _duration(listing, "resources_used.walltime") or 0
@@ -180,6 +184,21 @@ class Pbs(BatchSystem):
 
     def default_threads(self, environment: Mapping[str, str]) -> str | None:
         return environment.get("NCPUS")  # all of the job's CPUs on that node
+
+
+def _omit_fault(queue: Queue, quoted: Callable[[str], str]) -> tuple[str, str] | None:
+    for name in queue.omit:
+        if name not in _OMISSIBLE:
+            names = ", ".join(_OMISSIBLE).replace("-", "_")
+            return "omit", f"{quoted(name)} is not one of pq's options for qsub. Pick from {names}."
+    if dropped := next((name for name in ("select", "place") if name in queue.omit), None):
+        given = " ".join([*queue.extra_args, queue.constraint or ""])
+        if queue.exclusive and not re.search(r"place=\S*excl", given):
+            fault = f"without {dropped}, qsub cannot ask for exclusive nodes."
+            return "omit", f"{fault} Remove `exclusive`, and set `cpus` to all of a node's."
+        if queue.cpus is None and not re.search(r"ncpus=|place=\S*excl", given):
+            return "omit", f"without {dropped}, qsub cannot ask for whole nodes. Add `cpus`."
+    return None
 
 
 def _duration(listing: str, name: str) -> int | None:
