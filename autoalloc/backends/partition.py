@@ -1,11 +1,11 @@
 """A partition as a batch system reports it, and helpers for reading such reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 
 class Ask(Protocol):
-    def __call__(self, *argv: str) -> str:
+    def __call__(self, *argv: str, timeout: float = ...) -> str:
         """Runs a command and returns its output. Raises `BackendError` if it fails."""
 
 
@@ -18,6 +18,7 @@ class NodeSize:
     gpu_type: str | None = None
     mem: int | None = None
     threads: int = 1  # how many of the system's CPUs each of `cpus` counts as
+    max_nodes: int | None = field(default=None, compare=False)  # of this size, in one job
 
 
 class Setting(NamedTuple):
@@ -39,6 +40,8 @@ class Partition:
     closed: str | None = None  # why it starts no job
     restricted: str | None = None  # who alone may use it
     settings: tuple[Setting, ...] = ()
+    time_source: str | None = None  # the limit behind `max_time`, if that is not the partition's
+    doubt: str | None = None  # what could not be read
 
 
 def number(value: object) -> int | None:

@@ -34,19 +34,19 @@ def partition_traits(backend: str) -> dict[str, PartitionTraits]:
     return BATCH_SYSTEMS[backend].partition_traits(_ask) if backend in BATCH_SYSTEMS else {}
 
 
-def _ask(*argv: str) -> str:
+def _ask(*argv: str, timeout: float = COMMAND_TIMEOUT) -> str:
     try:
         done = subprocess.run(
             argv,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             env=outside_any_job(os.environ),
-            timeout=COMMAND_TIMEOUT,
+            timeout=timeout,
         )
     except OSError as error:
         raise BackendError(f"Cannot run {argv[0]}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise BackendError(f"{argv[0]} gave no answer within {COMMAND_TIMEOUT:g}s") from None
+        raise BackendError(f"{argv[0]} gave no answer within {timeout:g}s") from None
     if done.returncode:
         words = (done.stderr or done.stdout).decode(errors="replace").strip()
         raise BackendError(f"`{' '.join(argv)}` failed: {words or f'exit code {done.returncode}'}")

@@ -63,6 +63,8 @@ def machine_file(queue: Queue) -> str:
 def cluster_file(backend: str, partitions: Sequence[Partition]) -> str:
     lines = [_HEAD, _BATCH_HEAD.format(backend=backend)]
     names: set[str] = set()
+    for doubt in dict.fromkeys(partition.doubt for partition in partitions):
+        lines += [f"  # {line}" for line in (doubt or "").splitlines()]
     for partition in sorted(
         partitions, key=lambda p: (bool(p.closed), bool(p.restricted), not p.is_default)
     ):
@@ -122,12 +124,15 @@ def _remarks(partition: Partition, nodes: Sequence[NodeSize]) -> Iterator[str]:
 
 def _keys(partition: Partition, nodes: Sequence[NodeSize]) -> Iterator[str]:
     yield f"partition: {_quoted(partition.name)}"
-    most = min(len(nodes) or _SIZES[-1], partition.max_nodes or _SIZES[-1])
+    bounds = (len(nodes), partition.max_nodes, *(node.max_nodes for node in nodes))
+    most = min(filter(None, bounds), default=_SIZES[-1])
     least = partition.min_nodes
     yield f"nodes: {[least, *(size for size in _SIZES if least < size <= most)]}"
     if nodes:
         # Ask for no more than the smallest node has, so that any of them may serve.
-        yield f"cpus: {min(node.cpus for node in nodes)}"
+        threads = min(node.threads for node in nodes)
+        remark = f"  # cores, of {threads} hardware threads each" if threads > 1 else ""
+        yield f"cpus: {min(node.cpus for node in nodes)}{remark}"
         if nodes[0].gpus:
             yield f"gpus: {nodes[0].gpus}"
         if nodes[0].gpu_type:
@@ -135,7 +140,7 @@ def _keys(partition: Partition, nodes: Sequence[NodeSize]) -> Iterator[str]:
         if megabytes := min(node.mem or 0 for node in nodes) >> 20:
             yield f"mem: {megabytes >> 10}G" if megabytes >> 13 else f"mem: {megabytes}M"
     limit = partition.max_time
-    remark = "the partition's limit" if limit else "the partition sets no limit"
+    remark = partition.time_source or "the partition's limit" if limit else "no limit was found"
     yield f"walltime: {format_duration(limit or _WITHOUT_LIMIT)}  # {remark}"
     for key, value, remark in partition.settings:
         text = json.dumps(value) if isinstance(value, bool) else _quoted(value)

@@ -27,8 +27,15 @@ def queues_of(backend, partitions):
     return parse_config(cluster_file(backend, partitions), "first").queues
 
 
+def slurm_partitions():
+    def ask(*argv, timeout):
+        return {"partition": PARTITIONS, "node": NODES}.get(argv[-1], "")
+
+    return slurm.partitions(ask)
+
+
 def test_slurm():
-    queues = queues_of("slurm", slurm.read_partitions(PARTITIONS, NODES))
+    queues = queues_of("slurm", slurm_partitions())
     assert list(queues) == ["main", "main-a100x4", "debug", "wide_1", "condo"]
     assert [name for name, queue in queues.items() if queue.pinned_only] == ["debug"]
     main = Queue(
@@ -51,7 +58,7 @@ def test_slurm():
 
 
 def test_a_queue_that_was_left_out_works_once_uncommented():
-    text = cluster_file("slurm", slurm.read_partitions(PARTITIONS, NODES))
+    text = cluster_file("slurm", slurm_partitions())
     text = text[: text.index("queues:\n")] + "queues:\n" + text[text.index("  # old:") :]
     text = text.replace("  # old:", "  old:").replace("\n  #   ", "\n    ").replace("module", "#")
     assert parse_config(text, "first").queues["old"].partition == "old"

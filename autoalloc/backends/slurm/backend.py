@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autoalloc.backends.base import BackendError, Listed, Order, Rejected, Submission, Unknown
-from autoalloc.backends.host import COMMAND_TIMEOUT, Host, Unanswered
+from autoalloc.backends.host import Host, Unanswered
 from autoalloc.backends.script import (
     LOG,
     NODE_SCRIPT,
@@ -20,20 +20,18 @@ from autoalloc.backends.slurm.answers import last_words, read_refusal, read_subm
 from autoalloc.backends.slurm.holdups import Job
 from autoalloc.backends.slurm.listing import SQUEUE, read_listed, read_row
 from autoalloc.backends.slurm.policy import Policy, read_policy
-from autoalloc.backends.slurm.records import Record, records
 from autoalloc.backends.slurm.sbatch import batch_script, omissible, option_value, sbatch_command
 
 Cluster = tuple[str, ...]  # the option that names it, if any
-Site = tuple[Policy, list[Record]]  # with its nodes
 
-_SITE_LIFETIME = 600.0
+_POLICY_LIFETIME = 600.0
 _PATIENCE = 15.0  # for a command that only adds to an answer
 
 
 class SlurmBackend:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._sites: dict[Cluster, tuple[float, Site]] = {}
+        self._policies: dict[Cluster, tuple[float, Policy]] = {}  # with when each expires
 
     async def submit(self, order: Order) -> Submission:
         try:
@@ -55,9 +53,9 @@ class SlurmBackend:
         answer = read_submission(done, omissible(command, order.queue))
         if isinstance(answer, Rejected) and not answer.permanent and "QOS policy" in answer.message:
             # A limit of no jobs at all, which is how sites close an account, never lifts.
-            policy, nodes = await self._known_site(_cluster(order))
+            policy = await self._recent_policy(_cluster(order))
             faults = [
-                vetting.limit_fault(order, policy, terms, nodes)
+                vetting.limit_fault(order, policy, terms)
                 for terms in vetting.terms_of(order, policy)
             ]
             if all(faults) and not policy.gap:
@@ -76,13 +74,13 @@ class SlurmBackend:
                 return answer.message
             if isinstance(answer, Unknown) or not answer.at_cap:
                 raise BackendError(answer.message)
-        policy, nodes = await self._read_site(_cluster(order))
+        policy = await read_policy(self._ask, _cluster(order))
         choices = vetting.terms_of(order, policy)
         chosen = re.search(r"Job \d+ to start at .* in partition (\S+)", done.stderr)
         if chosen and chosen[1] not in [terms.partition for terms in choices]:  # by a submit filter
             queue = replace(order.queue, extra_args=(*order.queue.extra_args, "-p", chosen[1]))
             choices = vetting.terms_of(replace(order, queue=queue), policy)
-        faults = [vetting.fault(order, policy, terms, nodes) for terms in choices]
+        faults = [vetting.fault(order, policy, terms) for terms in choices]
         if not all(faults):
             return None
         doubt = f" A QOS may lift that, which pq cannot tell: {policy.gap}" if policy.gap else ""
@@ -131,10 +129,9 @@ class SlurmBackend:
             found[job.row.batch_id] = replace(found[job.row.batch_id], held_up_by=tokens)
 
         for job in (job for job in pending if reasons.is_cap(job.row.reason)):
-            policy, records = await self._known_site(cluster)
+            policy = await self._recent_policy(cluster)
             faults = [
-                vetting.limit_fault(job.order, policy, terms, records)
-                for terms in holdups.terms_in(job.row)
+                vetting.limit_fault(job.order, policy, terms) for terms in holdups.terms_in(job.row)
             ]
             if all(faults):
                 why = f"{job.row.reason}: {faults[0]}"
@@ -158,20 +155,14 @@ class SlurmBackend:
             raise BackendError(last_words(done))
         return done.stdout
 
-    async def _read_site(self, cluster: Cluster, timeout: float = COMMAND_TIMEOUT) -> Site:
-        policy, nodes = await read_policy(self._ask, cluster, timeout), ""
-        with contextlib.suppress(BackendError):  # PrivateData=nodes
-            nodes = await self._ask(["scontrol", *cluster, "-ao", "show", "node"], _PATIENCE)
-        return policy, records(nodes, "NodeName")
-
-    async def _known_site(self, cluster: Cluster) -> Site:
-        """As it was read lately. If it does not answer, a site that has no limits."""
-        if cluster not in self._sites or time.monotonic() > self._sites[cluster][0]:
-            site: Site = (Policy({}), [])
+    async def _recent_policy(self, cluster: Cluster) -> Policy:
+        """If the site does not answer, one that forbids nothing."""
+        if cluster not in self._policies or time.monotonic() > self._policies[cluster][0]:
+            policy = Policy({})
             with contextlib.suppress(BackendError):
-                site = await self._read_site(cluster, _PATIENCE)
-            self._sites[cluster] = (time.monotonic() + _SITE_LIFETIME, site)
-        return self._sites[cluster][1]
+                policy = await read_policy(self._ask, cluster, _PATIENCE)
+            self._policies[cluster] = (time.monotonic() + _POLICY_LIFETIME, policy)
+        return self._policies[cluster][1]
 
 
 def _cluster(order: Order) -> Cluster:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autoalloc.backends.base import BackendError
+from autoalloc.backends.host import COMMAND_TIMEOUT
 from autoalloc.backends.partition import clock_seconds, number
 from autoalloc.backends.slurm.limits import Limit, in_force, read_limits
 from autoalloc.backends.slurm.records import Record, names, records, settings, table
@@ -42,6 +43,7 @@ class Policy:
     associations: list[Record] = field(default_factory=list)  # the user's
     accounts: dict[str, Record] = field(default_factory=dict)
     qoses: dict[str, Record] = field(default_factory=dict)
+    nodes: list[Record] = field(default_factory=list)
     gap: str | None = None  # why QOSs' flags, and which of them the user has, are not known
 
     def enforces(self, what: str) -> bool:
@@ -142,11 +144,15 @@ def _barred(partition: Record, kind: str, own: Sequence[str]) -> str | None:
     return None
 
 
-async def read_policy(run: Run, cluster: Sequence[str], timeout: float) -> Policy:
+async def read_policy(
+    run: Run, cluster: Sequence[str] = (), timeout: float = COMMAND_TIMEOUT
+) -> Policy:
     """Raises `BackendError` only if not even the partitions can be listed within `timeout`."""
     scontrol = ["scontrol", *cluster, "--all", "--oneliner", "show"]
     listing = await run([*scontrol, "partition"], timeout)
     policy = Policy({each["PartitionName"]: each for each in records(listing, "PartitionName")})
+    with contextlib.suppress(BackendError):  # PrivateData=nodes
+        policy.nodes = records(await run([*scontrol, "node"], timeout), "NodeName")
     with contextlib.suppress(BackendError):
         policy.config = settings(await run(["scontrol", *cluster, "show", "config"], _PATIENCE))
         policy.user = settings(await run(["sh", "-c", _WHO], _PATIENCE))
@@ -171,6 +177,8 @@ async def _read_database(policy: Policy, run: Run) -> None:
     if not (qoses and user):
         raise BackendError("sacctmgr shows nothing")
     own = await show("Cluster", "user", user, "withassoc", f"cluster={cluster}", _OF_THE_USER)
+    if not own:
+        raise BackendError("sacctmgr shows no account of yours")
     # Without a user, these are the accounts' own rows. PrivateData hides them.
     fields = f"format=Account,User,ParentName,{_GROUP_LIMITS}"
     accounts = await show("Account", "assoc", f"cluster={cluster}", "user=", fields)

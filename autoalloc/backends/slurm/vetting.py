@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 from autoalloc.backends.base import Order
@@ -25,7 +24,7 @@ def terms_of(order: Order, policy: Policy) -> list[Terms]:
     return [policy.terms(p, account, q) for p in partitions.split(",") for q in qoses.split(",")]
 
 
-def fault(order: Order, policy: Policy, terms: Terms, node_records: Sequence[Record]) -> str | None:
+def fault(order: Order, policy: Policy, terms: Terms) -> str | None:
     """Only what is certain counts, so amounts that are not known are taken at their least."""
     options, partition = request_options(order), policy.partitions.get(terms.partition)
     if partition is None:
@@ -46,16 +45,14 @@ def fault(order: Order, policy: Policy, terms: Terms, node_records: Sequence[Rec
     asked = _megabytes(option_value(options, "--mem"))
     if asked > (number(partition.get("MaxMemPerNode")) or asked):
         return f"its memory is over MaxMemPerNode {partition['MaxMemPerNode']}M of {name}"
-    return limit_fault(order, policy, terms, node_records)
+    return limit_fault(order, policy, terms)
 
 
-def limit_fault(
-    order: Order, policy: Policy, terms: Terms, node_records: Sequence[Record] = ()
-) -> str | None:
+def limit_fault(order: Order, policy: Policy, terms: Terms) -> str | None:
     """The limit of a QOS or an account that the order is over, on any node that it could get."""
     partition = policy.partitions.get(terms.partition, {"PartitionName": terms.partition})
     sizes: list[NodeSize | None] = [
-        *dict.fromkeys(nodes.sizes_in(partition, node_records, policy.config))
+        *dict.fromkeys(nodes.sizes_in(partition, policy.nodes, policy.config))
     ]
     is_whole = nodes.gives_whole_nodes(partition, policy.config)
     limits, faults = policy.limits(terms), []
