@@ -57,9 +57,14 @@ def with_parsl(work):
     from parsl.executors.high_throughput.manager_selector import BlockIdManagerSelector
     from parsl.providers import SlurmProvider
 
+    class Executor(parsl.HighThroughputExecutor):
+        def scale_in(self, blocks, max_idletime=None):
+            """Told to drop no blocks, it drops all that are starting: a lone task never runs."""
+            return super().scale_in(blocks, max_idletime) if blocks else []
+
     def executor(cores):
         """An executor's slots are all alike, so each size of task has its own."""
-        return parsl.HighThroughputExecutor(
+        return Executor(
             label=f"cores{cores}",
             address=address_by_interface("eth0"),
             cores_per_worker=cores,
