@@ -135,8 +135,20 @@ class Api(Protocol):
     def resume_queue(self, name: str) -> None:
         """Lets it buy again, and uses the nodes that it had set aside."""
 
-    def test_queue(self, name: str) -> views.AllocationView:
-        """Buys a short allocation, which takes only jobs that are pinned to its id."""
+    def check_queue(self, name: str) -> views.QueueCheck:
+        """Asks the site about the queue's real walltime at each size, and buys nothing."""
+
+    def test_queue(
+        self, name: str, nodes: int | None = None, repeat_after: int | None = None
+    ) -> views.AllocationView:
+        """Buys a short allocation, which takes only jobs that are pinned to its id.
+
+        Its size is by default the smallest. A repeat gives `QueueCheck.last_number`, and gets the
+        test allocation that has been bought since then, if there is one.
+        """
+
+    def tested_allocation(self, target: str) -> views.TestedAllocation:
+        """What `NAME.N` should have, and what its live workers do have."""
 
     def cancel_allocations(self, target: str) -> Sequence[str]:
         """The target is `NAME` or `NAME.N`. Returns the ids of those that were canceled."""

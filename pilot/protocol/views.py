@@ -171,6 +171,31 @@ class QueueView(TypedDict):
     allocations: Sequence[AllocationView]
 
 
+class QueueCheck(TypedDict):
+    backend: str
+    walltime: float | None
+    sizes: Sequence[int]
+    faults: Sequence[tuple[int, str]]  # the sizes that would never start, and why
+    unasked: str | None  # why the site could not be asked about them all
+    last_number: int  # of the queue's allocations so far
+
+
+class TestedNode(TypedDict):
+    worker: int
+    host: str
+    cpus: int
+    gpus: int
+    mem: int
+    pins: bool
+
+
+class TestedAllocation(TypedDict):
+    backend: str
+    gpus: int  # this and the next are its queue's keys
+    scratch: Sequence[str]
+    nodes: Sequence[TestedNode]
+
+
 class Recipe(TypedDict):
     """What a client needs to find the queues that a batch script means."""
 

@@ -155,7 +155,11 @@ def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab
             huge="nodes: 5, cpus: 1",
         )
     )
-    pq("alloc", "test", "good")
+    said = pq("alloc", "test", "good").stdout
+    assert re.findall(r"^  ([\w ]+): ok: ", said, re.MULTILINE) == [
+        *("walltime and sizes", "GPUs", "binding", "scratch", "srun", "MPI")
+    ]
+    assert "ran an MPI program across 2 nodes" in said
     for name, words in [
         ("rejected", "Invalid partition name"),
         ("broken", "/no/such/module"),
@@ -165,6 +169,37 @@ def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab
         done = pq("alloc", "test", name, code=1)
         assert re.search(words, done.stdout + done.stderr)
     lab.until_empty()
+
+
+def test_alloc_test_finds_what_would_break_a_first_real_job(pq, lab):
+    (programs := pq.cwd / "bin").mkdir()
+    for name, code in {
+        "mpirun": 'exec mpirun.mpich "$@"',
+        "mpicc": 'exec mpicc.openmpi "$@"',
+        "nvidia-smi": "echo 'GPU 0: A100 (UUID: GPU-0)'",
+        "sh": 'exec taskset -c 0-1023 /bin/sh "$@"',  # as a tool that binds anew would
+    }.items():
+        (programs / name).write_text(f"#!/bin/sh\n{code}\n")
+        (programs / name).chmod(0o755)
+    setup = f"export PATH={programs}:$PATH SCRATCHDIR=/proc SLURM_MPI_TYPE=nonesuch"
+    pq.write_queues(
+        queue_file(
+            broken=f"partition: gpu, nodes: [1, 2], gpus: 2, setup: '{setup}'",
+            fewer="partition: gpu, gpus: 4, extra_args: ['--gres=gpu:1']",
+        )
+    )
+    said = pq("alloc", "test", "broken", code=1).stdout
+    for line in (
+        "GPUs: failed: .* nvidia-smi does not show all of CUDA_VISIBLE_DEVICES=1",
+        "binding: failed: .* two tasks of one CPU run on CPUs",
+        "scratch: failed: .* SCRATCHDIR=/proc is no folder that you can write to",
+        "srun: failed: .*\n.*nonesuch",
+        "MPI: failed: .* did not find each other",
+    ):
+        assert re.search(line, said), said
+    assert "offers 1 of the 4 GPUs" in pq("alloc", "test", "fewer", code=1).stdout
+    lab.until_empty()
+    assert pq.json("jobs") == []
 
 
 def test_the_report_agrees_with_slurm_s_own_times(pq, lab):

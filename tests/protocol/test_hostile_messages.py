@@ -44,8 +44,9 @@ _CALLS = {
     "events": [0, False],
     "stop_workers": [[1]],
     "load_queues": ["queues: {}", None],
-    **{name: ["cpu"] for name in ("pause_queue", "test_queue", "retry", "output")},
-    **{name: ["cpu.1"] for name in ("cancel_allocations", "allocation_logs")},
+    **{name: ["cpu"] for name in ("pause_queue", "check_queue", "retry", "output")},
+    "test_queue": ["cpu", 1, 0],
+    **{name: ["cpu.1"] for name in ("cancel_allocations", "allocation_logs", "tested_allocation")},
 }
 SOUND_FRAMES = [
     (1, wire.LINK, *m.Frame(1, 0, [m.Hello(_PROFILE, 9.0, (7,), (_ENDED,)), _ENDED]).fields()),

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import shortened
+from autoalloc.backends.base import Order
 from autoalloc.queue import Queue
 from pilot.model.errors import Refused, did_you_mean
+from pilot.protocol.views import TestedAllocation, TestedNode
 from pilot.server.api.views.supply import every_allocation
 from pilot.server.state import State
 
@@ -28,14 +30,48 @@ def resume_queue(state: State, name: str) -> None:
                 state.registry.take_back(worker)
 
 
-def test_queue(state: State, name: str, now: float) -> Allocation:
+def order_to_check(state: State, name: str) -> Order:
+    """Like the next one that the queue would place."""
+    queue, account = queue_named(state, name), state.supply.account(name)
+    return Order(queue, account.last_number + 1, "pq-check", queue.nodes[0], account.excluded)
+
+
+def test_queue(
+    state: State, name: str, nodes: int | None, repeat_after: int | None, now: float
+) -> Allocation:
     """Buys a test allocation, even for a paused queue: that shows whether it has been mended."""
     queue = queue_named(state, name)
-    if spent := state.supply.over_budget(shortened(queue), queue.nodes[0], now):
+    nodes = queue.nodes[0] if nodes is None else nodes
+    if repeat_after is not None:
+        for each in reversed(allocations_named(state, name)):
+            if each.is_test and each.order.number > repeat_after:
+                return each
+    if nodes not in queue.nodes:
+        raise Refused(f"Queue {name} cannot be tested: {nodes} is not among its `nodes`.")
+    if spent := state.supply.over_budget(shortened(queue), nodes, now):
         raise Refused(f"Queue {name} cannot be tested: {spent}.")
-    allocation = state.allocator.buy_test(queue, now)
+    allocation = state.allocator.buy_test(queue, now, nodes)
     state.buyer.refresh_routes()
     return allocation
+
+
+def tested_allocation(state: State, target: str) -> TestedAllocation:
+    found = allocations_named(state, target)
+    if not found:
+        raise Refused(f"Queue {target} has bought no allocation yet. See `pq alloc list`.")
+    queue = found[-1].queue
+    nodes: list[TestedNode] = [
+        {
+            "worker": worker.id,
+            "host": worker.profile.host,
+            "cpus": worker.profile.cpus,
+            "gpus": len(worker.profile.gpus),
+            "mem": worker.profile.mem,
+            "pins": bool(worker.profile.cpu_ids),
+        }
+        for worker in state.registry.in_allocation(found[-1])
+    ]
+    return {"backend": queue.backend, "gpus": queue.gpus, "scratch": queue.scratch, "nodes": nodes}
 
 
 def cancel_allocations(state: State, target: str, now: float) -> list[str]:

@@ -59,6 +59,10 @@ class FetchLogs(NamedTuple):
     order: Order
 
 
+class CheckSizes(FetchLogs):
+    """An effect that goes the same way: reply with what the site says to the order at each size."""
+
+
 class Relay(NamedTuple):
     """An effect: reply with what `pilot.output.relay.receive` makes of these, in order."""
 
@@ -327,10 +331,21 @@ class Handlers:
     def resume_queue(self, name: str) -> None:
         admin.resume_queue(self._state, name)
 
+    def check_queue(self, name: str) -> views.QueueCheck:
+        order = admin.order_to_check(self._state, name)
+        self._server.client_effects.append(CheckSizes(self._rpc, order))
+        raise AnsweredLater
+
     @_writes
-    def test_queue(self, name: str) -> views.AllocationView:
+    def test_queue(
+        self, name: str, nodes: int | None = None, repeat_after: int | None = None
+    ) -> views.AllocationView:
         self._refuse_if_stopping()
-        return supply.allocation_view(admin.test_queue(self._state, name, self._now))
+        allocation = admin.test_queue(self._state, name, nodes, repeat_after, self._now)
+        return supply.allocation_view(allocation)
+
+    def tested_allocation(self, target: str) -> views.TestedAllocation:
+        return admin.tested_allocation(self._state, target)
 
     @_writes
     def cancel_allocations(self, target: str) -> list[str]:

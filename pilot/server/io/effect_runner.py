@@ -3,19 +3,20 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from autoalloc import effects
 from autoalloc.backends import open_backend
-from autoalloc.backends.base import Backend, BackendError, Home, Rejected, Unknown
+from autoalloc.backends.base import Backend, BackendError, Home, Order, Rejected, Unknown
 from autoalloc.queue import Site
 from pilot.model.errors import PilotError, Refused
 from pilot.output import relay
-from pilot.protocol import wire
+from pilot.protocol import views, wire
 from pilot.protocol.process_limit import NO_PROCESSES, has_room_for, start_thread
-from pilot.server.api.handlers import FetchLogs, Relay
+from pilot.server.api.handlers import CheckSizes, FetchLogs, Relay
 from pilot.server.io.clock import Clock
 from pilot.server.io.log import log_exception
 from pilot.server.io.relay_queue import RelayQueue
@@ -165,6 +166,8 @@ class EffectRunner:
                 return await backend.logs(effect.order)
             case effects.Discard():
                 return await backend.discard(effect.order)
+            case CheckSizes():
+                return _check_reply(effect, *await _check_sizes(backend, effect.order))
             case FetchLogs():
                 logs = await backend.logs(effect.order)
                 return wire.encode(wire.REPLY, effect.rpc.id, (effect.order.id, logs))
@@ -180,6 +183,33 @@ class EffectRunner:
             self._held -= 1
 
 
+async def _check_sizes(backend: Backend, order: Order) -> tuple[list[tuple[int, str]], str | None]:
+    """The faults by size, and the error that cut the asking short, if one did."""
+    faults = []
+    try:
+        for size in order.queue.nodes:
+            if fault := await backend.check(replace(order, nodes=size)):
+                faults.append((size, fault))
+    except BackendError as error:
+        return faults, str(error) or type(error).__name__
+    return faults, None
+
+
+def _check_reply(
+    effect: CheckSizes, faults: Sequence[tuple[int, str]], unasked: str | None
+) -> bytes:
+    queue = effect.order.queue
+    found: views.QueueCheck = {
+        "backend": queue.backend,
+        "walltime": queue.walltime,
+        "sizes": queue.nodes,
+        "faults": faults,
+        "unasked": unasked,
+        "last_number": effect.order.number - 1,
+    }
+    return wire.encode(wire.REPLY, effect.rpc.id, found)
+
+
 def _failure(effect: effects.Effect | FetchLogs, message: str) -> Any:
     match effect:
         case effects.Submit():
@@ -188,6 +218,8 @@ def _failure(effect: effects.Effect | FetchLogs, message: str) -> Any:
             return BackendError(message)
         case effects.Cancel():
             return False
+        case CheckSizes():
+            return _check_reply(effect, (), message)
         case FetchLogs():
             text = f"The logs of {effect.order.id} cannot be read: {message}"
             return wire.encode(wire.ERROR, effect.rpc.id, "refused", text)
