@@ -191,3 +191,14 @@ def test_a_probe_that_hangs_is_a_fault_and_is_ended(pq, monkeypatch):
         assert probes.run("sleep 600").fault == "was not done after 1s"
         probes.remove()
     assert pq.json("jobs") == []
+
+
+def test_a_site_that_cannot_be_asked_is_not_called_sound(pq, tmp_path):
+    sbatch = tmp_path / "sbatch"
+    sbatch.write_text("#!/bin/sh\necho 'Unable to contact slurm controller' >&2; exit 1\n")
+    sbatch.chmod(0o755)
+    pq.env["PATH"] = f"{tmp_path}:{pq.env['PATH']}"
+    pq.write_queues("queues: {q: {backend: slurm, cpus: 1, walltime: 1h}}")
+    said = pq("alloc", "test", "q", code=1).stdout
+    assert "walltime and sizes: not tried: the site could not be asked: " in said
+    assert "Unable to contact" in said

@@ -143,7 +143,7 @@ def test_init_after_a_refusal_writes_a_file_that_runs_a_gpu_task(pq):
     assert pq("run", "--gpus", 4, "printenv", "CUDA_VISIBLE_DEVICES").stdout == "0,1,2,3\n"
 
 
-@pytest.mark.lab(conf=NARROW)
+@pytest.mark.lab(conf=f"{NARROW}\nPartitionName=hour Nodes=cn[1-4] MaxTime=60")
 @pytest.mark.core
 def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab):
     pq.start(
@@ -151,8 +151,10 @@ def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab
             good="partition: gpu, nodes: 2, gpus: 4",
             rejected="partition: nope",
             broken="setup: ls /no/such/module",
-            endless="partition: narrow, nodes: 2",
+            endless="partition: narrow, nodes: [1, 2]",
             huge="nodes: 5, cpus: 1",
+            long="partition: hour, walltime: 2h",
+            far="partition: hour, walltime: 2h, submit_host: cn1",
         )
     )
     said = pq("alloc", "test", "good").stdout
@@ -163,11 +165,14 @@ def test_alloc_test_passes_a_good_queue_and_names_the_fault_of_a_bad_one(pq, lab
     for name, words in [
         ("rejected", "Invalid partition name"),
         ("broken", "/no/such/module"),
-        ("endless", "Partition(Config|NodeLimit)"),  # the first until Slurm's scheduler has run
-        ("huge", "Partition(Config|NodeLimit)|configuration is not available"),  # 24.11 refuses it
+        ("endless", "(?s)With 2 nodes for 10m: .*Take 2 out of `nodes`"),
+        ("huge", "With 5 nodes for 10m: "),
+        ("long", "With 1 node for 2h: "),
+        ("far", "With 1 node for 2h: "),
     ]:
         done = pq("alloc", "test", name, code=1)
         assert re.search(words, done.stdout + done.stderr)
+    assert [allocation["id"] for allocation in pq.allocations()] == ["good.1", "broken.1"]
     lab.until_empty()
 
 

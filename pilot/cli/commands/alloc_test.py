@@ -5,6 +5,7 @@ import math
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -193,21 +194,25 @@ def _judged(asked: QueueCheck) -> Verdict:
     length = f" for {format_duration(walltime)}" if walltime else ""
     if faults := asked["faults"]:
         lines = [
-            f"The site would never start {counted(size, 'node')}{length}: {fault}"
-            for size, fault in faults
+            f"With {_either([size for size, each in faults if each == fault])}{length}: {fault}"
+            for fault in dict.fromkeys(fault for _, fault in faults)
         ]
         if len(faults) < len(sizes) and not asked["unasked"]:
-            advice = f"Take {', '.join(str(size) for size, _ in faults)} out of `nodes`, or change"
+            refused = ", ".join(str(size) for size, _ in faults)
+            advice = f"Take {refused} out of `nodes`, or ask for less with it"
         else:
-            advice = "Change"
-        advice += " the key that this names, such as `walltime`, `partition` or `account`."
-        return Verdict("failed", "\n".join([*lines, f"{advice} Then run `pq alloc load`."]))
+            advice = "Correct what it objects to, such as `walltime`, `nodes` or `partition`"
+        lines.append(f"Nothing was bought. {advice}; then run `pq alloc load`.")
+        return Verdict("failed", "\n".join(lines))
     if asked["unasked"]:
         return Verdict("not tried", f"the site could not be asked: {asked['unasked']}")
     if asked["backend"] not in BATCH_BACKENDS:
         return Verdict("not tried", "there is no batch system to ask")
-    listed = ", ".join(map(str, sizes[:-1])) + " or " * (len(sizes) > 1)
-    return Verdict("ok", f"no limit was found against {listed}{counted(sizes[-1], 'node')}{length}")
+    return Verdict("ok", f"no limit was found against {_either(sizes)}{length}")
+
+
+def _either(sizes: Sequence[int]) -> str:
+    return " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), counted(sizes[-1], "node")]))
 
 
 def _described(allocation: AllocationView) -> str:
