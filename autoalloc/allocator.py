@@ -102,8 +102,8 @@ class Allocator:
             if allocation.released is None and allocation.queue.name not in on_hold:
                 self._release_if_useless(allocation, now)
 
-    def buy_test(self, queue: Queue, now: float, nodes: int) -> Allocation:
-        allocation = self.supply.add(shortened(queue), nodes, now)
+    def buy_test(self, queue: Queue, now: float) -> Allocation:
+        allocation = self.supply.add(shortened(queue), queue.nodes[0], now)
         allocation.is_test = True
         self._submit(allocation)
         return allocation

@@ -1,6 +1,7 @@
 """What users do to queues, allocations and workers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import shortened
@@ -50,7 +51,7 @@ def test_queue(
         raise Refused(f"Queue {name} cannot be tested: {nodes} is not among its `nodes`.")
     if spent := state.supply.over_budget(shortened(queue), nodes, now):
         raise Refused(f"Queue {name} cannot be tested: {spent}.")
-    allocation = state.allocator.buy_test(queue, now, nodes)
+    allocation = state.allocator.buy_test(replace(queue, nodes=(nodes,)), now)
     state.buyer.refresh_routes()
     return allocation
 
