@@ -1,5 +1,6 @@
 """What the allocator remembers of each allocation and each queue."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from autoalloc.backends.base import Order
@@ -18,6 +19,9 @@ FAILED = "failed"
 Route = tuple[str, int]
 
 _MOST_SAMPLES = 240
+_LONGEST_BACKOFF = 600.0
+_FREE_PROBES = (60.0, 1800.0)  # seconds until the first, and the most between two
+_PROBES_THAT_COST = (900.0, 4 * 3600.0)
 _LONGEST_OVERRUN = 120.0  # a batch system rounds the walltime up, and then waits before it kills
 
 
@@ -63,7 +67,13 @@ class Allocation:
     # The rest is not stored.
     workers: int = 0  # connected now
     idle_since: float | None = None  # None while a task runs
+    spare_since: float | None = None  # when it last had more to do than a few smaller tasks
     last_needed: float = 0.0
+    needed_at: float | None = None  # if it was bought ahead, when its work was expected
+    is_probe: bool = False  # bought to see whether its paused queue works again
+    held_up_by: tuple[str, ...] = ()  # see `Listed`
+    last_words: str = ""  # the last line of its log, if workers were slow to join
+    log_read: float = 0.0
     last_seen: float | None = None
     last_pending: float | None = None  # it had not started by then
     is_start_settled: bool = False
@@ -98,6 +108,10 @@ class Allocation:
     @property
     def is_suspended(self) -> bool:
         return self.suspended_since is not None
+
+    @property
+    def is_idle(self) -> bool:
+        return bool(self.workers) and self.idle_since is not None and self.released is None
 
     def is_coming(self, now: float, grace: float) -> bool:
         """True if more of its workers are still expected to join."""
@@ -134,6 +148,9 @@ class Allocation:
             self.seconds_suspended += max(now - self.suspended_since, 0.0)
             self.suspended_since, self.resumed = None, now
 
+    def node_hours_paid(self, now: float) -> float:
+        return self.order.nodes * self.seconds_paid(now) / 3600
+
     def node_hours_committed(self, now: float) -> float:
         """What it will have cost if it runs to the end of its walltime."""
         return self.order.nodes * max(self.queue.walltime or 0.0, self.seconds_paid(now)) / 3600
@@ -158,11 +175,30 @@ class Account:
     trouble: str | None = None  # what the batch system last said, while pq backs off
     backoff: float = 0.0
     retry_at: float = 0.0
+    at_cap: bool = False  # `trouble` is a limit on the number of the user's jobs
+    probes: int = 0  # since one of its allocations last started a task
+    probe_at: float = math.inf
+    was_early_until: float = 0.0  # an allocation that it bought ahead has started too early
 
     def start_afresh(self) -> None:
-        self.paused = self.trouble = None
-        self.paused_by_user = False
-        self.strikes = 0
+        self.unpause()
+        self.end_back_off()
+        self.probes = 0
+
+    def unpause(self) -> None:
+        self.paused, self.paused_by_user, self.strikes, self.probe_at = None, False, 0, math.inf
+
+    def put_off_probe(self, now: float) -> None:
+        """Asking again costs nothing. An allocation that runs no task does, so that is rarer."""
+        first, longest = _PROBES_THAT_COST if self.strikes else _FREE_PROBES
+        self.probe_at = now + min(first * 2 ** min(self.probes, 16), longest)
+
+    def back_off(self, message: str, first: float, now: float) -> None:
+        self.backoff = min(max(2 * self.backoff, first), max(_LONGEST_BACKOFF, first))
+        self.trouble, self.retry_at = message, now + self.backoff
+
+    def end_back_off(self) -> None:
+        self.trouble, self.at_cap = None, False
         self.backoff = self.retry_at = 0.0
 
 

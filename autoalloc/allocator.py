@@ -6,6 +6,8 @@ Rules:
 - A suspended allocation is waited for. One whose workers are lost is, for a `worker_timeout`.
 - An allocation is released whole: its workers are dismissed, then the batch job is canceled.
 - A queue pauses after three allocations in a row that start none of their work.
+- A queue that pq paused itself buys one allocation now and then, as a probe. It resumes when that
+  starts a task, or, if it was paused for a rejection, when that is listed.
 """
 
 import math
@@ -13,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from autoalloc import dates, effects
+from autoalloc import dates, effects, releasing
 from autoalloc.allocation import (
     ENDED,
     FAILED,
@@ -37,11 +39,11 @@ _LOCAL_POLL = 0.5
 _SHORTEST_POLL = 5.0  # between listings that silent workers call for
 _RESTART_PATIENCE = 30.0
 _TEARDOWN_GRACE = 60.0
-_LONGEST_BACKOFF = 600.0
 _LATE_ARRIVAL = 3600.0  # how long listings still look for a submission that was given up on
 _TEST_WALLTIME = 600.0
-_TEST_PATIENCE = 30.0
+_SLOW_START = 15.0  # seconds without all its workers, after which an allocation's log is read
 _TAIL_LINES = 15
+_LOG_HEADING = "\nThe end of the log of"
 
 
 class Allocator:
@@ -72,6 +74,8 @@ class Allocator:
                 if not account.paused_by_user:
                     account.start_afresh()
                 self.changed[account] = None
+            if account.paused and not account.paused_by_user and account.probe_at == math.inf:
+                account.put_off_probe(now)  # an earlier server paused it
         for site, due in self._next_listing.items():
             if due != math.inf:
                 self._next_listing[site] = min(due, now + settings.poll_interval)
@@ -98,13 +102,22 @@ class Allocator:
         self.plan = plan(self.supply, demand, now, on_hold)
         for allocation in self.plan.bought:
             self._submit(allocation)
+            if allocation.is_probe:
+                account = self.supply.account(allocation.queue.name)
+                account.probes += 1
+                account.put_off_probe(now)
         for allocation in list(self.supply.live.values()):
             if allocation.released is None and allocation.queue.name not in on_hold:
                 self._release_if_useless(allocation, now)
+        for allocation, why in releasing.in_the_way(self.supply, self.plan, on_hold, now):
+            self.release(allocation, why, now)
+        for allocation in self.supply.live.values() if self.plan.hindered else ():
+            if allocation.released is not None and not allocation.workers:
+                self._list_soon(allocation.queue.site)  # its place is free only once it is gone
 
     def buy_test(self, queue: Queue, now: float) -> Allocation:
         allocation = self.supply.add(shortened(queue), queue.nodes[0], now)
-        allocation.is_test = True
+        allocation.is_test, allocation.is_probe = True, False
         self._submit(allocation)
         return allocation
 
@@ -117,6 +130,7 @@ class Allocator:
             if due and allocation.batch_id:
                 allocation.cancel_at, allocation.canceled = math.inf, True
                 self.effects.append(effects.Cancel(allocation.order, allocation.batch_id))
+            self._read_log_if_slow(allocation, now)
         for token, allocation in list(self._written_off.items()):
             by_site[allocation.queue.site].append(allocation.order)
             if now > allocation.submitted + _LATE_ARRIVAL:
@@ -144,7 +158,7 @@ class Allocator:
     def pause(self, name: str) -> None:
         account = self.supply.account(name)
         account.paused = f"by `pq alloc pause`; undo it with `pq alloc resume {name}`"
-        account.paused_by_user = True
+        account.paused_by_user, account.probe_at = True, math.inf
         self.changed[account] = None
 
     def resume(self, name: str) -> None:
@@ -178,8 +192,7 @@ class Allocator:
         asked = self._last_asked.get(site, -math.inf)
         if allocation.queue.backend not in BATCH_BACKENDS or asked >= since:
             return True
-        if (due := self._next_listing.get(site, math.inf)) != math.inf:
-            self._next_listing[site] = min(due, asked + _SHORTEST_POLL)
+        self._list_soon(site)
         return False
 
     def is_short_handed(self, allocation: Allocation, now: float) -> bool:
@@ -219,7 +232,7 @@ class Allocator:
             allocation.restart_due = now + min(_RESTART_PATIENCE, self.worker_timeout)
         if allocation.workers or not allocation.is_live:
             return
-        is_to_blame = allocation.route in self.plan.wanted and not allocation.was_missed
+        is_to_blame = self.plan.has_work_for(allocation) and not allocation.was_missed
         allocation.last_seen = now
         if allocation.released is not None:
             return
@@ -235,7 +248,8 @@ class Allocator:
         if not allocation.worked:
             allocation.worked = True
             account = self.supply.account(allocation.queue.name)
-            account.strikes = 0
+            account.strikes = account.probes = 0
+            self._probe_passed(allocation)
             self.changed[allocation] = self.changed[account] = None
 
     def submitted(self, order: Order, submission: Submission, now: float) -> None:
@@ -246,7 +260,7 @@ class Allocator:
         self.changed[allocation] = None
         if isinstance(submission, Accepted):
             allocation.batch_id = submission.batch_id
-            account.trouble, account.backoff = None, 0.0
+            account.trouble, account.backoff, account.at_cap = None, 0.0, False
             if allocation.state != RUNNING:
                 allocation.state = PENDING
         elif allocation.state == RUNNING:  # a worker has joined already
@@ -256,8 +270,9 @@ class Allocator:
             self._end(allocation, FAILED, submission.message, now)
             if not submission.permanent:
                 self._back_off(account, submission.message, now)
-            elif not allocation.is_test and not self.supply.queue_has_changed(allocation):
-                self._pause(account, f"the request was rejected: {submission.message}")
+                account.at_cap = submission.at_cap
+            else:
+                self._rejected(allocation, submission.message, now)
         else:
             allocation.state = UNKNOWN
             if allocation.released is None:
@@ -296,8 +311,11 @@ class Allocator:
     def logs_read(self, order: Order, text: str) -> None:
         tail = "\n".join(text.strip().splitlines()[-_TAIL_LINES:])[-4000:]
         account = self.supply.account(order.queue.name)
-        if tail and account.paused and not account.paused_by_user:
-            account.paused += f"\nThe end of the log of {order.id}:\n{tail}"
+        if allocation := self.supply.live.get(order.token):
+            allocation.last_words = tail.rpartition("\n")[2]
+        elif tail and account.paused and not account.paused_by_user:
+            cause = account.paused.partition(_LOG_HEADING)[0]
+            account.paused = f"{cause}{_LOG_HEADING} {order.id}:\n{tail}"
             self.changed[account] = None
 
     def _submit(self, allocation: Allocation) -> None:
@@ -305,37 +323,38 @@ class Allocator:
         self.effects.append(effects.Submit(allocation.order))
 
     def _release_if_useless(self, allocation: Allocation, now: float) -> None:
-        queue = self.supply.queues.get(allocation.queue.name, allocation.queue)
-        patience = max(queue.idle_timeout, _TEST_PATIENCE if allocation.is_test else 0.0)
-        grace = self.supply.settings.startup_grace
-        unneeded = now - allocation.last_needed >= patience and allocation.last_needed < now
-        idle = allocation.idle_since is not None and now - allocation.idle_since >= patience
-        left = None if allocation.queue.walltime else self.supply.budget_left(queue, now)
-        if left is not None and left <= 0:
-            self.release(allocation, "its queue's budget is spent", now)
-        elif not allocation.workers and allocation.awaits_workers(now, self.worker_timeout):
-            pass
-        elif (
-            not allocation.workers
-            and allocation.joined
-            and (allocation.last_loss or not allocation.is_coming(now, grace))
-        ):
-            self.release(allocation, "its workers were lost", now, allocation.at_fault)
-        elif allocation.is_coming(now, grace):
-            if unneeded and (idle or not allocation.joined):
-                self.release(allocation, "no waiting work needed it", now)
-        elif not allocation.joined:
-            self.release(allocation, f"no worker joined within {grace:.0f}s", now, at_fault=True)
-        elif idle and allocation.is_suspended:
-            self.release(allocation, "it was suspended while idle", now)
-        elif idle and not allocation.worked and allocation.route in self.plan.wanted:
-            self.release(allocation, "the waiting work did not fit its workers", now, at_fault=True)
-        elif idle:
-            self.release(allocation, "it was idle", now)
+        supply = self.supply
+        if found := releasing.why_useless(allocation, supply, self.plan, self.worker_timeout, now):
+            self.release(allocation, found.why, now, found.at_fault)
+            if found.was_early:
+                queue = allocation.queue
+                until = now + queue.buy_ahead + (queue.walltime or 0.0)
+                supply.account(queue.name).was_early_until = until
+
+    def _list_soon(self, site: Site) -> None:
+        if (due := self._next_listing.get(site, math.inf)) != math.inf:
+            asked = self._last_asked.get(site, -math.inf)
+            self._next_listing[site] = min(due, asked + _SHORTEST_POLL)
+
+    def _read_log_if_slow(self, allocation: Allocation, now: float) -> None:
+        """Workers that cannot reach the server can say so nowhere else."""
+        started, settings = allocation.started, self.supply.settings
+        if started is None or not allocation.is_coming(now, settings.startup_grace):
+            return
+        rest = max(settings.poll_interval, _SLOW_START)
+        if now >= max(started + _SLOW_START, allocation.log_read + rest):
+            allocation.log_read = now
+            self.effects.append(effects.ReadLogs(allocation.order))
 
     def _observe(self, allocation: Allocation, entry: Listed, asked: float, now: float) -> None:
         before = (allocation.batch_id, allocation.shown_state, allocation.started)
         allocation.batch_id, allocation.misses = entry.batch_id, 0
+        allocation.held_up_by = entry.held_up_by
+        if entry.rejected:
+            allocation.at_fault = False
+            self._end(allocation, FAILED, entry.reason, now)
+            self._rejected(allocation, entry.reason or "no reason was given", now)
+            return
         if entry.state == "ended":
             dates.note_start(allocation, entry, now)
             if entry.interrupted and not allocation.canceled:
@@ -345,6 +364,8 @@ class Allocator:
             self._end(allocation, ENDED, "; ".join(reasons) or None, ended)
             return
         allocation.last_seen = now
+        if not entry.hopeless and not self.supply.account(allocation.queue.name).strikes:
+            self._probe_passed(allocation)
         if entry.state == "suspended":
             allocation.suspended_since = allocation.suspended_since or now
         else:
@@ -398,16 +419,20 @@ class Allocator:
         allocation.state, allocation.reason = FAILED if fault else state, reason
         allocation.ended = max(when, allocation.started or 0.0)
         allocation.end_suspension(allocation.ended)
-        account.spent += allocation.order.nodes * allocation.seconds_paid(when) / 3600
+        account.spent += allocation.node_hours_paid(when)
         del self.supply.live[allocation.order.token]
         self.dismissed.append(allocation)
         self.changed[allocation] = self.changed[account] = None
         self._keep_files(allocation)
+        if allocation.batch_id:
+            self._place_is_free(allocation.queue.site)
         if fault and not allocation.is_test and not self.supply.queue_has_changed(allocation):
             account.strikes += 1
-            if account.strikes >= MOST_STRIKES and not account.paused:
+            if account.strikes >= MOST_STRIKES and (allocation.is_probe or not account.paused):
                 how = f"; {allocation.order.id} ended with: {reason}" if reason else ""
-                self._pause(account, f"{account.strikes} allocations in a row ran no task{how}")
+                self._pause(
+                    account, f"{account.strikes} allocations in a row ran no task{how}", when
+                )
                 self.effects.append(effects.ReadLogs(allocation.order))
 
     def _keep_files(self, allocation: Allocation) -> None:
@@ -420,15 +445,31 @@ class Allocator:
             past.remove(old)
             self.effects.append(effects.Discard(old.order))
 
-    def _pause(self, account: Account, why: str) -> None:
-        if not account.paused:
+    def _rejected(self, allocation: Allocation, message: str, now: float) -> None:
+        if not allocation.is_test and not self.supply.queue_has_changed(allocation):
+            account = self.supply.account(allocation.queue.name)
+            self._pause(account, f"the request was rejected: {message}", now)
+
+    def _pause(self, account: Account, why: str, now: float) -> None:
+        if not account.paused_by_user:
             account.paused = why
+            account.put_off_probe(now)
             self.changed[account] = None
 
+    def _probe_passed(self, allocation: Allocation) -> None:
+        account = self.supply.account(allocation.queue.name)
+        if allocation.is_probe and not account.paused_by_user:
+            account.unpause()
+            self.changed[account] = None
+        allocation.is_probe = False
+
     def _back_off(self, account: Account, message: str, now: float) -> None:
-        first = self.supply.settings.poll_interval
-        account.backoff = min(max(2 * account.backoff, first), max(_LONGEST_BACKOFF, first))
-        account.trouble, account.retry_at = message, now + account.backoff
+        account.back_off(message, self.supply.settings.poll_interval, now)
+
+    def _place_is_free(self, site: Site) -> None:
+        for name, queue in self.supply.queues.items():
+            if queue.site == site and (account := self.supply.account(name)).at_cap:
+                account.retry_at = 0.0
 
 
 def shortened(queue: Queue) -> Queue:

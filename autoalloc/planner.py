@@ -3,25 +3,32 @@
 Waiting work is first counted against the allocations that are on their way, and only the rest is
 bought for. An allocation that has pended past `hedge_after` still keeps its own queue from buying
 for that work, but no longer the other queues that the work could use.
+
+Work that is only expected comes last. An idle allocation may be kept for it; see `ahead`.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from autoalloc import ahead
 from autoalloc.allocation import Allocation, Route
 from autoalloc.queue import Queue
 from autoalloc.supply import Supply
 
+_SEEN_TO_PEND = 60.0  # seconds, after which a much shorter allocation may well start sooner
+
 
 @dataclass(eq=False)
 class Want:
-    """A group of equal runnable tasks that live workers will not take soon."""
+    """A group of equal tasks that live workers will not take soon."""
 
     count: int
     routes: Sequence[Route]  # in order of preference
     since: float  # when they began to wait
+    length: float = 0.0  # the walltime that each needs, as far as is known
+    needed_at: float | None = None  # if they cannot run yet, when they are expected to
 
 
 class Absorbed(NamedTuple):
@@ -31,7 +38,7 @@ class Absorbed(NamedTuple):
 
 class Demand(Protocol):
     def wants(self, now: float) -> Sequence[Want]:
-        """The waiting work, the most constrained first."""
+        """The waiting work, the most constrained first, and then expected work by its time."""
 
     def absorb(self, queue: Queue, nodes: int, work: Sequence[tuple[Want, int]]) -> Absorbed:
         """How many tasks of each want a new allocation would soon take, and how full it gets."""
@@ -40,12 +47,21 @@ class Demand(Protocol):
 @dataclass
 class Plan:
     bought: list[Allocation] = field(default_factory=list)
-    wanted: set[Route] = field(default_factory=set)  # those that waiting work could use
+    # The routes that waiting work could use, each with the least walltime that some of it needs.
+    wanted: dict[Route, float] = field(default_factory=dict)
     underused: dict[Route, float] = field(default_factory=dict)  # held back by `min_utilization`
+    hindered: list[Route] = field(default_factory=list)  # they would buy, but for an obstacle
+
+    def has_work_for(self, allocation: Allocation) -> bool:
+        """True if waiting work should fit it. It may be too short, if it was allowed to be."""
+        length, shortest = self.wanted.get(allocation.route), allocation.order.min_walltime
+        if length is None or shortest is None:
+            return length is not None
+        return allocation.queue.shortest_for(length) <= shortest
 
 
 def plan(supply: Supply, demand: Demand, now: float, on_hold: Collection[str] = ()) -> Plan:
-    """Adds the purchases to `supply`, and notes which allocations on their way are needed."""
+    """Adds the purchases to `supply`, and notes which allocations are needed."""
     return _Planner(supply, demand, now).run(on_hold)
 
 
@@ -56,67 +72,137 @@ class _Planner:
         self._left = {want: want.count for want in self._wants}
         self._covered: dict[Route, Counter[Want]] = defaultdict(Counter)
         self._by_route: dict[Route, list[Want]] = defaultdict(list)
+        self._stalled: set[Route] = set()  # with a long allocation that does not start
+        self._plan = Plan()
+        wanted = self._plan.wanted
         for want in self._wants:
             for route in want.routes:
                 self._by_route[route].append(want)
-        self._plan = Plan(wanted=set(self._by_route))
+                if want.needed_at is None:
+                    wanted[route] = min(want.length, wanted.get(route, want.length))
 
     def run(self, on_hold: Collection[str]) -> Plan:
-        grace = self._supply.settings.startup_grace
-        coming = [each for each in self._supply.live.values() if each.is_coming(self._now, grace)]
+        grace, live = self._supply.settings.startup_grace, self._supply.live.values()
+        coming = [each for each in live if each.is_coming(self._now, grace)]
+        if self._wants and self._wants[-1].needed_at is not None:
+            for allocation in live:
+                if allocation not in coming:
+                    self._keep_if_idle(allocation)
         for allocation in sorted(coming, key=lambda each: not self._is_doubtful(each)):
             self._count_on(allocation)
         closed: set[Route] = set()
         for want in self._wants:
-            for route in want.routes:
-                queue = self._supply.queues.get(route[0])
-                if queue is None or queue.name in on_hold:
-                    continue
+            for queue, route in self._open_routes(want, on_hold):
+                if want.needed_at is not None and not self._is_due(want, want.needed_at, queue):
+                    break
                 while route not in closed and self._uncovered(want, route) > 0:
                     if not self._buy(want, queue, route):
                         closed.add(route)
+            if want.needed_at is None and self._left[want] > 0:
+                self._note_hindered(want, on_hold)
         return self._plan
 
+    def _open_routes(self, want: Want, on_hold: Collection[str]) -> list[tuple[Queue, Route]]:
+        queues = self._supply.queues
+        return [(queues[r[0]], r) for r in want.routes if r[0] in queues and r[0] not in on_hold]
+
     def _is_doubtful(self, allocation: Allocation) -> bool:
-        """True if it is suspended, or pends and is overdue, hopeless or of a changed queue."""
-        if allocation.is_suspended:
+        """True if it may be long in coming, or never run a task."""
+        if allocation.is_suspended or allocation.is_probe:
             return True
         if allocation.started is not None or allocation.is_test:
             return False
         queue = self._supply.queues.get(allocation.queue.name, allocation.queue)
-        overdue = self._now - allocation.submitted >= queue.hedge_after
+        since = max(allocation.submitted, allocation.needed_at or 0.0)
+        overdue = self._now - since >= queue.hedge_after
         return overdue or allocation.hopeless or self._supply.queue_has_changed(allocation)
 
     def _count_on(self, allocation: Allocation) -> None:
         """Counts the work that an allocation on its way will take, so none is bought twice."""
-        taken, _ = self._fill(allocation.queue, allocation.route)
-        if taken:
+        queue, route = allocation.queue, allocation.route
+        least, most = 0.0, allocation.order.min_walltime or queue.walltime or 0.0
+        has_pended = (allocation.last_pending or 0.0) - allocation.submitted >= _SEEN_TO_PEND
+        if queue.min_walltime and has_pended and allocation.started is None:
+            least = most / 2
+            self._stalled.add(route)
+        taken, _ = self._fill(
+            queue, route, lambda want: least <= queue.shortest_for(want.length) <= most
+        )
+        # It is not given up for a shorter one that may start no sooner.
+        if taken or (least and self._fill(queue, route, lambda want: want.length <= most)[0]):
             allocation.last_needed = self._now
         if not self._is_doubtful(allocation):
             self._deduct(taken)
         elif not self._supply.queue_has_changed(allocation):
-            self._covered[allocation.route].update(taken)
+            self._covered[route].update(taken)
+
+    def _keep_if_idle(self, allocation: Allocation) -> None:
+        """Counts the expected work that an idle allocation can wait for."""
+        queue, since, started = allocation.queue, allocation.idle_since, allocation.started
+        is_whole = allocation.workers >= allocation.order.nodes and not allocation.is_suspended
+        if since is None or started is None or allocation.released is not None or not is_whole:
+            return
+
+        def comes_in_time(want: Want) -> bool:
+            idle = ahead.longest_idle(queue, want.length, since - started)
+            return want.needed_at is not None and want.needed_at <= since + idle
+
+        if taken := self._fill(queue, allocation.route, comes_in_time)[0]:
+            allocation.last_needed = self._now
+            self._deduct(taken)
+
+    def _is_due(self, want: Want, needed_at: float, queue: Queue) -> bool:
+        was_early = self._now < self._supply.account(queue.name).was_early_until
+        if was_early and needed_at <= self._now:
+            return False  # the work is overdue, and may go on being so
+        waits = self._supply.latest_waits(queue.name)
+        return needed_at - self._now <= ahead.lead(queue, want.length, waits, was_early)
 
     def _buy(self, want: Want, queue: Queue, route: Route) -> bool:
         if self._supply.obstacle(queue, route[1], self._now):
             return False
-        taken, utilization = self._fill(queue, route, first=want)
-        if not taken:
+        if not (taken := self._worth_buying(want, queue, route)):
             return False
-        patient = all(self._now - each.since < queue.hedge_after for each in taken)
-        if patient and utilization < queue.min_utilization - 1e-9:
-            self._plan.underused[route] = utilization
-            return False
-        self._plan.bought.append(self._supply.add(queue, route[1], self._now))
-        self._deduct(taken)
+        shortest = queue.shortest_for(max(each.length for each in taken))
+        allocation = self._supply.add(queue, route[1], self._now, shortest)
+        allocation.needed_at = want.needed_at
+        self._plan.bought.append(allocation)
+        if allocation.is_probe:
+            self._covered[route].update(taken)
+        else:
+            self._deduct(taken)
         return True
 
+    def _worth_buying(self, want: Want, queue: Queue, route: Route) -> dict[Want, int]:
+        """What a new allocation would take; nothing if that is below `min_utilization`."""
+        most = 2 * queue.shortest_for(want.length)
+        taken, utilization = self._fill(
+            queue,
+            route,
+            lambda each: route not in self._stalled or queue.shortest_for(each.length) <= most,
+            first=want,
+        )
+        patient = all(self._now - each.since < queue.hedge_after for each in taken)
+        if taken and patient and utilization < queue.min_utilization - 1e-9:
+            self._plan.underused[route] = utilization
+            return {}
+        return taken
+
+    def _note_hindered(self, want: Want, on_hold: Collection[str]) -> None:
+        plan = self._plan
+        for queue, route in self._open_routes(want, on_hold):
+            is_new = route not in plan.hindered and route not in plan.underused
+            if not is_new or self._uncovered(want, route) <= 0:
+                continue
+            if not queue.min_utilization or self._worth_buying(want, queue, route):
+                plan.hindered.append(route)
+
     def _fill(
-        self, queue: Queue, route: Route, first: Want | None = None
+        self, queue: Queue, route: Route, suits: Callable[[Want], bool], first: Want | None = None
     ) -> tuple[dict[Want, int], float]:
         wants = sorted(self._by_route.get(route, ()), key=lambda want: want is not first)
-        work = [(want, count) for want in wants if (count := self._uncovered(want, route)) > 0]
-        if not work:
+        work = [(want, n) for want in wants if (n := self._uncovered(want, route)) > 0]
+        if not (work := [each for each in work if suits(each[0])]):
             return {}, 0.0
         counts, utilization = self._demand.absorb(queue, route[1], work)
         return {want: n for (want, _), n in zip(work, counts, strict=True) if n}, utilization

@@ -1,5 +1,6 @@
 """A queue: a named recipe for allocations."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -71,6 +72,11 @@ class Queue:
         if self.walltime is None:
             return None
         return self.walltime - min(self.walltime / 10, _LONGEST_STARTUP_MARGIN)
+
+    def shortest_for(self, length: float) -> float:
+        """The least walltime to accept for tasks that need this much, or 0 if there is no limit."""
+        needed = length + min(length / 9, _LONGEST_STARTUP_MARGIN)
+        return min(max(needed, self.min_walltime or math.inf), self.walltime or 0.0)
 
     def size_for(self, nodes: int) -> int | None:
         """The smallest allocation that holds this many nodes."""

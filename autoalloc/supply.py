@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from autoalloc.allocation import Account, Allocation, recipe_of
@@ -11,6 +11,8 @@ from autoalloc.backends.base import Order
 from autoalloc.queue import Queue
 
 MOST_STRIKES = 3
+
+_WAITS_REMEMBERED = 8
 
 
 @dataclass(frozen=True)
@@ -45,25 +47,43 @@ class Supply:
             return False
         return queue is None or recipe_of(queue) != recipe_of(allocation.queue)
 
-    def add(self, queue: Queue, nodes: int, now: float) -> Allocation:
+    def latest_waits(self, name: str) -> list[float]:
+        """How long the queue's latest allocations took to start."""
+        known = (each for each in (*self.past, *self.live.values()) if each.queue.name == name)
+        times = sorted((a.started, a.submitted) for a in known if a.started and not a.is_test)
+        return [started - submitted for started, submitted in times[-_WAITS_REMEMBERED:]]
+
+    def add(
+        self, queue: Queue, nodes: int, now: float, shortest: float | None = None
+    ) -> Allocation:
         account = self.account(queue.name)
+        if account.strikes or not shortest or shortest == queue.walltime:
+            shortest = None  # a strike may mean that the workers' start left too little of it
         account.last_number += 1
         readable = re.sub(r"[^A-Za-z0-9]", "-", queue.name)[:24]
         unique = hashlib.sha256(f"{self._owner}{queue.name}".encode()).hexdigest()[:10]
         token = f"pq-{readable}-{account.last_number}-{unique}"
-        order = Order(queue, account.last_number, token, nodes, account.excluded)
+        order = Order(queue, account.last_number, token, nodes, account.excluded, shortest)
         allocation = self.live[token] = Allocation(order, now, last_needed=now)
+        allocation.is_probe = bool(account.paused)
         return allocation
 
-    def budget_left(self, queue: Queue, now: float) -> float | None:
+    def budget_left(
+        self, queue: Queue, now: float, without: Collection[Allocation] = ()
+    ) -> float | None:
         """The node-hours left, with each live allocation counted to the end of its walltime."""
         if queue.budget is None:
             return None
-        committed = sum(each.node_hours_committed(now) for each in self.live_in(queue.name))
+        committed = sum(
+            each.node_hours_paid(now) if each in without else each.node_hours_committed(now)
+            for each in self.live_in(queue.name)
+        )
         return queue.budget - self.account(queue.name).spent - committed
 
-    def over_budget(self, queue: Queue, nodes: int, now: float) -> str | None:
-        left = self.budget_left(queue, now)
+    def over_budget(
+        self, queue: Queue, nodes: int, now: float, without: Collection[Allocation] = ()
+    ) -> str | None:
+        left = self.budget_left(queue, now, without)
         price = nodes * (queue.walltime or 0.0) / 3600
         if left is None or (left > 0 and price <= left + 1e-9):
             return None
@@ -79,22 +99,29 @@ class Supply:
             return f"paused: {paused}"
         return self.over_budget(queue, nodes, now)
 
-    def obstacle(self, queue: Queue, nodes: int, now: float) -> str | None:
-        """Why the queue may not buy an allocation of this size now, if it may not."""
-        account, live = self.account(queue.name), self.live_in(queue.name)
-        if reason := self.why_not_spend(queue, nodes, now):
+    def obstacle(
+        self, queue: Queue, nodes: int, now: float, without: Collection[Allocation] = ()
+    ) -> str | None:
+        """Why the queue may not buy this size now, or once the allocations `without` have ended."""
+        account = self.account(queue.name)
+        everywhere = [each for each in self.live.values() if each not in without]
+        live = [each for each in everywhere if each.queue.name == queue.name]
+        if account.paused and (now < account.probe_at or any(each.is_probe for each in live)):
+            return f"paused: {account.paused}"
+        if reason := self.over_budget(queue, nodes, now, without):
             return reason
         if now < account.retry_at:
             return f"tries again in {account.retry_at - now:.0f}s: {account.trouble}"
         if len(live) >= queue.max_allocations:
             return f"at its max_allocations of {queue.max_allocations}"
         cap = self.settings.max_allocations
-        if cap is not None and len(self.live) >= cap:
+        if cap is not None and len(everywhere) >= cap:
             return f"the server is at its max_allocations of {cap}"
         unproven = [each for each in live if not each.worked and not self.queue_has_changed(each)]
         if sum(not each.joined for each in unproven) >= queue.max_pending:
             return f"at its max_pending of {queue.max_pending}"
-        if account.strikes and account.strikes + len(unproven) >= MOST_STRIKES:
+        strikes = 0 if account.paused else account.strikes
+        if strikes and strikes + len(unproven) >= MOST_STRIKES:
             return "its last allocations ran nothing, so it waits to see the next one work"
         if queue.hosts:
             usable = len([host for host in queue.hosts if host not in account.excluded])

@@ -53,7 +53,7 @@ class State:
         self.throttles = throttles = Throttles(lifecycle, registry, allocator)
         self.verdicts = verdicts = Verdicts(lifecycle, registry, allocator, events)
         self.health = health = NodeHealth(lifecycle, registry, throttles, verdicts)
-        self.outcomes = outcomes = Outcomes(lifecycle, registry, health, throttles, events)
+        self.outcomes = outcomes = Outcomes(lifecycle, backlog, registry, health, throttles, events)
         self.dispatcher = dispatcher = RunDispatcher(
             lookup, lifecycle, backlog, registry, allocator, outcomes, events, last_run
         )
@@ -61,12 +61,21 @@ class State:
         self.sessions = Sessions(
             reader, lifecycle, registry, dispatcher, allocator, events, (epoch, self.store_id)
         )
-        self.buyer = Buyer(writer, allocator, router, backlog, registry, events)
+        self.buyer = Buyer(writer, allocator, router, backlog, lifecycle, registry, events)
         self.submissions = submissions = Submissions(
             writer, reader, lookup, lifecycle, backlog, router, events, slicer
         )
         self.job_edits = JobEdits(
-            writer, reader, lookup, lifecycle, submissions, dispatcher, events, faults, slicer
+            writer,
+            reader,
+            lookup,
+            lifecycle,
+            router,
+            submissions,
+            dispatcher,
+            events,
+            faults,
+            slicer,
         )
         self.forgetting = Forgetting(writer, reader, lookup, lifecycle, submissions, events, slicer)
 

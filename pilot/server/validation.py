@@ -115,7 +115,7 @@ def _check_worker(state: State, worker: Worker) -> None:
 def _check_kind(kind: Kind) -> None:
     assert kind.workers and kind.groups == Counter(each.group for each in kind.workers.values())
     assert kind.open == sorted(each.id for each in kind.workers.values() if each.is_open)
-    for lane in kind.own, kind.wide, kind.guests:
+    for lane in kind.own, kind.wide, kind.for_gpus, kind.guests:
         assert lane == sorted(lane)
         assert all(entry.first_job == entry.task_class.first_job != 0 for entry in lane)
 

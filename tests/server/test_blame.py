@@ -38,15 +38,13 @@ def test_spare_allocations_that_idle_to_their_walltime_pause_nothing(site):
     assert (len(bought(world)), queue(world, "cpu")["state"]) == (4, "active")
 
 
-def test_an_allocation_bought_for_a_retry_runs_it_even_on_the_same_host(site):
+def test_nothing_is_bought_for_a_retry_whose_own_allocation_is_idle(site):
     world, user = site(queues(cpu="cpus: 1"))
-    add_node = world.add_node
-    world.add_node = lambda **keys: add_node(**keys, host="again" if world.nodes else "other")
     user.submit(seconds=2000)
     world.run_for(30)
     job = user.submit(code=lambda run: int(run.attempt == 1), retries=1)
     world.run_for(400)
-    assert (user.task(job)["state"], len(bought(world))) == ("finished", 3)
+    assert (user.task(job)["state"], len(bought(world))) == ("finished", 2)
 
 
 def test_retrying_bad_inputs_sets_no_node_aside(site):

@@ -3,24 +3,7 @@
 import pytest
 
 from autoalloc.backends.base import Rejected
-
-
-def queues(server="", **shapes):
-    lines = [f"  {name}: {{{keys}}}" for name, keys in shapes.items()]
-    defaults = "defaults: {backend: slurm, cpus: 4, walltime: 1h, idle_timeout: 20s}"
-    return "\n".join([defaults, f"server: {{poll_interval: 5s, {server}}}", "queues:", *lines])
-
-
-def bought(world):
-    return [(job.order.queue.name, job.order.nodes) for job in world.batch.jobs.values()]
-
-
-def queue(world, name):
-    return next(each for each in world.server.call("queues", True) if each["name"] == name)
-
-
-def why(world, job):
-    return str(world.server.call("why", str(job), None))
+from tests.server.helpers import bought, queue, queues, why
 
 
 def test_it_buys_what_the_work_fills_and_planning_again_changes_nothing(site):

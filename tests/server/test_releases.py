@@ -84,7 +84,7 @@ def test_a_queue_that_only_gets_outdated_workers_is_paused(site):
     world, user = site(queues(cpu=""))
     world.upgraded_at += 9999
     user.submit_calls(1)
-    world.run_for(3000)
+    world.run_for(900)
     assert len(bought(world)) == 3
     assert "upgrade the pq that this queue's nodes run" in queue(world, "cpu")["reason"]
 

@@ -17,6 +17,9 @@ _REMEMBERED = 20.0
 class BatchJob:
     order: Order
     id: str
+    submitted: float
+    walltime: float | None = None  # as granted
+    waits_for_nodes: bool = False
     started: float | None = None
     ended: float | None = None
     interrupted: bool = False
@@ -33,6 +36,10 @@ class BatchSystem:
         self.waits = {}  # by queue: the shortest and the longest
         self.broken_queues = set()  # their workers die at start-up
         self.rejections = {}  # by queue
+        self.dropped = {}  # by queue: why its jobs are thrown out after they were taken
+        self.most_nodes = self.most_jobs = math.inf  # running; submitted
+        self.maintenance = (math.inf, math.inf)  # no job runs between these times
+        self.log = "module: command not found"
 
     def live(self):
         return [job for job in self.jobs.values() if job.ended is None]
@@ -58,7 +65,7 @@ class BatchSystem:
                 if not is_troubled:
                     self.interrupt(self.jobs[order.token])
                 return not is_troubled
-        return "module: command not found"
+        return self.log
 
     def interrupt(self, job):
         job.interrupted = job.ended is None
@@ -79,11 +86,14 @@ class BatchSystem:
         assert order.token not in self.jobs, f"{order.id} was submitted twice"
         if rejection := self.rejections.get(order.queue.name):
             return rejection
+        if len(self.live()) >= self.most_jobs:
+            return Rejected("QOSMaxSubmitJobPerUserLimit", permanent=False, at_cap=True)
         fate = self.world.random.choice(("limit", "vanished", "queued")) if is_troubled else None
         if fate == "limit":
             return Rejected("too many jobs", permanent=False)
         if fate != "vanished":
-            job = self.jobs[order.token] = BatchJob(order, str(len(self.jobs) + 1))
+            job = BatchJob(order, str(len(self.jobs) + 1), self.world.now)
+            self.jobs[order.token] = job
             wait = self.world.random.uniform(*self.waits.get(order.queue.name, (0, 15)))
             self.world.after(wait, self._start, job)
         return Unknown("timed out") if fate else Accepted(job.id)
@@ -91,22 +101,38 @@ class BatchSystem:
     def _list(self, orders):
         found = []
         for job in filter(None, (self.jobs.get(order.token) for order in orders)):
-            if job.ended is None or self.world.now < job.ended + _REMEMBERED:
+            if reason := self.dropped.get(job.order.queue.name):
+                self._end(job)
+                found.append(Listed(job.order.token, job.id, "ended", reason, rejected=True))
+            elif job.ended is None or self.world.now < job.ended + _REMEMBERED:
                 state = "ended" if job.ended else "running" if job.started else "pending"
                 state = "suspended" if job.is_suspended and not job.ended else state
                 times = {"started": job.started, "ended": job.ended}
-                times = {name: time and time + self.skew for name, time in times.items()}
+                facts = {name: time and time + self.skew for name, time in times.items()}
+                if job.waits_for_nodes and not job.ended:
+                    facts["held_up_by"] = tuple(each.order.token for each in self._running())
                 found.append(
-                    Listed(job.order.token, job.id, state, interrupted=job.interrupted, **times)
+                    Listed(job.order.token, job.id, state, interrupted=job.interrupted, **facts)
                 )
         return found
 
+    def _running(self):
+        return [job for job in self.live() if job.started]
+
     def _start(self, job):
-        if job.ended is None:
-            job.started = self.world.now
-            for _ in range(job.order.nodes):
-                self.world.after(self.world.random.uniform(0.2, 1.5), self._start_worker, job)
-            self.world.after(job.order.queue.walltime, self._signal, job)
+        if job.ended is not None or job.order.queue.name in self.dropped:
+            return
+        order, now, (closes, opens) = job.order, self.world.now, self.maintenance
+        job.walltime = min(order.queue.walltime, closes - now if now < opens else math.inf)
+        taken = sum(each.order.nodes for each in self._running())
+        job.waits_for_nodes = taken + order.nodes > self.most_nodes
+        if job.waits_for_nodes or job.walltime < (order.min_walltime or order.queue.walltime):
+            self.world.after(1, self._start, job)
+            return
+        job.started = now
+        for _ in range(order.nodes):
+            self.world.after(self.world.random.uniform(0.2, 1.5), self._start_worker, job)
+        self.world.after(job.walltime, self._signal, job)
 
     def _start_worker(self, job, node_script=None):
         queue = job.order.queue
@@ -114,7 +140,7 @@ class BatchSystem:
             self._end(job)
         if job.ended is None and not job.interrupted:
             node = self.world.add_node(
-                walltime=job.started + queue.walltime - self.world.now,
+                walltime=job.started + job.walltime - self.world.now,
                 on_exit=lambda: self._end_if_empty(job),
                 cpus=queue.cpus or NODE_CPUS,
                 gpus=tuple(map(str, range(queue.gpus))),
@@ -141,7 +167,7 @@ class BatchSystem:
         if job.ended is None:
             job.ended = self.world.now
             if job.started:
-                job.ended = min(job.ended, job.started + job.order.queue.walltime)
+                job.ended = min(job.ended, job.started + job.walltime)
             for node in job.nodes:
                 if node.is_alive:
                     node.die()

@@ -35,14 +35,14 @@ class Referee:
 
     def bought(self, order):
         queue, world = order.queue, self.world
-        resources = tuple((name, to_parts(n)) for name, n in queue.resources.items())
-        offer = Offer(
-            queue.cpus, queue.gpus, queue.mem, resources, queue.tags, order.nodes, queue.task_time
-        )
+        offer = _offer(queue)._replace(nodes=order.nodes)
+        if order.min_walltime:
+            assert queue.min_walltime <= order.min_walltime < queue.walltime
+            offer = offer._replace(time=order.min_walltime)
         requests = [
             job.template.value.request
             for job in world.server.state.lookup.unended.values()
-            if job.waiting and not job.blockers
+            if queue.buy_ahead or (job.waiting and not job.blockers)
         ]
         assert any(
             not mismatches(request, offer)
@@ -98,14 +98,22 @@ class Referee:
             order = self.world.batch.jobs[profile.allocation].order
             names, takes_calls = (order.queue.name,), takes_calls or order.queue.pq_command
             assert request.nodes <= order.nodes
-            smaller = [size for size in order.queue.nodes if request.nodes <= size < order.nodes]
-            may_lend = order.queue.backfill or self.has_changed_queues
-            assert may_lend or not smaller, "a small task in a large allocation"
+            self._check_own_queue(execution, order.queue)
         elif names and not profile.backfill:
             assert request.allocs, "an unpinned task on a named worker"
         assert takes_calls or not execution.template.interpreter, "a call on an old worker"
         if request.allocs and run.job not in self.amended:
             assert set(names) & set(request.allocs), "a pinned task ran elsewhere"
+
+    def _check_own_queue(self, execution, queue):
+        request = execution.template.request
+        if queue.backfill or request.allocs or self.has_changed_queues:
+            return
+        for other in self.world.config.queues.values():
+            fits = other.cpus and not other.gpus and not mismatches(request, _offer(other))
+            if fits and execution.run.job not in self.amended:
+                is_wider = queue.size_for(request.nodes) > other.size_for(request.nodes)
+                assert not (is_wider or queue.gpus), f"a task of {other.name} ran in {queue.name}"
 
     def _check_room(self, node):
         used = Counter()
@@ -156,3 +164,10 @@ class Referee:
             if starts and parent not in self.amended | self.extended | self.forgettable:
                 assert views[parent]["ended"] <= min(starts)
                 assert parent not in job.record.after or views[parent]["state"] == "finished"
+
+
+def _offer(queue):
+    resources = tuple((name, to_parts(n)) for name, n in queue.resources.items())
+    return Offer(
+        queue.cpus, queue.gpus, queue.mem, resources, queue.tags, queue.nodes[-1], queue.task_time
+    )

@@ -29,6 +29,10 @@ def run(seed, stormy=True, planned_mishaps=None):
         world = world_with(_queue_file(dice), seed)
         world.server.planned_mishaps = planned_mishaps or {}
         user = User(world)
+        if dice.random() < 0.3:
+            closes = world.now + dice.uniform(0, 2 * _STORM)
+            world.batch.maintenance = closes, closes + _STORM
+        world.batch.most_nodes = dice.choice((3, 99, 99))
         if world.config.queues and dice.random() < 0.2:
             world.upgraded_at += _STORM / 2
             world.after(_STORM / 2, _crash, world, dice)
@@ -65,7 +69,8 @@ def _queue_file(dice):
         lines.append(
             f"  {name}: {{backend: slurm, {shapes[name]}, walltime: {dice.choice((60, 180))}s, "
             f"idle_timeout: {dice.choice((0, 3, 8))}s, hedge_after: {dice.choice((5, 60))}s, "
-            f"max_allocations: {dice.randint(1, 3)}, min_utilization: {dice.choice((0, 0, 0.5))}}}"
+            f"max_allocations: {dice.randint(1, 3)}, min_utilization: {dice.choice((0, 0, 0.5))}, "
+            f"buy_ahead: {dice.choice((0, 0, 20))}s, min_walltime: {dice.choice(('', '', '30s'))}}}"
         )
     return "\n".join(lines)
 

@@ -21,12 +21,14 @@ class User:
         self.world = world
         self.jobs = {}  # acknowledged: the number of tasks, by id
         self.refusals = []
+        self.notes = []
         self.unanswered = 0
         self._names = itertools.count()
 
     def submit(self, seconds=1.0, code=0, tasks=None, gpus=0, **options):
         """`seconds` and `code` may be functions of the run. The id, if it is answered at once."""
-        name = f"job{next(self._names)}"
+        nonce = f"job{next(self._names)}"
+        name = options.pop("name", nonce)
         self.world.scripts[name] = lambda run: tuple(
             value(run) if callable(value) else value for value in (seconds, code)
         )
@@ -41,9 +43,10 @@ class User:
 
         def note(answer):
             ids.extend(answer["jobs"])
+            self.notes += answer["notes"]
             self.jobs[ids[0]] = tasks or len(spec.entries or ()) or 1
 
-        self.insist("submit", name, [template], [spec], then=note)
+        self.insist("submit", nonce, [template], [spec], then=note)
         return ids[0] if ids else None
 
     def submit_calls(self, count, **options):

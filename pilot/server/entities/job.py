@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING, Template
 from pilot.model.ranges import TaskIds
 from pilot.protocol import features
+from pilot.server.entities.pace import Pace
 from pilot.server.entities.task_states import ASSIGNED
 from pilot.server.entities.throttle import Throttle
 from pilot.server.store.records import Doubt, JobRecord, LostRun, ProgressRecord, TaskRecord
@@ -55,7 +56,7 @@ class Job:
         *("active", "blockers", "cancel_reason", "canceled", "chunk", "count", "cursor", "ended"),
         *("fail_reason", "failed", "finished", "id", "ids", "record", "rest_canceled", "running"),
         *("canceling", "retried", "retried_tasks", "round", "skipped", "started", "task_class"),
-        *("tasks", "template", "throttle"),
+        *("pace", "tasks", "template", "throttle"),
     )
 
     def __init__(self, job: int, template: SharedTemplate, record: JobRecord) -> None:
@@ -80,6 +81,7 @@ class Job:
         self.ended: float | None = None
         self.blockers = 0  # unended jobs that it comes after
         self.throttle: Throttle | None = None
+        self.pace: Pace | None = None  # see `Paces`
         self.task_class: TaskClass | None = None  # where its fresh tasks wait
         self.chunk: tuple[int, Sequence[str | bytes]] = (0, ())  # cached entries, from a position
 
@@ -245,6 +247,11 @@ class Task:
         self.bounces, self.may_linger = record.bounces, True
         self.doubt, self.lost_run = record.doubt, record.lost_run
         self.victim_of = record.victim_of
+
+    @property
+    def may_be_moved(self) -> bool:
+        """Whether pq may end an attempt only because another would cost less."""
+        return not self.restarts and self.job.template.value.max_restarts > 0
 
     @property
     def attempts_started(self) -> int:

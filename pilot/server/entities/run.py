@@ -1,5 +1,6 @@
 """Runs, and the slots on which they execute. `pilot.protocol.messages` defines both words."""
 
+import math
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -7,11 +8,13 @@ from pilot.model.units import PARTS
 from pilot.protocol.messages import Ended
 from pilot.server.entities.capacity import Share, parts_of_each_gpu
 from pilot.server.entities.job import Task
-from pilot.server.entities.worker import Worker
+from pilot.server.entities.worker import NEARLY_ALL, Worker
 from pilot.server.store.records import NodeReport, RunRecord, SlotRecord
 
 if TYPE_CHECKING:
     from pilot.server.entities.task_class import TaskClass
+
+_ALL = 0.99
 
 
 class Slot:
@@ -40,6 +43,25 @@ class Slot:
             self.gpu_ids = tuple(profile.gpus[place] for place in share.gpus)
             self.gpus = len(share.gpus) * parts_of_each_gpu(task_class.request) / PARTS
             self.node_share = max(self.node_share, self.gpus / len(profile.gpus))
+
+    def expected_end(self, now: float) -> float | None:
+        """When its running task should end: at its job's pace, or else by its time limit."""
+        run = self.runs[0]
+        started, pace, limit = run.started or now, run.task.job.pace, run.request.time
+        if pace and pace.explains(now - started):
+            return max(started + min(pace.mean, limit or math.inf), now)
+        return None if limit is None else max(started + limit, now)
+
+    def has_it_all(self, seconds: float) -> bool:
+        """True if a task that outlasts so much time here would outlast any such allocation."""
+        worker, allocation = self.worker, self.worker.group.allocation
+        whole = allocation.queue.task_time if allocation else None
+        if not allocation or whole is None or worker.deadline is None or self.is_guest:
+            return False
+        if allocation.order.min_walltime is None:
+            whole = min(whole, worker.deadline - worker.joined)
+        # One that was bought ahead may have idled for a part of its time.
+        return seconds >= (_ALL if allocation.queue.buy_ahead else NEARLY_ALL) * whole
 
 
 class Run:

@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING, NamedTuple
 from pilot.model.matching import Request
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.lane import Lane, LaneEntry
+from pilot.server.entities.pace import Pace
 from pilot.server.entities.worker import Group, Kind
 
 if TYPE_CHECKING:
     from pilot.server.entities.run import Slot
 
-_KEPT_EMPTY = 300.0  # seconds for which an empty class is kept, to remember its pace
+_KEPT_EMPTY = 300.0  # seconds
 
 
 class Standing(Enum):
     OWN = "own"
     GUEST = "guest"  # backfill: it may use only what the worker's own tasks leave idle
+    SMALLER = "smaller"  # a guest from the allocation's own queue, which has a smaller size for it
 
 
 class ClassKey(NamedTuple):
@@ -27,6 +29,7 @@ class ClassKey(NamedTuple):
     limited: Job | None  # the one job of a class with --max-parallel, --max-per-node or a throttle
     may_prefetch: bool
     needs: frozenset[str]  # the features that a worker must have
+    pace: Pace | None = None  # of all its jobs
 
 
 class TaskClass:
@@ -36,7 +39,9 @@ class TaskClass:
         self.is_wide = self.request.nodes > 1 or self.request.all_cpus
         self.waiting = 0
         self.since = 0.0  # when it last began to wait, as seen by a plan or `Backlog.sweep`
-        self.pace: float | None = None  # a moving mean of durations
+        self.pace = key.pace
+        self.turnover = key.pace or Pace()  # of whatever has left its line since that was empty
+        self.line = key._replace(pace=None)  # equal for the classes that differ in their pace alone
         self.routes: list[tuple[str, int]] = []
         self.standing: dict[Kind, Standing] = {}
         self.slots: dict[Slot, None] = {}  # those that run its tasks; one per multi-node run
@@ -58,8 +63,23 @@ class TaskClass:
             room = min(room, job.template.value.max_parallel - job.active)
         return min(room, job.throttle.most - job.active) if job and job.throttle else room
 
-    def note_duration(self, seconds: float) -> None:
-        self.pace = seconds if self.pace is None else 0.8 * self.pace + 0.2 * seconds
+    @property
+    def expected_length(self) -> float | None:
+        return self.pace.mean if self.pace else self.request.time
+
+    @property
+    def next_up(self) -> Job | Task | None:
+        return self._heap[0][3] if self._heap else None
+
+    @property
+    def next_may_be_moved(self) -> bool:
+        item = self.next_up
+        if isinstance(item, Job):
+            return item.template.value.max_restarts > 0
+        return item is not None and item.may_be_moved
+
+    def is_smaller_than(self, kind: Kind) -> bool:
+        return self.standing.get(kind) is Standing.SMALLER
 
     def relist(self) -> None:
         """Moves the class within its lanes, which are sorted by each class's first waiting job."""
@@ -88,6 +108,8 @@ class TaskClass:
         lanes = [kind.own] if standing is Standing.OWN else [kind.guests]
         if standing is Standing.OWN and self.is_wide:
             lanes.append(kind.wide)
+        elif standing is Standing.OWN and self.request.gpus:
+            lanes.append(kind.for_gpus)
         self._lanes += lanes
         if self._listed:
             for lane in lanes:
@@ -95,7 +117,7 @@ class TaskClass:
 
     def leave(self, kind: Kind) -> None:
         if self.standing.pop(kind, None):
-            gone = (id(kind.own), id(kind.wide), id(kind.guests))
+            gone = (id(kind.own), id(kind.wide), id(kind.for_gpus), id(kind.guests))
             self._lanes = [lane for lane in self._lanes if id(lane) not in gone]
 
     def leave_all(self) -> None:

@@ -10,6 +10,7 @@ from pilot.protocol import features
 from pilot.protocol.messages import Profile, ToWorker
 from pilot.server.entities.capacity import Capacity
 from pilot.server.entities.lane import Lane
+from pilot.server.entities.pace import Pace
 from pilot.server.entities.throttle import Throttle
 from pilot.server.store.records import WorkerRecord
 from pilot.version import __version__
@@ -17,6 +18,8 @@ from pilot.version import __version__
 if TYPE_CHECKING:
     from pilot.server.entities.reservation import Reservation
     from pilot.server.entities.run import Run, Slot
+
+NEARLY_ALL = 0.9  # of the time that an allocation has for tasks
 
 _ANY_NUMBER = 2**62  # the size of a hand-started group, which may grow at any time
 _TRAVEL = 0.1  # seconds for an assignment to arrive
@@ -33,6 +36,16 @@ class Traits(NamedTuple):
     next_smaller_size: int  # among its queue's sizes
 
 
+class Outlook(NamedTuple):
+    """What an allocation's smaller tasks are weighed against. Amounts are nodes."""
+
+    busy: float
+    lasting: float  # the part of that which is not about to end
+    waiting: float  # smaller tasks of its queue
+    busy_until: float  # infinite while it runs a task of its own size and of unknown length
+    kept_until: float
+
+
 class Kind:
     """Workers with equal traits, and the waiting work that they may take."""
 
@@ -43,6 +56,7 @@ class Kind:
         self.open: list[int] = []  # usable workers with a free CPU, oldest first
         self.own = Lane()
         self.wide = Lane()  # those of `own` that take whole nodes or several
+        self.for_gpus = Lane()  # those of `own` that take GPUs, and part of one node
         self.guests = Lane()
 
 
@@ -57,6 +71,7 @@ class Group:
         self.kinds: dict[Kind, int] = {}
         self.slots = self.own_slots = 0
         self.reservation: Reservation | None = None
+        self.outlook: Outlook | None = None
 
 
 class Worker:
@@ -105,19 +120,20 @@ class Worker:
         is_older = _numbers(self.profile.version) < _numbers(__version__)
         return is_older or not self.features >= features.OF_THIS_RELEASE
 
-    def has_time(self, request: Request, start: float, pace: float | None = None) -> bool:
+    def has_time(self, request: Request, start: float, pace: Pace | None = None) -> bool:
         """Whether enough walltime is left for a task that starts then.
 
         A task that names no time is assumed to need a twentieth of the worker's life, up to a
-        minute. Where pq can buy another allocation, it is assumed to need as long as similar
-        tasks took (`pace`), unless it checkpoints.
+        minute. Where pq can buy another allocation, it is assumed to need as long as its `pace`
+        says, unless it checkpoints, or no allocation would be that long.
         """
         if self.deadline is None:
             return True
         lifetime = self.deadline - self.joined
         guess = min(lifetime / 20, _LONGEST_MARGIN)
-        if pace and self.group.allocation and not request.signal_lead:
-            guess = max(guess, min(pace * 1.1, lifetime / 2))
+        if pace and (allocation := self.group.allocation):
+            whole = allocation.order.min_walltime and allocation.queue.task_time
+            guess = max(guess, min(pace.time_needed(request), NEARLY_ALL * (whole or lifetime)))
         return has_time(request, self.deadline - start - _TRAVEL, guess)
 
     @property

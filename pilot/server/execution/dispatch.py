@@ -57,7 +57,7 @@ class RunDispatcher:
             workers = sorted(workers, key=lambda worker: worker.profile.place)
         for worker in workers:
             share = worker.free.take(task_class.request)
-            is_guest = task_class.standing[worker.kind] is Standing.GUEST
+            is_guest = task_class.standing[worker.kind] is not Standing.OWN
             slots.append(Slot(self.last_run + 1, worker, task_class, share, is_guest))
         self._open_slots(slots)
         self._begin(self._assign(task_class.take(), tuple(slots), now), now)
@@ -97,6 +97,8 @@ class RunDispatcher:
             group.own_slots += not slot.is_guest
             if group.slots == 1 and group.allocation:
                 self._allocator.became_busy(group.allocation)
+            if group.allocation and not slot.is_guest:
+                group.allocation.spare_since = None
 
     def _attach(self, run: Run) -> None:
         run.task.run = run
@@ -261,8 +263,11 @@ class RunDispatcher:
         self._registry.freed[worker] = None
         group.slots -= 1
         group.own_slots -= not slot.is_guest
-        if not group.slots and group.allocation:
-            group.allocation.idle_since = now
+        if (allocation := group.allocation) and not group.own_slots:
+            if not (slot.is_guest and slot.task_class.is_smaller_than(worker.kind)):
+                allocation.spare_since, group.outlook = now, None
+            if not group.slots:
+                allocation.idle_since = allocation.spare_since or now
 
     def _wake_limited(self, task_class: TaskClass) -> None:
         """A run under --max-parallel has ended, so the job's next task may start anywhere."""

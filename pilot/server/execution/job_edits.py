@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import CANCELED, FAILED, Template
+from pilot.protocol import messages as m
 from pilot.server.entities.job import Job, SharedTemplate
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.jobs.faults import BUG, Faults
@@ -16,6 +17,7 @@ from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup, Spans
 from pilot.server.jobs.slices import Slicer, Steps
 from pilot.server.jobs.submission import Submissions, check_template
+from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import EventLog, JobModified, JobRetried
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.writer import StoreWriter
@@ -32,6 +34,7 @@ class JobEdits:
         reader: StoreReader,
         lookup: JobLookup,
         lifecycle: Lifecycle,
+        router: Router,
         submissions: Submissions,
         dispatcher: RunDispatcher,
         events: EventLog,
@@ -44,6 +47,7 @@ class JobEdits:
         self._reader = reader
         self._lookup = lookup
         self._lifecycle = lifecycle
+        self._router = router
         self._submissions = submissions
         self._dispatcher = dispatcher
         self._events = events
@@ -131,6 +135,9 @@ class JobEdits:
                 if job.id in bodies and job.template.value.script:
                     self._lifecycle.dequeue(job)
                     self._set_template(job, changed.share(job, _with_body, bodies[job.id]))
+                if needed := self._time_it_lacked(job):
+                    self._lifecycle.dequeue(job)
+                    self._set_template(job, changed.share(job, _with_min_time, needed))
                 again += self._retry(job)
                 self._slicer.is_repeatable = False
             yield job.units + changed.take_units()
@@ -209,6 +216,15 @@ class JobEdits:
             first = next(iter(of_calls))
             raise Refused(f"Job {first} holds function calls. Submit those again from Python.")
 
+    def _time_it_lacked(self, job: Job) -> float | None:
+        """What sends a job that outlasted one queue's allocations to a longer queue of its own."""
+        if job.fail_reason != m.WALLTIME or job.template.value.signal is not None:
+            return None
+        for outcome in self._reader.first_failure(job.id, job.round).values():
+            if outcome.reason == m.WALLTIME:
+                return self._router.beyond(job.template.value.request, outcome.alloc)
+        return None
+
     def _retry(self, job: Job) -> int:
         lifecycle, again = self._lifecycle, job.failed + job.canceled
         has_ended = job.ended is not None
@@ -261,6 +277,13 @@ def _is_retried(job: Job) -> bool:
 def _with_body(template: Template, body: bytes) -> Template:
     assert template.script
     return template._replace(script=template.script._replace(body=body))
+
+
+def _with_min_time(template: Template, seconds: float) -> Template:
+    request = template.request
+    if request.time_needed >= seconds or seconds > (request.time or seconds):
+        return template
+    return template._replace(request=request._replace(min_time=seconds))
 
 
 def _modified(

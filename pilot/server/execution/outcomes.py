@@ -9,7 +9,7 @@ from pilot.server.execution.node_health import NodeHealth
 from pilot.server.execution.throttles import Throttles
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.lifecycle import Lifecycle, batch_id, queue_name
-from pilot.server.queueing.routing import NEARLY_ALL
+from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, TaskRequeued
 from pilot.server.store.records import Doubt, Outcome
 
@@ -25,6 +25,7 @@ class Outcomes:
     def __init__(
         self,
         lifecycle: Lifecycle,
+        backlog: Backlog,
         registry: WorkerRegistry,
         health: NodeHealth,
         throttles: Throttles,
@@ -32,6 +33,7 @@ class Outcomes:
     ) -> None:
         self.is_stopping = False  # tasks that a stopping server ends lose no restart
         self._lifecycle = lifecycle
+        self._backlog = backlog
         self._registry = registry
         self._health = health
         self._throttles = throttles
@@ -48,7 +50,7 @@ class Outcomes:
         for slot in run.slots:
             slot.worker.bounce_rounds = 0
         if succeeded(ended):
-            run.slots[0].task_class.note_duration(ended.duration)
+            self._backlog.note_success(run, ended.duration, now)
             self._lifecycle.finish(
                 task, _outcome(run, ended, FINISHED, None, now), now, ended.value
             )
@@ -96,7 +98,6 @@ class Outcomes:
 
     def _fail(self, run: Run, ended: m.Ended, now: float) -> None:
         task, worker = run.task, run.slots[0].worker
-        run.slots[0].task_class.note_duration(ended.duration)
         is_retried = task.failures < task.job.template.value.retries
         is_in_doubt = ended.reason in (m.EXIT, m.LAUNCH) and self._health.note_failure(
             run, ended, is_retried, now
@@ -137,7 +138,7 @@ class Outcomes:
         out_of_time = ended.reason == m.WALLTIME
         usual = "its walltime ran out" if out_of_time else "its worker ended"
         cause = (ended.message or usual).rstrip(".")
-        if out_of_time and template.signal is None and _had_it_all(run, ended, whole):
+        if out_of_time and template.signal is None and run.slots[0].has_it_all(ended.duration):
             message = (
                 f"it outlasted a whole allocation, after {format_duration(ended.duration)}. "
                 "Use a queue with a longer walltime, or checkpoint with --signal"
@@ -146,9 +147,10 @@ class Outcomes:
             message = f"{cause}, and --max-restarts {template.max_restarts} allows no more"
         else:
             task.restarts += 1
-            if out_of_time and whole and template.signal is None:
-                # Next time, demand twice as much walltime, or it may be cut short again.
-                needed = (2 * ended.duration) // 10 * 10
+            if out_of_time and allocation and whole and template.signal is None:
+                # Next time, demand twice as much walltime, or it may be cut short again. Short
+                # allocations could use up its restarts that way, so after one it demands all.
+                needed = whole if allocation.order.min_walltime else 2 * ended.duration // 10 * 10
                 task.min_time = needed if needed > template.request.time_needed else None
             self._requeue(run, f"was cut short: {cause}", ended.reason, now)
             return
@@ -189,14 +191,6 @@ def joint_report(run: Run) -> m.Ended:
 def _asks_to_continue(ended: m.Ended) -> bool:
     was_signalled = ended.warned or ended.warned_of_limit
     return was_signalled and ended.reason == m.EXIT and ended.exit_code == CONTINUE_EXIT_CODE
-
-
-def _had_it_all(run: Run, ended: m.Ended, whole: float | None) -> bool:
-    worker = run.slots[0].worker
-    if whole is None or worker.deadline is None or run.slots[0].is_guest:
-        return False
-    lifetime = worker.deadline - worker.joined
-    return ended.duration >= NEARLY_ALL * min(whole, lifetime)
 
 
 def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: float) -> Outcome:

@@ -95,6 +95,10 @@ class Lifecycle:
                 self._cancel_next_call(now)
         self._is_advancing = False
 
+    def dependents(self, job: int) -> Sequence[tuple[Job, bool]]:
+        """The jobs that wait for this one, each with whether it must finish."""
+        return self._dependents.get(job, ())
+
     def job_totals(self) -> dict[str, int]:
         waiting = len(self._lookup.unended) - self.running_jobs
         ended = {state: self._jobs[state] for state in (FINISHED, FAILED, CANCELED)}

@@ -116,6 +116,7 @@ class Submissions:
                 template = _with_shared_limits(templates[spec.template])
                 shared[spec.template] = self._lookup.templates.share(template)
                 batch.notes += self._unset_scratch(template)
+                batch.notes += self._router.useless_pins(template.request)
                 if jobs:
                     yield shared[spec.template].units
             record = JobRecord(

@@ -92,7 +92,8 @@ class Placer:
             index += index < len(kind.open) and kind.open[index] == worker.id
 
     def _lend(self, group: Group, now: float) -> None:
-        if (group.own_slots or not group.allocation) and any(kind.guests for kind in group.kinds):
+        may_lend = group.own_slots or not group.allocation
+        if any(kind.guests and (may_lend or kind.traits.next_smaller_size) for kind in group.kinds):
             for worker in list(group.open.values()):
                 lane = worker.kind.own
                 is_late = len(lane) > _SHORT_WALK and not has_time_for_any(lane, worker, now)

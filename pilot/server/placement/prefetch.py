@@ -7,7 +7,7 @@ from pilot.server.entities.run import Slot
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.dispatch import RunDispatcher
-from pilot.server.queueing.eligibility import can_serve, may_start
+from pilot.server.queueing.eligibility import can_serve, cores_kept_for_gpus, may_start
 
 _SHORT = 1.0  # seconds
 _COVERED = 0.03  # how much work a slot holds in reserve, in seconds
@@ -49,10 +49,14 @@ class Prefetcher:
 
     def _top_up(self, slot: Slot, now: float) -> None:
         task_class, worker = slot.task_class, slot.worker
-        pace, lane, reservation = task_class.pace, worker.kind.own, worker.group.reservation
-        if pace is None or pace > _SHORT or not task_class.may_prefetch or not worker.is_usable:
+        pace, lane, reservation = task_class.turnover, worker.kind.own, worker.group.reservation
+        if not pace.count or pace.mean > _SHORT or not task_class.may_prefetch:
             return
-        if worker.throttle or (reservation and worker in reservation.workers):
+        if not worker.is_usable or worker.throttle:
+            return
+        if reservation and worker in reservation.workers:
+            return
+        if worker.kind.for_gpus and cores_kept_for_gpus(task_class, worker, now):
             return
         if slot.runs[-1].is_revoked or slot.runs[0].is_void or task_class.avoid:
             return
@@ -62,7 +66,7 @@ class Prefetcher:
             return
         slots = len(task_class.slots)
         fair_share = task_class.waiting // slots + 1
-        depth = min(int(_COVERED / (pace + 1e-6)) + 1, _DEEPEST, _MOST_PER_CLASS // slots)
+        depth = min(int(_COVERED / (pace.mean + 1e-6)) + 1, _DEEPEST, _MOST_PER_CLASS // slots)
         for _ in range(min(depth + 1 - len(slot.runs), fair_share)):
             if not lane or lane[0].task_class is not task_class:
                 return

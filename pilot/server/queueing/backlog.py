@@ -7,10 +7,16 @@ from itertools import count
 from pilot.model.matching import Request
 from pilot.protocol import features
 from pilot.server.entities.job import Job, Task
+from pilot.server.entities.pace import Pace
+from pilot.server.entities.run import Run
 from pilot.server.entities.task_class import ClassKey, TaskClass
 from pilot.server.entities.worker import Kind, Traits
 from pilot.server.queueing.chore import FEW_CLASSES, LONGEST_REST
+from pilot.server.queueing.paces import Paces
 from pilot.server.queueing.routing import Router
+
+_LONG = 2.0  # seconds; a task that takes less fits whatever walltime is left
+_MOVED_AT_ONCE = 16
 
 
 class Backlog:
@@ -29,6 +35,7 @@ class Backlog:
         self._router = router
         self._kinds = kinds
         self._serials = count()
+        self._paces = Paces()
         self._last: tuple[object, TaskClass] | None = None  # a template and its class
 
     def add_job(self, job: Job) -> None:
@@ -61,7 +68,10 @@ class Backlog:
     ) -> TaskClass:
         """The class of a job's fresh tasks, of one task, or of an attempt with this `request`."""
         is_plain = request is None and (task is None or not (task.avoid or task.min_time))
-        is_plain = is_plain and not job.throttle
+        pace = self._paces.of(job)
+        if pace and pace.mean < _LONG and not job.started and len(self.classes) > FEW_CLASSES:
+            pace = None  # a class for each of very many short commands would slow everything down
+        is_plain = is_plain and not job.throttle and not pace
         if is_plain and self._last and self._last[0] is job.template:
             return self._last[1]
         template = job.template.value
@@ -83,6 +93,7 @@ class Backlog:
             limited=limited,
             may_prefetch=may_prefetch and request.nodes == 1,
             needs=needs,
+            pace=pace,
         )
         task_class = self.classes.get(key)
         if task_class is None:
@@ -91,6 +102,23 @@ class Backlog:
         if is_plain and not limited:
             self._last = job.template, task_class
         return task_class
+
+    def note_success(self, run: Run, seconds: float, now: float) -> None:
+        """Learns from it, and moves the waiting tasks that it tells of to a class of that pace."""
+        job, task_class = run.task.job, run.slots[0].task_class
+        self._paces.note(job, seconds, now)
+        if job.task_class and not job.task_class.pace:
+            self._move(job)
+        if task_class.pace:
+            return
+        if job.finished == 0:  # so that each job counts once
+            task_class.turnover.note(seconds, now)
+        # Equal jobs are moved as they come up, since there may be very many.
+        for _ in range(_MOVED_AT_ONCE if seconds >= _LONG else 0):
+            following = task_class.next_up
+            if not (isinstance(following, Job) and self._paces.of(following)):
+                break
+            self._move(following)
 
     def add_kind(self, kind: Kind) -> None:
         for task_class in self.classes.values():
@@ -123,13 +151,18 @@ class Backlog:
             elif not task_class.since:
                 task_class.since = now
             unused = not (task_class.waiting or task_class.slots or task_class.reserved)
-            if task_class.is_stale(now) or (unused and (key.limited or key.avoid)):
+            if task_class.is_stale(now) or (unused and (key.limited or key.avoid or key.pace)):
                 del self.classes[key]
                 self._last = None
+
+    def _move(self, job: Job) -> None:
+        self.remove(job)
+        self.add_job(job)
 
     def _grow(self, task_class: TaskClass, tasks: int) -> None:
         if not task_class.waiting:
             self.woken[task_class] = None
+            task_class.turnover = task_class.pace or Pace()
         task_class.waiting += tasks
         self.revision += 1
         self.has_grown = True

@@ -3,8 +3,12 @@
 from collections.abc import Container
 from enum import Enum, auto
 
+from pilot.model.units import PARTS
 from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import Worker
+from pilot.server.queueing.lending import is_worth_lending
+
+_CLASSES_TRIED = 8
 
 
 class Obstacle(Enum):
@@ -16,9 +20,11 @@ class Obstacle(Enum):
     WORKER_THROTTLED = auto()
     NO_WALLTIME = auto()
     NOTHING_TO_BACKFILL = auto()  # guests alone must not keep an allocation alive
+    NOT_WORTH_LENDING = auto()
     MAX_PARALLEL = auto()
     MAX_PER_NODE = auto()
     FAILED_HERE = auto()
+    KEPT_FOR_GPUS = auto()
 
 
 def may_start(task_class: TaskClass, worker: Worker, now: float) -> bool:
@@ -26,6 +32,36 @@ def may_start(task_class: TaskClass, worker: Worker, now: float) -> bool:
 
 
 def obstacle(task_class: TaskClass, worker: Worker, now: float) -> Obstacle | None:
+    if found := _obstacle_of_any_attempt(task_class, worker, now):
+        return found
+    if task_class.avoid and _has_better_node(task_class, worker, now):
+        return Obstacle.FAILED_HERE
+    if worker.kind.for_gpus and worker.free.fits(task_class.request):
+        kept = cores_kept_for_gpus(task_class, worker, now)
+        return Obstacle.KEPT_FOR_GPUS if worker.free.cpus - task_class.request.cpus < kept else None
+    return None
+
+
+def cores_kept_for_gpus(task_class: TaskClass, worker: Worker, now: float) -> int:
+    """How many cores a task without GPUs must leave, so that waiting tasks can use idle GPUs."""
+    request = task_class.request
+    if request.gpus or task_class.is_wide or worker.group in task_class.reserved:
+        return 0
+    if not any(worker.free.gpus):
+        return 0
+    free = worker.free.copy()
+    free.cpus = free.total_cpus
+    for entry in worker.kind.for_gpus[:_CLASSES_TRIED]:
+        other = entry.task_class
+        is_due = other.priority >= task_class.priority and free.fits(other.request)
+        if is_due and not other.avoid and may_start(other, worker, now):
+            each = other.request.gpus
+            fitting = sum(parts // min(each, PARTS) for parts in free.gpus) // max(each // PARTS, 1)
+            return min(fitting, other.headroom) * other.request.cpus
+    return 0
+
+
+def _obstacle_of_any_attempt(task_class: TaskClass, worker: Worker, now: float) -> Obstacle | None:
     standing = task_class.standing.get(worker.kind)
     if standing is None:
         return Obstacle.NOT_ROUTED_HERE
@@ -37,8 +73,14 @@ def obstacle(task_class: TaskClass, worker: Worker, now: float) -> Obstacle | No
         return Obstacle.WORKER_THROTTLED
     if worker.deadline is not None and not has_time(task_class, worker, now):
         return Obstacle.NO_WALLTIME
-    if standing is Standing.GUEST and worker.group.allocation and not worker.group.own_slots:
-        return Obstacle.NOTHING_TO_BACKFILL
+    if standing is not Standing.OWN and (allocation := worker.group.allocation):
+        if standing is Standing.GUEST and not worker.group.own_slots:
+            return Obstacle.NOTHING_TO_BACKFILL
+        is_backfill = standing is Standing.GUEST or (
+            allocation.queue.backfill and worker.group.own_slots
+        )
+        if not is_backfill and not is_worth_lending(task_class, worker.group, now):
+            return Obstacle.NOT_WORTH_LENDING
     if job := task_class.limited:
         if task_class.headroom <= 0:
             return Obstacle.MAX_PARALLEL
@@ -48,8 +90,6 @@ def obstacle(task_class: TaskClass, worker: Worker, now: float) -> Obstacle | No
         troubled = job.throttle.troubled if job.throttle else ()
         if worker.id in troubled and _has_untroubled_worker(task_class, troubled, now):
             return Obstacle.FAILED_HERE
-    if task_class.avoid and _has_better_node(task_class, worker):
-        return Obstacle.FAILED_HERE
     return None
 
 
@@ -74,20 +114,38 @@ def _has_untroubled_worker(task_class: TaskClass, troubled: Container[int], now:
     )
 
 
-def _has_better_node(task_class: TaskClass, worker: Worker) -> bool:
-    """True if a retry should wait for another host, or failing that for another worker."""
+def _has_better_node(task_class: TaskClass, worker: Worker, now: float) -> bool:
+    """True if a retry should go to another host, or failing that to another worker.
+
+    It waits for a busy one only if other work keeps this worker from idling meanwhile.
+    """
     assert task_class.avoid is not None
     failed_worker, failed_host = task_class.avoid
     if worker.profile.host != failed_host or task_class.request.nodes > 1:
         return False
-    if worker.group.allocation and not worker.group.allocation.worked:
-        # An unused allocation may have been bought for this retry. Refusing it would only buy
-        # another, which the batch system may well put on the same host.
-        return False
+    may_wait = _has_other_work(worker, now)
     for kind, standing in task_class.standing.items():
         for other in kind.workers.values() if standing is Standing.OWN else ():
-            is_able = other.is_usable and can_serve(task_class, other, other.heard)
             is_better = other.profile.host != failed_host or worker.id == failed_worker
-            if other is not worker and is_able and is_better:
+            if other is worker or not is_better:
+                continue
+            is_able = not _obstacle_of_any_attempt(task_class, other, now)
+            if is_able and (may_wait or _has_room(task_class, other, now)):
                 return True
     return False
+
+
+def _has_room(task_class: TaskClass, worker: Worker, now: float) -> bool:
+    reservation = worker.group.reservation
+    fits = worker.free.fits(task_class.request)
+    return fits and (not reservation or reservation.admits(task_class, worker, now))
+
+
+def _has_other_work(worker: Worker, now: float) -> bool:
+    return any(
+        not other.avoid
+        and other.request.nodes == 1
+        and _has_room(other, worker, now)
+        and may_start(other, worker, now)
+        for other in (entry.task_class for entry in worker.kind.own[:_CLASSES_TRIED])
+    )

@@ -12,9 +12,7 @@ from pilot.model.matching import Offer, Request, has_time, mismatches
 from pilot.model.units import counted, format_duration, to_parts
 from pilot.protocol import features
 from pilot.server.entities.task_class import Standing, TaskClass
-from pilot.server.entities.worker import Group, Kind, Traits, Worker
-
-NEARLY_ALL = 0.9  # of the time that an allocation has for tasks
+from pilot.server.entities.worker import NEARLY_ALL, Group, Kind, Traits, Worker
 
 
 class Router:
@@ -102,13 +100,13 @@ class Router:
             return Standing.GUEST if traits.backfill and not request.allocs else None
         name = traits.route[0]
         is_own_queue = pinned_here or any(route[0] == name for route in routes)
-        if is_own_queue and (request.nodes > traits.next_smaller_size or traits.route in routes):
-            return Standing.OWN
+        if is_own_queue:
+            is_own_size = request.nodes > traits.next_smaller_size or traits.route in routes
+            return Standing.OWN if is_own_size else Standing.SMALLER
         queue = self.config.queues.get(name)
         lends = queue is not None and queue.backfill
-        if pinned_here or not (request.allocs or name in self._pinned_only):
-            return Standing.GUEST if lends else None
-        return None
+        may_borrow = not (request.allocs or name in self._pinned_only)
+        return Standing.GUEST if lends and may_borrow else None
 
     def why_not(self, request: Request, name: str) -> str | None:
         """Why this is not one of the request's own queues; None if it is."""
@@ -124,6 +122,26 @@ class Router:
         if self.config.queues[name].gpus and not self.config.queues[routes[0][0]].gpus:
             return "fits, but is kept for tasks that need GPUs"
         return f"fits, but is kept for wider tasks; {routes[0][0]} has smaller allocations"
+
+    def useless_pins(self, request: Request) -> list[str]:
+        """A note for each queue in `--alloc` that can never run the request, if another can."""
+        if len(request.allocs) < 2 or not self.routes(request):
+            return []
+        named = (name for name in dict.fromkeys(request.allocs) if name in self.offers)
+        return [
+            f"Queue {name} can never run this: it {'; '.join(found)}."
+            for name in named
+            if (found := mismatches(request, self.offers[name]))
+        ]
+
+    def beyond(self, request: Request, name: str | None) -> float | None:
+        """A `min_time` that leaves the request only those of its queues that outlast this one."""
+        queues = self.config.queues
+        outlasted = queues[name].task_time if name in queues else None
+        times = [queues[own].task_time for own, _ in self.routes(request) if own in queues]
+        if outlasted is None or all(time is not None and time <= outlasted for time in times):
+            return None
+        return outlasted + 1
 
     def waits_for_workers(self) -> bool:
         """True if the user relies on hand-started workers, so that tasks should wait for one."""

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 
 from autoalloc.allocation import RUNNING, Account, Allocation
 from autoalloc.allocator import Allocator
+from autoalloc.releasing import MOMENT
 from autoalloc.supply import Settings
 from pilot.model.config import Config
 from pilot.server.execution.worker_registry import WorkerRegistry
+from pilot.server.jobs.lifecycle import Lifecycle
+from pilot.server.queueing import lending
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.chore import Chore
 from pilot.server.queueing.routing import Router
@@ -14,6 +17,7 @@ from pilot.server.store.event_log import AllocationChanged, EventLog, QueueChang
 from pilot.server.store.writer import StoreWriter
 from pilot.server.supply.demand import BacklogDemand
 from pilot.server.supply.draining import drain
+from pilot.server.supply.forecast import forecast
 from pilot.server.supply.usage import used_by_now
 
 _GATHER = 0.2  # seconds between plans, in which a burst of submissions adds up
@@ -30,6 +34,7 @@ class Buyer:
         allocator: Allocator,
         router: Router,
         backlog: Backlog,
+        lifecycle: Lifecycle,
         registry: WorkerRegistry,
         events: EventLog,
     ) -> None:
@@ -39,6 +44,7 @@ class Buyer:
         self._supply = allocator.supply
         self._router = router
         self._backlog = backlog
+        self._lifecycle = lifecycle
         self._registry = registry
         self._events = events
         self._announced: dict[Allocation | Account, str] = {}
@@ -88,6 +94,7 @@ class Buyer:
             return
         self.next_plan, self._last_plan, self._backlog.has_grown = None, now, False
         if may_buy and now >= self._rests_until:
+            self._review_lending(now)
             classes = len(self._backlog.classes)
             if self._planning.is_due(now, classes, lambda: self._basis(now)):
                 self._rests_until = now + classes // _CLASSES_PER_SECOND
@@ -127,9 +134,23 @@ class Buyer:
     def _plan(self, now: float) -> None:
         self._planned = now
         drain(self._registry, self._allocator, now)
-        demand = BacklogDemand(self._backlog, self._router)
+        ahead = max((queue.buy_ahead for queue in self._supply.queues.values()), default=0.0)
+        expected = forecast(self._backlog, self._lifecycle, now + ahead, now) if ahead else []
+        demand = BacklogDemand(self._backlog, self._router, expected)
         self._allocator.buy_for(demand, now, self._on_hold())
         self._planning.hasten(demand.holds_until)
+
+    def _review_lending(self, now: float) -> None:
+        for group in self._registry.groups.values():
+            allocation = group.allocation
+            may_lend = allocation and allocation.queue.nodes[0] < allocation.order.nodes
+            if not (allocation and may_lend) or group.own_slots:
+                continue
+            if allocation.spare_since is None or (group.slots and lending.is_full(group, now)):
+                allocation.spare_since = now
+            elif lending.is_cheaper_to_move(group, now):
+                why = "it ran only smaller tasks, which cost less in a smaller allocation"
+                self._allocator.release(allocation, why, now)
 
     def _keep_plan(self, now: float) -> None:
         for allocation in self._supply.live.values():
@@ -142,7 +163,10 @@ class Buyer:
         return (
             *(self._backlog.revision, supply.queues, supply.settings, self._on_hold()),
             [(w.id, w.is_usable, len(w.slots)) for w in self._registry.workers.values()],
-            [(a.paused, a.strikes, now < a.retry_at) for a in supply.accounts.values()],
+            [
+                (a.paused, a.strikes, now < a.retry_at, now < a.probe_at)
+                for a in supply.accounts.values()
+            ],
             [tuple(self._facts(allocation, now)) for allocation in supply.live.values()],
         )
 
@@ -150,12 +174,13 @@ class Buyer:
         supply = self._supply
         queue = supply.queues.get(allocation.queue.name, allocation.queue)
         yield from (allocation, allocation.joined, allocation.worked, allocation.released)
-        yield from (allocation.started, allocation.hopeless)
+        yield from (allocation.started, allocation.hopeless, allocation.held_up_by)
         yield allocation.is_coming(now, supply.settings.startup_grace)
         yield now - allocation.submitted >= queue.hedge_after
         yield now - allocation.last_needed >= max(queue.idle_timeout, _SHORTEST_NEGLECT)
         idle_since = allocation.idle_since
-        yield idle_since is not None and now - idle_since >= queue.idle_timeout
+        for patience in queue.idle_timeout, MOMENT:
+            yield idle_since is not None and now - idle_since >= patience
         yield queue.budget is not None and (supply.budget_left(queue, now) or 0.0) <= 0
 
     def _announce(self, each: Allocation | Account, now: float) -> None:

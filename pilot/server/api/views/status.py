@@ -60,7 +60,10 @@ def _warnings(state: State, now: float) -> Iterator[str]:
         account = state.supply.account(name)
         if account.paused and not account.paused_by_user:
             cause = account.paused.partition("\n")[0].rstrip(".")
-            yield f"Queue {name} is paused: {cause}. Fix that, then run `pq alloc resume {name}`."
+            yield (
+                f"Queue {name} is paused: {cause}. It tries again now and then while work waits, "
+                f"or at once after `pq alloc resume {name}`."
+            )
     for allocation in state.supply.live.values():
         if allocation.hopeless and allocation.released is None:
             yield (

@@ -1,0 +1,40 @@
+"""When to queue an allocation for work that is expected, and how long it may wait for that work.
+
+An allocation that starts early is paid for, and uses up the walltime that its work needs. One that
+starts too early is released, and its place in the batch queue is lost.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from autoalloc.queue import Queue
+
+_MOST_IDLE = 0.08  # of the walltime
+
+
+def longest_idle(queue: Queue, length: float, age: float = 0.0) -> float:
+    """For how long an allocation of this age may idle, before work that needs `length` of it."""
+    if queue.walltime is None or queue.task_time is None:
+        return queue.idle_timeout
+    usable = (queue.walltime + queue.task_time) / 2 - age  # less what workers take to start
+    bearable = max(_MOST_IDLE * queue.walltime, queue.idle_timeout)
+    return min(bearable, usable - min(length, queue.task_time))
+
+
+def lead(queue: Queue, length: float, waits: Sequence[float], was_early: bool) -> float:
+    """How long before the need to queue it: `buy_ahead`, unless the latest `waits` speak for less.
+
+    Of leads that are equally good, the longest is safest, until an allocation has come too early.
+    """
+    if not waits:
+        return queue.buy_ahead
+    idle, usual = longest_idle(queue, length), fmean(waits)
+
+    def delay(ahead: float) -> int:
+        late = (wait - ahead for wait in waits)
+        # One that comes too early is followed by another.
+        return math.floor(sum(max(each + usual if each < -idle else each, 0.0) for each in late))
+
+    leads = {queue.buy_ahead, *(min(wait + idle / 2, queue.buy_ahead) for wait in waits)}
+    return min(sorted(leads, reverse=not was_early), key=delay)
