@@ -68,6 +68,7 @@ class Allocation:
     workers: int = 0  # connected now
     idle_since: float | None = None  # None while a task runs
     spare_since: float | None = None  # when it last had more to do than a few smaller tasks
+    first_joined: float | None = None
     last_needed: float = 0.0
     needed_at: float | None = None  # if it was bought ahead, when its work was expected
     is_probe: bool = False  # bought to see whether its paused queue works again

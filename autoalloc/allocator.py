@@ -206,6 +206,7 @@ class Allocator:
     def worker_joined(
         self, allocation: Allocation, cpus: int, mem: int, now: float, node_script: str = ""
     ) -> None:
+        allocation.first_joined = allocation.first_joined or now
         if node_script not in allocation.node_scripts:
             allocation.joined = min(allocation.joined + 1, allocation.order.nodes)
         if node_script:

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from autoalloc.allocation import Allocation
 from autoalloc.planner import Plan
+from autoalloc.queue import BATCH_BACKENDS
 from autoalloc.supply import Supply
 
 MOMENT = 2.0  # seconds for which even one that is in the way may idle, as between a script's tasks
 
 _TEST_PATIENCE = 30.0
+_LEAST_PATIENCE = 0.1  # of `idle_timeout`, so that a short lull does not flood the batch system
 
 
 class Release(NamedTuple):
@@ -47,6 +49,8 @@ def why_useless(
     if not allocation.worked and allocation.needed_at is not None:
         return Release("it started too long before the work that was expected", was_early=True)
     if not idle:
+        if allocation.worked and _is_quickly_replaced(allocation, supply, patience, now):
+            return Release("it was idle beside another, and its queue starts new ones quickly")
         return None
     if allocation.is_suspended:
         return Release("it was suspended while idle")
@@ -84,6 +88,36 @@ def in_the_way(
             yield from ((each, why) for each in others)
 
 
+def _is_quickly_replaced(
+    allocation: Allocation, supply: Supply, patience: float, now: float
+) -> bool:
+    """True if it has idled for longer than a new one takes to start, and is not the last.
+
+    Idling only saves the wait for the next allocation. Where that is short, one will do.
+    """
+    since = allocation.idle_since
+    if since is None or now - since < _LEAST_PATIENCE * patience:
+        return False
+    if allocation.queue.backend not in BATCH_BACKENDS or allocation.workers < allocation.joined:
+        return False
+    alike = [each for each in supply.live.values() if each.route == allocation.route]
+    waits = [(each.first_joined or now) - each.submitted for each in alike]
+    waits += supply.latest_waits(allocation.queue.name)
+    return now - since >= max(waits) and any(
+        other is not allocation
+        and other.workers >= other.order.nodes
+        and other.released is None
+        and not other.is_suspended
+        and (other.idle_since is None or other.idle_since >= since)
+        and _time_left(other, now) >= patience
+        for other in alike
+    )
+
+
+def _time_left(allocation: Allocation, now: float) -> float:
+    return (allocation.started or now) + (allocation.queue.task_time or math.inf) - now
+
+
 def _is_spare(allocation: Allocation, supply: Supply, plan: Plan, now: float) -> bool:
     if allocation.is_test or allocation.released is not None:
         return False
@@ -96,5 +130,4 @@ def _is_spare(allocation: Allocation, supply: Supply, plan: Plan, now: float) ->
     if not plan.has_work_for(allocation):
         return True
     # Whatever else keeps that work off it would keep it off the next, and pq would buy for ever.
-    left = (allocation.started or now) + (allocation.queue.task_time or math.inf) - now
-    return allocation.worked and left < plan.wanted[allocation.route]
+    return allocation.worked and _time_left(allocation, now) < plan.wanted[allocation.route]

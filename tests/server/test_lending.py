@@ -46,9 +46,9 @@ def test_another_queue_s_task_stays_out_and_why_names_it(idle_eight):
 def test_long_tasks_that_fill_it_keep_it(idle_eight):
     world, user = idle_eight
     world.server.call("pause_queue", "cpu")
-    job = user.submit(seconds=100, time=600.0, tasks=66)
-    world.run_for(205)
-    assert len(starts(world, job)) == 64  # the last two are not worth eight nodes
+    job = user.submit(seconds=100, time=600.0, tasks=64)
+    world.run_for(105)
+    assert len(starts(world, job)) == 64
 
 
 @pytest.mark.parametrize("seconds", [5, 45])

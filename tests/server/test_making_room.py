@@ -94,3 +94,14 @@ def test_an_older_task_that_needs_every_core_is_not_starved_by_those(site):
     large = user.submit(cpus=4)
     user.submit(seconds=3, gpus=1, tasks=100)
     until_finished(world, user, large, limit=15)
+
+
+@pytest.mark.parametrize(("wait", "left"), [(1, 1), (300, 3)])
+def test_where_allocations_start_quickly_only_one_idles_for_long(site, wait, left):
+    world, user = site(queues(cpu="idle_timeout: 100s, max_pending: 3"))
+    world.batch.waits["cpu"] = (wait, wait)
+    until_finished(world, user, user.submit(seconds=30, tasks=12))
+    world.run_for(5)
+    assert len(world.batch.live()) == 3
+    world.run_for(85)
+    assert len(world.batch.live()) == left

@@ -1,5 +1,6 @@
 """Joins the allocator to the rest of the server: when to plan, and what follows from it."""
 
+import math
 from collections.abc import Iterator
 
 from autoalloc.allocation import RUNNING, Account, Allocation
@@ -88,8 +89,8 @@ class Buyer:
 
     def plan_if_due(self, now: float, may_buy: bool) -> None:
         """Buys and releases allocations, if it is time. It follows placement in a turn."""
-        if self._backlog.has_grown and self.next_plan is None and self._supply.queues:
-            self.next_plan = max(now, self._last_plan + _GATHER)
+        if self._backlog.has_grown and self._supply.queues:
+            self.next_plan = min(max(now, self._last_plan + _GATHER), self.next_plan or math.inf)
         if self.next_plan is None or now < self.next_plan:
             return
         self.next_plan, self._last_plan, self._backlog.has_grown = None, now, False
@@ -138,7 +139,9 @@ class Buyer:
         expected = forecast(self._backlog, self._lifecycle, now + ahead, now) if ahead else []
         demand = BacklogDemand(self._backlog, self._router, expected)
         self._allocator.buy_for(demand, now, self._on_hold())
-        self._planning.hasten(demand.holds_until)
+        if demand.holds_until < math.inf:
+            self._planning.hasten(demand.holds_until)
+            self.next_plan = max(demand.holds_until, now + _GATHER)
 
     def _review_lending(self, now: float) -> None:
         for group in self._registry.groups.values():

@@ -13,7 +13,7 @@ from pilot.server.entities.task_class import ClassKey, TaskClass
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
 from pilot.server.supply.forecast import Need
-from pilot.server.supply.openings import FIRST_LOOK, Openings
+from pilot.server.supply.openings import Openings
 from pilot.server.supply.packing import pack
 
 _SHORTEST = 0.001
@@ -85,8 +85,8 @@ class BacklogDemand:
             if task_class.line not in self._openings:
                 self._openings[task_class.line] = Openings(running, horizon, now)
             openings = self._openings[task_class.line]
-            if openings.is_too_early_to_tell(task_class):
-                self.holds_until = now + FIRST_LOOK
+            if (until := openings.too_early_until(task_class)) > now:
+                self.holds_until = min(until, self.holds_until)
                 return 0
             taken += openings.take(task_class)
         return min(task_class.headroom, task_class.waiting - int(taken + 1e-6))

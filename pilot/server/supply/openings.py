@@ -11,8 +11,7 @@ from pilot.server.entities.task_class import TaskClass
 from pilot.server.queueing.eligibility import can_serve
 from pilot.server.queueing.lending import is_worth_lending
 
-FIRST_LOOK = 2.0  # seconds in which tasks of unknown length may yet prove short
-
+_FIRST_LOOK = 2.0  # seconds in which tasks of unknown length may yet prove short
 _SHORTEST = 0.001
 _SAMPLED_SLOTS = 64
 
@@ -31,11 +30,13 @@ class Openings:
         for slot, _ in self._slots:
             ages[self._pace_on(slot)].append(now - (slot.runs[0].started or now))
         self._ages = {pace: sum(each) / len(each) for pace, each in ages.items()}
-        self._is_too_early = max(ages.get(None, [math.inf])) < FIRST_LOOK
+        first_look = min(_FIRST_LOOK, horizon / 20)
+        self._too_early_until = now + first_look - max(ages.get(None, [math.inf]))
         self._left = 1.0  # the part that earlier classes have not taken
 
-    def is_too_early_to_tell(self, task_class: TaskClass) -> bool:
-        return self._is_too_early and self._pace_in(task_class) is None
+    def too_early_until(self, task_class: TaskClass) -> float:
+        """Until when its tasks get the benefit of the doubt, as none has run for long."""
+        return self._too_early_until if self._pace_in(task_class) is None else -math.inf
 
     def length(self, task_class: TaskClass) -> float:
         """How long one of its waiting tasks will take. It may be infinite."""
