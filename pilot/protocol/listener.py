@@ -40,14 +40,15 @@ class Listener:
         self.socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key.encode())
         self.socket.setsockopt(zmq.ZAP_DOMAIN, b"pq")
         try:
-            self.addresses = [_resolve(host)] if host else own_addresses()
-            self.socket.setsockopt(zmq.IPV6, ":" in self.addresses[0])
-            self.socket.bind(endpoint(self.addresses[0] if host else "*", port or "*"))
+            address = _resolve(host) if host else "::"
+            is_any = address in ("::", "0.0.0.0")
+            self.addresses = own_addresses(with_ipv6=address == "::") if is_any else [address]
+            # With IPv6 on, "*" takes IPv4 too.
+            self.socket.setsockopt(zmq.IPV6, ":" in self.addresses[-1])
+            self.socket.bind(endpoint("*" if is_any else address, port or "*"))
         except (zmq.ZMQError, OSError) as error:
             self.close()
             raise OSError(error.errno, error.strerror) from None
-        if self.addresses == ["0.0.0.0"]:
-            self.addresses = own_addresses()
         self.port = int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def receive(self) -> tuple[bytes, bytes] | None:
@@ -77,17 +78,21 @@ class Listener:
         self._context.term()
 
 
-def own_addresses() -> list[str]:
-    """All addresses of this host, loopback first. Compute nodes often cannot reach it by name."""
+def own_addresses(with_ipv6: bool = True) -> list[str]:
+    """This host's loopback, IPv4 and IPv6 addresses. Nodes often cannot reach it by name."""
     import psutil
 
-    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    found = [
-        entry.address
+    down = {name for name, stats in psutil.net_if_stats().items() if not stats.isup}
+    entries = [
+        entry
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if name in up and entry.family == plain_socket.AF_INET
+        if name.partition(":")[0] not in down  # eth0:1 is an alias of eth0
     ]
+    found = [entry.address for entry in entries if entry.family == plain_socket.AF_INET]
+    if with_ipv6:  # a link-local address is of no use without the other host's name for the link
+        ipv6 = (entry.address for entry in entries if entry.family == plain_socket.AF_INET6)
+        found += [address for address in ipv6 if address != "::1" and "%" not in address]
     return list(dict.fromkeys(["127.0.0.1", *found]))
 
 
