@@ -21,7 +21,7 @@ from pilot.model.job import GRACE
 from pilot.model.units import counted, format_duration, format_size
 from pilot.protocol import features, wire
 from pilot.protocol.access import Access, find_server, is_loopback, parse_access, read_access_file
-from pilot.protocol.connection import Connection, dial
+from pilot.protocol.connection import Connection, Crowded, dial
 from pilot.protocol.folder import Folder, write_private
 from pilot.protocol.messages import Farewell, Profile
 from pilot.version import __version__
@@ -31,6 +31,7 @@ from pilot.worker.environment.variables import Environments, NodeEnvironment
 from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.log import log
 from pilot.worker.io.peers import Peers
+from pilot.worker.io.unreachable import explain
 from pilot.worker.machine import WorkerMachine
 from pilot.worker.node.batch_job import BatchJob, ask_seconds_left, first_task_id, read_batch_job
 from pilot.worker.node.cores import FreeCores, thread_ids
@@ -58,7 +59,7 @@ from pilot.worker.task.agent_server import AgentServer
 from pilot.worker.task.output_files import Outputs
 from pilot.worker.task.services import Services
 
-_FIRST_PATIENCE = 20.0
+_FIRST_PATIENCE, _LAST_PATIENCE = 4.0, 16.0
 _PREDECESSOR_PATIENCE = 20.0  # beyond the grace of its tasks
 _FULL_DISK_PATIENCE, _SAVE_INTERVAL = 600.0, 2.0
 _EXIT_REFUSED, _EXIT_NO_SERVER = 2, 3
@@ -223,10 +224,11 @@ def _work(plan: _Plan, lifeline: int) -> int:
     machine = WorkerMachine(profile, time.monotonic(), plan.deadline)
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    left = Runtime(services, machine, plan.locate, bool(options.access)).run(connection, lifeline)
+    runtime = Runtime(services, machine, plan.locate, bool(options.access))
+    left = runtime.run(connection, lifeline)
     if left.farewell:
         _save(left.farewell, plan)
-    log(f"Leaving: {left.reason}.")
+    log(f"Leaving: {left.reason}. {runtime.complaint}".rstrip())
     services.peers.close()
     remove_scratch(plan.scratch)
     return 0
@@ -234,7 +236,23 @@ def _work(plan: _Plan, lifeline: int) -> int:
 
 def _first_connection(locate: Callable[[], Access]) -> Connection:
     with interruptible():
-        return dial(locate(), _FIRST_PATIENCE)
+        access = locate()
+        if connection := _answer(access, _FIRST_PATIENCE):
+            return connection
+        complaint = explain(access)
+        log(f"{complaint} Still trying.")
+        if connection := _answer(access, _LAST_PATIENCE):
+            return connection
+    raise ServerUnavailable(complaint)
+
+
+def _answer(access: Access, patience: float) -> Connection | None:
+    try:
+        return dial(access, patience)
+    except Crowded:
+        raise
+    except ServerUnavailable:
+        return None
 
 
 def _services(plan: _Plan, uid: str, limits: TaskLimits) -> Services:

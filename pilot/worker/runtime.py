@@ -84,6 +84,11 @@ class Runtime:
             log("Some output is lost: it had not reached the server.")
         return self._exit
 
+    @property
+    def complaint(self) -> str:
+        """Why the server is out of reach, if it is."""
+        return self._link.complaint
+
     def connected(self) -> None:
         self._has_greeted = False
         if self._senders is None:

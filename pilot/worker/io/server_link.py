@@ -1,5 +1,6 @@
 """The connection to the server, which is redialled in the background whenever it breaks."""
 
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -11,9 +12,11 @@ from pilot.protocol.connection import Connection, Crowded, dial
 from pilot.worker.io.connection import LoopConnection
 from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.log import log
+from pilot.worker.io.unreachable import NO_SERVER, explain
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _FIRST_PATIENCE, _LONGEST_PATIENCE = 2.0, 10.0
+_EXPLAIN_EVERY = 60.0
 
 
 class LinkHandler(Protocol):
@@ -29,13 +32,16 @@ class ServerLink:
         self._connection: LoopConnection | None = None
         self._dialling = False
         self._pause, self._patience = _FIRST_PAUSE, _FIRST_PATIENCE
-        self._complaint = ""
+        self.complaint = ""  # why there is no connection, as last logged
+        self._dialled: Access | None = None
+        self._reached: Access | None = None
+        self._explained: tuple[Access, float] | None = None
 
     def adopt(self, connection: Connection) -> None:
         self._connection = LoopConnection(self._loop, connection, self._owner.received, self.redial)
         self._dialling = False
         self._pause, self._patience = _FIRST_PAUSE, _FIRST_PATIENCE
-        self._complaint = ""
+        self.complaint, self._explained, self._reached = "", None, self._dialled
         self._owner.connected()
 
     def redial(self) -> None:
@@ -57,7 +63,12 @@ class ServerLink:
             self._connection = None
 
     def _try(self) -> None:
-        self._loop.in_thread(lambda: dial(self._locate(), self._patience), self._tried, True)
+        def work() -> Connection:
+            self._dialled = None
+            self._dialled = self._locate()
+            return dial(self._dialled, self._patience)
+
+        self._loop.in_thread(work, self._tried, True)
 
     def _tried(self, result: Connection | Exception) -> None:
         if isinstance(result, Connection):
@@ -68,11 +79,35 @@ class ServerLink:
                 result = error
         if not isinstance(result, PilotError | OSError | zmq.ZMQError):
             raise result
-        is_silence = isinstance(result, ServerUnavailable) and not isinstance(result, Crowded)
-        complaint = "No server answers." if is_silence else str(result)
-        if complaint != self._complaint:
-            self._complaint = complaint
-            log(f"{complaint} Tasks carry on while this worker keeps looking.")
+        if not isinstance(result, ServerUnavailable) or isinstance(result, Crowded):
+            self._explained = None
+            self._complain(str(result))
+        elif self._dialled:
+            self._explain(self._dialled)
+        else:
+            self._explained = None
+            self._complain(f"{NO_SERVER}: none runs at present.")
         self._loop.after(self._pause, self._try)
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
         self._patience = min(self._patience + 1, _LONGEST_PATIENCE)
+
+    def _explain(self, access: Access) -> None:
+        """Looks for the causes beside the next dials, so as not to delay them."""
+        now, last = time.monotonic(), self._explained
+        if last and last[0] == access and now - last[1] < _EXPLAIN_EVERY:
+            return
+        self._explained = asked = access, now
+        was_reached = self._reached is not None and access == self._reached._replace(
+            epoch=access.epoch
+        )
+
+        def found(text: str | Exception) -> None:
+            if self._explained is asked:
+                self._complain(text if isinstance(text, str) else f"{NO_SERVER}.")
+
+        self._loop.in_thread(lambda: explain(access, was_reached), found, True)
+
+    def _complain(self, text: str) -> None:
+        if text != self.complaint:
+            self.complaint = text
+            log(f"{text} This worker keeps looking, and any tasks carry on.")
