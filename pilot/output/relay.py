@@ -1,4 +1,4 @@
-"""The server's end of the relay: it writes output for workers that lack the job's folder.
+"""The server's end of the relay: it writes output for workers that cannot do so themselves.
 
 It keeps no state, and every request may be repeated, so a restart loses nothing.
 """

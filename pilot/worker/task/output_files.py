@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # or each task would evaluate those of inner functions
 
+import errno
 import itertools
 import os
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from pilot.worker.task.output_writers import PackWriter, PlainWriter, RemotePack
 from pilot.worker.task.space import Space
 
 _REMEMBERED = 1024  # packs, and folders that were compared with the server's
+_NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class Unreachable(LaunchError):
@@ -55,7 +57,7 @@ _Planned = PackWriter | RemotePack | _Plain | None
 
 
 class Outputs:
-    """Opens runs' output: on this host, or through the server if the job's folder is not here."""
+    """Opens runs' output: on this host, or through the server if it cannot be written here."""
 
     def __init__(self, loop: EventLoop, uid: str) -> None:
         self.store = ""
@@ -66,6 +68,8 @@ class Outputs:
         self._packs: dict[tuple[str, int], PackWriter | RemotePack] = {}
         self._serials = itertools.count()
         self._relayed: dict[str, bool] = {}
+        self._shared: set[str] = set()  # those of the compared folders that the server sees too
+        self._denied: set[int] = set()  # jobs whose output this account may not write there
 
     def open(self, run: Run, template: Template, then: Opened) -> None:
         """Gives `then` the output or the error, unless the run's waits are dropped first."""
@@ -118,13 +122,16 @@ class Outputs:
                 return
             if len(self._relayed) >= _REMEMBERED:
                 self._relayed.clear()
+                self._shared.clear()
+            if theirs is not None and theirs == ours:
+                self._shared.add(opening.common)
             self._relayed[opening.common] = theirs not in (None, ours)
             self._open_as(opening, self._relayed[opening.common])
 
         self._waits.work(opening.run.id, fingerprint, compared)
 
     def _open_as(self, opening: _Opening, is_relayed: bool) -> None:
-        if is_relayed and self.senders:
+        if (is_relayed or opening.run.job in self._denied) and self.senders:
             sender = self.senders.of(opening.run.job)
             self._open_there(opening, sender, self._plan(opening, sender), [])
         else:
@@ -149,8 +156,15 @@ class Outputs:
 
     def _open_here(self, opening: _Opening) -> None:
         def opened(targets: list[Target] | LaunchError) -> None:
-            is_error = isinstance(targets, LaunchError)
-            opening.then(targets if is_error else self._output(opening, targets))  # type: ignore[arg-type]
+            if not isinstance(targets, LaunchError):
+                opening.then(self._output(opening, targets))
+            elif targets.errno in _NOT_ALLOWED and opening.common in self._shared:
+                if len(self._denied) >= _REMEMBERED:
+                    self._denied.clear()
+                self._denied.add(opening.run.job)
+                self._open_as(opening, True)
+            else:
+                opening.then(targets)
 
         def undo(targets: list[Target] | Exception) -> None:
             if isinstance(targets, list):

@@ -409,7 +409,7 @@ class RunResources:
         services = self._services
         if not services.has_folders and not self._template.placeholders:
             touch(launch.cwd)
-            if not os.path.isdir(launch.cwd):
+            if not os.path.isdir(f"{launch.cwd}/."):  # missing, or closed to this account
                 home = os.path.expanduser("~")
                 launch = launch._replace(cwd=home if os.path.isdir(home) else "/")
                 launch.environment[b"PWD"] = os.fsencode(launch.cwd)
