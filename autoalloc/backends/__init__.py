@@ -30,5 +30,5 @@ def open_backend(site: "Site", home: "Home") -> "Backend":
     from autoalloc.backends.ssh.remote_host import RemoteHost
     from autoalloc.backends.ssh.submit_host import ThroughLoginNode
 
-    host = RemoteHost(submit_host, home, for_other_nodes=True)
+    host = RemoteHost(submit_host, home, for_other_nodes=True, ssh_command=site.ssh_command)
     return ThroughLoginNode(BATCH_SYSTEMS[kind].backend(host), host)

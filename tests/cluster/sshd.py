@@ -32,6 +32,17 @@ def give_shared_home(lab, host, home):
     reconfigure(lab, [host])
 
 
+def start(lab, host, port, *settings):
+    """One more sshd, whose `settings` go before the lab's own."""
+    config = lab.dir / host / f"sshd-{port}"
+    usual = (lab.dir / "etc" / "sshd_config").read_text()
+    config.write_text("\n".join([*settings, f"Port {port}", "PidFile none", usual]))
+    log = Path(f"{config}.log")
+    lab("on", host, "/usr/sbin/sshd", "-f", config, "-E", log)
+    until(lambda: "listening on 0.0.0.0" in log.read_text(), what="sshd's start")
+    return log
+
+
 def reconfigure(lab, hosts):
     def starts(host):
         return (lab.dir / host / "sshd.log").read_text().count("listening on 0.0.0.0")

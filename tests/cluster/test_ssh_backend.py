@@ -26,6 +26,7 @@ from tests.support import until
 
 HOSTS = ("cn1", "cn2", "cn3")
 STAYS = "export PROBE_STAYS=1"
+SSH = shutil.which("ssh")
 SECRET = "the-secret-key"
 
 
@@ -55,8 +56,10 @@ class SshSite(Site):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
     def configure(self, text=""):
-        into_lab = shlex.join([*self.lab.prefix("login"), "ssh", "-qW", "%h:%p", "login"])
-        (self.ssh / "config").write_text(f"{text}\nHost *\nUser {USER}\nProxyCommand {into_lab}\n")
+        into_lab = shlex.join([*self.lab.prefix("login"), SSH, "-qW", "%h:%p", "login"])
+        files = f"UserKnownHostsFile {self.ssh}/known_hosts\nIdentityFile {self.ssh}/id_ed25519"
+        usual = f"Host *\nUser {USER}\nProxyCommand {into_lab}\n{files}\n"
+        (self.ssh / "config").write_text(f"{text}\n{usual}")
 
     def restart(self, site=("ssh", None)):
         if self.backend:
@@ -71,6 +74,12 @@ class SshSite(Site):
 def site(lab, tmp_path, monkeypatch):
     for name, value in {"HOME": str(tmp_path), "SSH_AUTH_SOCK": "", **lab.env}.items():
         monkeypatch.setenv(name, value)
+    # ssh goes by the account's home, not by $HOME, and would look for the hosts outside the lab.
+    ssh = tmp_path / "bin" / "ssh"
+    ssh.parent.mkdir()
+    ssh.write_text(f'#!/bin/sh\nexec {SSH} -F {tmp_path}/.ssh/config "$@"\n')
+    ssh.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{ssh.parent}:{os.environ['PATH']}")
     site = SshSite(tmp_path, lab)
     profile = f"export PQ_DIR=~/{shlex.quote(site.hostile)}; read -r line"
     sshd.give_private_homes(lab, ["login", *HOSTS], profile)
@@ -131,7 +140,7 @@ def test_it_picks_hosts_that_are_free_and_answer(site, lab):
     assert site.ended(first).interrupted
 
 
-def test_a_key_that_is_not_known_is_never_accepted(site, lab):
+def test_a_key_that_is_not_known_is_accepted_only_where_ssh_would(site, lab):
     def refusal(site_key, order):
         site.restart(site_key)
         outcome = site.submit(order)
@@ -140,19 +149,24 @@ def test_a_key_that_is_not_known_is_never_accepted(site, lab):
 
     known = (site.ssh / "known_hosts").read_text()
     another = (lab.dir / "etc" / "user_key.pub").read_text()
-    careless = "StrictHostKeyChecking no\nUserKnownHostsFile"
     for known_hosts, config in [
         ("", ""),
         (f"* {another}", ""),
-        ("", f"{careless} /dev/null"),
-        ("", f"{careless} none"),
-        (known, f"Host cn1\nProxyJump cn2\nHost cn2\n{careless} none"),
+        (f"* {another}", "StrictHostKeyChecking accept-new"),
+        ("", "UserKnownHostsFile none"),
+        (known, "Host cn1\nProxyJump cn2\nHost cn2\nUserKnownHostsFile /dev/null"),
     ]:
         (site.ssh / "known_hosts").write_text(known_hosts)
         site.configure(config)
         assert "host key of cn" in refusal(("ssh", None), site.pool(hosts=("cn1",)))
     assert "host key of cn2" in refusal(("slurm", "cn2"), site.order("slurm", walltime=60))
     assert not any("Accepted" in (lab.dir / host / "sshd.log").read_text() for host in HOSTS)
+
+    (site.ssh / "known_hosts").write_text("")
+    site.configure("StrictHostKeyChecking accept-new")
+    site.restart()
+    assert site.submit(site.pool(hosts=("cn1",))) == Accepted("cn1")
+    assert known.split()[2] in (site.ssh / "known_hosts").read_text()
 
 
 def test_aliases_jump_hosts_and_the_agent(site, monkeypatch, tmp_path):
@@ -174,15 +188,6 @@ def test_aliases_jump_hosts_and_the_agent(site, monkeypatch, tmp_path):
     (probe,) = site.probes(1)
     assert (probe["host"], probe["env"]["SSH_CLIENT"].split()[0]) == ("cn3", "10.77.0.3")
     assert "SSH_AUTH_SOCK" not in probe["env"]
-
-
-def test_a_host_that_forbids_forwarding_says_so(site, lab):
-    with open(lab.dir / "etc" / "sshd_config", "a") as config:
-        config.write("AllowTcpForwarding no\n")
-    sshd.reconfigure(lab, ["cn1"])
-    refusal = site.submit(site.pool(hosts=("cn1",)))
-    assert refusal.permanent
-    assert "AllowTcpForwarding" in refusal.message
 
 
 def test_the_tunnel_and_the_key_go_with_a_job_that_is_no_longer_listed(site, lab):

@@ -23,19 +23,19 @@ from autoalloc.backends.base import (
 from autoalloc.backends.host import LOG_TAIL_BYTES, Place
 from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.script import LOG, NODE_SCRIPT, node_script
-from autoalloc.backends.ssh.login import Denied
 from autoalloc.backends.ssh.remote_host import RemoteHost
+from autoalloc.backends.ssh.transport import Denied
 
 _RECORD = "hosts.json"
 _KILLED = "killed"
 
 # Starts the node script. Returns once it has written its pid and let go of the connection.
 _START = f"""\
-_=$(setsid bash -c '
+_=$(setsid bash -c "$(declare -f in_login_shell)"'
     echo $$ >"$1/pid"
     exec >>"$1/{LOG}" 2>&1
     trap : TERM
-    bash -lc "exec bash \\"\\$0\\"" "$1/{NODE_SCRIPT}"
+    mark= in_login_shell "exec bash \\"\\$1\\"" "$1/{NODE_SCRIPT}"
     echo $? >"$1/exit-code"' pq "$1" </dev/null &)
 [[ -s $1/pid ]]
 """
@@ -72,6 +72,7 @@ class _HostsRecord:
     started: float
     codes: dict[str, str] = field(default_factory=dict)  # exit codes, by host
     ended: float | None = None  # the latest time at which one of those ended
+    ssh_command: str | None = None
 
     @property
     def running(self) -> list[str]:
@@ -87,7 +88,7 @@ class SshBackend:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._local = LocalHost(home)
-        self._remotes: dict[str, RemoteHost] = {}
+        self._remotes: dict[tuple[str, str | None], RemoteHost] = {}
         self._live: dict[str, tuple[Order, _HostsRecord]] = {}  # by token
         self._failed: dict[str, float] = {}  # when each host was last found unusable
         self._starting: set[str] = set()  # tokens
@@ -98,7 +99,9 @@ class SshBackend:
         self._starting.add(order.token)
         try:
             async with self._choosing:
-                record = _HostsRecord(await self._choose(order), time.time())
+                record = _HostsRecord(
+                    await self._choose(order), time.time(), ssh_command=order.queue.ssh_command
+                )
                 self._live[order.token] = order, record
             await self._local.prepare(order)
             await self._save(order, record)
@@ -127,11 +130,11 @@ class SshBackend:
         async def end(host: str, record: _HostsRecord) -> None:
             # A worker that is out of reach has lost its tunnel too, and leaves by itself.
             with contextlib.suppress(BackendError):
-                remote = self._remote(host)
+                remote = self._remote(order, host)
                 await remote.connection.run(_END, [(await remote.locate(order)).folder])
                 await self._ask(order, record, host)
             record.note_end(host, _KILLED, time.time())
-            self._remote(host).release(order)
+            self._remote(order, host).release(order)
 
         if (record := await self._record(order)) and record.running:
             await asyncio.gather(*(end(host, record) for host in record.running))
@@ -140,7 +143,7 @@ class SshBackend:
     async def logs(self, order: Order) -> str:
         async def log(host: str, most: int) -> str:
             try:
-                return (await self._remote(host).read(order, LOG))[-most:]
+                return (await self._remote(order, host).read(order, LOG))[-most:]
             except BackendError as error:
                 return f"pq: no log from {host}. {error}\n"
 
@@ -150,7 +153,9 @@ class SshBackend:
 
     async def discard(self, order: Order) -> None:
         record = await self._record(order)
-        removals = (self._remote(host).remove(order) for host in (record.hosts if record else ()))
+        removals = (
+            self._remote(order, host).remove(order) for host in (record.hosts if record else ())
+        )
         await asyncio.gather(*removals, return_exceptions=True)
         self._live.pop(order.token, None)
         await self._local.remove(order)
@@ -161,13 +166,18 @@ class SshBackend:
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
         host = order.queue.hosts[0]
-        place = self._remote(host).place(order)
-        return ["ssh", host, "bash", f"{place.folder}/{NODE_SCRIPT}"], _script(order, place)
+        remote = self._remote(order, host)
+        place = remote.place(order)
+        command = [*remote.connection.describe(), "bash", f"{place.folder}/{NODE_SCRIPT}"]
+        return command, _script(order, place)
 
-    def _remote(self, host: str) -> RemoteHost:
-        if host not in self._remotes:
-            self._remotes[host] = RemoteHost(host, self._home, for_other_nodes=False)
-        return self._remotes[host]
+    def _remote(self, order: Order, host: str) -> RemoteHost:
+        key = host, order.queue.ssh_command
+        if key not in self._remotes:
+            self._remotes[key] = RemoteHost(
+                host, self._home, for_other_nodes=False, ssh_command=key[1]
+            )
+        return self._remotes[key]
 
     async def _choose(self, order: Order) -> Sequence[str]:
         """The first free hosts that answer. Any that failed before are slow, so are tried last."""
@@ -186,7 +196,7 @@ class SshBackend:
         if len(chosen) == order.nodes:
             return chosen
         for host in chosen:
-            self._remote(host).release(order)
+            self._remote(order, host).release(order)
         usable = len(order.queue.hosts) - sum(isinstance(fault, Denied) for fault in faults)
         message = "\n".join(map(str, faults)) or "Too few of its hosts are free."
         raise Denied(message) if usable < order.nodes else BackendError(message)
@@ -204,7 +214,8 @@ class SshBackend:
         return [host for host in order.queue.hosts if host not in taken]
 
     async def _try(self, order: Order, host: str) -> BackendError | None:
-        remote = self._remote(host)
+        remote = self._remote(order, host)
+        remote.connection.forget_refusal()
         try:
             if host not in order.excluded:
                 await remote.introduce()
@@ -219,10 +230,10 @@ class SshBackend:
         return None
 
     async def _start(self, order: Order, host: str) -> None:
-        remote = self._remote(host)
+        remote = self._remote(order, host)
         place = remote.place(order)
         await remote.write(order, NODE_SCRIPT, _script(order, place))
-        await remote.connection.output(_START, [place.folder])
+        await remote.connection.output(await remote.login_shell.function() + _START, [place.folder])
 
     async def _listed(self, order: Order, record: _HostsRecord) -> Listed:
         async def ask(host: str) -> str | None:
@@ -232,7 +243,7 @@ class SshBackend:
             except BackendError as error:  # proves nothing; the other hosts are still asked
                 fault = str(error)
             if host in record.running:
-                await self._remote(host).serve([order])
+                await self._remote(order, host).serve([order])
             return fault
 
         running = record.running
@@ -257,7 +268,7 @@ class SshBackend:
         )
 
     async def _ask(self, order: Order, record: _HostsRecord, host: str) -> None:
-        remote = self._remote(host)
+        remote = self._remote(order, host)
         place = await remote.locate(order)
         if answer := (await remote.connection.output(_STATUS, [place.folder])).split():
             await remote.retire(order)
@@ -269,6 +280,8 @@ class SshBackend:
                 record = _HostsRecord(**json.loads(await self._local.read(order, _RECORD)))
             except (ValueError, TypeError):  # never written, or emptied by a power cut
                 return None
+            # A recalled order is a copy of another, perhaps of another queue.
+            order = replace(order, queue=replace(order.queue, ssh_command=record.ssh_command))
             self._live.setdefault(order.token, (order, record))
         return self._live[order.token][1]
 

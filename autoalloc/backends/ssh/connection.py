@@ -1,78 +1,51 @@
-"""One SSH connection, made on demand, over which bash scripts run.
-
-The account's own shell, which may be csh or fish, sees only the words `bash -s`. The script and
-its input follow on stdin, so no value is ever read by that shell or shown by `ps`.
-"""
+"""The way to one host, over which bash scripts run. It logs in on demand."""
 
 import asyncio
+import contextlib
 import os
 import shlex
+import time
 from collections.abc import Sequence
-
-import asyncssh
+from typing import NamedTuple
 
 from autoalloc.backends.base import BackendError
-from autoalloc.backends.host import COMMAND_TIMEOUT, Completed, Unanswered
-from autoalloc.backends.ssh.login import cause, log_in
+from autoalloc.backends.host import COMMAND_TIMEOUT, Completed
+from autoalloc.backends.ssh.link import Link
+from autoalloc.backends.ssh.login import log_in
+from autoalloc.backends.ssh.transport import Denied
 
-_MOST_SESSIONS = 6  # sshd allows ten on a connection, and the relay has one
-MARK = "-- pq's output follows --"  # start-up files may print anything before it
+_MOST_SCRIPTS = 6  # at once, to spare the login node
+# Hosts ban an address after a few failed logins. A new master ends the pause, so it can be long.
+_PAUSE_IF_DENIED, _PAUSE_FOR_A_MASTER = 60.0, 600.0
 
-# Bash reads a braced group whole before running any of it, so a broken connection runs nothing.
-_FRAME = """\
-{{
-LC_ALL=C IFS= read -r -N {length} input || exit
-set -- {arguments}
-in_login_shell() {{
-    bash -lc 'exec 0<&3 3<&-; echo "$0"; echo "$0" >&2; '"$1" {mark} "${{@:2}}" 3<&0 </dev/null
-}}
-echo {mark}; echo {mark} >&2
-{script}
-exit
-}}
-"""
+
+class _Refusal(NamedTuple):
+    error: Denied
+    until: float
+    sockets: set[tuple[int, int]]
 
 
 class SshConnection:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, ssh_command: str | None = None) -> None:
         self.name = name
-        self._connection: asyncssh.SSHClientConnection | None = None
-        self._login: asyncio.Task[asyncssh.SSHClientConnection] | None = None
-        self._sessions = asyncio.Semaphore(_MOST_SESSIONS)
+        self._ssh_command = ssh_command
+        self._link: Link | None = None
+        self._login: asyncio.Task[Link] | None = None
+        self._refusal: _Refusal | None = None
+        self._scripts = asyncio.Semaphore(_MOST_SCRIPTS)
 
-    async def connect(self) -> asyncssh.SSHClientConnection:
-        """The live connection. Callers share one login, so a dead host times out only once."""
-        if self._connection is not None and not self._connection.is_closed():
-            return self._connection
+    async def connect(self) -> Link:
+        """The live link. Callers share one login, so a dead host times out only once."""
+        if self._link is not None and not self._link.has_ended.is_set():
+            return self._link
         if self._login is None or self._login.done():
             self._login = asyncio.create_task(self._log_in())
             self._login.add_done_callback(lambda login: login.cancelled() or login.exception())
         return await asyncio.shield(self._login)
 
-    async def start(
-        self, script: str, arguments: Sequence[str] = (), stdin: str = ""
-    ) -> asyncssh.SSHClientProcess[bytes]:
-        """Starts a script, which finds `stdin` in `$input`.
-
-        It may use the function `in_login_shell SCRIPT ARG...`.
-        """
-        connection = await self.connect()
-        try:
-            process: asyncssh.SSHClientProcess[bytes] = await asyncio.wait_for(
-                connection.create_process("bash -s", encoding=None), COMMAND_TIMEOUT
-            )
-            data = os.fsencode(stdin)
-            frame = _FRAME.format(
-                length=len(data),
-                arguments=shlex.join(arguments),
-                mark=shlex.quote(MARK),
-                script=script,
-            )
-            process.stdin.write(os.fsencode(frame) + data)
-        except (asyncssh.Error, OSError, asyncio.TimeoutError) as error:
-            connection.abort()
-            raise BackendError(f"Cannot run a command on {self.name}: {cause(error)}") from None
-        return process
+    def forget_refusal(self) -> None:
+        """Lets the next use log in at once, as the user may have put things right."""
+        self._refusal = None
 
     async def run(
         self,
@@ -81,24 +54,9 @@ class SshConnection:
         stdin: str = "",
         timeout: float = COMMAND_TIMEOUT,
     ) -> Completed:
-        async with self._sessions:
-            process = await self.start(script, arguments, stdin)
-            try:
-                process.stdin.write_eof()
-                output = await asyncio.wait_for(process.communicate(), timeout)
-            except asyncio.TimeoutError:
-                raise Unanswered(f"{self.name} gave no answer within {timeout:g}s") from None
-            except (asyncssh.Error, OSError) as error:
-                raise Unanswered(f"The connection to {self.name} broke: {cause(error)}") from None
-            finally:
-                process.close()
-        if process.returncode is None:
-            raise Unanswered(f"The connection to {self.name} broke")
-        stdout, stderr = (stream.decode(errors="replace") for stream in output)
-        if MARK not in stdout:
-            said = (stderr + stdout).strip() or f"exit code {process.returncode}"
-            raise BackendError(f"{self.name} does not run bash for you: {said}")
-        return Completed(process.returncode, after_mark(stdout), after_mark(stderr))
+        """Runs a bash script, which finds `stdin` in `$input`."""
+        async with self._scripts:
+            return await (await self.connect()).run(script, arguments, stdin, timeout)
 
     async def output(self, script: str, arguments: Sequence[str] = (), stdin: str = "") -> str:
         """What the script printed; `BackendError` if it failed."""
@@ -107,17 +65,43 @@ class SshConnection:
             raise BackendError(f"On {self.name}: {done.message}")
         return done.stdout
 
+    def describe(self) -> list[str]:
+        """The words that would run a command there."""
+        try:
+            return [*shlex.split(self._ssh_command or "ssh"), self.name]
+        except ValueError:
+            return [str(self._ssh_command), self.name]
+
     def close(self) -> None:
         if self._login is not None:
             self._login.cancel()
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
+        if self._link is not None:
+            self._link.close()
+            self._link = None
 
-    async def _log_in(self) -> asyncssh.SSHClientConnection:
-        self._connection = await log_in(self.name)
-        return self._connection
+    async def _log_in(self) -> Link:
+        if self._refusal:
+            error, until, sockets = self._refusal
+            if time.monotonic() < until and _sockets(error.masters) <= sockets:
+                raise error.with_traceback(None)
+        earlier = self._link.transport if self._link else None
+        self._link = self._refusal = None
+        began = time.time_ns()
+        try:
+            self._link = await log_in(self.name, self._ssh_command, earlier)
+        except Denied as denied:
+            pause = _PAUSE_FOR_A_MASTER if denied.masters else _PAUSE_IF_DENIED
+            tried = {socket for socket in _sockets(denied.masters) if socket[1] < began}
+            self._refusal = _Refusal(denied, time.monotonic() + pause, tried)
+            raise
+        return self._link
 
 
-def after_mark(text: str) -> str:
-    return text.rpartition(f"{MARK}\n")[2]
+def _sockets(paths: Sequence[str]) -> set[tuple[int, int]]:
+    """The inode and the date of each that exists."""
+    found = set()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            found.add((status.st_ino, status.st_mtime_ns))
+    return found

@@ -10,13 +10,15 @@ from collections.abc import Mapping, Sequence
 from autoalloc.backends.base import BackendError, Home, Order
 from autoalloc.backends.host import COMMAND_TIMEOUT, LOG_TAIL_BYTES, Completed, Place
 from autoalloc.backends.ssh.connection import SshConnection
-from autoalloc.backends.ssh.tunnel import Entrance, Tunnel
+from autoalloc.backends.ssh.link import Entrance
+from autoalloc.backends.ssh.login_shell import LoginShell
+from autoalloc.backends.ssh.tunnel import Tunnel
 
 _ACCESS = "access.json"
 _SLOW_LOGIN = 15.0
 
 _WHERE = """\
-in_login_shell 'cd && printf "%s\\n" "$(uname -n)" && realpath -ms -- "${PQ_DIR:-.pq}/remote"'
+in_login_shell 'cd && printf "%s\\0" "$(uname -n)" && realpath -msz -- "${PQ_DIR:-.pq}/remote"'
 """
 
 # Runs a command in a login shell, as sites put the batch commands on that one's PATH. `timeout`
@@ -42,9 +44,12 @@ _READ_FIRST = 'for path; do cat -- "$path" 2>/dev/null && break; done; true'
 class RemoteHost:
     """Keeps a tunnel open, and access files current, for the orders that it serves."""
 
-    def __init__(self, destination: str, home: Home, *, for_other_nodes: bool) -> None:
+    def __init__(
+        self, destination: str, home: Home, *, for_other_nodes: bool, ssh_command: str | None = None
+    ) -> None:
         """`for_other_nodes` is true for a login node, whose workers run on other machines."""
-        self.connection = SshConnection(destination)
+        self.connection = SshConnection(destination, ssh_command)
+        self.login_shell = LoginShell(self.connection)
         self.node_name: str | None = None  # what the host calls itself
         self._home = home
         self._base: str | None = None
@@ -54,9 +59,8 @@ class RemoteHost:
         self._served: dict[str, Order] = {}
         self._published: dict[str, Entrance] = {}
         self._publishing = asyncio.Lock()
-        listen_on = "0.0.0.0" if for_other_nodes else "127.0.0.1"
         self._tunnel = Tunnel(
-            self.connection, listen_on, home.address, self._last_port, self._publish
+            self.connection, for_other_nodes, home.address, self._last_port, self._publish
         )
 
     async def run(
@@ -69,7 +73,7 @@ class RemoteHost:
     ) -> Completed:
         variables = [f"{name}={value}" for name, value in (env or {}).items()]
         arguments = [str(math.ceil(timeout)), argv[0], *variables, *argv]
-        return await self.connection.run(_RUN, arguments, stdin, timeout + _SLOW_LOGIN)
+        return await self.login_shell.run(_RUN, arguments, stdin, timeout + _SLOW_LOGIN)
 
     def place(self, order: Order) -> Place:
         folder = f"{self._base or '~/.pq/remote'}/{order.token}{self._suffix}"
@@ -83,8 +87,11 @@ class RemoteHost:
     async def introduce(self) -> None:
         """Learns the host's name, and where pq may keep files there."""
         if self._base is None:
-            answer = await self.connection.output(_WHERE)
-            self.node_name, _, self._base = answer.removesuffix("\n").partition("\n")
+            done = await self.login_shell.run(_WHERE)
+            name, base, *_ = *done.stdout.split("\0")[:-1], "", ""
+            if done.code or not base.startswith("/"):
+                raise BackendError(f"On {self.connection.name}: {done.message}")
+            self.node_name, self._base = name, base
 
     async def prepare(self, order: Order) -> Place:
         self._served[order.token] = order

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from autoalloc.backends.base import Backend, BackendError, Listed, Order, Rejected, Submission
-from autoalloc.backends.ssh.login import Denied
 from autoalloc.backends.ssh.remote_host import RemoteHost
+from autoalloc.backends.ssh.transport import Denied
 
 
 class ThroughLoginNode:
@@ -19,6 +19,7 @@ class ThroughLoginNode:
         self._canceled: dict[str, Order] = {}  # and not yet seen to have ended
 
     async def submit(self, order: Order) -> Submission:
+        self._host.connection.forget_refusal()
         try:
             await self._host.prepare(order)
         except BackendError as error:
@@ -30,6 +31,7 @@ class ThroughLoginNode:
         return submission
 
     async def check(self, order: Order) -> str | None:
+        self._host.connection.forget_refusal()
         await self._host.introduce()
         return await self._batch.check(order)
 
@@ -67,7 +69,7 @@ class ThroughLoginNode:
 
     def describe(self, order: Order) -> tuple[Sequence[str], str]:
         command, script = self._batch.describe(order)
-        return ["ssh", self._host.connection.name, *command], script
+        return [*self._host.connection.describe(), *command], script
 
     async def _retire(self, order: Order) -> None:
         self._canceled.pop(order.token, None)
