@@ -12,8 +12,11 @@ from autoalloc.backends.base import Accepted, BackendError, Listed, Order, Rejec
 from autoalloc.backends.host import Completed, Place, Unanswered
 from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.pbs.backend import PbsBackend
+from autoalloc.backends.pbs.limits import refusal
 from autoalloc.backends.pbs.qstat import listed, read_jobs
 from autoalloc.backends.pbs.qsub import qsub_command, read_submission
+from autoalloc.backends.pbs.request import request_of
+from autoalloc.backends.pbs.site import Site as PbsSite
 from autoalloc.queue import Queue
 from pilot.model.errors import Refused
 from pilot.queuefile.parse import parse_config
@@ -78,6 +81,14 @@ def test_a_shortest_walltime_lets_pbs_shrink_the_job():
     order = Order(Queue("q", "pbs", walltime=3600), 1, "pq-x", 1, min_walltime=90)
     words = qsub_command(order, Place("/f", "/d", ("pq",)))
     assert resources(words)[-1] == "min_walltime=00:01:30,max_walltime=01:00:00"
+
+
+def test_a_queues_least_walltime_applies_to_the_shortest_that_a_job_may_get():
+    queues = {"long": {"resources_min.walltime": "01:00:00"}}
+    order = Order(Queue("q", "pbs", partition="long", walltime=7200), 1, "pq-x", 1)
+    server = PbsSite(queues, {}, {}, "ann", ())
+    assert refusal(server, request_of(order)) is None
+    assert "00:10:00 is below" in refusal(server, request_of(replace(order, min_walltime=600)))
 
 
 def test_requeueing_is_off_and_extra_args_come_last():

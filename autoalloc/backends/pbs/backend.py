@@ -175,7 +175,10 @@ class PbsBackend:
         if not (hosts := qstat.hosts_of(record)):
             return entry
         server = request_of(order).server
-        done = await self._host.run(["pbsnodes", *(["-s", server] if server else []), *hosts])
+        try:
+            done = await self._host.run(["pbsnodes", *(["-s", server] if server else []), *hosts])
+        except BackendError:
+            return entry
         nodes = read_records(done.stdout, "")
         lost = [host for host, node in nodes.items() if _DOWN.search(node.get("state", ""))]
         return replace(entry, reason=f"PBS lost {', '.join(lost)}") if lost else entry

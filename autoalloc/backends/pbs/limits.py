@@ -84,10 +84,12 @@ def _refusal(site: Site, request: Request, path: Path) -> str | None:
     for name in path:
         defaults = under(site.server, "resources_default")
         defaults |= under(site.queues.get(name, {}), "resources_default")
-        defaults.pop("nodect", None)  # it follows from `select`
+        for resource in ("nodect", "ncpus"):  # these follow from `select`
+            defaults.pop(resource, None)
         totals = defaults | request.totals
+        least = totals | {"walltime": totals.get("min_walltime", totals["walltime"])}
         why = _beyond(totals, site.bounds(name, "resources_max"))
-        if why := why or _beyond(totals, site.bounds(name, "resources_min"), sign=-1):
+        if why := why or _beyond(least, site.bounds(name, "resources_min"), sign=-1):
             return why
     return None
 

@@ -46,6 +46,7 @@ def request_of(order: Order) -> Request:
     if "select" not in queue.omit:
         totals["nodect"] = str(order.nodes)
     totals["walltime"] = _clock(queue.walltime or 0)  # limits apply to max_walltime too
+    totals |= _times(order)
     for listed in _values(queue.extra_args, "-l"):
         totals |= _pairs(listed, ",")
     name, _, server = [queue.partition or "", *_values(queue.extra_args, "-q")][-1].partition("@")

@@ -97,10 +97,11 @@ def _offers(site: Site, path: Path, processor: Processor) -> Iterator[Partition]
         largest = [int(most[key] // n) for key, n in each.items() if n and key in most]
         partition = Partition(
             path[0],
-            tuple(sizes),
+            tuple(replace(size, max_nodes=min(largest, default=None)) for size in sizes),
             max_time=most.get("walltime"),
             min_nodes=max([1, *fewest]),
-            max_nodes=min(largest, default=None),
+            max_nodes=None if sizes else min(largest, default=None),
+            time_source="the limit of its destination" if len(path) > 1 else None,
             restricted=_restricted(site, path),
         )
         yield _in_cores(partition, nodes, processor)
@@ -154,7 +155,7 @@ def _in_cores(partition: Partition, nodes: list[Record], processor: Processor) -
     if {pcpus for _, pcpus in counts} != {str(processor.threads)}:
         advice = f"if PBS counts threads, halve `cpus` and add `constraint: ncpus={asked}`"
         return replace(partition, settings=(Setting("hyperthreads", False, advice),))
-    sizes = tuple(replace(size, cpus=size.cpus // per_core) for size in partition.nodes)
+    sizes = tuple(replace(n, cpus=n.cpus // per_core, threads=per_core) for n in partition.nodes)
     setting = Setting("constraint", f"ncpus={asked}", "PBS counts threads, and `cpus` cores")
     return replace(partition, nodes=sizes, settings=(setting,))
 
