@@ -3,6 +3,7 @@
 # test-cluster      those on Slurm 24.11, or on the one in PQ_TEST_SLURM: 22.05 or 26.05
 # test-cluster-old  the core of those, on Slurm 22.05
 # test-parity       the same scripts under Slurm itself and under pq
+# test-pbs          the cluster and parity tests on the OpenPBS install that PBS_EXEC names
 # test-sweeps       the simulator on many more seeds
 # test-engines      AiiDA, Hydra, Snakemake and Parsl, with the wheel in an environment of their own
 # test-torch        real torchrun on Slurm, with PyTorch in an environment of its own
@@ -30,7 +31,7 @@ ON_SLURM = PQ_TEST_REQUIRE_CLUSTER=1 PQ_TEST_SLURM=$(PQ_TEST_SLURM)
 GET_SLURM = LAB_SLURM=$(PQ_TEST_SLURM) tests/cluster/slurm-lab get
 
 .PHONY: demo test test-cluster test-cluster-old test-parity test-sweeps test-torch test-engines
-.PHONY: bench lint
+.PHONY: test-pbs bench lint
 
 demo: $(VENV)/.installed
 	@PATH="$(abspath $(BIN)):$$PATH" bash examples/demo/run.sh
@@ -50,6 +51,12 @@ test-cluster-old: $(VENV)/.installed-dev
 test-parity: $(VENV)/.installed-dev
 	$(GET_SLURM)
 	$(ON_SLURM) $(BIN)/pytest $(SPREAD) tests/parity
+
+# One run after the other, as the parity tests share two labs.
+test-pbs: $(VENV)/.installed-dev
+	@test -x "$(PBS_EXEC)/sbin/pbs_server" || { echo "Set PBS_EXEC to an OpenPBS install, the folder with sbin/pbs_server." >&2; exit 2; }
+	$(BIN)/pytest $(SPREAD) tests/pbs
+	$(BIN)/pytest -rfEs tests/parity/test_qsub.py
 
 test-sweeps: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --dist worksteal -rfEs -m sweep tests/simulation

@@ -1,6 +1,6 @@
 """Each script of `qsub.txt` gives the same under qsub and under pq, or pq says otherwise.
 
-Run it as root: `PBS_EXEC=/path/to/openpbs .venv/bin/pytest tests/parity/test_qsub.py`.
+`make test-pbs` runs it.
 """
 
 import contextlib
