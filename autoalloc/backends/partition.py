@@ -41,6 +41,7 @@ class Partition:
     restricted: str | None = None  # who alone may use it
     settings: tuple[Setting, ...] = ()
     time_source: str | None = None  # the limit behind `max_time`, if that is not the partition's
+    hardware: tuple[NodeSize, ...] = ()  # `nodes` before the user's limits cut them down
     doubt: str | None = None  # what could not be read
 
 

@@ -96,7 +96,8 @@ def _longer_twin(partition: Partition, others: Sequence[Partition]) -> str | Non
         return None
     for other in others:
         is_open = not (other.closed or other.restricted)
-        if is_open and not is_brief(other) and set(partition.nodes) <= set(other.nodes):
+        has_same = set(partition.hardware or partition.nodes) <= set(other.hardware or other.nodes)
+        if is_open and not is_brief(other) and has_same:
             return other.name
     return None
 

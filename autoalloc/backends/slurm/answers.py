@@ -48,8 +48,25 @@ _COMPLAINT = _any_case(
     r"|expired|insufficient|missing|cannot|unable|unsupported|disallowed"
     r"|not (\w+ )?(allowed|supported|permitted|accepted|found|valid|enough))\b"
 )
-_DEMAND = _any_case(r"\b(must|required?s?|specify|do not|don't)\b")
-_OF_ANY_ERROR = {"invalid", "specified", "specification", "requested", "available", "error"}
+_ERROR = _any_case(r"\b(error|fatal)\s*:")
+_ANY_SIGN = _any_case(
+    "|".join(each.pattern for each in (_COMPLAINT, _AT_CAP, _TEMPORARY, _UNANSWERED))
+    + r"|\b(must|required?s?|specify|do not|don't)\b"
+)
+_RULE = re.compile(r"[-=*#~_+ ]{4,}")
+_NOTICE = _any_case(r"\W*(reminder|note|notice|tip|hint|info|news|motd|warning|welcome)\b")
+# These only add to a complaint on an earlier line.
+_AFTERWORD = _any_case(r"\bwait (for|until)\b|^(please )?(contact|see|if you)\b|job not submitted")
+_ADVICE = _any_case(r"--\w|\b(please|use|wait)\b")
+_OF_ANY_ERROR = {
+    "invalid",
+    "specified",
+    "specification",
+    "requested",
+    "available",
+    "error",
+    "authentication",
+}
 
 
 def read_submission(done: Completed, omissible: Collection[str] = ()) -> Submission:
@@ -78,7 +95,8 @@ def read_refusal(done: Completed, omissible: Collection[str] = ()) -> Rejected |
     if _POLICY in cause:  # it does not say which limit
         return Rejected(message, permanent=False)
     if _UNANSWERED.search(cause):
-        return Unknown(message)
+        is_answered = _VAGUE.search(kept[-1])  # it was the filter that timed out
+        return Rejected(message, permanent=False) if is_answered else Unknown(message)
     if _AT_CAP.search(cause):
         return Rejected(message, permanent=False, at_cap=True)
     if _TEMPORARY.search(cause):
@@ -97,8 +115,7 @@ def last_words(done: Completed) -> str:
 
 
 def _lines(done: Completed) -> list[str]:
-    text = _COLOR.sub("", f"{done.stdout}\n{done.stderr}")
-    return [line.strip() for line in text.splitlines() if re.search(r"\w", _words(line))]
+    return [line.strip() for line in _COLOR.sub("", f"{done.stdout}\n{done.stderr}").splitlines()]
 
 
 def _words(line: str) -> str:
@@ -113,43 +130,46 @@ def _verdict(lines: Sequence[str]) -> re.Match[str] | None:
 def _explanation(lines: Sequence[str]) -> tuple[list[str], str]:
     """The lines that matter, and the words by which to judge the error."""
     verdict = _verdict(lines)
-    others = [line for line in lines if not _VERDICT.search(line)]
+    plain, notices = _sorted_out(lines)
+    own = _complaint(plain, _ERROR) or _complaint(plain, _ANY_SIGN) or _complaint(notices, _ERROR)
+    is_policy = verdict and _POLICY in verdict[1]
+    if not (own or is_policy):
+        own = plain[-1:] or _complaint(notices, _ANY_SIGN) or notices[-1:]
     if verdict is None:
-        own = _site_s_reason(others) or _unless_generic(others)[-1:] or others[-1:]
         return own, _words(own[0]) if own else ""
-    is_policy = _POLICY in verdict[1]
-    if is_policy and (codes := [line for line in others if _LIMIT_CODE.fullmatch(_words(line))]):
-        return [codes[-1], verdict.string], _words(codes[-1])
+    if is_policy and (codes := [line for line in plain if _LIMIT_CODE.fullmatch(_words(line))]):
+        own = codes[-1:]
     if is_policy or _VAGUE.search(verdict[1]):
-        own = _site_s_reason(others) or ([] if is_policy else others[-1:])
         return [*own, verdict.string], _words(own[0]) if own else verdict[1]
     topics = set(re.findall(r"qos|gres|[a-z]{4,}", verdict[1].lower())) - _OF_ANY_ERROR
     related = [
         line
-        for line in others
-        if _COMPLAINT.search(_words(line))
-        or topics & set(re.findall("[a-z]+", _words(line).lower()))
+        for line in plain
+        if _COMPLAINT.search(_words(line)) or topics & set(re.split(r"\W", _words(line).lower()))
     ]
     return [*related[-3:], verdict.string], verdict[1]
 
 
-def _site_s_reason(lines: Sequence[str]) -> list[str]:
-    """The last line that complains, and the next ones if they advise. Banners come first."""
-    lines = _unless_generic(lines)
-    for patterns in ((_COMPLAINT, _AT_CAP, _DEMAND, _UNANSWERED), (_TEMPORARY,)):
-        for place in reversed(range(len(lines))):
-            if any(pattern.search(_words(lines[place])) for pattern in patterns):
-                # "You must wait" only adds to the complaint on the line before it.
-                is_advice = not any(p.search(_words(lines[place])) for p in (_COMPLAINT, _AT_CAP))
-                if is_advice and place and re.search(r"(?i)\bwait\b", lines[place]):
-                    return lines[place - 1 : place + 1]
-                after = lines[place + 1 : place + 3]
-                return [lines[place], *(x for x in after if re.search(r"(?i)--\w|please|use ", x))]
+def _sorted_out(lines: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The site's plain lines, and those that are labelled as notices or stand between rules."""
+    rules = [place for place, line in enumerate(lines) if _RULE.fullmatch(_words(line))]
+    framed = {n for pair in zip(rules[::2], rules[1::2], strict=False) for n in range(*pair)}
+    plain: list[str] = []
+    notices: list[str] = []
+    for place, line in enumerate(lines):
+        words = _words(line)
+        if re.search(r"\w", words) and not (_VERDICT.search(line) or _PLUGIN_FAILED.search(words)):
+            (notices if place in framed or _NOTICE.match(words) else plain).append(line)
+    return plain, notices
+
+
+def _complaint(lines: Sequence[str], sign: re.Pattern[str]) -> list[str]:
+    """The last line with that sign, since banners mostly come first, and any advice after it."""
+    for place in reversed(range(len(lines))):
+        words = _words(lines[place])
+        if sign.search(words) and not (place and _AFTERWORD.search(words)):
+            return [lines[place], *filter(_ADVICE.search, lines[place + 1 : place + 3])]
     return []
-
-
-def _unless_generic(lines: Sequence[str]) -> list[str]:
-    return [line for line in lines if not _PLUGIN_FAILED.search(_words(line))]
 
 
 def _names_option(message: str, name: str) -> bool:

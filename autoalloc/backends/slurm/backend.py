@@ -133,7 +133,9 @@ class SlurmBackend:
             faults = [
                 vetting.limit_fault(job.order, policy, terms) for terms in holdups.terms_in(job.row)
             ]
-            if all(faults):
+            # With a part of the rules unknown, only the limit that Slurm itself names is certain.
+            named = f"{reasons.cap_kind(job.row.reason)} " if policy.gap else ""
+            if all(fault and named in fault for fault in faults):
                 why = f"{job.row.reason}: {faults[0]}"
                 found[job.row.batch_id] = replace(
                     found[job.row.batch_id], reason=why, hopeless=True

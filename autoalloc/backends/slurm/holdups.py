@@ -18,6 +18,7 @@ from autoalloc.backends.system import host_list
 SINFO = ("sinfo", "--all", "--noheader", "--Node", "--format=%N|%R|%T|%C|%m|%G|%f")
 WAITING = ("squeue", "--all", "--noheader", "--states=PENDING", "--format=%i|%P|%Q|%r")
 
+_WAITING_ROW = re.compile(r"^(.+?)\|(.*?)\|(\d+)\|(.*)", re.MULTILINE)
 _IN_SERVICE = re.compile(r"(idle|mixed|allocated|completing|planned)[-+~#%]?")
 
 
@@ -75,13 +76,22 @@ def holding_its_nodes(
     if len(usable) < job.order.nodes:
         return []
     reached = {partition for name in usable if freed[name] for partition in nodes[name].partitions}
-    for batch_id, partitions, priority, why in re.findall(
-        r"(?m)^(.+?)\|(.*?)\|(\d+)\|(.*)", waiting
-    ):
-        is_ahead = int(priority) > (number(job.row.priority) or 0) and is_about_busy_nodes(why)
-        if is_ahead and batch_id not in own and reached & set(names(partitions)):
+    for batch_id, partitions, priority, why in _WAITING_ROW.findall(waiting):
+        is_rival = (
+            batch_id not in own and is_about_busy_nodes(why) and reached & set(names(partitions))
+        )
+        # Under the other reasons, Slurm has already set the nodes aside for an earlier job.
+        is_first = job.row.reason == "Resources" and _rank(
+            job.row.priority, job.row.batch_id
+        ) < _rank(priority, batch_id)
+        if is_rival and not is_first:
             return []
     return [each for each in running if usable & set(held[each.row.name])]
+
+
+def _rank(priority: str, batch_id: str) -> tuple[int, int]:
+    """Lower goes first."""
+    return -(number(priority) or 0), number(re.split(r"\D", batch_id)[0]) or 0
 
 
 def _suits(node: Node, job: Job, options: Sequence[str]) -> bool:

@@ -33,6 +33,7 @@ def offer(name: str, policy: Policy) -> Partition:
         closed=closed or partition.closed,
         restricted=_unchecked_access(record, policy, terms),
         settings=tuple(settings),
+        hardware=sizes,
         doubt=policy.gap and f"Some limits of your QOS may be missing: {policy.gap}",
     )
 

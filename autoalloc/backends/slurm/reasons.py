@@ -37,7 +37,7 @@ def is_about_busy_nodes(reason: str) -> bool:
 
 
 def cap_kind(reason: str) -> str:
-    """The limit behind such a reason, as a pattern for the names in `limits.py`."""
+    """The limit behind such a reason, by its name in `limits.py`."""
     scope = "Grp" if "Grp" in reason else "Max"
     per = "PerUser" if "PerUser" in reason else "PerAccount" if "PerAccount" in reason else ""
     if "Submit" in reason:
