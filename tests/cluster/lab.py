@@ -23,6 +23,8 @@ USER, UID = "user", 42001
 # Jobs of two nodes wait there for good. Slurm 24.11 refuses at once what exceeds the whole cluster.
 NARROW = "PartitionName=narrow Nodes=cn[1-4] MaxNodes=1"
 
+ACCOUNTING = {"LAB_ACCT": "1"}  # with limits and QOS enforced, as at most sites
+
 CACHE = os.environ.get("LAB_CACHE") or f"{os.environ.get('TMPDIR') or '/tmp'}/slurm-lab-cache"
 _CONTROLLERS = {"memory", "cpuset", "freezer", "devices", "cpuacct"}
 _numbers = itertools.count(1)

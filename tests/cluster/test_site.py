@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.cluster import mpi
+from tests.cluster.lab import ACCOUNTING, SLURM
 from tests.cluster.mpi import MPICH, OPEN_MPI, SRUN_PMI2, finish, world
 
 
@@ -26,6 +27,7 @@ def scored(score):
 
 
 @pytest.mark.core
+@pytest.mark.lab(**ACCOUNTING)
 def test_each_rank_of_a_gpu_job_has_a_core_of_its_own(pq):
     mpi.build(pq)
     start(pq, "partition: gpu, nodes: 2, cpus: 2, gpus: 2")
@@ -37,7 +39,7 @@ def test_each_rank_of_a_gpu_job_has_a_core_of_its_own(pq):
 
 
 @pytest.mark.core
-@pytest.mark.lab(hook="echo 'echo export JOB_TMP=$scratch/more' >>task-prolog")
+@pytest.mark.lab(hook="echo 'echo export JOB_TMP=$scratch/more' >>task-prolog", **ACCOUNTING)
 def test_an_attempt_s_scratch_is_its_own_on_every_node_and_is_removed(pq, lab):
     start(pq, "nodes: 2, cpus: 2, scratch: JOB_TMP, setup: export LOCAL_SCRATCH=/from/setup")
     show = "echo $(hostname) $SITE_NODE_KEY $SLURM_TMPDIR $JOB_TMP $LOCAL_SCRATCH $TMPDIR"
@@ -136,7 +138,34 @@ def test_an_srun_that_bypasses_the_wrapper_is_bound_or_says_so(pq):
     assert "cannot be bound to the CPUs 1, and runs on 0" in pq("run", *srun).stderr
 
 
-@pytest.mark.lab(LAB_NODES="n-")
+@pytest.mark.core
+@pytest.mark.lab(conf="PartitionName=whole Nodes=gn[1-2] OverSubscribe=EXCLUSIVE", **ACCOUNTING)
+def test_steps_get_the_cores_and_gpus_that_sbatch_would_give(pq):
+    start(pq, "partition: whole, nodes: 2, exclusive: true, gpus: 4")
+    cores = "grep Cpus_allowed_list /proc/self/status | cut -f2"
+    (pq.cwd / "where").write_text(f"echo $(hostname) $({cores})")
+    (pq.cwd / "job.sh").write_text("#SBATCH -p whole -N2\nsrun -n4 sh where | sort")
+    assert pq("run", "job.sh").stdout.splitlines() == ["gn1 0", "gn1 1", "gn2 0", "gn2 1"]
+
+    # Four tasks that run at once, each with a step on its own core that can open its own GPU.
+    (pq.cwd / "gpu").write_text(f"""
+        LC_ALL=C cat /run/gpu$CUDA_VISIBLE_DEVICES 2>&1 | grep -q permitted && exit 1
+        echo $(hostname) $({cores}) $CUDA_VISIBLE_DEVICES >>seen
+        until [ $(wc -l <seen) -ge 4 ]; do sleep 0.1; done""")
+    step = ("srun", "--tres-per-task=gres/gpu:1", "sh", "gpu")
+    pq("run", "--array", "1-4", "--cpus", 1, "--gpus", 1, *step)
+    seen = [line.split() for line in (pq.cwd / "seen").read_text().splitlines()]
+    assert len({(host, core) for host, core, _ in seen if core.isdecimal()}) == 4
+    assert len({(host, gpu) for host, _, gpu in seen}) == 4
+
+    (pq.cwd / "job.sh").write_text("""#SBATCH -N1 -n2 --gres=gpu:2
+        for option in --ntasks-per-gpu=1 --gpu-bind=map_gpu:1,0; do
+            srun $option sh -c 'echo $SLURM_PROCID:$CUDA_VISIBLE_DEVICES' | sort | xargs
+        done""")
+    assert pq("run", "job.sh").stdout.splitlines() == ["0:0 1:1", "0:1 1:0"]
+
+
+@pytest.mark.lab(LAB_NODES="n-", **ACCOUNTING)
 def test_srun_takes_the_names_in_pq_nodes(pq):
     start(pq, "nodes: 2, cpus: 1")
     done = pq("run", "--nodes", 2, "bash", "-c", 'srun -N1 -n1 -w "${PQ_NODES#*,}" hostname')
@@ -145,7 +174,8 @@ def test_srun_takes_the_names_in_pq_nodes(pq):
 
 @pytest.mark.eight_cpus
 @pytest.mark.lab(
-    hook="sed -i 's/ThreadsPerCore=1/ThreadsPerCore=2/; s/PerCPU=2048/PerCPU=200/' slurm.conf"
+    hook="sed -i 's/ThreadsPerCore=1/ThreadsPerCore=2/; s/PerCPU=2048/PerCPU=200/' slurm.conf",
+    **ACCOUNTING,
 )
 def test_hardware_threads_add_no_memory_and_serve_a_script_that_needs_them(pq):
     start(pq, "cpus: 4")
@@ -158,6 +188,7 @@ def test_hardware_threads_add_no_memory_and_serve_a_script_that_needs_them(pq):
 @pytest.mark.parametrize(
     "launcher", [(), ("srun",), ("sh", "-c", f'{scored(1000)}; "$@"; echo went on', "sh")]
 )
+@pytest.mark.lab(conf="" if SLURM == "22.05" else "TaskPluginParam=OOMKillStep", **ACCOUNTING)
 def test_the_task_over_its_share_is_killed_and_named(pq, launcher):
     start(pq, "cpus: 2, mem: 900M")
     within = pq.submit("--mem", "700M", *hog(600))

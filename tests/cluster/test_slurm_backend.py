@@ -9,7 +9,7 @@ from autoalloc.backends.base import Rejected
 from autoalloc.backends.local_host import LocalHost
 from autoalloc.backends.slurm.backend import SlurmBackend
 from tests.backends.probe import Site, option
-from tests.cluster.lab import NARROW
+from tests.cluster.lab import ACCOUNTING, NARROW
 from tests.support import until
 
 
@@ -113,3 +113,82 @@ def test_hosts_that_were_set_aside_are_avoided_if_slurm_knows_them(site):
     assert site.probes(1)[0]["host"] == "cn4"
     site.submit(replace(slurm(site), excluded=("unknown-to-slurm",)))
     site.probes(2)
+
+
+CAPS = """cat >>accounts.sh <<'END'
+sacctmgr -i add qos one MaxTRESPerUser=node=1
+sacctmgr -i add qos deny MaxTRESPerUser=node=1 MaxSubmitJobsPerUser=1 Flags=DenyOnLimit
+sacctmgr -i add qos shut MaxSubmitJobsPerUser=0
+sacctmgr -i modify user user set qos+=one,deny,shut
+END"""
+
+
+@pytest.mark.core
+@pytest.mark.lab(hook=CAPS, conf="PartitionName=pair Nodes=gn[1-2]", **ACCOUNTING)
+def test_a_full_cap_and_busy_nodes_name_the_allocations_in_the_way(site, lab):
+    def submitted(size=1, **keys):
+        order = slurm(site, size, setup="export PROBE_STAYS=1", **keys)
+        assert site.submit(order).batch_id
+        return order
+
+    capped, elsewhere, on_gpus = (
+        submitted(qos="one"),
+        submitted(qos="deny"),
+        submitted(partition="gpu"),
+    )
+    site.probes(3)
+    one_more, too_wide, pair = (
+        submitted(qos="one"),
+        submitted(2, qos="one"),
+        submitted(2, partition="pair"),
+    )
+    orders = [capped, elsewhere, on_gpus, one_more, too_wide, pair]
+
+    def pending():
+        listed = [each for each in site.list(orders) if each.state == "pending"]
+        return {each.token: (each.hopeless, each.held_up_by) for each in listed}
+
+    expected = {
+        one_more.token: (False, (capped.token,)),
+        too_wide.token: (True, ()),
+        pair.token: (False, (on_gpus.token,)),
+    }
+    until(lambda: pending() == expected, what="each job's reason")
+
+    answers = [
+        site.submit(slurm(site, n, qos=q)) for n, q in ((1, "deny"), (2, "deny"), (1, "shut"))
+    ]
+    assert [(a.permanent, a.at_cap) for a in answers] == [
+        (False, True),
+        (True, False),
+        (True, False),
+    ]
+
+    before = lab.squeue()
+    assert site.check(slurm(site, qos="one")) is None
+    assert site.check(slurm(site, qos="deny")) is None
+    assert "MaxTRESPerUser node=1 of the QOS one" in site.check(slurm(site, 2, qos="one"))
+    assert "QOSMaxNodePerUserLimit" in site.check(slurm(site, 2, qos="deny"))
+    assert "MaxTime 00:02:00" in site.check(slurm(site, partition="short"))
+    assert "Invalid account" in site.check(slurm(site, account="nobody"))
+    assert lab.squeue() == before
+
+
+@pytest.mark.core
+@pytest.mark.lab(**ACCOUNTING)
+def test_a_least_time_fits_in_before_maintenance_and_workers_get_what_was_granted(site, lab):
+    window = ("starttime=now+30minutes", "duration=60", "flags=maint", "nodes=ALL", "users=root")
+    lab("run", "scontrol", "create", "reservation", *window)
+    whole = slurm(site, walltime=4 * 3600, setup="export PROBE_STAYS=1")
+    site.submit(whole)
+    site.submit(replace(whole, token="pq-short", min_walltime=61))
+    own = replace(whole.queue, extra_args=("--time-min=3",))
+    site.submit(replace(whole, token="pq-own", queue=own, min_walltime=3600))
+    probes = site.probes(2)
+    listing = lab.as_user("squeue", "-ho", "%j %T %S %e", env={"SLURM_TIME_FORMAT": "%s"})
+    jobs = {name: rest for name, *rest in map(str.split, listing.splitlines())}
+    assert jobs[whole.token][0] == "PENDING"
+    for probe in probes:
+        start, end = map(int, jobs[option(probe, "--allocation")][1:])
+        assert 2 * 60 <= end - start <= 30 * 60  # how much of the gap it gets varies by version
+        assert abs(int(option(probe, "--ends-at")) - end) <= 30

@@ -98,7 +98,7 @@ while not os.path.exists("enough"):
 
 
 @pytest.mark.core
-@pytest.mark.lab(conf="MaxStepCount=8")
+@pytest.mark.lab(conf="MaxStepCount=8", LAB_ACCT="1")
 def test_an_allocation_that_has_used_its_steps_is_replaced(pq):
     pq.write_queues(QUEUE % "cpus: 4, max_allocations: 1" + SERVER)
     # The script hides the failure, and would end with 0.
