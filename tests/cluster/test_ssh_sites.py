@@ -123,12 +123,15 @@ def test_a_second_factor_is_passed_through_the_users_master(pq, lab):
     with open(lab.home / ".ssh" / "config", "a") as config:
         config.write("Host guarded\nHostName cn4\nPort 2204\n")
         config.write("ControlMaster auto\nControlPath ~/.ssh/%C\nControlPersist 600\n")
+        config.write("Host behind\nHostName cn3\nProxyJump guarded\n")
 
     def log_in():
         lab.as_user("sh", "-c", f"ssh -n -i {second} guarded true >/dev/null 2>&1")
 
-    pq.start(queue_file({"far": {"backend": "ssh", "hosts": ["guarded"]}}))
-    job = pq.submit("sh", "-c", "echo begun; until [ -e go ]; do sleep 0.2; done")
+    pq.start(
+        queue_file({"far": {"hosts": ["guarded"]}, "via": {"hosts": ["behind"]}}, backend="ssh")
+    )
+    job = pq.submit("--alloc", "far", "sh", "-c", "echo begun; until [ -e go ]; do sleep 0.2; done")
     until(lambda: pq.json("alloc", "list")[0]["state"] == "paused", what="the pause")
     assert "Log in again with `ssh guarded` on login" in " ".join(pq("why", job).stdout.split())
     log_in()
@@ -150,9 +153,10 @@ def test_a_second_factor_is_passed_through_the_users_master(pq, lab):
     (pq.cwd / "go").touch()
     pq("wait", job)
     assert pq.task(job)["attempt"] == 1
+    assert pq("run", "--alloc", "via", "uname", "-n").stdout == "cn3\n"
 
-    pq("server", "stop")
-    until(lambda: not sshd.processes(lab, "login", "bash -s"), what="the end of pq's ssh")
+    pq.kill_server()
+    until(lambda: not sshd.processes(lab, "login", "BatchMode"), what="the end of pq's ssh")
     until(lambda: not sshd.processes(lab, "cn4", "PQ_RELAY"), what="the relay's end")
     assert lab.as_user("ssh", "-n", "guarded", "uname", "-n") == "cn4\n"
 

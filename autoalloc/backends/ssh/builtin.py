@@ -139,6 +139,8 @@ def _configuration(settings: Settings | None) -> Iterator[list[str]]:
         return
     if unknown := next(filter(settings.get, _LEFT_TO_SSH), None):
         raise ValueError(f"only ssh itself follows {unknown}")
+    if settings.get("proxyusefdpass") == "yes":
+        raise ValueError("only ssh itself follows ProxyUseFdpass")
     lines = [f"hostname {_quoted(settings.get('hostname').replace('%', '%%'))}"]
     lines += [f"{key} {_quoted(value)}" for key in _VALUES for value in settings.all(key)]
     lines += [

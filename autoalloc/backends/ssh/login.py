@@ -1,5 +1,6 @@
 """Chooses how to log in to a host: with asyncssh if that can, and else with the ssh program."""
 
+import asyncio
 import os
 import pwd
 import shlex
@@ -11,6 +12,8 @@ from autoalloc.backends.ssh.link import Link
 from autoalloc.backends.ssh.program import Program, program_for
 from autoalloc.backends.ssh.settings import Destination, Settings, ask_settings
 from autoalloc.backends.ssh.transport import Denied, Transport
+
+_KNOCK = 3.0
 
 
 async def log_in(name: str, command: str | None = None, earlier: Transport | None = None) -> Link:
@@ -37,9 +40,8 @@ async def log_in(name: str, command: str | None = None, earlier: Transport | Non
         try:
             return await Link.open(name, await builtin.connect(name, resolve))
         except BackendError as error:
-            if not shutil.which("ssh") or (
-                isinstance(error, builtin.Silent) and _is_dead(settings)
-            ):
+            is_silent = isinstance(error, builtin.Silent)
+            if not shutil.which("ssh") or (is_silent and await _is_dead(settings)):
                 raise
             failure = error
     try:
@@ -67,12 +69,23 @@ def _has_other_home() -> bool:
     return os.path.isdir(own) and os.path.realpath(own) != os.path.realpath(usual)
 
 
-def _is_dead(settings: Settings | None) -> bool:
-    """Of a silent host: whether ssh has no other way there, and would only wait as long again."""
+async def _is_dead(settings: Settings | None) -> bool:
+    """Of a silent host: whether ssh would only wait as long again.
+
+    The login may just be slow, or only the first of the host's addresses be dead.
+    """
     if settings is None or settings.get("proxycommand") or settings.hops:
         return False
-    agent = settings.get("identityagent") or os.environ.get("SSH_AUTH_SOCK")
-    return not (agent or (settings.master and os.path.exists(settings.master)))
+    if settings.master and os.path.exists(settings.master):
+        return False
+    host, port = settings.get("hostname"), int(settings.get("port"))
+    try:
+        connecting = asyncio.open_connection(host, port, happy_eyeballs_delay=0.25)
+        _, writer = await asyncio.wait_for(connecting, _KNOCK)
+    except (OSError, asyncio.TimeoutError):
+        return True
+    writer.close()
+    return False
 
 
 def _more_telling(ours: BackendError | None, programs: BackendError) -> BackendError:

@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import cast
 
 from autoalloc.backends.base import BackendError
-from autoalloc.backends.ssh.settings import Destination, Settings, ask_settings
+from autoalloc.backends.ssh.settings import OWN_FAILURE, Destination, Settings, ask_settings
 from autoalloc.backends.ssh.transport import (
     COMMAND,
     LOGIN_TIMEOUT,
@@ -47,7 +47,6 @@ _NEWER_OPTIONS = (
     "StdinNull=no",
     "ForkAfterAuthentication=no",
 )
-_OWN_FAILURE = 255
 _UNKNOWN_KEY = re.compile("Host key verification failed|HOST IDENTIFICATION HAS CHANGED")
 _NOT_ACCEPTED = re.compile(r"Permission denied \(|Too many authentication failures")
 _MISCONFIGURED = re.compile("Bad configuration|bad configuration|Bad owner or|Unable to negotiate")
@@ -116,7 +115,7 @@ class Program:
         return session
 
     def explain(self, code: int | None, said: str) -> BackendError | None:
-        if code != _OWN_FAILURE:
+        if code != OWN_FAILURE:
             return None
         words = " ".join(said.strip().splitlines()[-3:]) or f"exit code {code}"
         if _UNKNOWN_KEY.search(said):

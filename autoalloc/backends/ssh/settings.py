@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from autoalloc.backends.ssh.transport import LOGIN_TIMEOUT, NO_PROMPTS
 
+OWN_FAILURE = 255  # ssh's exit code when the fault is not the command's
+
 
 class Destination(NamedTuple):
     user: str
@@ -80,12 +82,15 @@ class Settings:
 
 async def ask_settings(program: Sequence[str], destination: Destination) -> Settings | None:
     """None if the program is missing, is not OpenSSH, or cannot read its configuration."""
-    # RemoteCommand forbids a command, and ForkAfterAuthentication demands one.
-    words = [*program, "-G", *destination.arguments]
-    return await _ask(words, destination) or await _ask([*words, "true"], destination)
+    for command in [], ["true"]:  # RemoteCommand forbids one; ForkAfterAuthentication demands one
+        code, output = await _run([*program, "-G", *destination.arguments, *command])
+        if code != OWN_FAILURE:
+            break
+    settings = Settings(destination, os.fsdecode(output))
+    return settings if code == 0 and settings.get("hostname") else None
 
 
-async def _ask(words: Sequence[str], destination: Destination) -> Settings | None:
+async def _run(words: Sequence[str]) -> tuple[int | None, bytes]:
     try:
         process = await asyncio.create_subprocess_exec(
             *words,
@@ -93,14 +98,13 @@ async def _ask(words: Sequence[str], destination: Destination) -> Settings | Non
             env=os.environ | NO_PROMPTS, start_new_session=True,
         )  # fmt: skip
     except OSError:
-        return None
+        return None, b""
     try:
         output, _ = await asyncio.wait_for(process.communicate(), LOGIN_TIMEOUT)
     except asyncio.TimeoutError:  # a `Match exec` hangs
-        return None
+        return None, b""
     finally:
         if process.returncode is None:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
-    settings = Settings(destination, os.fsdecode(output))
-    return settings if settings.get("hostname") and not process.returncode else None
+    return process.returncode, output

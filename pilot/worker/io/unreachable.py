@@ -19,6 +19,7 @@ _CAUSES = {
     errno.ENETUNREACH: "no route",
     errno.ETIMEDOUT: "timed out",
     errno.EAFNOSUPPORT: "no IPv6 here",
+    errno.EADDRNOTAVAIL: "no route",
 }
 
 
