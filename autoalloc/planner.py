@@ -84,23 +84,37 @@ class _Planner:
     def run(self, on_hold: Collection[str]) -> Plan:
         grace, live = self._supply.settings.startup_grace, self._supply.live.values()
         coming = [each for each in live if each.is_coming(self._now, grace)]
-        if self._wants and self._wants[-1].needed_at is not None:
-            for allocation in live:
-                if allocation not in coming:
-                    self._keep_if_idle(allocation)
-        for allocation in sorted(coming, key=lambda each: not self._is_doubtful(each)):
-            self._count_on(allocation)
+        is_ahead = bool(self._wants) and self._wants[-1].needed_at is not None
+        for allocation in live if is_ahead else ():
+            if allocation not in coming:
+                self._keep_if_idle(allocation)
+        unserved = dict(self._left)
+        spare = self._cover(coming, on_hold, turn=0)
+        for want in self._wants:
+            if want.needed_at is None and self._left[want] > 0:
+                self._note_hindered(want, on_hold)
+        spare = [each for each in spare if each.needed_at is not None and each.started is None]
+        if spare or is_ahead:  # once more, for the second of two that are bought ahead
+            self._left = unserved
+            self._covered.clear()
+            self._cover(spare, on_hold, turn=1)
+        return self._plan
+
+    def _cover(
+        self, coming: Sequence[Allocation], on_hold: Collection[str], turn: int
+    ) -> list[Allocation]:
+        """Counts on these allocations and buys for the rest. Returns those that got no work."""
+        in_order = sorted(coming, key=lambda each: not self._is_doubtful(each))
+        spare = [allocation for allocation in in_order if not self._count_on(allocation)]
         closed: set[Route] = set()
         for want in self._wants:
             for queue, route in self._open_routes(want, on_hold):
-                if want.needed_at is not None and not self._is_due(want, want.needed_at, queue):
+                if not self._is_due(want, queue, turn):
                     break
                 while route not in closed and self._uncovered(want, route) > 0:
                     if not self._buy(want, queue, route):
                         closed.add(route)
-            if want.needed_at is None and self._left[want] > 0:
-                self._note_hindered(want, on_hold)
-        return self._plan
+        return spare
 
     def _open_routes(self, want: Want, on_hold: Collection[str]) -> list[tuple[Queue, Route]]:
         queues = self._supply.queues
@@ -117,7 +131,7 @@ class _Planner:
         overdue = self._now - since >= queue.hedge_after
         return overdue or allocation.hopeless or self._supply.queue_has_changed(allocation)
 
-    def _count_on(self, allocation: Allocation) -> None:
+    def _count_on(self, allocation: Allocation) -> bool:
         """Counts the work that an allocation on its way will take, so none is bought twice."""
         queue, route = allocation.queue, allocation.route
         least, most = 0.0, allocation.order.min_walltime or queue.walltime or 0.0
@@ -135,6 +149,7 @@ class _Planner:
             self._deduct(taken)
         elif not self._supply.queue_has_changed(allocation):
             self._covered[route].update(taken)
+        return bool(taken)
 
     def _keep_if_idle(self, allocation: Allocation) -> None:
         """Counts the expected work that an idle allocation can wait for."""
@@ -151,12 +166,14 @@ class _Planner:
             allocation.last_needed = self._now
             self._deduct(taken)
 
-    def _is_due(self, want: Want, needed_at: float, queue: Queue) -> bool:
+    def _is_due(self, want: Want, queue: Queue, turn: int) -> bool:
+        if want.needed_at is None:
+            return turn == 0
         was_early = self._now < self._supply.account(queue.name).was_early_until
-        if was_early and needed_at <= self._now:
+        if was_early and want.needed_at <= self._now:
             return False  # the work is overdue, and may go on being so
-        waits = self._supply.latest_waits(queue.name)
-        return needed_at - self._now <= ahead.lead(queue, want.length, waits, was_early)
+        leads = ahead.leads(queue, want.length, self._supply.latest_waits(queue.name), was_early)
+        return turn < len(leads) and want.needed_at - self._now <= leads[turn]
 
     def _buy(self, want: Want, queue: Queue, route: Route) -> bool:
         if self._supply.obstacle(queue, route[1], self._now):
@@ -204,6 +221,13 @@ class _Planner:
         work = [(want, n) for want in wants if (n := self._uncovered(want, route)) > 0]
         if not (work := [each for each in work if suits(each[0])]):
             return {}, 0.0
+        if queue.walltime and queue.task_time:  # what comes much later is for another allocation
+            ends = (work[0][0].needed_at or self._now) + queue.walltime
+            work = [
+                (want, count)
+                for want, count in work
+                if (want.needed_at or 0.0) + min(want.length, queue.task_time) <= ends
+            ]
         counts, utilization = self._demand.absorb(queue, route[1], work)
         return {want: n for (want, _), n in zip(work, counts, strict=True) if n}, utilization
 

@@ -20,6 +20,11 @@ def gaps(world):
     return [later.started - earlier.ended for earlier, later in pairwise(world.referee.executions)]
 
 
+def used(world):
+    """How many allocations ran a task. The others cost a few seconds each."""
+    return len({each.node.profile.batch_id for each in world.referee.executions})
+
+
 def chain(user, steps, **options):
     job = user.submit(**options)
     for _ in range(steps - 1):
@@ -44,7 +49,14 @@ def test_a_chain_does_not_queue_again(ahead, options):
     assert max(gaps(world)[1:] if "name" in options else gaps(world)) < 15
 
 
-def test_nor_does_a_step_in_another_queue(ahead):
+def test_a_generous_time_limit_delays_only_the_second_step(ahead):
+    world, user = ahead
+    chain(user, 4, seconds=400, time=520.0)
+    user.wait()
+    assert max(gaps(world)[1:]) < 5
+
+
+def test_a_step_in_another_queue_does_not_queue_either(ahead):
     world, user = ahead
     first = user.submit(seconds=300, time=305.0)
     user.submit(gpus=1, after=(first,))
@@ -56,14 +68,14 @@ def test_nor_a_checkpointing_task(ahead):
     world, user = ahead
     user.submit(seconds=lambda run: 5 if run.attempt == 4 else 9999, signal=10, signal_lead=30.0)
     user.wait()
-    assert (max(gaps(world)) < 5, len(bought(world))) == (True, 4)
+    assert (max(gaps(world)) < 5, used(world)) == (True, 4)
 
 
 def test_nor_an_array_that_runs_one_task_at_a_time(ahead):
     world, user = ahead
     user.submit(seconds=100, time=101.0, tasks=14, max_parallel=1)
     user.wait()
-    assert (max(gaps(world)) < 5, len(bought(world))) == (True, 3)
+    assert (max(gaps(world)) < 5, used(world)) == (True, 3)
 
 
 def test_a_wide_step_gets_all_that_it_needs(ahead):
@@ -109,3 +121,16 @@ def test_a_step_that_overruns_does_not_keep_allocations_waiting(site):
     user.submit(gpus=1, after=(first,))
     user.wait()
     assert world.batch.node_seconds_paid("gpu") < 80
+
+
+@pytest.mark.parametrize(("waits", "each"), [((110, 110), 1), ((20, 120), 2)])
+def test_two_are_queued_only_while_the_waits_may_vary(ahead, waits, each):
+    world, user = ahead
+    for wait in (*waits, waits[0]):
+        world.batch.waits["cpu"] = (wait, wait)
+        user.submit()
+        user.wait()
+    world.batch.waits["cpu"] = (120, 120)
+    chain(user, 2, seconds=500, time=505.0)
+    user.wait()
+    assert len(bought(world)) == 4 + each

@@ -1,12 +1,15 @@
 """What pq pays for is used. The referee also checks that each purchase fits a waiting task."""
 
 import random
+from statistics import fmean
 
 import pytest
 
 from tests.simulation.scenario import naming
 from tests.simulation.sweeps import first_and_sweep
 from tests.simulation.user import User, world_with
+
+MINUTE, HOUR = 60, 3600
 
 # The proportions of a 4-hour walltime, tasks of minutes and the default idle_timeout, sped up.
 QUEUES = """
@@ -63,3 +66,66 @@ def test_nine_tenths_of_what_is_paid_is_used(first):
     for seed in range(first, first + 10):
         with naming(seed):
             assert share_used(seed) >= 0.9
+
+
+@pytest.fixture
+def long_days(monkeypatch):
+    """Leaves out what makes simulated hours slow, and what other tests check."""
+    monkeypatch.setattr("tests.simulation.server_host.validate", lambda state: None)
+    monkeypatch.setattr("tests.simulation.nodes._TICK", 10.0)
+    monkeypatch.setattr("pilot.server.machine.TICK", 5.0)
+
+
+# Queue waits, the tasks' durations, and their shape.
+CAMPAIGNS = [
+    ((2 * MINUTE, 10 * MINUTE), (2 * MINUTE, 10 * MINUTE), SHAPES[0]),
+    ((5 * MINUTE, HOUR), (5 * MINUTE, 20 * MINUTE), SHAPES[5]),
+    ((30 * MINUTE, 2 * HOUR), (MINUTE, 3 * MINUTE), SHAPES[2]),
+]
+
+
+@pytest.mark.usefixtures("long_days")
+@pytest.mark.parametrize("seed", first_and_sweep(range(len(CAMPAIGNS))))
+def test_with_real_waits_and_the_defaults_nineteen_twentieths_are(seed):
+    waits, durations, (shape, at_once) = CAMPAIGNS[seed]
+    queue = "{backend: slurm, cpus: 4, gpus: 2, nodes: [1, 2], walltime: 2h, max_allocations: 4}"
+    world = world_with(f"queues: {{q: {queue}}}", seed)
+    world.batch.waits["q"] = waits
+    user = User(world)
+    tasks = round(at_once * 15 * HOUR / fmean(durations))
+    user.submit(seconds=lambda run: world.random.uniform(*durations), tasks=tasks, **shape)
+    user.wait(limit=24 * HOUR)
+    used = sum(map(_node_seconds, world.referee.executions))
+    assert used >= 0.95 * world.batch.node_seconds_paid()
+
+
+def chain_of_ten(buy_ahead, waits, seconds, time, seed=0):
+    """The time that it spends in the batch queue, and the node-seconds that it costs."""
+    queue = f"{{backend: slurm, cpus: 4, walltime: 1h, buy_ahead: {buy_ahead}s, max_pending: 3}}"
+    world = world_with(f"queues: {{q: {queue}}}", seed)
+    world.batch.waits["q"] = waits
+    user, began, after = User(world), world.now, ()
+    for _ in range(10):
+        after = (user.submit(seconds=seconds, time=time, after=after),)
+    user.wait(limit=48 * HOUR)
+    assert user.task(after[0])["state"] == "finished"
+    runs = world.referee.executions
+    running = sum(each.ended - each.started for each in runs)
+    return runs[-1].ended - began - running, world.batch.node_seconds_paid()
+
+
+CHAINS = [
+    ((5 * MINUTE, 10 * MINUTE), 50 * MINUTE, 55.0 * MINUTE),
+    ((30 * MINUTE, 30 * MINUTE), 56 * MINUTE, None),
+    ((2 * HOUR, 2 * HOUR), 55 * MINUTE, 56.0 * MINUTE),
+]
+
+
+@pytest.mark.usefixtures("long_days")
+@pytest.mark.parametrize("case", first_and_sweep(range(len(CHAINS))))
+def test_buying_ahead_saves_a_chain_three_quarters_of_its_waits_for_a_tenth_more(case):
+    waits = CHAINS[case][0]
+    queued, paid = chain_of_ten(0, *CHAINS[case])
+    queued_ahead, paid_ahead = chain_of_ten(waits[1], *CHAINS[case])
+    assert queued_ahead < queued / 4
+    assert paid_ahead <= 1.1 * paid

@@ -56,7 +56,7 @@ class Job:
         *("active", "blockers", "cancel_reason", "canceled", "chunk", "count", "cursor", "ended"),
         *("fail_reason", "failed", "finished", "id", "ids", "record", "rest_canceled", "running"),
         *("canceling", "retried", "retried_tasks", "round", "skipped", "started", "task_class"),
-        *("pace", "tasks", "template", "throttle"),
+        *("pace", "step_before", "tasks", "template", "throttle"),
     )
 
     def __init__(self, job: int, template: SharedTemplate, record: JobRecord) -> None:
@@ -82,6 +82,7 @@ class Job:
         self.blockers = 0  # unended jobs that it comes after
         self.throttle: Throttle | None = None
         self.pace: Pace | None = None  # see `Paces`
+        self.step_before: Pace | None = None  # of a parent with the same request
         self.task_class: TaskClass | None = None  # where its fresh tasks wait
         self.chunk: tuple[int, Sequence[str | bytes]] = (0, ())  # cached entries, from a position
 

@@ -52,6 +52,14 @@ class Slot:
             return max(started + min(pace.mean, limit or math.inf), now)
         return None if limit is None else max(started + limit, now)
 
+    def may_be_restarted(self, now: float) -> bool:
+        """True if the walltime may cut its task short, which would then run again."""
+        run, deadline = self.runs[0], self.worker.deadline
+        if deadline is None or (self.expected_end(now) or math.inf) <= deadline:
+            return False
+        has_restarts = run.task.restarts < run.task.job.template.value.max_restarts
+        return has_restarts and not self.has_it_all(deadline - (run.started or now))
+
     def has_it_all(self, seconds: float) -> bool:
         """True if a task that outlasts so much time here would outlast any such allocation."""
         worker, allocation = self.worker, self.worker.group.allocation

@@ -23,6 +23,8 @@ from pilot.server.store.writer import StoreWriter
 
 RECENT_JOBS = 40
 
+_NEXT_STEPS = 8  # more dependents than this are no chain
+
 
 class Lifecycle:
     def __init__(
@@ -402,6 +404,9 @@ class Lifecycle:
         self._events.add(now, JobEnded(job=job.id, state=job.state))
         if job.id in self._dependents:
             dependents = self._dependents.pop(job.id)
+            for step, _ in dependents[:_NEXT_STEPS]:
+                if step.template.value.request == job.template.value.request:
+                    step.step_before = job.pace
             if job.id in self.ending_runs:
                 later = self._after_processes.setdefault(job.id, [])
                 later += [each for each in dependents if not each[1]]

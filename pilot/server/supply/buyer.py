@@ -135,8 +135,7 @@ class Buyer:
     def _plan(self, now: float) -> None:
         self._planned = now
         drain(self._registry, self._allocator, now)
-        ahead = max((queue.buy_ahead for queue in self._supply.queues.values()), default=0.0)
-        expected = forecast(self._backlog, self._lifecycle, now + ahead, now) if ahead else []
+        expected = forecast(self._backlog, self._lifecycle, self._supply, now)
         demand = BacklogDemand(self._backlog, self._router, expected)
         self._allocator.buy_for(demand, now, self._on_hold())
         if demand.holds_until < math.inf:

@@ -12,7 +12,7 @@ from pilot.server.entities.capacity import Capacity
 from pilot.server.entities.task_class import ClassKey, TaskClass
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
-from pilot.server.supply.forecast import Need
+from pilot.server.supply.chains import Need
 from pilot.server.supply.openings import Openings
 from pilot.server.supply.packing import pack
 
