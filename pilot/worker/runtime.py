@@ -1,5 +1,6 @@
 """Drives the `WorkerMachine`: feeds it events, and carries out its effects."""
 
+import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -56,7 +57,7 @@ class Runtime:
         """Runs until the worker leaves. `lifeline` becomes readable if the watchdog is killed."""
         loop = self._loop
         for number in ENDING_SIGNALS:
-            loop.on_signal(number, self._ender(f"it got {number.name}"))
+            loop.on_signal(number, self._ender(number))
         loop.on_signal(signal.SIGCONT, self._continued)
 
         def lose_parent() -> None:
@@ -129,8 +130,15 @@ class Runtime:
         self._services.worker_timeout = welcome.worker_timeout
         log(f"Connected as worker {welcome.worker}.")
 
-    def _ender(self, why: str) -> Callable[[], None]:
-        return lambda: self._machine.told_to_end(why, time.monotonic())
+    def _ender(self, number: signal.Signals) -> Callable[[], None]:
+        def end() -> None:
+            node = self._services.environments.node
+            session = node.system and node.own.get(node.system.variables.session)
+            if number == signal.SIGTERM and session == str(os.getsid(0)):
+                self._services.supervisor.is_session_signalled = True
+            self._machine.told_to_end(f"it got {number.name}", time.monotonic())
+
+        return end
 
     def _continued(self) -> None:
         """Batch systems resume a suspended job with SIGCONT."""

@@ -99,18 +99,21 @@ def test_without_a_file_local_is_the_users_own_job(pq, lab):
     assert sorted((pq.cwd / "nodes").read_text().strip().split(",")) == ["gn1", "gn2"]
 
 
-def test_a_deleted_job_gets_its_grace_and_its_task_runs_again(pq, lab):
-    lab.qmgr("set queue cpu kill_delay=120")
+@pytest.mark.slow
+def test_a_deleted_job_gets_one_signal_and_its_grace_on_each_node(pq, lab):
+    lab.qmgr("set queue gpu kill_delay=120")
     (pq.cwd / "job.sh").write_text(
-        "#!/bin/bash\n[ -e saved ] && exit\ntrap 'sleep 14; touch saved; exit 1' TERM\n"
-        "touch up$PQ_JOB_ID\nsleep 300 & wait\n"
+        "#!/bin/bash\n[ $PQ_ATTEMPT -gt 1 ] && exit\n"
+        "trap 'sleep 12; echo $? >>saved; exit 1' TERM\necho >>up\nsleep 300 & wait\n"
     )
-    pq.queues(q="grace: 1m")
-    job = started(pq, "job.sh")
-    lab.root(f"qdel {pq.task(job)['batch_id']}")
-    until((pq.cwd / "saved").exists, what="the checkpoint")
+    pq.queues(q="partition: gpu, nodes: 2, grace: 1m, max_allocations: 1")
+    job = pq.submit("--array", "1-2", "job.sh")
+    mpi.lines_from(pq, job, "up", 2)
+    (batch_id,) = lab.jobs()
+    until(lambda: lab.jobs()[batch_id]["substate"] == "42", what="PBS's view")
+    lab.root(f"qdel {batch_id}")
     pq("wait", job)
-    assert pq.task(job)["attempt"] > 1
+    assert (pq.cwd / "saved").read_text() == "0\n0\n"
 
 
 def test_a_dead_second_node_is_named_and_the_task_runs_again(pq, lab):

@@ -16,6 +16,7 @@ from autoalloc.backends.script import LOG, NODE_SCRIPT, save_submitted_environme
 _ENVIRONMENT = "environment"
 _PATIENCE = 30  # seconds for the workers to leave, beyond the queue's `grace`
 _CACHE_PATIENCE = 60  # seconds for a cached qstat to show the job as running
+_MOST_LAUNCHERS = 32
 _OF_THE_LOGIN = "login-environment"
 _NODE_FILE = "nodes"  # a copy of the job's, of which pbsdsh tells its processes nothing
 _ON_NODE_SCRIPT = "on-node.sh"
@@ -33,7 +34,8 @@ umask 077
 
 # What PBS and its hooks give the job wins over the server's values, apart from the account's own.
 # The site's login files ran only for the launch script, which has saved what names the job.
-# Each node has a log of its own, as NFS loses appends from several hosts.
+# Each node has a log of its own, as NFS loses appends from several hosts. PBS signals a whole
+# session, and the end of `cat` shows that it has.
 _ON_NODE = f"""\
 trap : TERM
 of_the_job=$(unset PATH HOME USER LOGNAME SHELL LANG TZ PWD OLDPWD SHLVL; export -p)
@@ -45,7 +47,9 @@ export PBS_NODEFILE=$1/{_NODE_FILE}
 options=("${{@:3}}") shares=($2)
 share=${{shares[PBS_NODENUM]:-0}}
 if ((share && share < $(nproc))); then options+=(--cpus "$share"); fi
-bash "$1/{NODE_SCRIPT}" "${{options[@]}}" >>"$1/{LOG}.$PBS_NODENUM" 2>&1
+export PBS_PQ_SESSION=$$
+exec 9> >(trap : TERM; cat 2>/dev/null || : >"$1/signalled.$PBS_NODENUM")
+bash "$1/{NODE_SCRIPT}" "${{options[@]}}" >>"$1/{LOG}.$PBS_NODENUM" 2>&1 9>&-
 code=$?
 : >"$1/left.$PBS_NODENUM"
 exit $code"""
@@ -105,20 +109,34 @@ if ((${{#firsts[@]}} < nodes)); then
     exit 1
 fi
 {check_size}report=$folder/pbsdsh
-signalled= code=0 launchers=()
+# PBS signals the first node's processes itself, and pbsdsh passes the signal on to all that it
+# started. A second one would end what a task starts in order to save its work. So the first node's
+# pbsdsh is put out of reach, where a pbsdsh for each node is affordable.
+signalled= code=0 launchers=() first=
 trap 'signalled=1; kill -TERM "${{launchers[@]}}" 2>/dev/null' TERM INT HUP
-if (($(wc -l <"$PBS_NODEFILE") == nodes)); then
+lines=("${{firsts[@]:0:nodes}}")
+if (({spares_first})); then
+    setsid pbsdsh -n 0 -- "${{command[@]}}" >>"$report" &
+    first=$! lines=("${{lines[@]:1}}")
+fi
+if [[ ! $first ]] && (($(wc -l <"$PBS_NODEFILE") == nodes)); then
     pbsdsh -- "${{command[@]}}" >>"$report" &
     launchers+=($!)
 else
-    for line in "${{firsts[@]:0:nodes}}"; do
+    for line in "${{lines[@]}}"; do
         pbsdsh -n "$line" -- "${{command[@]}}" >>"$report" &
         launchers+=($!)
     done
 fi
-for launcher in "${{launchers[@]}}"; do wait "$launcher" || code=$?; done
+for launcher in $first "${{launchers[@]}}"; do
+    [[ $signalled ]] || wait "$launcher" || code=$?
+done
 
 if [[ $signalled ]]; then
+    if [[ $first && ! -e $folder/signalled.0 ]]; then
+        sleep 1
+        [[ -e $folder/signalled.0 ]] || kill -TERM "$first" 2>/dev/null
+    fi
     # PBS kills what is left as soon as this script ends, or else after its `kill_delay`.
     for ((tries = {patience} * 5; tries; tries--)); do
         left=("$folder"/left.*)
@@ -172,6 +190,7 @@ def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
     }
     advice = "The site must spread a job that omits select or place, or nodes must be 1."
     return _LAUNCH.format(
+        spares_first=int(not queue.hosts and order.nodes <= _MOST_LAUNCHERS),
         cache_patience=min(shortest // 10, _CACHE_PATIENCE),
         if_unknown=_SHORTEST.format(seconds=shortest) if shortest else "",
         spread_advice=advice if is_loose else "The job needs place=scatter.",

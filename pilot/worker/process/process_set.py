@@ -21,6 +21,7 @@ _SAMPLE_LIMITED, _SAMPLE_OTHERS = 0.2, 1.0
 
 class Owner(Protocol):
     steps: str | None
+    is_session_signalled: bool
 
     def forget(self, processes: "ProcessSet") -> None: ...
 
@@ -141,6 +142,9 @@ class ProcessSet:
             for process in found:
                 procfs.send(process.pid, signal.SIGKILL)
             return
+        if self._supervisor.is_session_signalled and waited < self.grace - 1:
+            # A second SIGTERM would end what they have started in order to save their work.
+            found = [each for each in found if not procfs.is_in_our_session(each.pid)]
         # Signal whole groups, so that no process escapes by forking. But srun answers SIGTERM
         # by killing its ranks outright, so it is spared while they may be using their grace.
         sruns = {process.pid: process.group for process in found if process.name == b"srun"}

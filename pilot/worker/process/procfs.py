@@ -44,6 +44,13 @@ def describe(pid: int) -> Process | None:
     return Process(pid, head.partition(b"(")[2], parent, group, cpu_time, rss, is_zombie)
 
 
+def is_in_our_session(pid: int) -> bool:
+    try:
+        return os.getsid(pid) == os.getsid(0)
+    except OSError:
+        return True  # it has gone
+
+
 def children(pid: int) -> list[int]:
     if not LISTS_CHILDREN:
         return [found.pid for found in map(describe, _all()) if found and found.parent == pid]
