@@ -67,8 +67,8 @@ def test_twenty_kills_lose_nothing_and_repeat_nothing(pq, monkeypatch):
 
 def test_an_abandoned_worker_leaves_and_the_next_server_gets_its_results(pq):
     pq.start("queues: {}\nserver: {worker_timeout: 2s}")
-    worker = pq.worker("--cpus", 1, "--idle-timeout", "1s")
     job = pq.submit(*gated("go", then="echo once >>ran; exit 7"))
+    worker = pq.worker("--cpus", 1, "--idle-timeout", "1s")
     pq.until_state(job, "running")
     pq.kill_server()
     (pq.cwd / "go").touch()

@@ -105,3 +105,13 @@ def test_where_allocations_start_quickly_only_one_idles_for_long(site, wait, lef
     assert len(world.batch.live()) == 3
     world.run_for(85)
     assert len(world.batch.live()) == left
+
+
+def test_a_worker_started_by_hand_leaves_after_its_idle_timeout(site):
+    world, user = site(nodes=1, idle_timeout=10.0)
+    for seconds in 30, 0.1:
+        until_finished(world, user, user.submit(seconds=seconds))
+        world.run_for(7)
+    assert world.live_nodes()
+    world.run_for(6)
+    assert not world.live_nodes()

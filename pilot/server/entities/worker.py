@@ -96,6 +96,7 @@ class Worker:
         self.throttle: Throttle | None = None
         self.stalled: dict[int, str] = {}  # runs that wait for a file system, with the causes
         self.heard = record.joined
+        self.idle_since: float | None = None  # as seen once a second
 
         # Its session with the server.
         self.peer: bytes | None = None

@@ -91,7 +91,7 @@ class RunDispatcher:
         slots[0].task_class.slots[slots[0]] = None
         for slot in slots:
             worker, group = slot.worker, slot.worker.group
-            worker.slots[slot.id] = slot
+            worker.slots[slot.id], worker.idle_since = slot, None
             worker.review_open()
             group.slots += 1
             group.own_slots += not slot.is_guest

@@ -114,6 +114,7 @@ class Sessions:
         for worker in list(self._registry.workers.values()):
             if worker.set_aside_until is not None and now >= worker.set_aside_until:
                 self._registry.take_back(worker)
+            self._stop_if_idle(worker, now)
             silence, allocation = now - worker.heard, worker.group.allocation
             overdue |= (
                 worker.peer is None or silence > m.heartbeat_interval(self.worker_timeout) * 2
@@ -156,6 +157,16 @@ class Sessions:
                 yield worker.peer, data
                 worker.sent += 1
         self._registry.addressed.clear()
+
+    def _stop_if_idle(self, worker: Worker, now: float) -> None:
+        """`--idle-timeout` of a worker that was started by hand. Allocations are released whole."""
+        timeout, group = worker.profile.idle_timeout, worker.group
+        if timeout is None or group.allocation or worker.slots or worker.peer is None:
+            return
+        worker.idle_since = worker.idle_since or now
+        is_reserved = group.reservation and worker in group.reservation.workers
+        if now - worker.idle_since >= timeout and not is_reserved:
+            self._registry.stop(worker, f"it had no task for {format_duration(timeout)}")
 
     def _is_given_up(self, worker: Worker, now: float) -> bool:
         """Whether a silent worker's time is up. Its allocation's suspension does not count."""
