@@ -49,8 +49,8 @@ class Variables(NamedTuple):
     # The system's name for this node, if that may differ from the host name.
     node_name: str | None = None
     node_place: str = ""  # this node's position in the job
-    # In an allocation: the id of the session to which the system sends any SIGTERM as a whole.
-    session: str = ""
+    # In an allocation: the id of a process that ends when the system signals its whole session.
+    witness: str = ""
 
 
 class Installation(NamedTuple):

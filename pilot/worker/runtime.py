@@ -1,6 +1,5 @@
 """Drives the `WorkerMachine`: feeds it events, and carries out its effects."""
 
-import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from pilot.worker.calls.call_processes import CallProcesses
 from pilot.worker.io.log import log
 from pilot.worker.io.server_link import ServerLink
 from pilot.worker.machine import WorkerMachine
+from pilot.worker.process import procfs
 from pilot.worker.process.watchdog import ENDING_SIGNALS
 from pilot.worker.task.first_node import FirstNode
 from pilot.worker.task.other_node import OtherNode
@@ -131,11 +131,14 @@ class Runtime:
         log(f"Connected as worker {welcome.worker}.")
 
     def _ender(self, number: signal.Signals) -> Callable[[], None]:
+        node = self._services.environments.node
+        named = node.own.get(node.system.variables.witness, "") if node.system else ""
+        # A container may have a session, or process ids, of its own.
+        is_near = named.isdecimal() and procfs.is_in_our_session(int(named))
+        witness = int(named) if is_near and number == signal.SIGTERM else None
+
         def end() -> None:
-            node = self._services.environments.node
-            session = node.system and node.own.get(node.system.variables.session)
-            if number == signal.SIGTERM and session == str(os.getsid(0)):
-                self._services.supervisor.is_session_signalled = True
+            self._services.supervisor.witness = witness or self._services.supervisor.witness
             self._machine.told_to_end(f"it got {number.name}", time.monotonic())
 
         return end

@@ -47,8 +47,8 @@ export PBS_NODEFILE=$1/{_NODE_FILE}
 options=("${{@:3}}") shares=($2)
 share=${{shares[PBS_NODENUM]:-0}}
 if ((share && share < $(nproc))); then options+=(--cpus "$share"); fi
-export PBS_PQ_SESSION=$$
 exec 9> >(trap : TERM; cat 2>/dev/null || : >"$1/signalled.$PBS_NODENUM")
+export PBS_PQ_WITNESS=$!
 bash "$1/{NODE_SCRIPT}" "${{options[@]}}" >>"$1/{LOG}.$PBS_NODENUM" 2>&1 9>&-
 code=$?
 : >"$1/left.$PBS_NODENUM"

@@ -47,7 +47,7 @@ _VARIABLES = Variables(
     per_node=("PBS_NODEFILE", "PBS_NODENUM"),
     own=r"NCPUS|PBS_(O_.*|ARRAY.*|JOB(COOKIE|ID|NAME)|MOMPORT|NODEFILE|NODENUM|TASKNUM|PQ_.*|VMEM)",
     node_place="PBS_NODENUM",
-    session="PBS_PQ_SESSION",
+    witness="PBS_PQ_WITNESS",
 )
 
 # Options of qsub, and resources after its -l.

@@ -16,12 +16,13 @@ from pilot.worker.process.procfs import Process
 
 _SETTLE = 0.2  # for what the command left behind to finish by itself, such as a `tee`
 _KILL_PATIENCE = 60.0
+_WITNESS_PATIENCE = 2.0
 _SAMPLE_LIMITED, _SAMPLE_OTHERS = 0.2, 1.0
 
 
 class Owner(Protocol):
     steps: str | None
-    is_session_signalled: bool
+    witness: int | None
 
     def forget(self, processes: "ProcessSet") -> None: ...
 
@@ -142,9 +143,10 @@ class ProcessSet:
             for process in found:
                 procfs.send(process.pid, signal.SIGKILL)
             return
-        if self._supervisor.is_session_signalled and waited < self.grace - 1:
+        if self._is_session_signalled(waited):
             # A second SIGTERM would end what they have started in order to save their work.
-            found = [each for each in found if not procfs.is_in_our_session(each.pid)]
+            ours = {each.group for each in found if procfs.is_in_our_session(each.pid)}
+            found = [each for each in found if each.group not in ours]
         # Signal whole groups, so that no process escapes by forking. But srun answers SIGTERM
         # by killing its ranks outright, so it is spared while they may be using their grace.
         sruns = {process.pid: process.group for process in found if process.name == b"srun"}
@@ -158,6 +160,13 @@ class ProcessSet:
             procfs.send(target, signal.SIGTERM)
             procfs.send(target, signal.SIGCONT)
         self._terminated.update(targets, (-group for group in mixed))
+
+    def _is_session_signalled(self, waited: float) -> bool:
+        """True if the batch system has sent SIGTERM to all in our session, or may be at it."""
+        if (pid := self._supervisor.witness) is None:
+            return False
+        witness = procfs.describe(pid)
+        return not witness or witness.is_zombie or waited < min(_WITNESS_PATIENCE, self.grace / 2)
 
     def _steps(self) -> list[Process]:
         """The ranks that srun started here: Slurm's children, which the task prolog has marked."""

@@ -48,7 +48,7 @@ def is_in_our_session(pid: int) -> bool:
     try:
         return os.getsid(pid) == os.getsid(0)
     except OSError:
-        return True  # it has gone
+        return False
 
 
 def children(pid: int) -> list[int]:

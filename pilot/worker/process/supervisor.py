@@ -44,7 +44,7 @@ class Supervisor:
         self.spawner = Spawner()
         self.waits = Waits.of(loop)
         self.steps = steps
-        self.is_session_signalled = False  # by the batch system, with SIGTERM
+        self.witness: int | None = None  # after SIGTERM; see `Variables.witness`
         self._marks = itertools.count((mark_prefix << MARK_BITS) + 1)
         self._process_sets: dict[int, ProcessSet] = {}
         self._children: dict[int, tuple[ProcessSet | None, Callable[[int], object] | None]] = {}
