@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -132,6 +133,7 @@ def main():
     parser.add_argument("--trace", action="store_true", help="list each allocation and stage")
     parser.add_argument("--keep", metavar="FOLDER", help="run in this new folder, and keep it")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the lab is taken down
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         if options.keep:
             os.mkdir(folder := options.keep)
