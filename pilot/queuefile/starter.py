@@ -68,7 +68,9 @@ def cluster_file(backend: str, partitions: Sequence[Partition]) -> str:
     for partition in sorted(
         partitions, key=lambda p: (bool(p.closed), bool(p.restricted), not p.is_default)
     ):
-        for suffix, nodes in _kinds(partition):
+        # A PBS route is there once for each destination that has limits of its own.
+        has_namesake = sum(other.name == partition.name for other in partitions) > 1
+        for suffix, nodes in _kinds(partition, has_namesake):
             name = re.sub(r"[^\w-]|^-", "_", partition.name + suffix)
             while name in names:
                 name += "_"
@@ -102,12 +104,12 @@ def _longer_twin(partition: Partition, others: Sequence[Partition]) -> str | Non
     return None
 
 
-def _kinds(partition: Partition) -> list[tuple[str, Sequence[NodeSize]]]:
+def _kinds(partition: Partition, has_namesake: bool) -> list[tuple[str, Sequence[NodeSize]]]:
     """The partition's nodes grouped by their GPUs, each group with a suffix for its name."""
     kinds: dict[tuple[int, str], list[NodeSize]] = {}
     for node in partition.nodes:
         kinds.setdefault((node.gpus, node.gpu_type or "gpu"), []).append(node)
-    if len(kinds) < 2:
+    if len(kinds) < (1 if has_namesake else 2):
         return [("", partition.nodes)]
     return [(f"-{kind}x{n}" if n else "", nodes) for (n, kind), nodes in sorted(kinds.items())]
 

@@ -28,7 +28,7 @@ from pilot.protocol import edits, legacy, wire
 from pilot.protocol import messages as m
 from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
-from pilot.server.api.handlers import AnsweredLater, FetchLogs, Relay, Rpc, answer
+from pilot.server.api.handlers import AnsweredLater, ClientEffect, Rpc, answer
 from pilot.server.api.subscriptions import Sent, Subscriptions
 from pilot.server.entities.job import Job
 from pilot.server.execution.frames import check_farewell, check_frame
@@ -55,7 +55,7 @@ _SUBMITTING = frozenset(("submit", "submit_sharing"))
 _GROWING = frozenset(("extend", "retry", "modify", "test_queue"))
 _FREEING = frozenset(("cancel", "forget"))
 
-Effect = effects.Effect | FetchLogs | Relay
+Effect = effects.Effect | ClientEffect
 
 
 class ServerIo(Protocol):
@@ -95,7 +95,7 @@ class ServerMachine:
         self.subscriptions = Subscriptions()
         self.trouble: str | None = None  # why nothing can be stored
         self.untold_losses = info.get("losses", ())  # for the first submit
-        self.client_effects: list[FetchLogs | Relay] = []
+        self.client_effects: list[ClientEffect] = []
         self.is_done = False
         self.misses_workers = False  # who may have left farewells
         self._writer = writer

@@ -39,6 +39,7 @@ def test_a_real_server_with_routes_access_lists_and_an_express_queue():
         ("capped", 0): ((1,), 86400),
         ("ours", 0): ((1,), 86400),
     }
+    assert [q.name for q in queues if q.partition == "main"] == ["main", "main-gpux2"]
     assert {(queue.cpus, queue.mem) for queue in queues} == {(4, 23 << 30)}
 
 

@@ -59,8 +59,11 @@ class FetchLogs(NamedTuple):
     order: Order
 
 
-class CheckSizes(FetchLogs):
-    """An effect that goes the same way: reply with what the site says to the order at each size."""
+class CheckSizes(NamedTuple):
+    """An effect: reply with what the site says to the order at each of its queue's sizes."""
+
+    rpc: Rpc
+    order: Order
 
 
 class Relay(NamedTuple):
@@ -68,6 +71,10 @@ class Relay(NamedTuple):
 
     rpc: Rpc
     operations: Any
+
+
+# The effects whose result is the reply to an RPC, and so goes straight to the client.
+ClientEffect = FetchLogs | CheckSizes | Relay
 
 
 class AnsweredLater(Exception):
@@ -82,7 +89,7 @@ class Server(Protocol):
     info: views.ServerInfo
     trouble: str | None
     untold_losses: Sequence[str]
-    client_effects: list[FetchLogs | Relay]
+    client_effects: list[ClientEffect]
 
     @property
     def shortage(self) -> str | None: ...

@@ -34,6 +34,8 @@ _WORKER_PROCESSES = 12  # a local worker, with its shells, its threads and a fir
 _LOOK_AGAIN = 1.0
 _HUNG = 10.0
 
+_BackendEffect = effects.Effect | FetchLogs | CheckSizes
+
 
 class EffectRunner:
     """`begin` starts an effect. `done` yields it with its result, which for an RPC is the reply."""
@@ -129,7 +131,7 @@ class EffectRunner:
         assert self._loop
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    async def _perform(self, effect: effects.Effect | FetchLogs) -> Any:
+    async def _perform(self, effect: _BackendEffect) -> Any:
         try:
             return await self._ask_backend(effect)
         except Exception as error:
@@ -139,7 +141,7 @@ class EffectRunner:
                 log_exception(error)
             return _failure(effect, str(error) or type(error).__name__)
 
-    async def _ask_backend(self, effect: effects.Effect | FetchLogs) -> Any:
+    async def _ask_backend(self, effect: _BackendEffect) -> Any:
         site = effect.site if isinstance(effect, effects.List) else effect.order.queue.site
         if site.backend != "local":
             await self._room_for(_COMMAND_PROCESSES)
@@ -210,7 +212,7 @@ def _check_reply(
     return wire.encode(wire.REPLY, effect.rpc.id, found)
 
 
-def _failure(effect: effects.Effect | FetchLogs, message: str) -> Any:
+def _failure(effect: _BackendEffect, message: str) -> Any:
     match effect:
         case effects.Submit():
             return Unknown(message)

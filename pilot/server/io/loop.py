@@ -15,7 +15,7 @@ from pilot.protocol import wire
 from pilot.protocol.listener import Listener
 from pilot.protocol.messages import Farewell
 from pilot.protocol.schema import Malformed, read
-from pilot.server.api.handlers import FetchLogs, Relay
+from pilot.server.api.handlers import ClientEffect
 from pilot.server.io.clock import Clock
 from pilot.server.io.descriptors import Descriptors
 from pilot.server.io.effect_runner import EffectRunner
@@ -99,7 +99,7 @@ class ServerLoop:
 
     def _take_answers(self, now: float) -> None:
         for effect, result in self._effect_runner.done():
-            if isinstance(effect, FetchLogs | Relay):
+            if isinstance(effect, ClientEffect):
                 self._listener.send(effect.rpc.peer, result)
             else:
                 self._machine.answered(effect, result, now)
