@@ -16,6 +16,7 @@ BANNERS = [
     "",
     "Two-factor authentication changes on Monday.",
     "-----\nScratch is temporarily unavailable; logins timed out. Try again later.\n-----",
+    "--> Enforcing max jobs per user...OK\n--> Verifying that no project has expired... OK",
     "Reminder: at most 3 jobs per user. Jobs must not use --mem=0.",
 ]
 POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
@@ -36,6 +37,10 @@ def as_errors(text):
         ("", "Protocol authentication error", LATER),
         ("", "Required partition not available (inactive or drain)", LATER),
         ("", "System submissions disabled", LATER),
+        ("", "Unable to create job record, try again", LATER),
+        ("", "Invalid authentication credential", LATER),
+        ("", "Failed to connect to authentication agent", LATER),
+        ("", "Unable to connect to database", LATER),
         ("QOSMaxNodePerUserLimit", POLICY, NEVER),
         ("AssocGrpGRES", POLICY, NEVER),
         ("MaxCpuPerAccount", POLICY, NEVER),
@@ -44,6 +49,15 @@ def as_errors(text):
         ("You already have the maximum of 3 jobs in this queue.", "Unspecified error", FULL),
         ("Too many pending jobs", "Access/permission denied", FULL),
         ("Job limit reached for user ann", "Unspecified error", FULL),
+        ("You may only have 2 interactive jobs at a time", "Unspecified error", FULL),
+        ("User ann has 50 jobs queued; the limit is 50", "Unspecified error", FULL),
+        ("Number of submitted jobs exceeds the limit of 20", "Unspecified error", FULL),
+        ("Too many GPU jobs", "Unspecified error", FULL),
+        ("Only 1 node jobs may use this partition", "Unspecified error", NEVER),
+        ("Per-job limit of 4 GPUs exceeded", "Unspecified error", NEVER),
+        ("Your request exceeds the per job limit on memory", "Unspecified error", NEVER),
+        ("The time limit of jobs in debug is 30 minutes", "Unspecified error", NEVER),
+        ("Too many GPUs for jobs in this partition", "Unspecified error", NEVER),
         ("Project p1 has expired", POLICY, NEVER),
         ("Jobs over 4 hours are not allowed", "Unspecified error", NEVER),
         ("Submissions are suspended until noon", "Unspecified error", LATER),
@@ -74,6 +88,9 @@ def test_an_id_counts_only_if_it_is_certain():
     )
     assert isinstance(read_submission(Completed(0, "7\n2026\n", "")), Unknown)
     assert isinstance(read_submission(Completed(1, "7\n", "logger: not found")), Unknown)
+    cut_off = as_errors("Batch job submission failed: Received zero length message")
+    assert isinstance(read_submission(Completed(1, "", cut_off)), Unknown)
+    assert isinstance(read_submission(Completed(124, "Welcome", "")), Unknown)
     swallowed = Completed(
         0, "2026\n", as_errors("Batch job submission failed: Invalid qos specification")
     )

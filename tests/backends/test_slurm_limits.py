@@ -60,7 +60,8 @@ class Cluster:
         return answer
 
     async def run(self, argv, timeout=60, **_):
-        return Completed(0, self.ask(*argv, timeout=timeout), "")
+        answer = self.ask(*argv, timeout=timeout)
+        return answer if isinstance(answer, Completed) else Completed(0, answer, "")
 
     def place(self, order):
         return Place("/a", "/b", ("pq",))
@@ -152,6 +153,41 @@ def test_a_site_that_hides_all_but_its_partitions():
     hidden = dict.fromkeys(("sacctmgr", "assoc_mgr", "node"), BackendError("Access denied"))
     queue = parse_config(Cluster(**hidden).first_file(), "first").queues["p"]
     assert (queue.walltime, queue.exclusive) == (86400, True)
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+def test_the_accounts_above_are_known_under_private_data(refuses):
+    hidden = {"assoc": "", **({"sacctmgr": BackendError("Access denied")} if refuses else {})}
+    hidden["assoc_mgr"] = CONTROLLER.replace("Partition= ", "Partition= Lineage=/uni/proj/0-ann/ ")
+    allowed = Cluster("AllowAccounts=uni", **hidden)
+    assert allowed.check(parse_config(allowed.first_file(), "first").queues["p"], 1) is None
+    assert "closed to the account proj" in Cluster("DenyAccounts=uni", **hidden).first_file()
+
+
+def test_an_old_slurm_s_access_lists_leave_out_the_accounts_below():
+    old = CONFIG + "SLURM_VERSION = 22.05.8"
+    assert "only for the accounts uni" in Cluster("AllowAccounts=uni", config=old).first_file()
+    assert "Left out" not in Cluster("DenyAccounts=uni", config=old).first_file()
+
+
+def test_a_vague_refusal_gets_its_cause_and_does_not_count_while_nodes_are_down():
+    words = "allocation failure: Requested node configuration is not available"
+
+    def check(nodes, partition="", state="IDLE+POWERED_DOWN", **keys):
+        cluster = Cluster(partition, sbatch=Completed(1, "", words))
+        cluster.answers["node"] += f" State={state}"
+        return cluster.check(Queue("q", "slurm", walltime=60, **keys), nodes)
+
+    assert check(4) == words
+    assert check(2, "MaxNodes=1") == f"{words}\npq found that the partition p has MaxNodes 1."
+    with pytest.raises(BackendError, match="while 1 of its nodes"):
+        check(4, state="IDLE+DRAIN")
+    assert "has that much on 4 of its nodes" in check(5, state="DOWN")
+    for keys in ({"gpus": 5}, {"gpus": 1, "gpu_type": "x"}, {"cpus": 9}, {"mem": 17 << 30}):
+        assert "has that much on 0 of its nodes" in check(1, state="DOWN", **keys)
+    blind = Cluster(sbatch=Completed(1, "", words))
+    blind.answers["partition"] = Unanswered("no answer")
+    assert blind.check(Queue("q", "slurm", walltime=60), 1) == words
 
 
 def held_up_by(reason, *, waiting="", other="idle|0/8/0/8", runs_in="p|normal", site=None, **keys):

@@ -1,6 +1,7 @@
 """`pq alloc test`: its checks on sound and broken stand-ins for a node, and what it buys."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -190,6 +191,27 @@ def test_a_probe_that_hangs_is_a_fault_and_is_ended(pq, monkeypatch):
         probes = alloc_test_probes.Probes(channel, channel.api.test_queue("q"), lambda: None)
         assert probes.run("sleep 600").fault == "was not done after 1s"
         probes.remove()
+    assert pq.json("jobs") == []
+
+
+def test_an_allocation_that_can_never_start_fails_the_test_and_is_canceled(pq, tmp_path):
+    for name, code in {
+        "sbatch": 'for word; do case $word in --job-name=*) echo "${word#*=}" >job; esac; done\n'
+        "echo 7",
+        "squeue": '[ -e job ] && echo "$(cat job)|7|PENDING|N/A|N/A||p|normal|1|1|a|QOSMinGRES"',
+        "scancel": "mv job canceled",
+        "scontrol": "",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\ncd {tmp_path}\n{code}\nexit 0\n")
+        (tmp_path / name).chmod(0o755)
+    pq.env["PATH"] = f"{tmp_path}:{pq.env['PATH']}"
+    pq.write_queues("""
+        server: {poll_interval: 1s}
+        queues: {q: {backend: slurm, cpus: 1, walltime: 1h}}
+    """)
+    said = pq("alloc", "test", "q", code=1).stderr
+    assert re.search(r"q.1 \(batch id 7\) is pending: .*QOSMinGRES.* Waiting will not cure", said)
+    until((tmp_path / "canceled").exists)
     assert pq.json("jobs") == []
 
 

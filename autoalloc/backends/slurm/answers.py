@@ -11,6 +11,7 @@ def _any_case(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
 
 
+_TIMED_OUT = 124  # the exit code of a wrapper that runs sbatch under `timeout`
 _COLOR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _PREFIX = re.compile(r"^(\w+: )?(error: )?(lua: )?")
 # The line in which sbatch gives the controller's answer. --test-only has the second form.
@@ -24,15 +25,21 @@ _PLUGIN_FAILED = _any_case(r"cli_filter plugin terminated|plugin.* failed|^Try .
 # Errors after which the request may still have reached the controller.
 _UNANSWERED = _any_case(
     r"timed out|Zero Bytes|Unexpected (missing socket|message)|Connection (reset|forced closed)"
-    r"|(send|receive|shutdown) failure|Insane message length"
+    r"|(send|receive|shutdown) failure|message length|zero length message|send entire message"
 )
 _AT_CAP = _any_case(
     r"too many (\w+ ){0,2}(jobs|submissions)|\balready (have|has)\b.*\bjobs?\b|MaxSubmit"
+    r"|\b(have|has) \d+ (\w+ )?jobs\b|\bnumber of (\w+ )?jobs\b.*(reached|exceed)"
     r"|\b(max(imum)?|limit) (number |count )?(of |on )?(\d+ )?"
     r"((queued|pending|running|submitted|active|concurrent|simultaneous) )?jobs\b"
     r"|\b(job|submit|submission)s?[ _-](count[ _-])?(limit|quota|cap)\b.*(reached|exceeded)"
     r"|(reached|exceed\w*) (\w+ ){0,3}(job|submit|submission)s?[ _-](count[ _-])?(limit|quota|cap)"
     r"|\b(at most|more than|only) (\d+|one) (\w+ )?jobs?\b|max\w* jobs per user"
+)
+# Words about the size of one job, which would read like a limit on the number of jobs.
+_OF_ONE_JOB = _any_case(
+    r"\bper[ -]job\b|\b(\d+|one) (node|core|task|hour) jobs\b"
+    r"|\b(nodes|cores|tasks|[cg]pus|(time|memory|size) limit) (of|on|for|in) jobs?\b"
 )
 _TEMPORARY = _any_case(
     r"Unable to contact|connect(ion)? (failure|refused)|temporar(il)?y (un|dis|clos)|standby mode"
@@ -41,7 +48,8 @@ _TEMPORARY = _any_case(
     r"|partition not available|node not available|nodes are busy|Partition in DOWN"
     r"|submissions? (is |are )?(\w+ly )?(disabled|suspended|paused)|presently disabled"
     r"|(for|during|under|due to) (\w+ )?maintenance|not usable now|usage threshold"
-    r"|Licenses currently unavailable"
+    r"|Licenses currently unavailable|create job record|connect to (database|authentication)"
+    r"|authentication credential|Slurm internal error"
 )
 _COMPLAINT = _any_case(
     r"\b(error|fatal|fail(ed|ure)|refused|rejected|denied|invalid|unrecognized|forbidden|exceed\w*"
@@ -54,6 +62,7 @@ _ANY_SIGN = _any_case(
     + r"|\b(must|required?s?|specify|do not|don't)\b"
 )
 _RULE = re.compile(r"[-=*#~_+ ]{4,}")
+_PASSED_CHECK = _any_case(r"\.{3} *\[?(ok|passed|done)\]?$")
 _NOTICE = _any_case(r"\W*(reminder|note|notice|tip|hint|info|news|motd|warning|welcome)\b")
 # These only add to a complaint on an earlier line.
 _AFTERWORD = _any_case(r"\bwait (for|until)\b|^(please )?(contact|see|if you)\b|job not submitted")
@@ -80,7 +89,8 @@ def read_submission(done: Completed, omissible: Collection[str] = ()) -> Submiss
         return Accepted(ids.pop())
     if done.code == 0 and (ids or verdict is None):  # the next listing finds it by its name
         return Unknown(f"sbatch printed no single job id: {last_words(done)}")
-    if ids or done.code < 0 or 128 < done.code < 255:
+    was_cut_off = done.code < 0 or 128 < done.code < 255 or done.code == _TIMED_OUT
+    if ids or was_cut_off:
         return Unknown(last_words(done))
     return read_refusal(done, omissible)
 
@@ -97,7 +107,7 @@ def read_refusal(done: Completed, omissible: Collection[str] = ()) -> Rejected |
     if _UNANSWERED.search(cause):
         is_answered = _VAGUE.search(kept[-1])  # it was the filter that timed out
         return Rejected(message, permanent=False) if is_answered else Unknown(message)
-    if _AT_CAP.search(cause):
+    if _AT_CAP.search(_OF_ONE_JOB.sub("...", cause)):
         return Rejected(message, permanent=False, at_cap=True)
     if _TEMPORARY.search(cause):
         return Rejected(message, permanent=False)
@@ -158,7 +168,8 @@ def _sorted_out(lines: Sequence[str]) -> tuple[list[str], list[str]]:
     notices: list[str] = []
     for place, line in enumerate(lines):
         words = _words(line)
-        if re.search(r"\w", words) and not (_VERDICT.search(line) or _PLUGIN_FAILED.search(words)):
+        is_noise = _PLUGIN_FAILED.search(words) or _PASSED_CHECK.search(words)
+        if re.search(r"\w", words) and not (_VERDICT.search(line) or is_noise):
             (notices if place in framed or _NOTICE.match(words) else plain).append(line)
     return plain, notices
 

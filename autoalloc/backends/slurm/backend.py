@@ -24,6 +24,7 @@ from autoalloc.backends.slurm.sbatch import batch_script, omissible, option_valu
 
 Cluster = tuple[str, ...]  # the option that names it, if any
 
+_NO_SUCH_NODES = re.compile(r"Requested (node|partition) configuration|More processors requested")
 _POLICY_LIFETIME = 600.0
 _PATIENCE = 15.0  # for a command that only adds to an answer
 
@@ -71,7 +72,7 @@ class SlurmBackend:
         if done.code:
             answer = read_refusal(done, omissible(options, order.queue))
             if isinstance(answer, Rejected) and answer.permanent and done.code > 0:
-                return answer.message
+                return await self._with_cause(order, answer.message)
             if isinstance(answer, Unknown) or not answer.at_cap:
                 raise BackendError(answer.message)
         policy = await read_policy(self._ask, _cluster(order))
@@ -117,6 +118,26 @@ class SlurmBackend:
         place = self._host.place(order)
         scripts = with_node_script(batch_script(order, place), node_script(order, place))
         return sbatch_command(order, place), scripts
+
+    async def _with_cause(self, order: Order, refusal: str) -> str:
+        """Adds to a vague refusal of --test-only. Raises `BackendError` if that may pass."""
+        if not _NO_SUCH_NODES.search(refusal):
+            return refusal
+        try:
+            policy = await read_policy(self._ask, _cluster(order))
+        except BackendError:
+            return refusal
+        choices = vetting.terms_of(order, policy)
+        causes = [
+            vetting.fault(order, policy, terms) or vetting.shortage(order, policy, terms)
+            for terms in choices
+        ]
+        if all(causes):
+            return f"{refusal}\npq found that {causes[0]}."
+        # Unlike a submission, --test-only does not count on nodes that are down or drained.
+        if away := max(vetting.out_of_service(order, policy, terms) for terms in choices):
+            raise BackendError(f"{refusal}, perhaps only while {away} of its nodes cannot be used")
+        return refusal
 
     async def _explain(self, jobs: Sequence[Job], cluster: Cluster) -> Sequence[Listed]:
         """Adds what a pending job's reason leaves open, with commands only where it matters."""

@@ -11,10 +11,12 @@ _LEAST_REAL_MEMORY = 256  # megabytes; a site that does not schedule memory leav
 _NO_LIMIT = 2**62
 
 
+def members(partition: str, nodes: Sequence[Record]) -> list[Record]:
+    return [node for node in nodes if partition in names(node.get("Partitions"))]
+
+
 def sizes_in(partition: Record, nodes: Sequence[Record], config: Record) -> list[NodeSize]:
-    name = partition["PartitionName"]
-    members = [node for node in nodes if name in names(node.get("Partitions"))]
-    return [_size(node, partition, config) for node in members]
+    return [size_of(node, partition, config) for node in members(partition["PartitionName"], nodes)]
 
 
 def gives_whole_nodes(partition: Record, config: Record) -> bool:
@@ -54,7 +56,7 @@ def amounts(size: NodeSize, partition: Record) -> Amounts:
     return found
 
 
-def _size(record: Record, partition: Record, config: Record) -> NodeSize:
+def size_of(record: Record, partition: Record, config: Record) -> NodeSize:
     total = number(record.get("CPUTot")) or 1
     cores = (number(record.get("Sockets")) or 1) * (number(record.get("CoresPerSocket")) or total)
     threads = max(1, total // cores)  # what Slurm calls a CPU is a thread at most sites

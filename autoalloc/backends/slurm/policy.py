@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from autoalloc.backends.base import BackendError
@@ -114,7 +115,10 @@ class Policy:
         if self.enforces("associations") and not self.gap and not association:
             whose = f"the account {terms.account} is not yours" if terms.account else None
             yield "account", f"{whose or 'you have no account'} in this partition"
-        if why := _barred(record, "Accounts", self.lineage(terms.account)):
+        # Since 23.02, an account in an access list stands for those below it too.
+        is_flat = "0" < self.config.get("SLURM_VERSION", "") < "23"
+        accounts = names(terms.account) if is_flat else self.lineage(terms.account)
+        if why := _barred(record, "Accounts", accounts):
             yield "account", why
         if why := _barred(record, "Qos", names(terms.qos)):
             yield "qos", why
@@ -162,9 +166,13 @@ async def read_policy(
         await _read_database(policy, run)
     except BackendError as error:
         policy.gap = str(error)
+    if not policy.accounts:
         with contextlib.suppress(BackendError):
             users = f"users={policy.user.get('user', '')}"
-            _read_controller(policy, await run([*scontrol, "assoc_mgr", users], _PATIENCE))
+            text = await run([*scontrol, "assoc_mgr", users], _PATIENCE)
+            if policy.gap:
+                _read_controller(policy, text)
+            _read_lineages(policy, text)
     return policy
 
 
@@ -201,3 +209,11 @@ def _read_controller(policy: Policy, text: str) -> None:
             policy.accounts[each["Account"]] = {**each, "ParentName": each.get("ParentAccount", "")}
         elif each["UserName"] == policy.user.get("user"):
             policy.associations.append({"Partition": "", **each, "Def Acct": default})
+
+
+def _read_lineages(policy: Policy, text: str) -> None:
+    """Under PrivateData, only paths such as `/uni/proj/0-ann/` name the accounts above."""
+    for each in records(text, "ClusterName"):
+        path = re.findall(r"[^/]+", each.get("Lineage", "").partition("/0-")[0])
+        for parent, account in pairwise(["root", *path]):
+            policy.accounts.setdefault(account, {"ParentName": parent})

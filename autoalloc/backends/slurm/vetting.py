@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autoalloc.backends.base import Order
@@ -11,6 +12,8 @@ from autoalloc.backends.slurm.limits import Amounts, size_fault, time_limits
 from autoalloc.backends.slurm.policy import Policy, Terms
 from autoalloc.backends.slurm.records import Record
 from autoalloc.backends.slurm.sbatch import option_value, request_options
+
+_OUT_OF_SERVICE = re.compile(r"\b(DOWN|DRAIN|FAIL|NOT_RESPONDING|REBOOT_\w+)\b|\*")
 
 
 def terms_of(order: Order, policy: Policy) -> list[Terms]:
@@ -69,21 +72,42 @@ def limit_fault(order: Order, policy: Policy, terms: Terms) -> str | None:
     return faults[0] if all(faults) else None
 
 
+def shortage(order: Order, policy: Policy, terms: Terms) -> str | None:
+    """Says so if the partition has too few nodes that are large enough."""
+    count = len(_large_enough(order, policy, terms))
+    if not policy.nodes or terms.partition not in policy.partitions or count >= order.nodes:
+        return None
+    return f"the partition {terms.partition} has that much on {count} of its nodes"
+
+
+def out_of_service(order: Order, policy: Policy, terms: Terms) -> int:
+    """How many of the nodes that are large enough take no job at present."""
+    states = (node.get("State", "") for node in _large_enough(order, policy, terms))
+    return sum(bool(_OUT_OF_SERVICE.search(state)) for state in states)
+
+
+def _large_enough(order: Order, policy: Policy, terms: Terms) -> list[Record]:
+    partition, options = policy.partitions.get(terms.partition, {}), request_options(order)
+
+    def is_enough(node: Record) -> bool:
+        size = nodes.size_of(node, partition, policy.config)
+        asked, gpus = _asked(order, options, size), nodes.gpus_in(node.get("Gres", ""))
+        return (
+            asked.cpus * asked.threads <= size.cpus * size.threads
+            and (asked.mem or 0) >> 20 <= (number(node.get("RealMemory")) or 0)
+            and asked.gpus <= sum(n for kind, n in gpus if asked.gpu_type in (None, kind))
+        )
+
+    return list(filter(is_enough, nodes.members(terms.partition, policy.nodes)))
+
+
 def _amounts(
     order: Order, node: NodeSize | None, partition: Record, is_whole: bool
 ) -> tuple[Amounts, set[str]]:
     """The least that the order takes of such a node, and of which TRES it takes just that."""
     options, queue = request_options(order), order.queue
     is_whole = is_whole or "--exclusive" in options
-    cpus = number(option_value(options, "-c", "--cpus-per-task")) or 1
-    gpus = nodes.gpus_in(option_value(options, "--gres") or "")
-    size = NodeSize(
-        cpus,
-        gpus=sum(count for _, count in gpus),
-        gpu_type=queue.gpu_type if gpus else None,
-        mem=_megabytes(option_value(options, "--mem")) << 20,
-        threads=node.threads if node and "--threads-per-core=1" in options else 1,
-    )
+    size = _asked(order, options, node)
     if node and is_whole:
         size = replace(node, mem=size.mem)
     exact = {"node"}
@@ -91,6 +115,17 @@ def _amounts(
     if is_plain and (node or not is_whole):
         exact |= {"gres/gpu", *(["cpu"] if node else [])}
     return nodes.amounts(size, partition), exact | ({"mem"} if size.mem else set())
+
+
+def _asked(order: Order, options: Sequence[str], node: NodeSize | None) -> NodeSize:
+    gpus = nodes.gpus_in(option_value(options, "--gres") or "")
+    return NodeSize(
+        number(option_value(options, "-c", "--cpus-per-task")) or 1,
+        gpus=sum(count for _, count in gpus),
+        gpu_type=order.queue.gpu_type if gpus else None,
+        mem=_megabytes(option_value(options, "--mem")) << 20,
+        threads=node.threads if node and "--threads-per-core=1" in options else 1,
+    )
 
 
 def _megabytes(size: str | None) -> int:
