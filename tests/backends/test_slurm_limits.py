@@ -42,7 +42,7 @@ class Cluster:
             "partition": f"PartitionName=p Default=YES QoS=part {partition} MaxTime=1-00:00:00",
             "node": "\n".join(f"NodeName=n{n} {NODE}" for n in range(4)),
             "config": CONFIG,
-            "sh": "user=ann\ngroups=ann lab users",
+            "sh": "user=ann\ngroups=ann lab users\nhost=login2.example.org",
             "qos": table(f"Name=part {part}", f"Name=normal {normal}", f"Name=high {high}"),
             "withassoc": table(
                 f"Cluster=lab Def_Acct=proj Account=proj Partition= QOS=high,normal {own}"
@@ -126,6 +126,8 @@ def test_the_first_file_has_the_most_that_passes_the_check(site, expected):
     [
         ({"partition": "AllowGroups=staff"}, "only for the groups staff"),
         ({"partition": "DenyAccounts=uni"}, "closed to the account proj"),
+        ({"partition": "MaxNodes=0"}, "MaxNodes is 0"),
+        ({"partition": "MinNodes=5 TotalNodes=4"}, "fewer nodes than its MinNodes"),
         ({"partition": "AllowQos=vip"}, "only for the QOS vip"),
         ({"partition": "AllowQos=high", "high": "Preempt=normal"}, "only for the QOS high"),
         ({"own": "Partition=other"}, "not yours"),
@@ -153,6 +155,17 @@ def test_a_site_that_hides_all_but_its_partitions():
     hidden = dict.fromkeys(("sacctmgr", "assoc_mgr", "node"), BackendError("Access denied"))
     queue = parse_config(Cluster(**hidden).first_file(), "first").queues["p"]
     assert (queue.walltime, queue.exclusive) == (86400, True)
+
+
+def test_a_partition_for_other_login_nodes_is_left_out_unless_all_are():
+    def written(*lists):
+        cluster = Cluster()
+        lines = (f"PartitionName=p{n} AllocNodes={each}" for n, each in enumerate(lists))
+        cluster.answers["partition"] = "\n".join(lines)
+        return list(parse_config(cluster.first_file(), "first").queues)
+
+    assert written("ALL", "login[1-2]", "gpulogin", "login2.example.org") == ["p0", "p1", "p3"]
+    assert written("login2-ib", "login2-ib") == ["p0", "p1"]
 
 
 @pytest.mark.parametrize("refuses", [False, True])

@@ -1,5 +1,6 @@
 """What this user can get in a partition: under which account and QOS, how much and how long."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -18,7 +19,9 @@ def offer(name: str, policy: Policy) -> Partition:
     usual, *others = [(terms, _under(terms, policy, sizes)) for terms in _choices(name, policy)]
     working = [each for each in (usual, *others) if not each[1].closed]
     terms, partition = working[0] if working else usual
-    closed = _closed(record) or _preempted_partitions(record, policy)
+    closed = (
+        _closed(record) or _for_other_hosts(record, policy) or _preempted_partitions(record, policy)
+    )
     settings = []
     if terms.account != usual[0].account:
         rest = sorted({each.account for each, _ in working} - {terms.account})
@@ -135,9 +138,26 @@ def _closed(record: Record) -> str | None:
         return f"its state is {state}"
     if record.get("TotalNodes") == "0":
         return "it has no nodes"
+    if record.get("MaxNodes") == "0":
+        return "its MaxNodes is 0"
+    if (number(record.get("MinNodes")) or 0) > (number(record.get("TotalNodes")) or math.inf):
+        return "it has fewer nodes than its MinNodes"
     if record.get("RootOnly") == "YES":
         return "it is for root only"
     return "it needs a reservation" if record.get("ReqResv") == "YES" else None
+
+
+def _for_other_hosts(record: Record, policy: Policy) -> str | None:
+    """If no partition admits this host, Slurm must know it by another name."""
+    host = policy.user.get("host", "")
+
+    def admits(partition: Record) -> bool:
+        listed = set(host_list(partition.get("AllocNodes", "ALL")))
+        return bool(listed & {"ALL", host, host.partition(".")[0]})
+
+    if not host or admits(record) or not any(map(admits, policy.partitions.values())):
+        return None
+    return f"it takes jobs only from {record['AllocNodes']}"
 
 
 def _unchecked_access(record: Record, policy: Policy, terms: Terms) -> str | None:

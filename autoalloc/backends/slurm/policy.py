@@ -17,8 +17,9 @@ from autoalloc.backends.slurm.records import Record, names, records, settings, t
 Run = Callable[[Sequence[str], float], Awaitable[str]]
 
 _PATIENCE = 15.0  # for what pq can do without
-_WHO = """printf '%s\\n' "user=$(id -un)" "groups=$(id -Gn)" "account=$SBATCH_ACCOUNT" \
-"qos=$SBATCH_QOS" "partition=$SBATCH_PARTITION" "reservation=$SBATCH_RESERVATION\""""
+_WHO = """printf '%s\\n' "user=$(id -un)" "groups=$(id -Gn)" "host=$(uname -n)" \
+"account=$SBATCH_ACCOUNT" "qos=$SBATCH_QOS" "partition=$SBATCH_PARTITION" \
+"reservation=$SBATCH_RESERVATION\""""
 _GROUP_LIMITS = "GrpTRES,GrpTRESMins,GrpTRESRunMins,GrpJobs,GrpSubmit,GrpWall"
 _OF_THE_USER = (
     "format=Cluster,DefaultAccount,Account,Partition,QOS,DefaultQOS,MaxWall,MaxTRES,"
@@ -40,7 +41,7 @@ class Policy:
 
     partitions: dict[str, Record]
     config: Record = field(default_factory=dict)
-    user: Record = field(default_factory=dict)  # name, groups and SBATCH_* variables; see `_WHO`
+    user: Record = field(default_factory=dict)  # what `_WHO` prints
     associations: list[Record] = field(default_factory=list)  # the user's
     accounts: dict[str, Record] = field(default_factory=dict)
     qoses: dict[str, Record] = field(default_factory=dict)
