@@ -15,11 +15,12 @@ _MOST_IDLE = 0.08  # of the walltime
 _WAITS_THAT_TELL = 3
 
 
-def longest_idle(queue: Queue, length: float, age: float = 0.0) -> float:
-    """For how long an allocation of this age may idle, before work that needs `length` of it."""
+def longest_idle(queue: Queue, length: float, left: float | None = None) -> float:
+    """For how long a new allocation, or one with so much `left`, may idle before such work."""
     if queue.walltime is None or queue.task_time is None:
         return queue.idle_timeout
-    usable = (queue.walltime + queue.task_time) / 2 - age  # less what workers take to start
+    margin = (queue.walltime - queue.task_time) / 2
+    usable = (queue.walltime if left is None else left) - margin
     bearable = max(_MOST_IDLE * queue.walltime, queue.idle_timeout)
     return min(bearable, usable - min(length, queue.task_time))
 

@@ -69,7 +69,10 @@ class Allocation:
     idle_since: float | None = None  # None while a task runs
     spare_since: float | None = None  # when it last had more to do than a few smaller tasks
     first_joined: float | None = None
+    deadline: float | None = None  # as its workers tell it
     last_needed: float = 0.0
+    last_awaited: float = 0.0  # needed by work that can run, not only by expected work
+    has_displaced: bool = False  # an idle allocation was released so that it can start
     needed_at: float | None = None  # if it was bought ahead, when its work was expected
     is_probe: bool = False  # bought to see whether its paused queue works again
     held_up_by: tuple[str, ...] = ()  # see `Listed`
@@ -148,6 +151,9 @@ class Allocation:
         if self.suspended_since is not None:
             self.seconds_suspended += max(now - self.suspended_since, 0.0)
             self.suspended_since, self.resumed = None, now
+
+    def time_left(self, now: float) -> float:
+        return (self.deadline or (self.started or now) + (self.queue.walltime or math.inf)) - now
 
     def node_hours_paid(self, now: float) -> float:
         return self.order.nodes * self.seconds_paid(now) / 3600

@@ -76,6 +76,8 @@ class Allocator:
                 self.changed[account] = None
             if account.paused and not account.paused_by_user and account.probe_at == math.inf:
                 account.put_off_probe(now)  # an earlier server paused it
+                for each in self.supply.live_in(name)[-1:]:
+                    each.is_probe = not (each.worked or each.is_test)
         for site, due in self._next_listing.items():
             if due != math.inf:
                 self._next_listing[site] = min(due, now + settings.poll_interval)
@@ -91,7 +93,7 @@ class Allocator:
         self.supply.live[allocation.order.token] = allocation
         dates.pull_back(allocation, now)
         allocation.is_start_settled = allocation.started is not None
-        allocation.last_needed = allocation.adopted = now
+        allocation.last_needed = allocation.last_awaited = allocation.adopted = now
         allocation.idle_since = now if allocation.joined else None
         if allocation.state == SUBMITTING:
             allocation.state = UNKNOWN
@@ -112,7 +114,8 @@ class Allocator:
         for allocation, why in releasing.in_the_way(self.supply, self.plan, on_hold, now):
             self.release(allocation, why, now)
         for allocation in self.supply.live.values() if self.plan.hindered else ():
-            if allocation.released is not None and not allocation.workers:
+            is_ending = now - (allocation.released or -math.inf) < _TEARDOWN_GRACE
+            if is_ending and not allocation.workers:
                 self._list_soon(allocation.queue.site)  # its place is free only once it is gone
 
     def buy_test(self, queue: Queue, now: float) -> Allocation:

@@ -17,6 +17,7 @@ from autoalloc.allocation import Allocation, Route
 from autoalloc.queue import Queue
 from autoalloc.supply import Supply
 
+_HEADROOM = 1.2
 _SEEN_TO_PEND = 60.0  # seconds, after which a much shorter allocation may well start sooner
 
 
@@ -29,6 +30,7 @@ class Want:
     since: float  # when they began to wait
     length: float = 0.0  # the walltime that each needs, as far as is known
     needed_at: float | None = None  # if they cannot run yet, when they are expected to
+    is_estimate: bool = False  # the length was learned, and so will change
 
 
 class Absorbed(NamedTuple):
@@ -139,12 +141,18 @@ class _Planner:
         if queue.min_walltime and has_pended and allocation.started is None:
             least = most / 2
             self._stalled.add(route)
-        taken, _ = self._fill(
-            queue, route, lambda want: least <= queue.shortest_for(want.length) <= most
-        )
+
+        def suits(want: Want) -> bool:
+            shortest = queue.shortest_for(want.length)
+            return least <= shortest and (shortest <= most or want.is_estimate)
+
+        taken, _ = self._fill(queue, route, suits)
         # It is not given up for a shorter one that may start no sooner.
-        if taken or (least and self._fill(queue, route, lambda want: want.length <= most)[0]):
+        useful = taken or (self._fill(queue, route, lambda w: w.length <= most)[0] if least else {})
+        if useful:
             allocation.last_needed = self._now
+        if any(want.needed_at is None for want in useful):
+            allocation.last_awaited = self._now
         if not self._is_doubtful(allocation):
             self._deduct(taken)
         elif not self._supply.queue_has_changed(allocation):
@@ -153,13 +161,13 @@ class _Planner:
 
     def _keep_if_idle(self, allocation: Allocation) -> None:
         """Counts the expected work that an idle allocation can wait for."""
-        queue, since, started = allocation.queue, allocation.idle_since, allocation.started
+        queue, since = allocation.queue, allocation.idle_since
         is_whole = allocation.workers >= allocation.order.nodes and not allocation.is_suspended
-        if since is None or started is None or allocation.released is not None or not is_whole:
+        if since is None or allocation.released is not None or not is_whole:
             return
 
         def comes_in_time(want: Want) -> bool:
-            idle = ahead.longest_idle(queue, want.length, since - started)
+            idle = ahead.longest_idle(queue, want.length, allocation.time_left(since))
             return want.needed_at is not None and want.needed_at <= since + idle
 
         if taken := self._fill(queue, allocation.route, comes_in_time)[0]:
@@ -169,18 +177,31 @@ class _Planner:
     def _is_due(self, want: Want, queue: Queue, turn: int) -> bool:
         if want.needed_at is None:
             return turn == 0
+        if self._is_crowded(queue):
+            return False
         was_early = self._now < self._supply.account(queue.name).was_early_until
         if was_early and want.needed_at <= self._now:
             return False  # the work is overdue, and may go on being so
         leads = ahead.leads(queue, want.length, self._supply.latest_waits(queue.name), was_early)
         return turn < len(leads) and want.needed_at - self._now <= leads[turn]
 
+    def _is_crowded(self, queue: Queue) -> bool:
+        """True if an allocation for expected work would only be in the way, or be refused."""
+        supply = self._supply
+        neighbours = (name for name, other in supply.queues.items() if other.site == queue.site)
+        if supply.account(queue.name).paused or any(supply.account(n).at_cap for n in neighbours):
+            return True
+        return any(each.has_displaced and each.started is None for each in supply.live.values())
+
     def _buy(self, want: Want, queue: Queue, route: Route) -> bool:
         if self._supply.obstacle(queue, route[1], self._now):
             return False
         if not (taken := self._worth_buying(want, queue, route)):
             return False
-        shortest = queue.shortest_for(max(each.length for each in taken))
+        length = max(each.length * (_HEADROOM if each.is_estimate else 1) for each in taken)
+        if want.needed_at is not None:
+            length += ahead.longest_idle(queue, length)
+        shortest = queue.shortest_for(length)
         allocation = self._supply.add(queue, route[1], self._now, shortest)
         allocation.needed_at = want.needed_at
         self._plan.bought.append(allocation)

@@ -1,6 +1,5 @@
 """Which allocations to release: those that are of no use, and idle ones that are in the way."""
 
-import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -44,9 +43,11 @@ def why_useless(
         return Release(f"no worker joined within {grace:.0f}s", at_fault=True)
     if is_needed or allocation.idle_since is None:
         return None
-    if not allocation.worked and plan.has_work_for(allocation) and not allocation.is_suspended:
+    is_ahead = not allocation.worked and allocation.needed_at is not None
+    is_excused = allocation.is_suspended or (is_ahead and _is_too_short(allocation, plan, now))
+    if not allocation.worked and plan.has_work_for(allocation) and not is_excused:
         return Release("the waiting work did not fit its workers", at_fault=True) if idle else None
-    if not allocation.worked and allocation.needed_at is not None:
+    if is_ahead:
         return Release("it started too long before the work that was expected", was_early=True)
     if not idle:
         if allocation.worked and _is_quickly_replaced(allocation, supply, patience, now):
@@ -68,9 +69,10 @@ def in_the_way(
     if not spare:
         return
     for pending in live:
-        if pending.held_up_by and pending.last_needed >= now and pending.released is None:
+        if pending.held_up_by and pending.last_awaited >= now and pending.released is None:
             for each in spare:
                 if each.order.token in pending.held_up_by:
+                    pending.has_displaced = True
                     yield each, f"it was idle, and kept {pending.order.id} from starting"
     for name, nodes in plan.hindered:
         queue = supply.queues[name]
@@ -109,20 +111,16 @@ def _is_quickly_replaced(
         and other.released is None
         and not other.is_suspended
         and (other.idle_since is None or other.idle_since >= since)
-        and _time_left(other, now) >= patience
+        and other.time_left(now) >= patience
         for other in alike
     )
-
-
-def _time_left(allocation: Allocation, now: float) -> float:
-    return (allocation.started or now) + (allocation.queue.task_time or math.inf) - now
 
 
 def _is_spare(allocation: Allocation, supply: Supply, plan: Plan, now: float) -> bool:
     if allocation.is_test or allocation.released is not None:
         return False
     if allocation.is_coming(now, supply.settings.startup_grace):
-        return not allocation.joined and now - allocation.last_needed >= MOMENT
+        return not allocation.joined and now - allocation.last_awaited >= MOMENT
     if allocation.idle_since is None or now - allocation.idle_since < MOMENT:
         return False
     if allocation.workers < allocation.joined:
@@ -130,4 +128,8 @@ def _is_spare(allocation: Allocation, supply: Supply, plan: Plan, now: float) ->
     if not plan.has_work_for(allocation):
         return True
     # Whatever else keeps that work off it would keep it off the next, and pq would buy for ever.
-    return allocation.worked and _time_left(allocation, now) < plan.wanted[allocation.route]
+    return allocation.worked and _is_too_short(allocation, plan, now)
+
+
+def _is_too_short(allocation: Allocation, plan: Plan, now: float) -> bool:
+    return allocation.time_left(now) < plan.wanted.get(allocation.route, 0.0)

@@ -64,7 +64,7 @@ class Supply:
         unique = hashlib.sha256(f"{self._owner}{queue.name}".encode()).hexdigest()[:10]
         token = f"pq-{readable}-{account.last_number}-{unique}"
         order = Order(queue, account.last_number, token, nodes, account.excluded, shortest)
-        allocation = self.live[token] = Allocation(order, now, last_needed=now)
+        allocation = self.live[token] = Allocation(order, now, last_needed=now, last_awaited=now)
         allocation.is_probe = bool(account.paused)
         return allocation
 

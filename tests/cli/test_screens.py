@@ -37,7 +37,8 @@ def test_json_has_the_promised_keys_and_times_in_utc(shared):
         "attempt": 1,
     }
     assert (expected | {"alloc": None, "batch_id": None}).items() <= task.items()
-    assert 600 > age(task["started"]) >= age(task["ended"]) > -600
+    assert task["started"] <= task["ended"]
+    assert max(abs(age(task["started"])), abs(age(task["ended"]))) < 600
     (worker,) = shared.json("worker", "list")
     expected = {
         "allocs": [],

@@ -134,3 +134,34 @@ def test_two_are_queued_only_while_the_waits_may_vary(ahead, waits, each):
     chain(user, 2, seconds=500, time=505.0)
     user.wait()
     assert len(bought(world)) == 4 + each
+
+
+@pytest.mark.parametrize("limit", ["most_nodes", "most_jobs"])
+def test_allocations_for_expected_work_do_not_displace_each_other(site, limit):
+    keys = "walltime: 2h, buy_ahead: 8m"
+    world, user = site(queues(cpu=keys, gpu=f"gpus: 1, {keys}"))
+    setattr(world.batch, limit, 2)
+    user.submit(gpus=1, tasks=2, after=(user.submit(seconds=400, time=405.0),))
+    user.wait()
+    assert len(bought(world)) <= 4
+
+
+def test_one_that_pends_for_expected_work_gives_its_place_to_waiting_work(site):
+    world, user = site(queues("max_allocations: 2", cpu="nodes: [1, 2], buy_ahead: 1h"))
+    user.submit(time=3400.0, after=(user.submit(seconds=3000, time=3010.0),))
+    world.run_until(lambda: world.batch.jobs)
+    world.batch.waits["cpu"] = (3000, 3000)
+    world.run_until(lambda: len(bought(world)) == 2)
+    user.submit(nodes=2)
+    world.run_until(lambda: ("cpu", 2) in bought(world), limit=30)
+
+
+def test_a_shortened_one_waits_only_while_its_work_will_still_fit(site):
+    keys = "walltime: 12h, min_walltime: 1m, buy_ahead: 5m"
+    world, user = site(queues(cpu="walltime: 6m", gpu=f"gpus: 1, {keys}"))
+    world.batch.waits = {"cpu": (0, 0), "gpu": (2, 2)}
+    world.batch.maintenance = world.now + 400, world.now + 500
+    user.submit(time=200.0, gpus=1, after=(user.submit(seconds=300, time=305.0),))
+    user.wait()
+    assert "failed" not in {each["state"] for each in queue(world, "gpu")["allocations"]}
+    assert world.batch.node_seconds_paid("gpu") < 60

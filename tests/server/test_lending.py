@@ -84,6 +84,8 @@ def test_small_tasks_leave_a_new_allocation_to_the_task_that_it_was_bought_for(s
 def test_a_task_that_proves_long_is_moved_once(idle_eight):
     world, user = idle_eight
     job = user.submit(seconds=1500)
+    world.run_for(400)
+    assert "cpu.1 was given up: it ran only smaller tasks" in why(world, job)
     user.wait()
     assert (user.task(job)["state"], user.task(job)["attempt"]) == ("finished", 2)
     assert world.batch.node_seconds_paid() < 8 * 400 + 1600
@@ -95,3 +97,33 @@ def test_but_not_where_that_saves_at_most_half(site):
     job = user.submit(seconds=1000)
     user.wait()
     assert (user.task(job)["attempt"], bought(world)) == (1, [("cpu", 2)])
+
+
+def test_nor_while_its_queue_cannot_buy(idle_eight):
+    world, user = idle_eight
+    job = user.submit(seconds=700)
+    world.server.call("pause_queue", "cpu")
+    until_finished(world, user, job, limit=710)
+
+
+@pytest.mark.parametrize("options", [{"time": 3000.0}, {"max_restarts": 0}])
+def test_a_little_more_than_one_node_s_worth_is_priced_as_two_nodes(idle_eight, options):
+    world, user = idle_eight
+    user.submit(seconds=100, tasks=5, **options)
+    world.run_for(3)
+    assert bought(world) == [("cpu", 8), ("cpu", 1), ("cpu", 1)]
+
+
+@pytest.mark.parametrize("options", [{"max_per_node": 1}, {"resources": (("disk", 10000),)}])
+def test_tasks_can_fill_it_by_other_means_than_cpus(site, options):
+    world, user = site(queues(cpu="nodes: [1, 8], cpus: 32, resources: {disk: 1}"))
+    until_finished(world, user, user.submit(nodes=8))
+    until_finished(world, user, user.submit(seconds=500, tasks=8, **options), limit=505)
+
+
+def test_a_straggler_is_not_moved_into_a_long_wait(site):
+    world, user = site(queues(cpu="nodes: [1, 8]"))
+    world.batch.waits["cpu"] = (1000, 1000)
+    until_finished(world, user, user.submit(nodes=8))
+    job = user.submit(seconds=lambda run: 100 if run.task else 500, tasks=32, time=3400.0)
+    until_finished(world, user, job, limit=505)

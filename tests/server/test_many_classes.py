@@ -102,3 +102,14 @@ def test_an_idle_allocation_is_released_on_time(site, calls):
     (allocation,) = world.server.state.supply.live.values()
     world.run_for(23)
     assert allocation.reason == "it was idle"
+
+
+def test_many_commands_that_ran_before_share_a_few_classes(site):
+    world, user = site(nodes=1, cpus=200)
+    for again in False, True:
+        if again:
+            user.wait()
+            user.submit(seconds=99, all_cpus=True)
+        for number in range(120):
+            user.submit(seconds=20 + number / 10, name=f"command {number}")
+    assert len(world.server.state.backlog.classes) < 60

@@ -71,3 +71,17 @@ def test_a_task_that_outlasts_a_short_allocation_gets_a_long_one(before_maintena
     job = user.submit(seconds=2500, max_restarts=1)
     user.wait(limit=4000)
     assert (user.task(job)["state"], user.task(job)["attempt"]) == ("finished", 2)
+
+
+def test_one_that_may_not_run_twice_waits_for_a_long_one(before_maintenance):
+    world, user = before_maintenance
+    until_finished(world, user, user.submit(seconds=700, max_restarts=0))
+
+
+def test_a_duration_that_grows_cancels_no_pending_allocation(site):
+    world, user = site(queues(cpu="min_walltime: 30s"))
+    until_finished(world, user, user.submit())
+    world.batch.waits["cpu"] = (300, 300)
+    user.submit(seconds=lambda run: 40 + 2 * run.task, tasks=200)
+    world.run_for(290)
+    assert len(bought(world)) == len(world.batch.live()) == 3

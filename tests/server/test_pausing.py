@@ -37,6 +37,20 @@ def test_a_queue_whose_workers_die_tries_one_allocation_at_a_time(site):
     assert queue(world, "cpu")["state"] == "active"
 
 
+def test_a_probe_counts_after_a_restart(site):
+    world, user = site(queues(cpu=""))
+    world.batch.broken_queues.add("cpu")
+    job = user.submit()
+    world.run_for(200)
+    world.batch.broken_queues.clear()
+    world.batch.waits["cpu"] = (100, 100)
+    world.run_until(lambda: len(bought(world)) == 4)
+    world.server.crash(1)
+    world.run_for(3)
+    until_finished(world, user, job)
+    assert queue(world, "cpu")["state"] == "active"
+
+
 def test_a_probe_does_not_keep_the_next_queue_from_buying(site):
     world, user = site(queues(a="", b=""))
     world.batch.broken_queues.add("a")
@@ -113,6 +127,14 @@ def test_the_advice_names_all_that_is_in_the_way(site, server, keys, advice):
     job = user.submit(seconds=500, tasks=20)
     world.run_for(30)
     assert advice in hints(world, job) if advice else not hints(world, job)
+
+
+def test_and_max_pending_if_that_is_reached_too(site):
+    world, user = site(queues(cpu="max_allocations: 2"))
+    world.batch.waits["cpu"] = (500, 500)
+    job = user.submit(tasks=100)
+    world.run_for(5)
+    assert "raise its max_allocations and its max_pending" in hints(world, job)
 
 
 def test_a_move_is_advised_only_to_a_queue_that_can_serve(site):

@@ -72,11 +72,16 @@ class TaskClass:
         return self._heap[0][3] if self._heap else None
 
     @property
+    def next_may_restart(self) -> bool:
+        item = self.next_up
+        if isinstance(item, Task):
+            return item.restarts < item.job.template.value.max_restarts
+        return item is None or item.template.value.max_restarts > 0
+
+    @property
     def next_may_be_moved(self) -> bool:
         item = self.next_up
-        if isinstance(item, Job):
-            return item.template.value.max_restarts > 0
-        return item is not None and item.may_be_moved
+        return item.may_be_moved if isinstance(item, Task) else self.next_may_restart
 
     def is_smaller_than(self, kind: Kind) -> bool:
         return self.standing.get(kind) is Standing.SMALLER

@@ -137,6 +137,8 @@ class Outcomes:
         whole = allocation.queue.task_time if allocation else None
         out_of_time = ended.reason == m.WALLTIME
         usual = "its walltime ran out" if out_of_time else "its worker ended"
+        if allocation and allocation.released is not None and not out_of_time:
+            usual = f"its allocation {allocation.order.id} was given up: {allocation.reason}"
         cause = (ended.message or usual).rstrip(".")
         if out_of_time and template.signal is None and run.slots[0].has_it_all(ended.duration):
             message = (

@@ -191,6 +191,8 @@ class Sessions:
         self._by_peer[peer] = worker
         worker.peer, worker.session, worker.sent, worker.received = peer, session, 0, 0
         worker.deadline = None if hello.time_left is None else now + hello.time_left
+        if worker.group.allocation:
+            worker.group.allocation.deadline = worker.deadline
         worker.outbox, worker.acknowledged, worker.defined = [], [], set()
         worker.environments, worker.stalled = {}, {}
         # A server of release 0.1.0 may have admitted it, and stored neither of these.

@@ -17,6 +17,7 @@ from pilot.server.queueing.routing import Router
 
 _LONG = 2.0  # seconds; a task that takes less fits whatever walltime is left
 _MOVED_AT_ONCE = 16
+_MOST_EXACT = FEW_CLASSES // 4
 
 
 class Backlog:
@@ -69,8 +70,9 @@ class Backlog:
         """The class of a job's fresh tasks, of one task, or of an attempt with this `request`."""
         is_plain = request is None and (task is None or not (task.avoid or task.min_time))
         pace = self._paces.of(job)
-        if pace and pace.mean < _LONG and not job.started and len(self.classes) > FEW_CLASSES:
-            pace = None  # a class for each of very many short commands would slow everything down
+        if pace and not job.started and len(self.classes) > _MOST_EXACT:
+            # A class for each of very many commands would slow everything down.
+            pace = self._paces.rounded(pace) if pace.mean >= _LONG else None
         is_plain = is_plain and not job.throttle and not pace
         if is_plain and self._last and self._last[0] is job.template:
             return self._last[1]

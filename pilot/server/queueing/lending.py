@@ -5,13 +5,15 @@ It is *needed* while it runs a task of its own size, or while smaller ones nearl
 allocation would. Later it takes only what ends before it would be released, so that a trickle of
 small tasks cannot keep it alive.
 
-A task of unknown length is assumed to be short. If it proves so long that running it again
-elsewhere costs less, the allocation is released under it. That happens to a task at most once.
+A task of unknown length is assumed to be short. If a few small tasks last so long that running
+them again elsewhere costs far less, the allocation is released under them, once at most for each.
 """
 
 import math
 
-from pilot.model.matching import Offer, Request
+from autoalloc.queue import Queue
+from autoalloc.supply import Supply
+from pilot.model.matching import Offer
 from pilot.model.units import PARTS
 from pilot.server.entities.run import Slot
 from pilot.server.entities.task_class import TaskClass
@@ -31,12 +33,12 @@ def is_worth_lending(task_class: TaskClass, group: Group, now: float) -> bool:
     if allocation.joined < allocation.order.nodes:
         return False  # the task that it was bought for has not had its chance
     queue, outlook = allocation.queue, _outlook(group, now)
-    load = outlook.lasting + max(outlook.waiting, _nodes(task_class.request, group))
+    load = outlook.lasting + max(outlook.waiting, _nodes(task_class, group))
     if load >= _NEARLY_FULL * allocation.order.nodes:
         return True
     idle_ends = (allocation.spare_since or now) + queue.idle_timeout
     is_in_time = bool(group.own_slots) or now < idle_ends
-    size = queue.size_for(math.ceil(load - 1e-9)) or allocation.order.nodes
+    size = _bought_for(load, task_class.request.nodes, queue)
     length = task_class.expected_length
     if length is None:
         is_bearable = allocation.order.nodes <= _BEARABLE * size
@@ -51,31 +53,40 @@ def is_full(group: Group, now: float) -> bool:
     return _outlook(group, now).busy >= _NEARLY_FULL * group.allocation.order.nodes
 
 
-def is_cheaper_to_move(group: Group, now: float) -> bool:
+def is_cheaper_to_move(group: Group, supply: Supply, now: float) -> bool:
     """True if only smaller tasks hold the allocation, and had better start again elsewhere."""
     allocation = group.allocation
     assert allocation
     queue, since = allocation.queue, allocation.spare_since or now
     overtime = now - since - queue.idle_timeout
-    if overtime < _SHORTEST_OVERTIME:
+    if overtime < _SHORTEST_OVERTIME or not (slots := _slots(group)):
         return False
-    size = queue.size_for(math.ceil(_outlook(group, now).busy - 1e-9)) or allocation.order.nodes
-    slots = _slots(group)
-    if not slots or allocation.order.nodes <= _BEARABLE * size:
-        return False
-    starts = [slot.runs[0].started or now for slot in slots]
-    if queue.backfill and min(starts) < since:
-        return False  # backfilled tasks may run to their end
     for slot in slots:
         if not slot.task_class.is_smaller_than(slot.worker.kind):
             return False
         if not slot.runs[0].task.may_be_moved:
             return False
-    # What is overdue, or of unknown length, is assumed to need as long again.
-    ends = [slot.expected_end(now) for slot in slots]
-    rest = max(overtime if end is None else end - now for end in ends)
-    price_of_moving = size * (now - min(starts) + queue.idle_timeout)
+    first_start = min(slot.runs[0].started or now for slot in slots)
+    if queue.backfill and first_start < since:
+        return False  # backfilled tasks may run to their end
+    widest = max(slot.task_class.request.nodes for slot in slots)
+    size = _bought_for(_outlook(group, now).busy, widest, queue)
+    successor = supply.queues.get(queue.name)
+    if allocation.order.nodes <= _BEARABLE * size or successor is None:
+        return False
+    if supply.obstacle(successor, size, now, without=[allocation]):
+        return False
+    # They are assumed to hold it for as long again, unless they must end sooner.
+    rest = min(max(slot.expected_end(now) or math.inf for slot in slots) - now, overtime)
+    wait = max(supply.latest_waits(queue.name), default=0.0)
+    price_of_moving = size * (now - first_start + wait + queue.idle_timeout)
     return (allocation.order.nodes - size) * rest > _BEARABLE * price_of_moving
+
+
+def _bought_for(load: float, nodes: int, queue: Queue) -> int:
+    """How many nodes pq would buy for so many nodes' worth of tasks that span `nodes`."""
+    size = queue.size_for(nodes) or nodes
+    return max(math.ceil(load / size - 1e-9), 1) * size
 
 
 def _outlook(group: Group, now: float) -> Outlook:
@@ -89,13 +100,11 @@ def _outlook(group: Group, now: float) -> Outlook:
         for entry in kind.guests[:_CLASSES_COUNTED]
         if entry.task_class.is_smaller_than(kind)
     }
-    shares = {
-        slot: _share(slot.task_class.request, slot.worker.kind.traits.offer) for slot in slots
-    }
+    shares = {slot: _share(slot.task_class, slot.worker.kind.traits.offer) for slot in slots}
     group.outlook = Outlook(
         busy=sum(shares.values()),
         lasting=sum(share for slot, share in shares.items() if not _is_ending(slot, now)),
-        waiting=sum(max(each.headroom, 0) * _nodes(each.request, group) for each in waiting),
+        waiting=sum(max(each.headroom, 0) * _nodes(each, group) for each in waiting),
         busy_until=max(ends, default=now),
         kept_until=now + min(len(slots) * _KEPT_PER_SLOT, 1.0),
     )
@@ -111,16 +120,19 @@ def _slots(group: Group) -> list[Slot]:
     return [slot for worker in group.workers.values() for slot in worker.slots.values()]
 
 
-def _nodes(request: Request, group: Group) -> float:
+def _nodes(task_class: TaskClass, group: Group) -> float:
     """How much of the group one such task takes."""
-    return request.nodes * _share(request, next(iter(group.kinds)).traits.offer)
+    return task_class.request.nodes * _share(task_class, next(iter(group.kinds)).traits.offer)
 
 
-def _share(request: Request, offer: Offer) -> float:
+def _share(task_class: TaskClass, offer: Offer) -> float:
+    request, job, offered = task_class.request, task_class.limited, dict(offer.resources)
     if request.all_cpus or request.all_gpus or not offer.cpus:
         return 1.0
     return max(
         request.cpus / offer.cpus,
         request.gpus / (offer.gpus * PARTS) if offer.gpus else 0.0,
         request.mem / offer.mem if offer.mem else 0.0,
+        1 / ((job.template.value.max_per_node if job else None) or math.inf),
+        *(amount / offered[name] for name, amount in request.resources if offered.get(name)),
     )

@@ -1,11 +1,13 @@
 """Which jobs share a pace: those with the same command, name and options."""
 
+import math
 from collections import OrderedDict
 
 from pilot.server.entities.job import Job
 from pilot.server.entities.pace import Pace
 
 _REMEMBERED = 4096
+_STEP = 1.15
 
 
 class Paces:
@@ -13,11 +15,20 @@ class Paces:
 
     def __init__(self) -> None:
         self._by_command: OrderedDict[int, Pace] = OrderedDict()
+        self._rounded: dict[int, Pace] = {}
 
     def of(self, job: Job) -> Pace | None:
         if job.pace is None and self._by_command:
             job.pace = self._by_command.get(_command(job))
         return job.pace
+
+    def rounded(self, pace: Pace) -> Pace:
+        """One of a few that stand for all, so that many commands can share a class."""
+        step = math.ceil(math.log(pace.mean, _STEP))
+        if step not in self._rounded:
+            self._rounded[step] = Pace()
+            self._rounded[step].note(_STEP**step, pace.noted)
+        return self._rounded[step]
 
     def note(self, job: Job, seconds: float, now: float) -> None:
         if job.pace is None:

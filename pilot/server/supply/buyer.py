@@ -150,7 +150,7 @@ class Buyer:
                 continue
             if allocation.spare_since is None or (group.slots and lending.is_full(group, now)):
                 allocation.spare_since = now
-            elif lending.is_cheaper_to_move(group, now):
+            elif lending.is_cheaper_to_move(group, self._supply, now):
                 why = "it ran only smaller tasks, which cost less in a smaller allocation"
                 self._allocator.release(allocation, why, now)
 
@@ -158,6 +158,8 @@ class Buyer:
         for allocation in self._supply.live.values():
             if allocation.last_needed >= self._planned:
                 allocation.last_needed = now
+            if allocation.last_awaited >= self._planned:
+                allocation.last_awaited = now
 
     def _basis(self, now: float) -> object:
         """All that a plan depends on, except for how long tasks have run and waited."""

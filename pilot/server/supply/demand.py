@@ -40,8 +40,7 @@ class BacklogDemand:
             task_class.since = task_class.since or now
             count = self._untaken(task_class, now)
             if count > 0 and not self._router.class_stuck(task_class, now):
-                want = Want(count, task_class.routes, task_class.since, _time_needed(task_class))
-                self._classes[want] = task_class
+                self._add(task_class, Want(count, task_class.routes, task_class.since))
         self._want_ahead(now)
         return list(self._classes)
 
@@ -72,8 +71,21 @@ class BacklogDemand:
                 takewhile(lambda r: r[0] in queues and queues[r[0]].buy_ahead, task_class.routes)
             )
             if routes and need.when - now <= queues[routes[0][0]].buy_ahead:
-                length = math.inf if need.may_take_all else _time_needed(task_class)
-                self._classes[Want(round(need.tasks), routes, now, length, need.when)] = task_class
+                length = math.inf if need.may_take_all else 0.0
+                self._add(task_class, Want(round(need.tasks), routes, now, length, need.when))
+
+    def _add(self, task_class: TaskClass, want: Want) -> None:
+        """Adds the want, with the walltime that the class's tasks need."""
+        request, pace, queues = task_class.request, task_class.pace, self._router.config.queues
+        want.length = max(want.length, request.time_needed)
+        if request.time is None and request.min_time is None and not request.signal_lead:
+            if pace:
+                want.length, want.is_estimate = max(want.length, pace.time_needed(request)), True
+            elif not task_class.next_may_restart and any(
+                queues[name].min_walltime for name, _ in want.routes if name in queues
+            ):
+                want.length = math.inf  # a short allocation would fail it
+        self._classes[want] = task_class
 
     def _untaken(self, task_class: TaskClass, now: float) -> int:
         """How many of its tasks no live worker will start within the queue's `idle_timeout`."""
@@ -97,12 +109,6 @@ class BacklogDemand:
         length = openings.length(task_class) if openings else task_class.expected_length
         horizon = min(queue.idle_timeout, queue.task_time or math.inf)
         return 1 if length is None else max(int(horizon / max(length, _SHORTEST)), 1)
-
-
-def _time_needed(task_class: TaskClass) -> float:
-    request, pace = task_class.request, task_class.pace
-    says = request.time is not None or request.min_time is not None
-    return max(request.time_needed, pace.time_needed(request) if pace and not says else 0.0)
 
 
 def _merged(needs: Sequence[Need]) -> list[Need]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from pilot.server.entities.pace import Pace
@@ -19,17 +19,16 @@ _SAMPLED_SLOTS = 64
 class Openings:
     """Those of the classes that differ in their pace alone, and so follow each other on a slot."""
 
-    def __init__(self, classes: Iterable[TaskClass], horizon: float, now: float) -> None:
+    def __init__(self, classes: Sequence[TaskClass], horizon: float, now: float) -> None:
         self._now, self._until = now, now + horizon
         self._horizon = horizon
-        self._slots: list[tuple[Slot, float]] = []  # a sample, with how many each stands for
-        for task_class in classes:
-            sample = list(islice(task_class.slots, _SAMPLED_SLOTS))
-            self._slots += [(slot, len(task_class.slots) / len(sample)) for slot in sample]
+        self._weight = max(sum(len(each.slots) for each in classes) / _SAMPLED_SLOTS, 1.0)
+        sample = list(_sample(classes, self._weight))
         ages: dict[Pace | None, list[float]] = defaultdict(list)
-        for slot, _ in self._slots:
+        for slot in sample:
             ages[self._pace_on(slot)].append(now - (slot.runs[0].started or now))
         self._ages = {pace: sum(each) / len(each) for pace, each in ages.items()}
+        self._busy = {slot: self._length(self._pace_on(slot), slot.task_class) for slot in sample}
         first_look = min(_FIRST_LOOK, horizon / 20)
         self._too_early_until = now + first_look - max(ages.get(None, [math.inf]))
         self._left = 1.0  # the part that earlier classes have not taken
@@ -45,20 +44,20 @@ class Openings:
     def take(self, task_class: TaskClass) -> float:
         """How many of the class's tasks will start. Ask in the order in which classes start."""
         length, most = self.length(task_class), 0.0
-        for slot, weight in self._slots if self._left else ():
+        for slot, busy in self._busy.items() if self._left else ():
             if self._will_serve(slot, task_class):
-                busy = self._length(self._pace_on(slot), slot.task_class)
                 in_time = min(self._horizon / busy, 1.0)
-                most += weight * (in_time + max(self._horizon - busy, 0.0) / length)
+                most += self._weight * (in_time + max(self._horizon - busy, 0.0) / length)
         taken = min(most * self._left, task_class.waiting)
         self._left = max(self._left - taken / most, 0.0) if taken else self._left
         return taken
 
     def _will_serve(self, slot: Slot, task_class: TaskClass) -> bool:
         worker = slot.worker
-        if task_class.is_smaller_than(worker.kind):
-            return worker.is_usable and is_worth_lending(task_class, worker.group, self._now)
-        return worker.is_usable and can_serve(task_class, worker, self._until)
+        if not (worker.is_usable and can_serve(task_class, worker, self._until)):
+            return False
+        is_lent = task_class.is_smaller_than(worker.kind)
+        return not is_lent or is_worth_lending(task_class, worker.group, self._now)
 
     def _pace_on(self, slot: Slot) -> Pace | None:
         return slot.runs[0].task.job.pace or self._pace_in(slot.task_class)
@@ -73,3 +72,11 @@ class Openings:
         if pace and pace.explains(age):
             return max(pace.mean, age, _SHORTEST)
         return max(task_class.request.time or math.inf, _SHORTEST)
+
+
+def _sample(classes: Sequence[TaskClass], weight: float) -> Iterator[Slot]:
+    """One slot for every `weight`, and from each class its share."""
+    passed = 0
+    for task_class in classes:
+        before, passed = passed, passed + len(task_class.slots)
+        yield from islice(task_class.slots, round(passed / weight) - round(before / weight))

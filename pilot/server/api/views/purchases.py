@@ -86,6 +86,8 @@ def _ways_to_buy(state: State, route: Route, now: float) -> Iterator[str]:
         caps = ["its max_allocations"] if len(live) >= queue.max_allocations else []
         if len(supply.live) >= (supply.settings.max_allocations or math.inf):
             caps.append("max_allocations under `server:`")
+        if caps and sum(not each.joined for each in live) >= queue.max_pending:
+            caps.append("its max_pending")
         hosts_left = len(queue.hosts) - sum(each.order.nodes for each in live)
         if caps and (not queue.hosts or hosts_left >= route[1]):
             yield (
@@ -109,7 +111,7 @@ def _would_serve(state: State, queue: Queue, request: Request, now: float) -> bo
     if size is None or mismatches(request, state.router.offers[queue.name]):
         return False
     for allocation in state.supply.live_in(queue.name):
-        if allocation.is_idle and allocation.order.nodes >= size:
+        if allocation.is_idle and allocation.order.nodes == size:
             workers = state.registry.in_allocation(allocation)
             if all(worker.is_usable and worker.has_time(request, now) for worker in workers):
                 return True
@@ -120,11 +122,11 @@ def idle_elsewhere(state: State, task_class: TaskClass) -> Iterator[str]:
     """Paid and idle allocations whose workers the task may not use, each with the reason."""
     request = task_class.request
     idle = [each for each in state.supply.live.values() if each.is_idle and not each.is_test]
+    groups = state.registry.groups
+    # The others are among its workers' hindrances.
+    idle = [each for each in idle if task_class.standing.keys().isdisjoint(groups[each].kinds)]
     for allocation in idle[:_MOST_NAMED]:
-        kinds = state.registry.groups[allocation].kinds
-        if any(kind in task_class.standing for kind in kinds):
-            continue  # these are among its workers' hindrances
-        name = allocation.queue.name
+        name, kinds = allocation.queue.name, groups[allocation].kinds
         reason = "; ".join(mismatches(request, next(iter(kinds)).traits.offer))
         if not reason and name in state.supply.queues:
             reason = f"belongs to queue {name} ({state.router.why_not(request, name)})"
