@@ -41,6 +41,7 @@ BY_ASYNCSSH = {
     "IPv6": "Host t\nHostName fd00:77::5\nAddressFamily inet6\n" + KEY,
     "two jumps": PLAIN + "ProxyJump user@j:22,ssh://k\n" + HOPS,
     "a jump's jump": PLAIN + "ProxyJump j\nHost j\nProxyJump k\n" + HOPS,
+    "tokens in a jump": PLAIN + "ProxyJump %r@%n-gate\nHost t-gate\nHostName cn3\n" + KEY,
     "ProxyCommand": PLAIN + "ProxyCommand ~/.ssh/hop %h %p\n" + HOPS,
     "a certificate": SIGNED + "IdentityFile ~/.ssh/signed\n",
     "CertificateFile": SIGNED + "IdentityFile ~/.ssh/bare\nCertificateFile ~/.ssh/%u.cert\n",
@@ -59,6 +60,7 @@ BY_SSH = {
     "accept-new": PLAIN + f"StrictHostKeyChecking accept-new\n{KNOWN}new\n",
     "no host key checks": PLAIN + CARELESS,
     "none on jump hosts": PLAIN + "ProxyJump j,k\nHost j k\n" + CARELESS + FOR_PEOPLE + HOPS,
+    "tokens in a jump, by ssh": PLAIN + CARELESS + "ProxyJump %r@j\n" + HOPS,
     "a fork": PLAIN + CARELESS + "ForkAfterAuthentication yes\n",
     "KnownHostsCommand": PLAIN + f"KnownHostsCommand /bin/cat %d/.ssh/hashed\n{KNOWN}missing\n",
     "a space in known_hosts": PLAIN + 'UserKnownHostsFile "~/.ssh/known hosts"\n',
@@ -66,6 +68,7 @@ BY_SSH = {
 }
 REFUSED = {
     "an unknown host": PLAIN + f"{KNOWN}missing\n",
+    "another known host's key": PLAIN + f"{KNOWN}moved\n",
     "a revoked host": PLAIN + "RevokedHostKeys ~/.ssh/host.pub\n",
     "a locked key": HOST + "IdentityFile ~/.ssh/locked\nIdentityAgent none\nBatchMode no\n",
 }
@@ -86,6 +89,7 @@ def fill(host_key):
         "aliased": f"cluster {host_key}",
         "hashed": f"cn4 {host_key}",
         "known hosts": f"cn4 {host_key}",
+        "moved": f"cn4 {Path('signed.pub').read_text()}10.77.0.5,fd00:77::5 {host_key}",
         "damaged": f"cut-short\n|1|bad {host_key}cn4 {host_key}",
         "authority": f"@cert-authority * {Path('authority.pub').read_text()}",
     }.items():

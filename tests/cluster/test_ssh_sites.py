@@ -55,6 +55,7 @@ def test_pq_logs_in_with_every_configuration_that_ssh_does(lab):
         | dict.fromkeys(ssh_configs.BY_SSH, "Program")
     )
     assert refusals["an unknown host"].startswith("UnknownKey: The host key of t is unknown")
+    assert refusals["another known host's key"].startswith("UnknownKey")
     assert refusals["a revoked host"].startswith("UnknownKey")
     assert refusals["a locked key"].startswith("NoAcceptedKey")
     assert not {"asked", "local", "own"} & {file.name for file in (lab.home / ".ssh").iterdir()}

@@ -34,7 +34,7 @@ _KEEPALIVE = 5.0  # four unanswered ones break the connection
 # What asyncssh is told of the answer of `ssh -G`: lists of words, and single values.
 _LISTS = ("userknownhostsfile", "globalknownhostsfile", "sendenv")
 _VALUES = (
-    *("user", "port", "hostkeyalias", "addressfamily", "bindaddress", "proxyjump", "compression"),
+    *("user", "port", "hostkeyalias", "addressfamily", "bindaddress", "compression"),
     *("identityfile", "certificatefile", "identitiesonly", "preferredauthentications"),
     *("pubkeyauthentication", "gssapiauthentication", "gssapidelegatecredentials"),
     *("ciphers", "macs", "kexalgorithms", "casignaturealgorithms"),
@@ -146,6 +146,8 @@ def _configuration(settings: Settings | None) -> Iterator[list[str]]:
     lines += [
         f"{key} {' '.join(settings.all(key)) or 'none'}" for key in _LISTS if settings.has(key)
     ]
+    if settings.hops:
+        lines.append(f"proxyjump {_quoted(','.join(settings.hops))}")
     if variables := settings.all("setenv"):
         lines.append(f"setenv {' '.join(map(_quoted, variables))}")
     with tempfile.NamedTemporaryFile("w", prefix="pq-ssh-") as file:
@@ -202,9 +204,16 @@ def _read(destination: Destination, files: list[str]) -> tuple[dict[str, Any], l
     return options, hops.split(",") if hops else []
 
 
+class _KnownByName(asyncssh.SSHKnownHosts):
+    """asyncssh would also trust the keys of whatever address the name leads to."""
+
+    def match(self, host: str, addr: str, port: int | None) -> Any:
+        return super().match(host, "", port)
+
+
 def _known_hosts(paths: Iterable[str]) -> asyncssh.SSHKnownHosts:
     """Skips damaged lines, as OpenSSH does."""
-    known = asyncssh.SSHKnownHosts()
+    known = _KnownByName()
     for path in paths:
         with open(path, errors="replace") as file:
             for line in file:

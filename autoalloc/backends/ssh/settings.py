@@ -62,7 +62,7 @@ class Settings:
 
     @property
     def hops(self) -> list[str]:
-        return [hop for hop in self.get("proxyjump").split(",") if hop]
+        return [hop for hop in self.expand(self.get("proxyjump")).split(",") if hop]
 
     @property
     def master(self) -> str | None:
