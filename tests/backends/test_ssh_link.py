@@ -3,10 +3,14 @@
 import asyncio
 import os
 import shutil
+import subprocess
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
 from autoalloc.backends.base import BackendError
+from autoalloc.backends.host import Unanswered
 from autoalloc.backends.ssh import relay
 from autoalloc.backends.ssh.connection import SshConnection
 from autoalloc.backends.ssh.login import log_in
@@ -80,11 +84,14 @@ def test_frames_are_found_among_noise_and_damage_is_noticed():
         ("exec zsh", "read -r _; exec zsh -l", "zsh"),
         ("exec tcsh", "exec tcsh -l", "tcsh"),
         ("", "export FROM=bash; exit", ""),
+        ("", "exec unshare -U sh -l", "sh"),  # as after newgrp, it may not look into its parent
     ],
 )
 def test_commands_run_whatever_the_login_files_do(ssh, tmp_path, start_up, profile, value):
     if value and not shutil.which(value):
         pytest.skip(f"{value} is not installed")
+    if "unshare" in profile and subprocess.run(["unshare", "-U", "true"]).returncode:
+        pytest.skip("user namespaces are not allowed")
     (tmp_path / ".bash_profile").write_text(profile)
     (tmp_path / ".profile").write_text("export FROM=sh")
     (tmp_path / ".zprofile").write_text("export FROM=zsh")
@@ -142,5 +149,41 @@ def test_a_connection_that_is_not_read_holds_up_no_other(ssh):
         finally:
             link.close()
             server.close()
+
+    run(scenario())
+
+
+def test_loud_connections_share_one_window_so_that_commands_get_through():
+    written = []
+
+    async def scenario():
+        streams, sink = relay.Streams(written.append), Mock()
+
+        async def connect(reader):
+            return reader, sink
+
+        for number in range(40):
+            reader = asyncio.StreamReader()
+            reader.feed_data(bytes(3 << 20))
+            streams.add(number, partial(connect, reader))
+        for _ in range(10):  # nothing waits for more than its turn
+            await asyncio.sleep(0)
+        streams.close()
+
+    run(scenario())
+    frames = list(relay.Frames().feed(b"".join(written)))
+    assert {number for kind, number, _ in frames if kind == relay.DATA} == set(range(40))
+    assert sum(len(data) for *_, data in frames) < 12 << 20
+
+
+def test_a_script_that_was_given_up_is_ended(ssh):
+    async def scenario():
+        link = await log_in("far", ssh())
+        try:
+            with pytest.raises(Unanswered):
+                await link.run("echo $$ >~/pid; sleep 40", timeout=0.5)
+            await link.run('while kill -0 "$(cat ~/pid)"; do sleep 0.05; done', timeout=20)
+        finally:
+            link.close()
 
     run(scenario())

@@ -182,6 +182,7 @@ class Link:
         try:
             answer = await asyncio.wait_for(self._answers[number], timeout)
         except asyncio.TimeoutError:
+            self._write(relay.frame(relay.GIVE_UP, number))
             raise Unanswered(f"{self._name} gave no answer within {timeout:g}s") from None
         finally:
             del self._answers[number]

@@ -12,14 +12,16 @@ _MARK = "-- the login files have run --"
 _WITH_MARK = f"mark='{_MARK}'\n"
 
 # Another shell may stand between, so the script is in a variable. Its input is opened anew,
-# since login files must not read it, and tcsh closes what it inherits.
+# since login files must not read it, and tcsh closes what it inherits. After newgrp, only the
+# inherited descriptor works.
 _FUNCTION = """\
 in_login_shell() {{
     local script=$1 arguments=
     shift
     (($#)) && LC_ALL=C printf -v arguments ' %q' "$@"
     [[ $mark ]] && script="echo '$mark' >&2; echo '$mark'; $script"
-    script="unset PQ_LOGIN; exec 3<&- </proc/$BASHPID/fd/3; set --$arguments; $script"
+    script="unset PQ_LOGIN; exec 3<&-; set --$arguments; $script"
+    script="{{ exec </proc/$BASHPID/fd/3; }} 2>/dev/null || exec <&3 || exit; $script"
     {{ PQ_LOGIN=$script {way}; }} 3<&0
     return
 }}

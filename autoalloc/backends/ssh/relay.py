@@ -17,6 +17,7 @@ import queue
 import random
 import resource
 import select
+import signal
 import socket
 import struct
 import subprocess
@@ -24,13 +25,15 @@ import threading
 from typing import Any, Awaitable, Callable, Iterator  # noqa: UP035
 
 SILENCE = 20.0
-# The kinds of frame. An ANSWER bears the number of its RUN or LISTEN; the last four, of a stream.
-BEAT, RUN, LISTEN, STOP_LISTENING, ANSWER, OPEN, DATA, TAKEN, CLOSE = range(9)
+# The kinds of frame. ANSWER and GIVE_UP bear the number of a request; the last four, of a stream.
+BEAT, RUN, LISTEN, STOP_LISTENING, ANSWER, GIVE_UP, OPEN, DATA, TAKEN, CLOSE = range(10)
 RESULT = struct.Struct("!iI")  # of a RUN: exit code and length of stdout; then stdout and stderr
 
 _MAGIC = b"\0\xfepq"
 _HEADER = struct.Struct("!4sBIII")  # magic, kind, number, length, checksum
-_WINDOW = 2 << 20  # bytes under way in one stream, so that a stopped worker holds up no other
+# Bytes under way. Each busy stream has an equal share, so that a stopped worker holds up no other,
+# and no backlog of output keeps commands and heartbeats waiting on a slow line.
+_WINDOW = 2 << 20
 _CHUNK = 1 << 16
 _STEADY_PORTS = range(20000, 32000)  # below those that the kernel hands out
 
@@ -78,6 +81,7 @@ class Streams:
     def __init__(self, write: "Callable[[bytes], object]") -> None:
         self._write = write
         self._streams: dict[int, _Stream] = {}
+        self._busy: set[int] = set()  # those with bytes under way
         self._tasks: set[asyncio.Future[None]] = set()
 
     def add(self, number: int, connect: "Callable[[], Awaitable[Any]]") -> None:
@@ -92,6 +96,8 @@ class Streams:
         if stream and kind == TAKEN:
             stream.under_way -= int(data)
             stream.was_taken.set()
+            if not stream.under_way:
+                self._busy.discard(number)
         elif stream:
             stream.inbox.put_nowait(data)
 
@@ -116,6 +122,7 @@ class Streams:
                     self._write(frame(TAKEN, number, b"%d" % len(data)))
         finally:
             del self._streams[number]
+            self._busy.discard(number)
             self._write(frame(CLOSE, number))
 
     async def _send(self, number: int, stream: _Stream, reader: asyncio.StreamReader) -> None:
@@ -126,7 +133,8 @@ class Streams:
                     break
                 self._write(frame(DATA, number, data))
                 stream.under_way += len(data)
-                while stream.under_way > _WINDOW:
+                self._busy.add(number)
+                while stream.under_way * len(self._busy) > _WINDOW:
                     stream.was_taken.clear()
                     await stream.was_taken.wait()
         stream.inbox.put_nowait(b"")
@@ -182,7 +190,9 @@ def _bound(addresses: "list[str]", preferred: int) -> socket.socket:
     raise OSError("no port is free")
 
 
-def _run(script: bytes, environment: "dict[bytes, bytes]") -> bytes:
+def _run(
+    script: bytes, environment: "dict[bytes, bytes]", is_wanted: "Callable[[], bool]"
+) -> bytes:
     """Returns when bash ends, even if a start-up file's daemon keeps its output open."""
     pipe = subprocess.PIPE
     with subprocess.Popen(
@@ -198,6 +208,8 @@ def _run(script: bytes, environment: "dict[bytes, bytes]") -> bytes:
             poll.register(descriptor, select.POLLIN)
         while left:
             has_ended = bash.poll() is not None
+            if not (has_ended or is_wanted()):  # it must neither pile up nor take effect late
+                os.killpg(bash.pid, signal.SIGKILL)
             ready = poll.poll(0 if has_ended else 200)
             if has_ended and not ready:
                 break
@@ -219,6 +231,7 @@ class _Relay:
         self._outbox: queue.Queue[bytes] = queue.Queue()
         self._streams = Streams(self._outbox.put)
         self._numbers = itertools.count()
+        self._wanted: set[int] = set()  # the scripts that the server waits for
         self._listener: asyncio.Future[Any] | None = None
         with open("/proc/self/environ", "rb") as file:  # Python has changed `os.environ`'s locale
             entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
@@ -256,13 +269,16 @@ class _Relay:
             if kind == BEAT:
                 self._outbox.put(frame(BEAT))
             elif kind == RUN:
+                self._wanted.add(number)
                 try:
                     threading.Thread(target=self._run, args=(number, data), daemon=True).start()
                 except RuntimeError as error:  # a limit on processes
                     self._cannot_run(number, error)
+            elif kind == GIVE_UP:
+                self._wanted.discard(number)
             elif kind == LISTEN:
                 answer = self._listen(*json.loads(data.decode()))
-                self._outbox.put(frame(ANSWER, number, json.dumps(answer).encode()))
+                self._answer(number, json.dumps(answer).encode())
             elif kind == STOP_LISTENING:
                 self._stop_listening()
             else:
@@ -270,12 +286,17 @@ class _Relay:
 
     def _run(self, number: int, script: bytes) -> None:
         try:
-            self._outbox.put(frame(ANSWER, number, _run(self._prelude + script, self._environment)))
+            result = _run(self._prelude + script, self._environment, lambda: number in self._wanted)
+            self._answer(number, result)
         except OSError as error:
             self._cannot_run(number, error)
 
     def _cannot_run(self, number: int, error: Exception) -> None:
-        self._outbox.put(frame(ANSWER, number, RESULT.pack(126, 0) + str(error).encode()))
+        self._answer(number, RESULT.pack(126, 0) + str(error).encode())
+
+    def _answer(self, number: int, data: bytes) -> None:
+        self._wanted.discard(number)
+        self._outbox.put(frame(ANSWER, number, data))
 
     def _listen(self, everywhere: bool, preferred: int) -> "tuple[list[str], int] | str":
         """The addresses and the port, or what went wrong."""
