@@ -18,7 +18,8 @@ from pilot.version import __version__
 FIRST_PING = wire.encode(wire.RPC, 0, "ping", ())
 CROWDED = "crowded"  # the kind of the error that answers it, if the server lacks descriptors
 
-_LOOPBACK_HEAD_START = 0.25
+_HEAD_START = 0.25  # of each round of addresses over the next
+_FIRST_ROUND = 8
 _NO_WAIT = int(zmq.DONTWAIT)
 
 
@@ -77,14 +78,16 @@ def error_of(fields: tuple[Any, ...]) -> Refused | ServerUnavailable:
 
 def dial(access: Access, timeout: float) -> Connection:
     """Try each of the server's addresses, and keep the first that answers."""
-    addresses = access.reachable_addresses()
-    head_start = len(addresses) > 1 and is_loopback(addresses[0])
-    rounds = [(addresses[:1], _LOOPBACK_HEAD_START), (addresses[1:], timeout)]
+    untried = access.reachable_addresses()
+    # Each address costs descriptors and a handshake, and a host may have hundreds.
+    count = 1 if is_loopback(untried[0]) else _FIRST_ROUND
     sockets: list[zmq.Socket[bytes]] = []
     try:
-        for batch, seconds in rounds if head_start else [(addresses, timeout)]:
-            sockets += [_ping(access, address) for address in batch]
-            if connection := _first_answer(sockets, seconds):
+        while untried:
+            for address in untried[:count]:
+                sockets.append(_ping(access, address))
+            untried, count = untried[count:], max(2 * count, _FIRST_ROUND)
+            if connection := _first_answer(sockets, _HEAD_START if untried else timeout):
                 sockets.remove(connection.socket)
                 return connection
     finally:
