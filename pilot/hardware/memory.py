@@ -45,6 +45,16 @@ def _limit_files() -> Iterator[str]:
             root, name = "/sys/fs/cgroup/memory", "memory.limit_in_bytes"
         else:
             continue
+        if f"{group}/".startswith(f"{(top := _mounted_group(root))}/"):
+            group = group.removeprefix(top)
         parts = group.rstrip("/").split("/")
         for depth in range(len(parts)):
             yield f"{root}{'/'.join(parts[: depth + 1])}/{name}"
+
+
+def _mounted_group(folder: str) -> str:
+    """The group that the folder shows, which in a container need not be the topmost."""
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as file:
+        groups = [fields[3] for fields in map(str.split, file) if fields[4] == folder]
+        return groups[-1].rstrip("/") if groups else ""
+    return ""

@@ -99,12 +99,12 @@ def run_worker(options: WorkerOptions) -> int:
     folder = Folder()
     locate = _locator(options, folder)
     batch_job = BatchJob() if options.declared else read_batch_job(environment)
+    if script and script.starts > 1:
+        _clear_up(script, _grace(options))  # first, as an earlier worker still claims the GPUs
     resources = detect_resources(options, batch_job, environment)
     site, changes = _site(options, batch_job, environment), _changes(options, environment)
     environment.pop(VARIABLE, None)  # only now, as the baseline has it too
     deadline = _deadline(options, script, batch_job, environment, began)
-    if script and script.starts > 1:
-        _clear_up(script, _grace(options))
     mark_prefix = script.mark_prefix if script else int.from_bytes(os.urandom(4), "big") >> 2 | 1
     scratch = make_scratch(script.scratch_name if script else "")
     plan = _Plan(

@@ -365,6 +365,9 @@ def test_dates_in_a_cached_listings_local_time_are_put_right(site, monkeypatch):
     order = submit(site, "29.pbs-login")
     site.host.answers = ["qstat-plain-running"]
     assert site.list([order])[0].started == as_utc.started + 7 * 3600
+    site.backend = PbsBackend(site.host)  # as after a restart of the server
+    site.host.answers = [Completed(0, "29.pbs-login\n", ""), "qstat-plain-running"]
+    assert site.list([order])[0].started == as_utc.started + 7 * 3600
 
 
 @pytest.mark.parametrize(
@@ -382,6 +385,28 @@ def test_a_job_that_its_routing_queue_dropped_is_rejected_with_the_limit(site, a
     assert "walltime=04:00:00 is above the 02:00:00 in resources_max of workq" in job.reason
 
 
+def test_a_job_that_pq_deleted_before_a_cache_showed_it_was_not_dropped(site):
+    order = submit(site, "29.pbs-login", partition="routeq")
+    unknown = Completed(153, "qstat: Unknown Job Id 29.pbs-login\n", "")
+    site.host.answers = ["qselect-name", "qdel-running", unknown, "qselect-name-none"]
+    site.cancel(order, "29.pbs-login")
+    assert site.list([order]) == []
+
+
+@pytest.mark.parametrize(("project", "hopeless"), [("large", False), ("other", True)])
+def test_a_pending_job_is_held_against_the_quota_of_the_project_that_pbs_gave_it(
+    site, monkeypatch, project, hopeless
+):
+    queues = {"q": {"max_run_res.ncpus": "[p:PBS_GENERIC=2],[p:large=64]"}}
+    server = PbsSite(queues, {}, {}, "ann", ())
+    monkeypatch.setattr("autoalloc.backends.pbs.backend.read_site", lambda _: server)
+    order = submit(site, "1.a", cpus=4)
+    lines = ["Job Id: 1.a", "Job_Name = pq-alloc", "job_state = Q", "queue = q"]
+    lines += [f"project = {project}", "comment = Not Running: Not enough free nodes available"]
+    site.host.answers = [Completed(0, "\n    ".join(lines), "")]
+    assert site.list([order])[0].hopeless == hopeless
+
+
 def test_a_pending_job_names_those_that_hold_its_place_or_its_nodes(site):
     ids = recording("qstat-plain-held-up")["argv"][2:]
     keys = [{}, {}, {}, {"nodes": 2, "cpus": 4, "gpus": 2}]
@@ -391,6 +416,13 @@ def test_a_pending_job_names_those_that_hold_its_place_or_its_nodes(site):
     done = recorded("qstat-plain-held-up")
     site.host.answers = [replace(done, stdout=done.stdout.replace("gn2/0", "cn1/0"))]
     assert site.list(orders)[3].held_up_by == ("pq-a",)
+
+
+@pytest.mark.parametrize("truth", ["True", "t", "Y", "1"])
+def test_a_node_s_flag_matches_each_way_to_write_it(truth):
+    server = PbsSite({}, {}, {}, "ann", ())
+    assert server.holds({"bigmem": "True"}, {"bigmem": truth})
+    assert not server.holds({"bigmem": "False"}, {"bigmem": truth})
 
 
 def test_a_job_that_lost_a_node_says_so(site):

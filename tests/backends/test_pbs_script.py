@@ -129,6 +129,25 @@ def test_totals_must_be_spread_as_declared(site, start_job, node_file, hosts, gp
     assert words in site.logs(order)
 
 
+@pytest.mark.parametrize(
+    ("keys", "usable", "fails"),
+    [
+        ({}, 1, True),
+        ({"exclusive": True, "mem": 1 << 30}, 2, True),  # the two threads of a core
+        ({}, 60, False),  # the site keeps some for itself
+        ({"cpus": 1, "exclusive": True}, 1, False),
+        ({"constraint": "ncpus=2"}, 2, False),
+    ],
+)
+def test_a_whole_node_that_is_confined_to_one_cpu_is_not_used(site, start_job, keys, usable, fails):
+    sizes = f"nproc() {{ echo {usable}; }}; getconf() {{ echo 64; }}"
+    order = submit(site, 1, **keys)
+    with open(site.home.folder / "allocations" / order.token / "environment", "a") as file:
+        file.write(sizes)
+    assert start_job("a").wait() == fails
+    assert ("`cpus` and `mem`" in site.logs(order)) == fails
+
+
 def test_one_nodes_failure_fails_the_job_and_spares_the_other(site, start_job):
     order = submit(site, 2, setup="((PBS_NODENUM == 0)) || ls /no/such/module")
     assert start_job("a b").wait() == 2

@@ -111,7 +111,7 @@ def test_a_site_that_forbids_select(pq, lab):
     until(lambda: "gave 1 of 2 hosts" in pq("alloc", "logs", "packed", code=None).stdout)
 
 
-def test_a_cached_qstat_in_local_time_costs_no_allocation(pq, lab):
+def test_a_cached_qstat_in_local_time_costs_no_allocation_even_across_a_restart(pq, lab):
     wrapper = pq.cwd / "bin" / "qstat"
     wrapper.parent.mkdir()
     wrapper.write_text(
@@ -119,10 +119,18 @@ def test_a_cached_qstat_in_local_time_costs_no_allocation(pq, lab):
     )
     wrapper.chmod(0o755)
     pq.env["PATH"] = f"{wrapper.parent}:{pq.env['PATH']}"
-    began = time.time()
     pq.queues(slow=f"setup: 'until [ -e {pq.cwd}/go ]; do sleep 0.2; done', budget: 5")
+    lab.qmgr("set queue cpu started=false")
     job = pq.submit("true")
+    until(lambda: [each["state"] for each in pq.allocations()] == ["pending"], what="its order")
+    pq.kill_server()
+    time.sleep(5)  # in the queue, and so not paid for
+    began = time.time()
+    lab.qmgr("set queue cpu started=true")
+    until(lambda: [each["job_state"] for each in lab.jobs().values()] == ["R"], what="PBS's view")
+    pq("server", "start")
     until(lambda: [each["state"] for each in pq.allocations()] == ["running"], what="its start")
+    assert pq.allocations()[0]["started"] > began - 2
     (pq.cwd / "go").touch()
     pq("wait", job)
     until(lambda: [each["state"] for each in pq.allocations()] == ["ended"], what="its end")

@@ -3,6 +3,7 @@
 import json
 import os
 
+import psutil
 import pytest
 
 from tests.cluster import mpi
@@ -46,6 +47,21 @@ def test_allocations_on_one_node_get_different_gpus_and_a_hook_s_word_counts(pq,
     assert sorted(shown.strip().split(",")) == ["1", "3"]
 
 
+@pytest.mark.slow
+@pytest.mark.lab(moms=("gn1",))
+def test_a_restarted_worker_gets_its_own_gpus_back_after_a_long_grace(pq):
+    keys = "partition: gpu, gpus: 2, grace: 45s, idle_timeout: 1h, max_allocations: 1"
+    pq.queues(a=keys, b=keys)
+    pq("run", "--alloc", "a", "true")
+    script = "trap '' TERM; echo $CUDA_VISIBLE_DEVICES >>got; [ $PQ_ATTEMPT -gt 1 ] || sleep 300"
+    job = pq.submit("--alloc", "b", "--gpus", 2, "--cpus", 1, "sh", "-c", script)
+    mpi.lines_from(pq, job, "got", 1)
+    watchdog = psutil.Process(pq.json("worker", "list")[-1]["pid"]).parent()
+    watchdog.kill()
+    pq("wait", job, "--timeout", "90s")
+    assert (pq.cwd / "got").read_text() == "2,3\n2,3\n"
+
+
 @pytest.mark.lab(moms=("gn1", "gn2"), confined=True)
 def test_the_stock_cgroups_hook_confines_workers_and_mpi_runs_under_it(pq, lab):
     stock = f"{os.environ['PBS_EXEC']}/lib/python/altair/pbs_hooks/pbs_cgroups.CF"
@@ -63,6 +79,17 @@ def test_the_stock_cgroups_hook_confines_workers_and_mpi_runs_under_it(pq, lab):
         folder = lab.path_on(host, "/sys/fs/cgroup/cpuset/pbs_jobs.service/jobid")
         until(folder.exists, what="the hook's start")
     mpi.build(pq)
+    pq.queues(small="partition: gpu")
+    done = pq("run", "python3", "-c", "b'x' * (600 << 20)", code=137)
+    assert "The worker has 256M in all" in done.stderr
+    assert "Set the queue's `mem`" in pq("alloc", "logs", "small").stdout
+    pq.write_queues("queues: {whole: {backend: pbs, partition: gpu, walltime: 10m}}")
+    pq("alloc", "load")
+    done = pq("alloc", "test", "whole", code=1)
+    assert "confines the job to 1 of its" in done.stdout + done.stderr
+    pq("server", "stop")
+    lab.until_empty()
+
     pq.queues(q="partition: gpu, nodes: 2, mem: 1G, idle_timeout: 1h")
     for launcher in (mpi.OPEN_MPI, mpi.MPICH):
         job = pq.submit("--nodes", 2, *launcher)
@@ -70,9 +97,16 @@ def test_the_stock_cgroups_hook_confines_workers_and_mpi_runs_under_it(pq, lab):
         mpi.finish(pq, job)
     script = "cat /proc/self/cgroup; nproc"
     shown = pq("run", "sh", "-c", script).stdout
-    assert "pbs_jobs.service/jobid/0.login" in shown
+    assert "pbs_jobs.service/jobid/" in shown
     assert shown.endswith("\n1\n")
     assert [worker["mem"] for worker in pq.json("worker", "list")] == [1 << 30] * 2
+
+
+def test_alloc_test_tries_two_nodes_with_gpus_and_mpi(pq, lab):
+    pq.queues(q="partition: gpu, nodes: 2, cpus: 2, gpus: 2")
+    shown = pq("alloc", "test", "q").stdout
+    for check in ("walltime and sizes", "GPUs", "binding", "scratch", "MPI"):
+        assert f"{check}: ok" in shown
 
 
 def test_scripts_get_the_sites_variables_and_what_their_headers_mean(pq, lab):

@@ -27,15 +27,17 @@ _NO_HISTORY = "not configured to maintain job history"
 _ENDED_ALREADY = re.compile("Unknown Job Id|Job has finished|invalid for state of job")
 _ABOUT_SIZE = re.compile("on resource|rejected by all|violates queue")
 _DOWN = re.compile("down|state-unknown|stale", re.IGNORECASE)
+_DATE = "date"  # a file that keeps an order's date for later servers
 _SITE_AGE = 600.0  # for so long, listings rely on what the site last said of its queues and nodes
 
 
 @dataclass
 class _Job:
     batch_id: str
-    submitted: float | None = None  # None if an earlier server did that
+    submitted: float | None  # None if an earlier release did that
+    is_recent: bool = False  # this server submitted it, so the history cannot have lost it
     last: Listed | None = None
-    was_queued: bool = False  # it has been seen beyond the routing queues
+    may_be_dropped: bool = True  # until it is seen beyond the routing queues, or pq deletes it
 
 
 class PbsBackend:
@@ -53,6 +55,7 @@ class PbsBackend:
             place = await self._host.prepare(order)
             await self._host.write(order, NODE_SCRIPT, node_script(order, place))
             await pbsdsh.save_environment(self._host, place.folder)
+            await self._host.write(order, _DATE, str(int(time.time())))
         except BackendError as error:
             return Rejected(str(error), permanent=False)
         try:
@@ -63,7 +66,7 @@ class PbsBackend:
             return Rejected(str(error), permanent=False)
         submission = read_submission(done)
         if isinstance(submission, Accepted):
-            self._jobs[order.token] = _Job(submission.batch_id, time.time())
+            self._jobs[order.token] = _Job(submission.batch_id, time.time(), is_recent=True)
         elif isinstance(submission, Rejected) and _ABOUT_SIZE.search(submission.message):
             return await self._explained(order, submission)
         return submission
@@ -75,7 +78,8 @@ class PbsBackend:
     async def list(self, orders: Sequence[Order]) -> Sequence[Listed]:
         for order in orders:
             if order.token not in self._jobs and (found := await self._find(order)):
-                self._jobs[order.token] = _Job(found[-1])
+                date = last_line(await self._host.read(order, _DATE))
+                self._jobs[order.token] = _Job(found[-1], int(date) if date.isdecimal() else None)
         known = [(order, job) for order in orders if (job := self._jobs.get(order.token))]
         if not known:
             return []
@@ -100,6 +104,8 @@ class PbsBackend:
     async def cancel(self, order: Order, batch_id: str) -> None:
         # Find it by name, as PBS may have given the id to another job since.
         if found := await self._find(order, ended_too=False):
+            if job := self._jobs.get(order.token):
+                job.may_be_dropped = False
             done = await self._host.run(["qdel", *found])
             if done.code and not _ENDED_ALREADY.search(done.stderr):
                 raise BackendError(done.message)
@@ -132,7 +138,7 @@ class PbsBackend:
     ) -> Listed:
         if job.submitted is not None:
             self._zone_offset = qstat.zone_offset(record, job.submitted)
-        job.was_queued = job.was_queued or "etime" in record
+        job.may_be_dropped &= "etime" not in record
         entry = qstat.listed(batch_id, record, self._zone_offset)
         if entry.rejected:
             return replace(entry, reason=await self._refusal(order, job) or entry.reason)
@@ -141,6 +147,7 @@ class PbsBackend:
         if not waiting.lacks_room(record):
             return entry
         request, queue = request_of(order), record.get("queue", "")
+        request = request._replace(project=record.get("project", request.project))  # a hook's
         site = await self._site(request.server)
         if site and (why := limits.shortfall(site, request, queue)):
             return replace(entry, hopeless=True, reason=f"{entry.reason} ({why})")
@@ -153,7 +160,7 @@ class PbsBackend:
         if found := await self._find(order, ended_too=False):
             job.batch_id = found[-1]
             return job.last or Listed(order.token, job.batch_id, "pending")
-        if job.was_queued or await pbsdsh.has_started(self._host, order):
+        if not job.may_be_dropped or await pbsdsh.has_started(self._host, order):
             return None
         # A routing queue drops a job after qsub has printed its id, and even history forgets it.
         why = await self._refusal(order, job)
@@ -165,9 +172,8 @@ class PbsBackend:
         site = await self._site(request.server, fresh=True)
         if not (site and site.is_route(limits.first_queue(site, request))):
             return None
-        is_recent = job.submitted is not None
         return limits.refusal(site, request) or (
-            qstat.UNROUTED if self._has_history and is_recent else None
+            qstat.UNROUTED if self._has_history and job.is_recent else None
         )
 
     async def _with_lost_nodes(self, order: Order, entry: Listed, record: Record) -> Listed:

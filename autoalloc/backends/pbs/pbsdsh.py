@@ -9,7 +9,7 @@ import shlex
 
 from autoalloc.backends.base import BackendError, Order
 from autoalloc.backends.host import Host
-from autoalloc.backends.pbs.request import shrinks
+from autoalloc.backends.pbs.request import request_of, shrinks
 from autoalloc.backends.scratch import SCRATCH_VARIABLES
 from autoalloc.backends.script import LOG, NODE_SCRIPT, save_submitted_environment
 
@@ -36,13 +36,15 @@ umask 077
 # The site's login files ran only for the launch script, which has saved what names the job.
 # Each node has a log of its own, as NFS loses appends from several hosts. PBS signals a whole
 # session, and the end of `cat` shows that it has.
-_ON_NODE = f"""\
+_ON_NODE_START = f"""\
 trap : TERM
 of_the_job=$(unset PATH HOME USER LOGNAME SHELL LANG TZ PWD OLDPWD SHLVL; export -p)
 source "$1/{_ENVIRONMENT}" 2>/dev/null
 eval "$of_the_job"
 source "$1/{_OF_THE_LOGIN}" 2>/dev/null
 unset NCPUS OMP_NUM_THREADS
+"""
+_ON_NODE = f"""\
 export PBS_NODEFILE=$1/{_NODE_FILE}
 options=("${{@:3}}") shares=($2)
 share=${{shares[PBS_NODENUM]:-0}}
@@ -53,6 +55,16 @@ bash "$1/{NODE_SCRIPT}" "${{options[@]}}" >>"$1/{LOG}.$PBS_NODENUM" 2>&1 9>&-
 code=$?
 : >"$1/left.$PBS_NODENUM"
 exit $code"""
+
+# For a whole node pq asks for one CPU, as it knows no more. The cgroups hook takes that literally.
+_CHECK_WHOLE_NODE = f"""\
+usable=$(unset OMP_THREAD_LIMIT; nproc) present=$(getconf _NPROCESSORS_ONLN)
+if ((usable <= 2 && usable < present)); then
+    echo "pq: PBS reserves all of $(uname -n), but confines the job to $usable of its $present \
+CPUs. Give the queue a node's "'`cpus` and `mem`.' >>"$1/{LOG}.$PBS_NODENUM"
+    exit 1
+fi
+"""
 
 _LAUNCH = """\
 #!/bin/bash
@@ -184,6 +196,7 @@ def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
     queue, walltime = order.queue, order.queue.walltime
     shortest = math.floor(order.min_walltime or 0) if shrinks(order) else 0
     is_loose = bool({"select", "place"} & set(queue.omit))
+    is_unsized = not (queue.hosts or queue.cpus or "ncpus" in request_of(order).totals)
     sizes = {
         "cpus": queue.cpus or 0,
         "gpus": 0 if "ngpus" in queue.omit else queue.gpus * order.nodes,
@@ -203,7 +216,7 @@ def launch_script(order: Order, folder: str, *, keeps_log: bool = False) -> str:
         redirect=f'exec >>"$folder/{LOG}" 2>&1\n' if keeps_log else "",
         find_shares=_FIND_SHARES if queue.hosts or is_loose else "",
         node_file=_NODE_FILE,
-        on_node=shlex.quote(_ON_NODE),
+        on_node=shlex.quote(_ON_NODE_START + _CHECK_WHOLE_NODE * is_unsized + _ON_NODE),
         on_node_script=_ON_NODE_SCRIPT,
         of_the_login=_OF_THE_LOGIN,
         scratch=" ".join((*SCRATCH_VARIABLES, *order.queue.scratch)),

@@ -10,6 +10,7 @@ from autoalloc.backends.pbs.records import Record, amount, is_true, read_records
 # Limits that a single job may exceed by itself: by entity, and in the older spelling.
 _ENTITY_LIMITS = ("max_run_res", "max_queued_res", "queued_jobs_threshold_res")
 _PLAIN_LIMITS = ("max_user_res", "max_group_res", "resources_available")
+_TRUE, _FALSE = ("true", "t", "y", "1"), ("false", "f", "n", "0")
 
 Path = tuple[str, ...]  # the queues that a job passes through, ending with the one that runs it
 
@@ -130,8 +131,11 @@ class Site(NamedTuple):
             value, size = has.get(resource), amount(wanted)
             if value is None:
                 key = f"resources_available.{resource}"
-                is_needed = size != 0 and wanted.lower() != "false"
+                is_needed = size != 0 and wanted.lower() not in _FALSE
                 if is_needed and any(key in node for node in self.nodes.values()):
+                    return False
+            elif value in ("True", "False"):
+                if (value == "True") != (wanted.lower() in _TRUE):
                     return False
             elif size is not None and (own := amount(value)) is not None:
                 if own < size:

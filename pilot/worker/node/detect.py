@@ -8,12 +8,13 @@ from typing import NamedTuple
 from pilot.hardware import cpus, gpus, memory, nvidia
 from pilot.hardware.cpus import Core
 from pilot.model.errors import Refused
-from pilot.model.units import counted
+from pilot.model.units import counted, format_size
 from pilot.worker.node.batch_job import BatchJob
 from pilot.worker.node.gpu_claims import claim
 from pilot.worker.node.options import WorkerOptions
 
 _MOST_GPUS = 64  # on a node whose drivers show none
+_SCANT_MEMORY = 1 << 30  # PBS's cgroups hook gives 256 MB by default
 
 
 class NodeResources(NamedTuple):
@@ -50,9 +51,13 @@ def detect_resources(
     may_have_less = batch_job.system and options.allocation  # than its queue asked for
     if mem is None or may_have_less:
         mem = min(filter(None, (mem or batch_job.mem, memory.limit())), default=memory.total())
+    if may_have_less and not (options.mem or batch_job.mem) and mem <= _SCANT_MEMORY:
+        _warn(
+            f"the job asked for no memory, and got only {format_size(mem)}. Set the queue's `mem`."
+        )
     ids = choose_gpus(options, batch_job, found)
     if _may_share_gpus(options, batch_job, found):
-        ids = claim_gpus(len(ids), options.allocation, found, environment)
+        ids = claim_gpus(len(ids), found, environment)
     elif options.allocation and len(ids) < (options.gpus or 0):
         _warn(f"the queue declares {options.gpus} GPUs, but {found.variable} allows {len(ids)}.")
     return NodeResources(count, cores if pinned else (), ids, found, mem)
@@ -118,14 +123,12 @@ def _may_share_gpus(options: WorkerOptions, batch_job: BatchJob, found: gpus.Gpu
     return options.gpu_ids is None and count > 0 and (count < len(found.ids) or not found.ids)
 
 
-def claim_gpus(
-    count: int, allocation: str | None, found: gpus.Gpus, environment: Mapping[str, str]
-) -> tuple[str, ...]:
+def claim_gpus(count: int, found: gpus.Gpus, environment: Mapping[str, str]) -> tuple[str, ...]:
     """GPUs that no other worker has, and if possible ones that nobody is computing on."""
     ids = found.ids or tuple(map(str, range(max(count, _MOST_GPUS))))
     busy = nvidia.in_use(environment) if found.variable == gpus.NVIDIA else set()
     preferred = sorted(ids, key=busy.__contains__)
-    own = claim(preferred, count, allocation)
+    own = claim(preferred, count)
     chosen = [*own, *(gpu for gpu in preferred if gpu not in own)][:count]
     if shared := [gpu for gpu in chosen if gpu in busy or gpu not in own]:
         _warn(f"too few GPUs are free here. Tasks share {','.join(shared)} with another job.")

@@ -5,34 +5,25 @@ frees a name when its last holder ends.
 """
 
 import errno
-import select
 import socket
-import time
 from collections.abc import Iterable
 
-_PREDECESSOR_PATIENCE = 40.0
 _held: list[socket.socket] = []  # for as long as the worker lives
 
 
-def claim(candidates: Iterable[str], count: int, owner: str | None) -> list[str]:
-    """Takes the first `count` free ones, or as many as there are.
-
-    An earlier worker of the same `owner` may still be ending its tasks, and is waited for.
-    """
-    until = time.monotonic() + _PREDECESSOR_PATIENCE
-    while owner and not _take(f"gpus-of-{owner}") and time.monotonic() < until:
-        select.select((), (), (), 0.1)
+def claim(candidates: Iterable[str], count: int) -> list[str]:
+    """Takes the first `count` free ones, or as many as there are."""
     taken: list[str] = []
     for gpu in candidates:
-        if len(taken) < count and _take(f"gpu-{gpu}"):
+        if len(taken) < count and _take(gpu):
             taken.append(gpu)
     return taken
 
 
-def _take(name: str) -> bool:
+def _take(gpu: str) -> bool:
     holder = socket.socket(socket.AF_UNIX)
     try:
-        holder.bind(f"\0pq-{name}"[:100])
+        holder.bind(f"\0pq-gpu-{gpu}"[:100])
     except OSError as error:
         holder.close()
         return error.errno != errno.EADDRINUSE

@@ -118,7 +118,8 @@ class MemoryKills:
             running[n].report(
                 MEMORY,
                 f"Memory ran out on {host}, and the kernel killed a process. It was last seen with "
-                f"{format_size(uses[n].size)}, and {share} is {format_size(allowed[n])}.",
+                f"{format_size(uses[n].size)}, and {share} is {format_size(allowed[n])}. "
+                f"The worker has {format_size(self._total)} in all.",
             )
         for victim in victims:  # this does nothing to one that was blamed
             victim.report(WORKER_LOST, f"the kernel killed it on {host} for another task's memory")
