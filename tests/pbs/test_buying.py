@@ -2,6 +2,7 @@
 
 import os
 import time
+from datetime import datetime
 
 import pytest
 
@@ -130,7 +131,8 @@ def test_a_cached_qstat_in_local_time_costs_no_allocation_even_across_a_restart(
     until(lambda: [each["job_state"] for each in lab.jobs().values()] == ["R"], what="PBS's view")
     pq("server", "start")
     until(lambda: [each["state"] for each in pq.allocations()] == ["running"], what="its start")
-    assert pq.allocations()[0]["started"] > began - 2
+    started = datetime.fromisoformat(pq.allocations()[0]["started"].replace("Z", "+00:00"))
+    assert started.timestamp() > began - 2
     (pq.cwd / "go").touch()
     pq("wait", job)
     until(lambda: [each["state"] for each in pq.allocations()] == ["ended"], what="its end")
