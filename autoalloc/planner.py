@@ -17,7 +17,7 @@ from autoalloc.allocation import Allocation, Route
 from autoalloc.queue import Queue
 from autoalloc.supply import Supply
 
-_HEADROOM = 1.2
+_HEADROOM = 1.2  # on a learned length
 _SEEN_TO_PEND = 60.0  # seconds, after which a much shorter allocation may well start sooner
 
 
@@ -91,7 +91,7 @@ class _Planner:
             if allocation not in coming:
                 self._keep_if_idle(allocation)
         unserved = dict(self._left)
-        spare = self._cover(coming, on_hold, turn=0)
+        spare = self._cover(coming, on_hold, choice=0)
         for want in self._wants:
             if want.needed_at is None and self._left[want] > 0:
                 self._note_hindered(want, on_hold)
@@ -99,19 +99,22 @@ class _Planner:
         if spare or is_ahead:  # once more, for the second of two that are bought ahead
             self._left = unserved
             self._covered.clear()
-            self._cover(spare, on_hold, turn=1)
+            self._cover(spare, on_hold, choice=1)
         return self._plan
 
     def _cover(
-        self, coming: Sequence[Allocation], on_hold: Collection[str], turn: int
+        self, coming: Sequence[Allocation], on_hold: Collection[str], choice: int
     ) -> list[Allocation]:
-        """Counts on these allocations and buys for the rest. Returns those that got no work."""
+        """Counts on these allocations and buys for the rest. Returns those that got no work.
+
+        `choice` says which of `ahead.leads` applies. Waiting work is bought for with the first.
+        """
         in_order = sorted(coming, key=lambda each: not self._is_doubtful(each))
         spare = [allocation for allocation in in_order if not self._count_on(allocation)]
         closed: set[Route] = set()
         for want in self._wants:
             for queue, route in self._open_routes(want, on_hold):
-                if not self._is_due(want, queue, turn):
+                if not self._is_due(want, queue, choice):
                     break
                 while route not in closed and self._uncovered(want, route) > 0:
                     if not self._buy(want, queue, route):
@@ -144,7 +147,8 @@ class _Planner:
 
         def suits(want: Want) -> bool:
             shortest = queue.shortest_for(want.length)
-            return least <= shortest and (shortest <= most or want.is_estimate)
+            could_start_sooner = want.needed_at is None and shortest < least
+            return not could_start_sooner and (shortest <= most or want.is_estimate)
 
         taken, _ = self._fill(queue, route, suits)
         # It is not given up for a shorter one that may start no sooner.
@@ -174,22 +178,24 @@ class _Planner:
             allocation.last_needed = self._now
             self._deduct(taken)
 
-    def _is_due(self, want: Want, queue: Queue, turn: int) -> bool:
+    def _is_due(self, want: Want, queue: Queue, choice: int) -> bool:
         if want.needed_at is None:
-            return turn == 0
+            return choice == 0
         if self._is_crowded(queue):
             return False
         was_early = self._now < self._supply.account(queue.name).was_early_until
         if was_early and want.needed_at <= self._now:
             return False  # the work is overdue, and may go on being so
         leads = ahead.leads(queue, want.length, self._supply.latest_waits(queue.name), was_early)
-        return turn < len(leads) and want.needed_at - self._now <= leads[turn]
+        return choice < len(leads) and want.needed_at - self._now <= leads[choice]
 
     def _is_crowded(self, queue: Queue) -> bool:
         """True if an allocation for expected work would only be in the way, or be refused."""
         supply = self._supply
-        neighbours = (name for name, other in supply.queues.items() if other.site == queue.site)
-        if supply.account(queue.name).paused or any(supply.account(n).at_cap for n in neighbours):
+        nearby = (supply.account(n) for n, each in supply.queues.items() if each.site == queue.site)
+        if any(each.at_cap and self._now < each.retry_at for each in nearby):
+            return True
+        if supply.account(queue.name).paused:
             return True
         return any(each.has_displaced and each.started is None for each in supply.live.values())
 

@@ -165,3 +165,12 @@ def test_a_shortened_one_waits_only_while_its_work_will_still_fit(site):
     user.wait()
     assert "failed" not in {each["state"] for each in queue(world, "gpu")["allocations"]}
     assert world.batch.node_seconds_paid("gpu") < 60
+
+
+def test_one_shortened_one_will_do_however_long_it_pends(site):
+    gpu = "gpus: 1, walltime: 12h, min_walltime: 1m, buy_ahead: 5m"
+    world, user = site(queues(cpu="", gpu=gpu))
+    world.batch.waits = {"cpu": (0, 0), "gpu": (290, 290)}
+    user.submit(gpus=1, after=(user.submit(seconds=300, time=305.0),))
+    user.wait()
+    assert bought(world) == [("cpu", 1), ("gpu", 1)]
