@@ -11,6 +11,8 @@ Rules:
   `idle_timeout` plus the `worker_timeout`.
 - A batch system may signal tasks before their worker. So a failure that may be a signal's doing
   is held for a second, and is put down to the worker's own end if that comes meanwhile.
+  PBS signals a script's commands before the script, which may then run on to exit 0. So there a
+  success is held too, for a moment.
 """
 
 import math
@@ -23,6 +25,7 @@ from pilot.model.matching import has_time
 from pilot.protocol import messages as m
 
 HOLD_SIGNALLED = 1.0
+_HOLD_SUCCESS = 0.05
 _SIGNALLED_CODES = (128 + 9, 128 + 15)
 _NEAR_WALLTIME = 60.0  # a batch system may end an allocation this much before our own reckoning
 _GATHER = 0.01  # well within what the server prefetches
@@ -82,6 +85,7 @@ class WorkerMachine:
     def __init__(self, profile: m.Profile, now: float, deadline: float | None) -> None:
         self.profile = profile
         self.deadline = deadline
+        self.doubts_successes = False
         self.id: int | None = None
         self.effects: list[Effect] = []
         self._epoch, self._store = 0, ""
@@ -210,12 +214,12 @@ class WorkerMachine:
         """The worker got a signal to end. Near its deadline, that is taken for the walltime."""
         self._is_replaced = is_replaced and not self._leaving
         near = self.deadline is not None and now >= self.deadline - _NEAR_WALLTIME
-        self._leave(why, m.WALLTIME if near else m.WORKER_LOST, now)
+        self._leave(why, m.WALLTIME if near else m.WORKER_LOST, now, was_signalled=True)
 
     def tick(self, now: float) -> None:
         """Call about ten times a second."""
         for run, (ended, when) in list(self._doubtful.items()):
-            if now - when >= HOLD_SIGNALLED:
+            if now - when >= (HOLD_SIGNALLED if ended.exit_code else _HOLD_SUCCESS):
                 del self._doubtful[run]
                 self._report(ended, when, now)
         for slot in self._slots.values():
@@ -345,7 +349,8 @@ class WorkerMachine:
             return True
         # A launcher or a trap can turn a signal into any exit code. Failures within the first
         # second are reported at once, since they are most likely the task's own.
-        return bool(ended.exit_code) and ended.duration >= HOLD_SIGNALLED and ended.value is None
+        is_suspect = bool(ended.exit_code) or (self.doubts_successes and ended.exit_code == 0)
+        return is_suspect and ended.duration >= HOLD_SIGNALLED and ended.value is None
 
     def _report(self, ended: m.Ended, when: float, now: float) -> None:
         self._results[ended.run] = (ended, when)
@@ -354,13 +359,14 @@ class WorkerMachine:
     def _aged_results(self, now: float) -> list[m.Ended]:
         return [ended._replace(age=now - when) for ended, when in self._results.values()]
 
-    def _leave(self, why: str, reason: str, now: float) -> None:
+    def _leave(self, why: str, reason: str, now: float, was_signalled: bool = False) -> None:
         if self._leaving:
             return
         self._leaving = why
         self._outbox.append(m.Leaving(why))
         for ended, when in self._doubtful.values():
-            self._report(ended._replace(reason=reason), when, now)
+            is_sound = not (ended.exit_code or was_signalled)
+            self._report(ended if is_sound else ended._replace(reason=reason), when, now)
         self._doubtful.clear()
         for held in list(self._held.values()):
             self._end(held, reason, now)

@@ -41,6 +41,9 @@ class Runtime:
         self._link = ServerLink(services.loop, locate, self)
         self._waits = services.supervisor.waits
         services.progress = machine
+        system = services.environments.node.system
+        # A system with a witness signals each process of the job's session, one after the other.
+        machine.doubts_successes = bool(system and system.variables.witness)
         self._senders: Senders | None = None
         if relays:
             self._senders = Senders(self._relay, services.environments.node.scratch)

@@ -138,7 +138,8 @@ def test_a_deleted_job_gets_one_signal_and_its_grace_on_each_node(pq, lab):
     lab.qmgr("set queue gpu kill_delay=120")
     (pq.cwd / "job.sh").write_text(
         "#!/bin/bash\n[ $PQ_ATTEMPT -gt 1 ] && exit\n"
-        "trap 'sleep 12; echo $? >>saved; exit 1' TERM\necho >>up\nsleep 300 & wait\n"
+        "trap 'sleep 12; echo $? >>saved; exit 1' TERM\necho >>up\n"
+        "while :; do sleep 300 & wait; done\n"  # PBS signals a child before its parent
     )
     pq.queues(q="partition: gpu, nodes: 2, grace: 1m, max_allocations: 1")
     job = pq.submit("--array", "1-2", "job.sh")
@@ -148,6 +149,21 @@ def test_a_deleted_job_gets_one_signal_and_its_grace_on_each_node(pq, lab):
     lab.root(f"qdel {batch_id}")
     pq("wait", job)
     assert (pq.cwd / "saved").read_text() == "0\n0\n"
+
+
+def test_a_script_that_outlives_its_killed_command_does_not_count_as_finished(pq, lab):
+    (pq.cwd / "job.sh").write_text(
+        "#!/bin/bash\n[ $PQ_ATTEMPT -gt 1 ] && exit\n"
+        "trap : TERM\nsleep 1\necho >>up\nsleep 300\nexit 0\n"
+    )
+    pq.queues(q="max_allocations: 1")
+    job = pq.submit("job.sh")
+    mpi.lines_from(pq, job, "up", 1)
+    (batch_id,) = lab.jobs()
+    until(lambda: lab.jobs()[batch_id]["substate"] == "42", what="PBS's view")
+    lab.root(f"qdel {batch_id}")
+    pq("wait", job)
+    assert pq.task(job)["attempt"] == 2
 
 
 def test_a_dead_second_node_is_named_and_the_task_runs_again(pq, lab):

@@ -96,3 +96,17 @@ def test_validation_notices_damage(site, part):
     DAMAGE[part](state.lookup.find(job), state.registry.workers[1])
     with pytest.raises(AssertionError):
         validate(state)
+
+
+@pytest.mark.parametrize(("delay", "attempts"), [(0.01, 2), (1.5, 1)])
+def test_a_success_just_before_the_worker_s_signal_is_doubted_under_pbs(site, delay, attempts):
+    world, user = site(nodes=1)
+    (node,) = world.nodes
+    node.machine.doubts_successes = True
+    job = user.submit(seconds=5)
+    world.run_until(lambda: node.running)
+    world.run_for(world.referee.executions[0].started + 5 + delay - world.now)
+    node.terminate()
+    world.add_node(cpus=4, mem=64)
+    world.run_for(20)
+    assert (user.task(job)["state"], user.task(job)["attempt"]) == ("finished", attempts)
