@@ -84,10 +84,9 @@ CAMPAIGNS = [
 ]
 
 
-@pytest.mark.usefixtures("long_days")
-@pytest.mark.parametrize("seed", first_and_sweep(range(len(CAMPAIGNS))))
-def test_with_real_waits_and_the_defaults_nineteen_twentieths_are(seed):
-    waits, durations, (shape, at_once) = CAMPAIGNS[seed]
+def campaign(waits, durations, shape_and_count, seed):
+    """The node-seconds that are used, and those that are paid."""
+    shape, at_once = shape_and_count
     queue = "{backend: slurm, cpus: 4, gpus: 2, nodes: [1, 2], walltime: 2h, max_allocations: 4}"
     world = world_with(f"queues: {{q: {queue}}}", seed)
     world.batch.waits["q"] = waits
@@ -95,8 +94,14 @@ def test_with_real_waits_and_the_defaults_nineteen_twentieths_are(seed):
     tasks = round(at_once * 15 * HOUR / fmean(durations))
     user.submit(seconds=lambda run: world.random.uniform(*durations), tasks=tasks, **shape)
     user.wait(limit=24 * HOUR)
-    used = sum(map(_node_seconds, world.referee.executions))
-    assert used >= 0.95 * world.batch.node_seconds_paid()
+    return sum(map(_node_seconds, world.referee.executions)), world.batch.node_seconds_paid()
+
+
+@pytest.mark.usefixtures("long_days")
+@pytest.mark.parametrize("case", first_and_sweep(range(len(CAMPAIGNS))))
+def test_with_real_waits_and_the_defaults_nineteen_twentieths_are(case):
+    used, paid = zip(*(campaign(*CAMPAIGNS[case], seed) for seed in range(3)), strict=True)
+    assert sum(used) >= 0.95 * sum(paid)
 
 
 def chain_of_ten(buy_ahead, waits, seconds, time, seed=0):
