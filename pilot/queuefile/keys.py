@@ -240,6 +240,10 @@ SERVER_KEYS: dict[str, Reader] = {
     "keep": _duration,
 }
 
+DURATION_KEYS = {
+    key for key, reader in (QUEUE_KEYS | SERVER_KEYS).items() if reader in (_delay, _duration)
+}
+
 # What batch systems and other tools call these keys. They are suggested, not accepted.
 OTHER_NAMES = {
     **dict.fromkeys(["time", "time_limit", "timelimit"], "walltime"),

@@ -181,7 +181,8 @@ def test_a_lost_answer_buys_no_second_allocation(pq):
     pq.start("queues: {q: {backend: local, cpus: 1}}")
     assert "q.1 ran" in pq.run_program(sys.executable, "-c", _LOSING_THE_ANSWER).stdout
     assert "q.2 ran" in pq.run_program(sys.executable, "-c", _LOSING_THE_ANSWER).stdout
-    assert len(pq.allocations()) == 2
+    first, _ = pq.allocations()
+    assert first["reason"].startswith("its test is over")
 
 
 def test_a_probe_that_hangs_is_a_fault_and_is_ended(pq, monkeypatch):

@@ -26,6 +26,18 @@ def test_check_shows_a_command_for_each_size_and_the_script(pq):
     assert "--tag a100 --resource scratch_gb=500" in shown
 
 
+@pytest.mark.parametrize(
+    ("backend", "option"), [("slurm", "--time-min=10"), ("pbs", "min_walltime=00:10:00")]
+)
+def test_check_shows_durations_with_units_and_the_shortest_walltime(pq, backend, option):
+    keys = "walltime: 2h, min_walltime: 10m, buy_ahead: 20m, grace: 2m"
+    pq.write_queues(f"queues: {{q: {{backend: {backend}, {keys}}}}}\nserver: {{keep: 3d}}")
+    shown = pq("alloc", "check").stdout
+    written = re.findall(r"^  (?:min_walltime|buy_ahead|grace|keep) +(.*)", shown, re.MULTILINE)
+    assert written == ["10m", "20m", "2m", "3d"]
+    assert option in shown
+
+
 def test_check_refuses_a_bad_file_in_one_line(pq):
     pq.write_queues("queues:\n  q:\n    backnd: local\n")
     done = pq("alloc", "check", code=2)

@@ -66,7 +66,7 @@ def test_a_command_that_ran_before_is_not_started_where_it_cannot_end(site, at_o
 
 
 def test_uneven_tasks_are_not_started_where_only_an_average_one_could_end(site):
-    world, user = site(queues(cpu="walltime: 10m, max_allocations: 1"))
+    _, user = site(queues(cpu="walltime: 10m, max_allocations: 1"))
     job = user.submit(seconds=lambda run: 140 if run.task % 2 else 20, cpus=4, tasks=10)
     user.wait()
     assert [task["attempt"] for task in user.tasks(job)] == [1] * 10

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,10 @@ from pilot.model.config import Config
 from pilot.model.units import counted, format_duration, format_size
 from pilot.protocol.folder import Folder
 from pilot.protocol.startup import pq_python
+from pilot.queuefile.keys import DURATION_KEYS
 from pilot.queuefile.parse import parse_config
 from pilot.queuefile.source import load_config, queue_file_path, read_queue_file
 
-_DURATIONS = ("walltime", "idle_timeout", "hedge_after", "poll_interval", "worker_timeout")
 _WITHOUT_A_FILE = {
     "machine": "`local` is this machine",
     "allocation": "`local` is the allocation that you are in",
@@ -62,7 +62,8 @@ def _lines(config: Config, folder: Folder) -> Iterator[str]:
         if queue.task_time is not None:
             yield f"  Takes tasks of up to {format_duration(queue.task_time)}."
         backend = open_backend(queue.site, home)
-        described = [backend.describe(Order(queue, 1, "pq-TOKEN", size)) for size in queue.nodes]
+        order = Order(queue, 1, "pq-TOKEN", 1, min_walltime=queue.min_walltime)
+        described = [backend.describe(replace(order, nodes=size)) for size in queue.nodes]
         for size, (argv, _) in zip(queue.nodes, described, strict=True):
             yield f"\n  Command for {counted(size, 'node')}:\n    {shlex.join(argv)}"
         yield f"\n  Script for {counted(queue.nodes[0], 'node')}:"
@@ -84,7 +85,7 @@ def _settings(values: dict[str, Any]) -> Iterator[str]:
 
 
 def _written(key: str, value: Any) -> str:
-    if key in _DURATIONS:
+    if key in DURATION_KEYS:
         return format_duration(value)
     if key == "mem":
         return format_size(value)

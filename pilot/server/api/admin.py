@@ -78,7 +78,8 @@ def tested_allocation(state: State, target: str) -> TestedAllocation:
 def cancel_allocations(state: State, target: str, now: float) -> list[str]:
     live = [each for each in allocations_named(state, target) if each.is_live]
     for allocation in live:
-        state.allocator.release(allocation, "canceled by `pq alloc cancel`", now)
+        why = "its test is over" if allocation.is_test else "canceled by `pq alloc cancel`"
+        state.allocator.release(allocation, why, now)
     state.buyer.next_plan = now
     return [allocation.order.id for allocation in live]
 
