@@ -61,7 +61,8 @@ class Chaos:
         tasks = tasks or self.dice.randint(2, 8)
         seconds = seconds or self.dice.choice((0.05, 0.5, 3))
         words = ("sh", "-c", BODY, "body", self.pq.cwd, seconds, exposed, launcher)
-        options = ("--array", f"1-{tasks}", "--max-restarts", 50, "--time", "60s", *options)
+        # An srun that starts as Slurm suspends its job asks again only after two minutes.
+        options = ("--array", f"1-{tasks}", "--max-restarts", 50, "--time", "200s", *options)
         job = self.pq.submit(*options, *words)
         assert job not in self.sizes, "an id was given twice"
         self.sizes[job] = tasks
