@@ -1,6 +1,5 @@
 """The kinds of value that several commands take."""
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,10 +8,8 @@ import click
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import CANCELED, STATES
 from pilot.model.options import spelled
+from pilot.model.selectors import read_selector, read_target
 from pilot.model.units import parse_duration
-
-_ID = r"\d{1,18}"
-_FORMS = "Give an id, a range such as 3-7, last or all."
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -29,31 +26,12 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
-def _selector(text: str) -> str:
-    word = text.strip().lower()
-    if word in ("last", "all"):
-        return word
-    found = re.fullmatch(f"({_ID})(?:-({_ID}))?", word, re.ASCII)
-    if not found:
-        raise Refused(f"'{text}' is not a job. {_FORMS}")
-    if found[2] and int(found[2]) < int(found[1]):
-        raise Refused(f"The range '{text}' is empty. Count upwards.")
-    return "-".join(str(int(end)) for end in found.groups() if end)
-
-
 def selectors(keyword: str, texts: Iterable[str]) -> list[str]:
     """The values of an option such as `--after`, where commas separate jobs too."""
     try:
-        return [_selector(word) for text in texts for word in text.split(",")]
+        return [read_selector(word) for text in texts for word in text.split(",")]
     except Refused as error:
         raise Refused(f"{spelled(keyword)}: {error}") from None
-
-
-def _target(text: str) -> tuple[str, int | None]:
-    job, dot, task = text.partition(".")
-    if dot and not (job and re.fullmatch(_ID, task.strip(), re.ASCII)):
-        raise Refused(f"'{text}' is not a task. Write it as JOB.TASK, such as 12.3.")
-    return _selector(job), int(task) if dot else None
 
 
 def _states(text: str) -> tuple[str, ...]:
@@ -65,8 +43,8 @@ def _states(text: str) -> tuple[str, ...]:
     return tuple(words)
 
 
-JOB = Parsed("job", _selector)
-TARGET = Parsed("job[.task]", _target)
+JOB = Parsed("job", read_selector)
+TARGET = Parsed("job[.task]", read_target)
 DURATION = Parsed("duration", parse_duration)
 
 state_option = click.option(

@@ -8,6 +8,7 @@ import click
 
 from pilot.cli.render.terminal import note
 from pilot.model.errors import ServerUnavailable
+from pilot.model.selectors import is_pattern
 from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 
@@ -32,7 +33,7 @@ def each_job(channel: "Channel", selector: str, task: int | None) -> Iterable[st
 
 
 def names_several(selector: str) -> bool:
-    return selector == "all" or "-" in selector
+    return selector == "all" or "-" in selector or is_pattern(selector)
 
 
 def absence_note(error: ServerUnavailable | None) -> str:

@@ -34,11 +34,11 @@ from pilot.client.records import Queue, Task, Worker, record
 from pilot.client.retry import retry
 from pilot.client.session import Session
 from pilot.client.submission import Submission
-from pilot.client.watch import selectors_of
 from pilot.model import entries, values  # noqa: F401
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import FINISHED, STATES
 from pilot.model.options import hints
+from pilot.model.selectors import selectors_of
 from pilot.output.reader import read_output
 from pilot.protocol.rpc import list_jobs, list_tasks
 from pilot.protocol.views import JobView, Progress

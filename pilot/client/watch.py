@@ -9,6 +9,7 @@ from typing import Any
 from pilot.client.channel import Channel
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import ENDED_STATES
+from pilot.model.selectors import selectors_of
 from pilot.protocol.rpc import PROGRESS
 from pilot.protocol.schema import trusted_rows
 from pilot.protocol.views import Progress
@@ -96,14 +97,3 @@ class Watch:
             else:
                 self.unended.add(row.job)
         return found
-
-
-def selectors_of(jobs: Iterable[int]) -> list[str]:
-    """Selectors for these jobs, as ranges: those are short, and skip jobs that no longer exist."""
-    runs: list[list[int]] = []
-    for job in sorted(jobs):
-        if runs and runs[-1][1] == job - 1:
-            runs[-1][1] = job
-        else:
-            runs.append([job, job])
-    return [f"{first}-{last}" for first, last in runs]

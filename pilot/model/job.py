@@ -19,6 +19,8 @@ DISCARD = "none"  # as `stdout` or `stderr`
 GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the job or the queue says otherwise
 CONTINUE_EXIT_CODE = 75  # a signalled task's "continue me"
 
+TaskName = tuple[int, int]  # a job's id and a task's
+
 
 class Interpreter(NamedTuple):
     """The Python that a job's function calls were pickled for."""
@@ -59,6 +61,11 @@ class Template(NamedTuple):
     limits: tuple[tuple[int, int], ...] = ()  # the submitter's soft ones, by resource; -1 is none
     scratch_used: tuple[str, ...] = ()  # scratch variables that the command expects of the site
     shared_limits: tuple[int, ...] = ()  # the resources in `limits` where the server had the same
+    alternatives: tuple[Request, ...] = ()  # from `--or`, each whole, and numbered from 1
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        return self.request, *self.alternatives
 
 
 class JobSpec(NamedTuple):
@@ -74,3 +81,10 @@ class JobSpec(NamedTuple):
     key: str | None = None
     check: bool = True
     singleton: bool = False  # it also comes after all unended jobs of the same name
+    after_each: tuple[int, ...] = ()  # job ids, as in `after`
+    after_tasks: tuple[TaskName, ...] = ()  # from `--after JOB.TASK`; job ids as in `after`
+    after_any_tasks: tuple[TaskName, ...] = ()
+    campaign: str | None = None
+    hold: bool = False
+    begin: float = 0.0  # seconds from the submit, before which nothing of it starts
+    notify: bool = False

@@ -25,6 +25,10 @@ class Request(NamedTuple):
     time: float | None = None  # the limit of one attempt
     min_time: float | None = None
     signal_lead: float = 0.0  # how long before its time or the allocation's ends it is signalled
+    more_mem: tuple[int, ...] = ()  # the next values of `mem`, for after a `memory` end
+    more_time: tuple[float, ...] = ()  # likewise, for after a `timeout`
+    alternative: int = 0  # 1 for the first `--or`
+    counters: tuple[tuple[str, int], ...] = ()  # the resources that the server counts, per task
 
     @property
     def time_needed(self) -> float:

@@ -17,9 +17,12 @@ from pilot.protocol import legacy
 CALLS = "function calls"
 OWN_REQUEST = "attempts with a request of their own"
 SHARED_ENVIRONMENTS = "templates that share an environment"
+CHANGED_TIME = "a new time limit for a running task"
 
 # Every job has these without asking, so requiring them would leave older peers no work at all.
 CAPTURED = ("umask", "limits", "shared_limits")
+# The server alone acts on these, so any worker will do.
+_OF_THE_SERVER = ("more_mem", "more_time", "counters")
 _NOT_OPTIONS = {"scratch_used": "the site's scratch variables"}
 
 _ADDED_FIELDS: dict[type, tuple[str, ...]] = {
@@ -33,7 +36,7 @@ def _of_field(name: str) -> str:
 
 
 OF_OPTIONS = frozenset(_of_field(name) for names in _ADDED_FIELDS.values() for name in names)
-OF_THIS_RELEASE = OF_OPTIONS | {CALLS, OWN_REQUEST, SHARED_ENVIRONMENTS}
+OF_THIS_RELEASE = OF_OPTIONS | {CALLS, OWN_REQUEST, SHARED_ENVIRONMENTS, CHANGED_TIME}
 
 
 def options_in(value: Any) -> Iterator[str]:
@@ -47,7 +50,11 @@ def options_in(value: Any) -> Iterator[str]:
 
 def needed_for(template: Template) -> frozenset[str]:
     """What a worker must be able to do to run a job's tasks."""
-    return frozenset(options_in(template)) | ({CALLS} if template.interpreter else set())
+    return of_workers_in(template) | ({CALLS} if template.interpreter else set())
+
+
+def of_workers_in(value: Any) -> frozenset[str]:
+    return frozenset(options_in(value)).difference(map(_of_field, _OF_THE_SERVER))
 
 
 def listed(features: Iterable[str]) -> str:

@@ -78,6 +78,7 @@ class Ended(NamedTuple):
     shortage: str | None = None  # `message` has it in words
     full_folder: str | None = None  # the one that lacked space
     has_begun: bool = True  # a process of it was started on this node
+    stdout_tail: str | None = None  # of a failure
 
 
 class Hello(NamedTuple):
@@ -182,6 +183,13 @@ class Revoke(NamedTuple):
     runs: tuple[int, ...]
 
 
+class ChangeTime(NamedTuple):
+    """The run has this `--time` from now on, counted from its start."""
+
+    run: int
+    time: float
+
+
 class Acknowledge(NamedTuple):
     runs: tuple[int, ...]
 
@@ -195,7 +203,7 @@ class Resync(NamedTuple):
 
 
 ToServer = Hello | Ended | Stalled | Leaving | Goodbye
-ToWorker = Welcome | Define | Run | Kill | Revoke | Acknowledge | Stop | Resync
+ToWorker = Welcome | Define | Run | Kill | Revoke | ChangeTime | Acknowledge | Stop | Resync
 
 # A message's code on the wire. A code is never changed or given to another message.
 _KINDS: dict[int, Any] = {
@@ -212,6 +220,7 @@ _KINDS: dict[int, Any] = {
     10: Stop,
     11: Resync,
     12: Stalled,
+    13: ChangeTime,
 }
 _CODES = {kind: code for code, kind in _KINDS.items()}
 

@@ -9,10 +9,11 @@ while a range skips its gaps. A *cursor* starts at 0, and each page gives the ne
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
 from pilot.model.job import JobSpec, Template
+from pilot.model.selectors import is_pattern, selectors_of
 from pilot.protocol import schema, views
 
 # The topics of pushes. They stop when the connection is lost, or `ServerInfo.dropped` is true.
@@ -53,6 +54,9 @@ class Api(Protocol):
 
     def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
         """Adds function calls to a job, ended or not, as the tasks from `first` on."""
+
+    def select(self, pattern: str) -> Sequence[tuple[int, str]]:
+        """The id and state of each job that `@CAMPAIGN` or `name:PATTERN` names, or a refusal."""
 
     def watch(self, selectors: Sequence[str]) -> Sequence[views.Progress]:
         """How these jobs stand now. `PROGRESS` is then pushed for each until it ends."""
@@ -171,9 +175,19 @@ def api(send: Send) -> Api:
     return cast(Api, _Proxy(send))
 
 
+def resolved(server: Api, selectors: Iterable[str]) -> list[str]:
+    """The selectors, with ranges of ids in place of each pattern."""
+    found = []
+    for each in selectors:
+        found += selectors_of(job for job, _ in server.select(each)) if is_pattern(each) else [each]
+    return found
+
+
 def list_jobs(
     server: Api, selectors: Sequence[str], states: Sequence[str] = ()
 ) -> Iterator[views.JobView]:
+    """It takes patterns too."""
+    selectors = resolved(server, selectors)
     cursor: int | None = 0
     while cursor is not None:
         page = server.jobs(selectors, states, cursor)

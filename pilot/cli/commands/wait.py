@@ -14,6 +14,7 @@ from pilot.cli.follow import ProgressDisplay
 from pilot.cli.render.terminal import note
 from pilot.model.job import CANCELED, ENDED_STATES, FAILED, FINISHED
 from pilot.model.units import counted
+from pilot.protocol.rpc import resolved
 from pilot.protocol.views import Progress
 
 _TICK = 0.5  # the bar's clock runs on while nothing happens
@@ -29,8 +30,9 @@ def wait(selectors: tuple[str, ...], timeout: float | None) -> None:
     Once begun, it outlasts the server's absence. Ctrl-C leaves the jobs alone.
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    with ProgressDisplay(connect()) as follower:
-        follower.begin(selectors)
+    channel = connect()
+    with ProgressDisplay(channel) as follower:
+        follower.begin(resolved(channel.api, selectors))
         while follower.watch.unended and (left := deadline - time.monotonic()) > 0:
             follower.draw()
             follower.step(min(left, _TICK))

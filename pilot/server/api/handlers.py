@@ -237,6 +237,9 @@ class Handlers:
     def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
         self._state.submissions.extend(job, first, calls)
 
+    def select(self, pattern: str) -> list[tuple[int, str]]:
+        return _sliced(self._state.lookup.matching(pattern))
+
     def watch(self, selectors: Sequence[str]) -> list[views.Progress]:
         subscribe = partial(self._server.subscriptions.watch, self._rpc.subscriber)
         return _sliced(jobs.watched(self._state, selectors, subscribe))

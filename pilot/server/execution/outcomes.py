@@ -185,6 +185,7 @@ def joint_report(run: Run) -> m.Ended:
         has_begun=first.has_begun,
         peak_mem=max(each.peak_mem for each in reports),
         stderr_tail=cause.stderr_tail or first.stderr_tail,
+        stdout_tail=cause.stdout_tail or first.stdout_tail,
         warned=any(each.warned for each in reports),
         warned_of_limit=any(each.warned_of_limit for each in reports),
     )
@@ -213,4 +214,5 @@ def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: floa
         message=ended.message,
         stderr_tail=ended.stderr_tail,
         request=run.request,
+        stdout_tail=ended.stdout_tail,
     )

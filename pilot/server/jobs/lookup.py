@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from pilot.model.errors import Refused
+from pilot.model import selectors
+from pilot.model.errors import Refused, did_you_mean
 from pilot.protocol.edits import IDS, NO_JOBS
 from pilot.server.entities.job import Job
 from pilot.server.jobs.slices import Slicer, Steps
@@ -105,6 +106,23 @@ class JobLookup:
             spans.append((first, min(last, self.last_job)))
             yield 1
         return _merged(spans)
+
+    def matching(self, pattern: str) -> Steps[list[tuple[int, str]]]:
+        """The ids and states of the jobs that `@CAMPAIGN` or `name:PATTERN` names."""
+        matches, found, first = selectors.matcher(pattern), [], 1
+        campaigns: set[str | None] = set()
+        while rows := self._reader.job_records(first, _BATCH):
+            for job, state, record in rows:
+                campaigns.add(record.campaign)
+                if matches(record.name, record.campaign):
+                    found.append((job, state or self.unended[job].state))
+            first = rows[-1][0] + 1
+            yield _BATCH // 5
+        if not found:
+            near = [f"@{name}" for name in campaigns if name and pattern.startswith("@")]
+            hint = did_you_mean(pattern, near[:_BATCH])
+            raise Refused(f"No job matches '{pattern}'.{hint} See `pq jobs`.")
+        return found
 
     def entry(self, job: Job, position: int) -> str | bytes | None:
         if job.record.entries is None:

@@ -128,6 +128,13 @@ class Submissions:
                 after_any=spec.after_any,
                 key=spec.key,
                 submitted=now,
+                after_each=spec.after_each,
+                after_tasks=spec.after_tasks,
+                after_any_tasks=spec.after_any_tasks,
+                campaign=spec.campaign,
+                hold=spec.hold,
+                begin=now + spec.begin if spec.begin else None,
+                notify=spec.notify,
             )
             job = Job(job_id, shared[spec.template], record)
             if job.template.value.script:

@@ -7,14 +7,15 @@ from pilot.model.script import Script
 from pilot.protocol import features
 from pilot.server.store.writer import StoreWriter
 
-_NOT_COMPARED = ("request", "template", "scratch_used", *features.CAPTURED)
+_NOT_COMPARED = ("request", "template", "scratch_used", "begin", *features.CAPTURED)
 
 
 def key_digest(writer: StoreWriter, template: Template, spec: JobSpec) -> bytes:
     """What a `--key` is compared by: the command, the folder and the options.
 
-    What was captured is left out, as it differs from one login to the next. So is a script's
-    body, unless it has no file. Defaults are left out, so that digests survive new options.
+    What was captured is left out, as it differs from one login to the next, and so is `begin`.
+    So is a script's body, unless it has no file. Defaults are left out, so that digests survive
+    new options.
     """
     script = template.script
     script = Script("", script.body, 1) if script and not script.path else None

@@ -59,6 +59,12 @@ class StoreReader:
     def jobs(self, first: int, last: int, most: int = -1) -> list[StoredJob]:
         return list(self._jobs("", "id BETWEEN ? AND ? ORDER BY id LIMIT ?", first, last, most))
 
+    def job_records(self, first: int, most: int) -> list[tuple[int, str | None, JobRecord]]:
+        """Of the jobs from the id `first` on: the id, the state if it has ended, and the record."""
+        statement = "SELECT id, state, body FROM jobs WHERE id >= ? ORDER BY id LIMIT ?"
+        rows = self._query(statement, first, most).fetchall()
+        return [(job, state, trusted(JobRecord, unpack(body))) for job, state, body in rows]
+
     def latest_ended_jobs(self, most: int) -> list[StoredJob]:
         return list(self._jobs("", "state IS NOT NULL ORDER BY id DESC LIMIT ?", most))
 
@@ -96,6 +102,11 @@ class StoreReader:
     def first_failure(self, job: int, in_round: int) -> dict[int, Outcome]:
         condition = "job = ? AND state = 'failed' AND round = ? ORDER BY task LIMIT 1"
         return self._outcomes(condition, job, in_round)
+
+    def unfinished(self, job: int, in_round: int, first: int, most: int) -> dict[int, Outcome]:
+        """The failed and canceled tasks that have an outcome, from the id `first` on."""
+        condition = "job = ? AND task >= ? AND state != 'finished' AND round = ?"
+        return self._outcomes(f"{condition} ORDER BY task LIMIT ?", job, first, in_round, most)
 
     def retried(
         self, job: int, in_round: int, first: int, last: int = limits.TASK_ID, most: int = -1

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from autoalloc.allocation import Account, Allocation, Usage
 from autoalloc.backends.base import Order
 from autoalloc.queue import Queue
+from pilot.model.job import TaskName
 from pilot.model.matching import Request
 from pilot.model.ranges import Span
 from pilot.protocol.messages import Ended, Profile
@@ -35,6 +36,13 @@ class JobRecord(NamedTuple):
     key: str | None
     submitted: float
     serial: int = 0  # of its first task, if it has a stored script; see `Run.serial`
+    after_each: tuple[int, ...] = ()
+    after_tasks: tuple[TaskName, ...] = ()
+    after_any_tasks: tuple[TaskName, ...] = ()
+    campaign: str | None = None
+    hold: bool = False  # how it was submitted; its progress has the present
+    begin: float | None = None
+    notify: bool = False
 
 
 class ProgressRecord(NamedTuple):
@@ -91,6 +99,8 @@ class Outcome(NamedTuple):
     message: str | None = None
     stderr_tail: str | None = None
     request: Request | None = None  # of the last attempt; format version 1 did not keep it
+    stdout_tail: str | None = None
+    own: tuple[Request, ...] | None = None  # as in `TaskRecord`, for a retry
 
 
 class Doubt(NamedTuple):

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
-from pilot.model.units import counted, format_duration, format_size, signal_name
-from pilot.protocol import messages as m
+from pilot.model.units import counted, format_duration
 from pilot.protocol.views import Explanation
-from pilot.server.api.views import held_back
+from pilot.server.api.views import failures, held_back
 from pilot.server.api.views.jobs import so_far, stored_outcomes, untouched, waits_for
 from pilot.server.api.views.waiting import explain_wait
 from pilot.server.entities.job import Job, Task
@@ -14,13 +13,6 @@ from pilot.server.execution import bounces
 from pilot.server.execution.job_edits import position_or_refuse
 from pilot.server.jobs.faults import BUG
 from pilot.server.state import State
-from pilot.server.store.records import Outcome
-
-_TAIL_LINES = 20
-_REMEDIES = {
-    m.TIMEOUT: "Submit it again with a longer --time.",
-    m.MEMORY: "Submit it again with more --mem.",
-}
 
 
 def why(state: State, job: Job, task: int | None, now: float) -> Explanation:
@@ -59,12 +51,7 @@ def _explain_array(state: State, job: Job, answer: Explanation, now: float) -> N
         were = "was" if job.canceled == 1 else "were"
         cause = _cancel_cause(state, job, job.cancel_reason, answer)
         lines.append(f"{counted(job.canceled, 'task')} {were} canceled {cause}.")
-    for task, outcome in (
-        state.reader.first_failure(job.id, job.round).items() if job.failed else ()
-    ):
-        lines.append(f"Task {job.id}.{task} {_failure(job, task, outcome, answer)}")
-        if job.failed > 1:
-            answer["hints"].append(f"`pq tasks {job.id} --state failed` lists the other failures.")
+    lines += failures.of_array(state, job, answer)
     answer["summary"] = "\n".join(lines)
 
 
@@ -84,7 +71,7 @@ def _explain_task(
         told = _wait(state, job, task, answer, now)
     elif outcome.state == RUNNING:
         age = format_duration(now - (outcome.started or now))
-        told = f"has been running{_where(outcome)} for {age}."
+        told = f"has been running{failures.where(outcome)} for {age}."
         for slot in task.run.slots if task and task.run else ():
             if slot.worker.state == "suspect":
                 answer["details"].append(
@@ -92,12 +79,12 @@ def _explain_task(
                 )
     elif outcome.state == FINISHED:
         took = format_duration(max((outcome.ended or 0.0) - (outcome.started or 0.0), 0.0))
-        told = f"finished{_where(outcome)} after {took}."
+        told = f"finished{failures.where(outcome)} after {took}."
         answer["details"] += [f"{outcome.message}."] if outcome.message else []
     elif outcome.state == FAILED:
-        told = _failure(job, task_id, outcome, answer)
+        told = failures.of_task(state, job, task_id, outcome, answer)
     elif outcome.reason == "user" and outcome.message:
-        told = f"canceled itself{_where(outcome)}, with scancel or qdel."
+        told = f"canceled itself{failures.where(outcome)}, with scancel or qdel."
     else:
         told = f"was canceled {_cancel_cause(state, job, outcome.reason, answer)}."
     answer["summary"] = f"{subject} {told}"
@@ -120,43 +107,6 @@ def _wait(state: State, job: Job, task: Task | None, answer: Explanation, now: f
 def _bounces(task: Task, subject: str) -> Iterator[str]:
     if task.bounces:
         yield f"{subject} {bounces.described(task)}, and fails after {bounces.MOST_BOUNCES} times."
-
-
-def _where(outcome: Outcome) -> str:
-    hosts = ", ".join(outcome.nodes[:4]) + (" and more" if len(outcome.nodes) > 4 else "")
-    notes = [f"queue {outcome.alloc}"] if outcome.alloc else []
-    notes += [f"attempt {outcome.attempt}"] if outcome.attempt > 1 else []
-    return f" on {hosts}" + (f" ({', '.join(notes)})" if notes else "")
-
-
-def _failure(job: Job, task: int, outcome: Outcome, answer: Explanation) -> str:
-    request = outcome.request or job.template.value.request
-    how, cause = f"reason {outcome.reason}", outcome.message
-    if outcome.reason == m.EXIT:
-        how = f"exit code {outcome.exit_code}"
-        if outcome.signal:
-            how = f"signal {signal_name(outcome.signal).removeprefix('signal ')} ({how})"
-    elif outcome.reason == m.TIMEOUT and not cause:
-        cause = f"It reached its --time of {format_duration(request.time or 0.0)}"
-    elif outcome.reason == m.MEMORY and not cause:
-        peak, limit = format_size(outcome.peak_mem or 0), format_size(request.mem)
-        cause = f"It used {peak}, over its --mem of {limit}"
-    if tail := (outcome.stderr_tail or "").strip("\n").splitlines()[-_TAIL_LINES:]:
-        answer["details"].append("\n  ".join(["The end of its stderr:", *tail]))
-    if not job.template.value.interpreter:
-        answer["hints"] += _next_steps(job, task, outcome)
-    sentence = f" {cause[0].upper()}{cause[1:].rstrip('.')}." if cause else ""
-    return f"failed{_where(outcome)} with {how}.{sentence}"
-
-
-def _next_steps(job: Job, task: int, outcome: Outcome) -> Iterator[str]:
-    if outcome.stderr_tail:
-        target = f"{job.id}.{task}" if job.is_array else job.id
-        yield f"`pq logs {target} --stderr` shows all of it."
-    if outcome.reason == m.LAUNCH and " " in job.record.command[0]:
-        yield "No shell is involved: give the command as separate words, or as `sh -c '...'`."
-    else:
-        yield _REMEDIES.get(outcome.reason or "") or f"`pq retry {job.id}` runs it again."
 
 
 def _cancel_cause(state: State, job: Job, reason: str | None, answer: Explanation) -> str:
