@@ -13,8 +13,9 @@ refuse_if_upgraded()  # a program may import this module long after the rest
 
 # The imports marked F401 are otherwise made when first needed, which may be after an upgrade.
 from autoalloc.backends import environment  # noqa: F401
-from pilot.client import launch  # noqa: F401
+from pilot.client import edits, launch  # noqa: F401
 from pilot.client.background import log
+from pilot.client.edits import Limits, Modifications
 from pilot.client.events import EventFeed
 from pilot.client.executor import CallExecutor
 from pilot.client.explanation import laid_out
@@ -31,17 +32,16 @@ from pilot.client.keywords import (
 )
 from pilot.client.queue_source import text_and_path
 from pilot.client.records import Queue, Task, Worker, record
-from pilot.client.retry import retry
 from pilot.client.session import Session
 from pilot.client.submission import Submission
 from pilot.model import entries, values  # noqa: F401
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import FINISHED, STATES
 from pilot.model.options import hints
-from pilot.model.selectors import selectors_of
+from pilot.model.selectors import is_pattern, selectors_of
 from pilot.output.reader import read_output
 from pilot.protocol.rpc import list_jobs, list_tasks
-from pilot.protocol.views import JobView, Progress
+from pilot.protocol.views import Edited, JobView, Progress
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -101,12 +101,28 @@ class Job:
         """Cancels the job or one task. Returns how many tasks were waiting or running."""
         return self._session.api.cancel([(str(self._id), _task_id(task))])
 
-    def retry(self) -> int:
-        """Runs its failed and canceled tasks again. Returns how many they are."""
-        count, notes = retry(self._session.api, str(self._id))
-        for note in notes:
-            log.warning("pq: %s", note)
-        return count
+    def show(self, task: int | None = None) -> dict[str, Any]:
+        """What `pq show --json` prints, with times as seconds since the epoch."""
+        return dict(self._session.api.show(str(self._id), _task_id(task)))
+
+    def retry(
+        self, task: int | None = None, *, downstream: bool = False, **limits: Unpack[Limits]
+    ) -> int:
+        """Like `pq retry`, for the job or one task. Returns how many tasks will run again."""
+        changes = edits.read_changes(limits, edits.LIMITS)
+        target = (str(self._id), _task_id(task))
+        return _told(edits.retry(self._session.api, [target], changes, bool(downstream)))
+
+    def modify(self, **options: Unpack[Modifications]) -> int:
+        """Like `pq modify`. Returns how many waiting or running tasks were changed."""
+        return _told(edits.modify(self._session.api, [str(self._id)], edits.read_changes(options)))
+
+    def hold(self) -> None:
+        """Nothing more of it starts until `release`. What runs goes on."""
+        _told(self._session.api.hold([str(self._id)], True))
+
+    def release(self) -> None:
+        _told(self._session.api.hold([str(self._id)], False))
 
     def __repr__(self) -> str:
         return f"<Job {self._id} {self._name!r}>"
@@ -176,11 +192,16 @@ class Client:
         raise Refused("There are no jobs yet.")
 
     def jobs(
-        self, among: Iterable[JobOrId] | None = None, *, state: Names | None = None
+        self, among: str | Iterable[JobOrId] | None = None, *, state: Names | None = None
     ) -> list[Job]:
-        """All jobs or those `among` these that still exist, in any state or the given ones."""
+        """All jobs or those `among` these that still exist, in any state or the given ones.
+
+        `among` may also be `"@CAMPAIGN"` or `"name:PATTERN"`, which must match some job.
+        """
         selectors = ["all"]
-        if among is not None:
+        if isinstance(among, str) and is_pattern(among):
+            selectors = [among]
+        elif among is not None:
             selectors = selectors_of(set(map(values.job_id, values.several(among))))
         views = list_jobs(self._session.api, selectors, _states(state)) if selectors else ()
         return list(map(self._job_of, views))
@@ -246,6 +267,12 @@ def _ended(session: Session, wait: Wait) -> Iterator[Progress]:
             except queue.Empty:
                 raise wait.timed_out() from None
             yield from wait.take(news)
+
+
+def _told(done: Edited) -> int:
+    for note in done["notes"]:
+        log.warning("pq: %s", note)
+    return done["tasks"]
 
 
 def _noted(job: Job, row: Progress) -> Job:

@@ -106,7 +106,7 @@ class Channel:
         self.connect(start=start)
         with contextlib.suppress(Lost):
             return self.call_once(method, *arguments)
-        if method == "retry":  # a task that has failed again meanwhile would run once too often
+        if method in edits.NOT_REPEATABLE:
             raise ServerUnavailable(edits.cut_short(method, "The server went away."))
         self.has_repeated_edit = True
         if method == "forget":

@@ -27,6 +27,7 @@ class Task:
     ended: datetime | None
     cpu_time: float | None
     peak_mem: int | None
+    entry: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +65,8 @@ class Queue:
 
 
 def record(kind: type[_Record], view: Mapping[str, Any]) -> _Record:
-    """From one of the server's views."""
-    return kind(*[_converted(name, view[name]) for name in kind.__dataclass_fields__])
+    """From one of the server's views. An older server's lacks the latest fields."""
+    return kind(*[_converted(name, view.get(name)) for name in kind.__dataclass_fields__])
 
 
 def _converted(name: str, value: Any) -> Any:

@@ -1,8 +1,8 @@
-"""Runs failed and canceled tasks again, with their batch scripts as those are now."""
+"""The batch scripts of jobs that are to be retried, as those are now."""
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pilot.client.script import start_of
 from pilot.directives.header import read_header
@@ -12,11 +12,14 @@ from pilot.model.text import decode_text
 from pilot.model.units import counted
 from pilot.protocol.rpc import Api
 
+Bodies = list[tuple[int, bytes | None]]
 
-def retry(server: Api, selector: str) -> tuple[int, list[str]]:
-    """How many tasks wait again, and notes for the user."""
-    stored, is_brief = _stored_scripts(server, selector)
-    bodies: list[tuple[int, bytes | None]] = []
+
+def new_bodies(server: Api, selectors: Iterable[str]) -> tuple[Bodies, list[str]]:
+    """The scripts that have changed, in the form of `Api.retry`, and notes for the user."""
+    found = [_stored_scripts(server, selector) for selector in selectors]
+    stored, is_brief = [row for rows, _ in found for row in rows], all(each for _, each in found)
+    bodies: Bodies = []
     notes, old, last = [], b"", None
     read = functools.lru_cache(16)(_read)
     for job, path, given, waiting in stored:
@@ -35,8 +38,7 @@ def retry(server: Api, selector: str) -> tuple[int, list[str]]:
         notes.append(f"Job {job} takes {path} as it is now{also}.")
         if _directives(body) != _directives(old):
             notes.append("Its changed directives do not count. Submit it anew for those.")
-    count = server.retry(selector, bodies) if bodies else server.retry(selector)
-    return count, notes
+    return bodies, notes
 
 
 def _stored_scripts(

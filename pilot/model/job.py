@@ -14,6 +14,7 @@ WAITING, RUNNING, FINISHED, FAILED, CANCELED = STATES = (
     "canceled",
 )
 ENDED_STATES = (FINISHED, FAILED, CANCELED)
+DEPENDENCY = "dependency"  # why a task is canceled if a parent of its does not finish
 
 DISCARD = "none"  # as `stdout` or `stderr`
 GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the job or the queue says otherwise

@@ -28,6 +28,11 @@ def absolute(here: str, cwd: str, is_filled: bool) -> str:
     return os.path.normpath(os.path.join(here, cwd))
 
 
+def as_given(cwd: str) -> str:
+    """A folder's path for display, with its placeholders."""
+    return cwd.replace(_GIVEN_FROM_HERE, "/")
+
+
 def given_folder(cwd: str) -> str:
     """The part of a folder's path in which placeholders count."""
     return _split(cwd)[1]

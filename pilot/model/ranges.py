@@ -65,6 +65,28 @@ def check_spans(spans: tuple[Span, ...]) -> tuple[Span, ...]:
     return spans
 
 
+def have_same_ids(one: tuple[Span, ...], other: tuple[Span, ...]) -> bool:
+    """However the ranges were written."""
+    left, right = ([range(*span) for span in reversed(spans)] for spans in (one, other))
+    while left and right:
+        shared = min(len(left[-1]), len(right[-1]))
+        if left[-1][:shared] != right[-1][:shared]:
+            return False
+        for ranges in left, right:
+            if rest := ranges.pop()[shared:]:
+                ranges.append(rest)
+    return not (left or right)
+
+
+def format_array(spans: tuple[Span, ...]) -> str:
+    """As `parse_array` reads it."""
+    words = []
+    for ids in (range(*span) for span in spans):
+        step = f":{ids.step}" if ids.step > 1 else ""
+        words.append(f"{ids[0]}-{ids[-1]}{step}" if len(ids) > 1 else str(ids[0]))
+    return ",".join(words)
+
+
 class TaskIds:
     """Maps between task ids and their positions, which count from 0."""
 

@@ -56,8 +56,9 @@ def selectors_of(jobs: Iterable[int]) -> list[str]:
 
 
 def named(jobs: Iterable[int]) -> str:
-    """Such as `job 3` or `jobs 3-7, 9`."""
-    runs = _runs(jobs)
+    """Such as `job 3` or `jobs 3-7, 9`; empty if there are none."""
+    if not (runs := _runs(jobs)):
+        return ""
     words = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
     if len(runs) == 1 and runs[0][0] == runs[0][1]:
         return f"job {words[0]}"

@@ -11,7 +11,8 @@ from typing import Any
 
 from pilot.model.errors import Refused
 
-METHODS = frozenset(("cancel", "forget", "modify", "retry"))
+METHODS = frozenset(("cancel", "forget", "modify", "change", "hold", "retry", "rerun"))
+NOT_REPEATABLE = ("retry", "rerun")  # a task that has failed again would run once too often
 NO_JOBS = "There are no jobs yet. Submit one with `pq submit`."
 IDS = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)  # one id, or a range
 

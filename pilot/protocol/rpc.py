@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
+from pilot.model.changes import Changes
 from pilot.model.job import JobSpec, Template
 from pilot.model.selectors import is_pattern, selectors_of
 from pilot.protocol import schema, views
@@ -27,7 +28,7 @@ OlderEntries = Sequence[tuple[int, tuple[str, ...]]]
 
 
 class Api(Protocol):
-    """The server implements this. Every method but `retry` is safe to repeat; see `edits`."""
+    """The server implements this. Every method but a retry is safe to repeat; see `edits`."""
 
     def ping(self) -> views.ServerInfo:
         """Which server this is."""
@@ -78,6 +79,9 @@ class Api(Protocol):
     def why(self, selector: str, task: int | None) -> views.Explanation:
         """Why a job or task waits, or how it ended."""
 
+    def show(self, selector: str, task: int | None) -> views.Details:
+        """All about a job or task. A job of one task stands for that."""
+
     def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:
         """A target is a selector and maybe a task. Returns how many tasks were canceled."""
 
@@ -102,6 +106,21 @@ class Api(Protocol):
         self, selector: str, allocs: Sequence[str] | None, priority: int | None, time: float | None
     ) -> int:
         """None keeps an option as it is. Returns how many tasks were changed."""
+
+    def rerun(
+        self,
+        targets: Sequence[tuple[str, int | None]],
+        changes: Changes,
+        downstream: bool,
+        bodies: Sequence[tuple[int, bytes | None]],
+    ) -> views.Edited:
+        """`retry`, with the targets of `cancel`. The changes are for the retried tasks alone."""
+
+    def change(self, selectors: Sequence[str], changes: Changes) -> views.Edited:
+        """`modify`, with all of its options."""
+
+    def hold(self, selectors: Sequence[str], is_on: bool) -> views.Edited:
+        """Holds or releases the jobs."""
 
     def forget(self, selectors: Sequence[str], is_repeat: bool = False) -> int:
         """Returns how many jobs were dropped, once their room is free.
@@ -181,6 +200,19 @@ def resolved(server: Api, selectors: Iterable[str]) -> list[str]:
     for each in selectors:
         found += selectors_of(job for job, _ in server.select(each)) if is_pattern(each) else [each]
     return found
+
+
+def matched(
+    server: Api, selectors: Iterable[str], states: Sequence[str]
+) -> tuple[list[str], list[int]]:
+    """The selectors without patterns, and the jobs in these states that the patterns name."""
+    plain, jobs = [], list[int]()
+    for each in selectors:
+        if is_pattern(each):
+            jobs += (job for job, state in server.select(each) if state in states)
+        else:
+            plain.append(each)
+    return [*plain, *selectors_of(jobs)], jobs
 
 
 def list_jobs(

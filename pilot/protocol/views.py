@@ -44,6 +44,13 @@ class Submitted(TypedDict):
     notes: Sequence[str]
 
 
+class Edited(TypedDict):
+    tasks: int
+    jobs: str  # those that were changed, such as "jobs 3-7, 9"
+    downstream: int  # of a retry: the tasks that `--downstream` has revived, or else would
+    notes: Sequence[str]
+
+
 class EventPage(TypedDict):
     rows: Sequence[dict[str, Any]]
     cursor: int
@@ -65,6 +72,10 @@ class JobView(TypedDict):
     ended: float | None
     waits_for: Sequence[int]  # the unended jobs that it comes after
     stuck: str | None
+    campaign: str | None
+    time: float | None  # for how long any of its tasks has run
+    on_hold: bool
+    begin: float | None
 
 
 class TaskView(TypedDict):
@@ -84,6 +95,71 @@ class TaskView(TypedDict):
     peak_mem: int | None
     message: str | None
     cwd: str
+    entry: str | None
+
+
+class RequestView(TypedDict):
+    alloc: Sequence[str]
+    nodes: int
+    cpus: int | None  # None is all of a node's, here and in `gpus`
+    gpus: float | None
+    mem: int | None
+    time: float | None
+    min_time: float | None
+    later_mem: Sequence[int]
+    later_time: Sequence[float]
+    resources: dict[str, float]
+    tags: Sequence[str]
+    not_tags: Sequence[str]
+    alternative: int
+
+
+class AttemptView(TypedDict):
+    attempt: int
+    state: str  # running, finished, failed, canceled or continued
+    reason: str | None
+    exit_code: int | None
+    signal: int | None
+    alloc: str | None
+    batch_id: str | None
+    nodes: Sequence[str]
+    started: float | None
+    ended: float | None
+    cpu_time: float | None
+    peak_mem: int | None
+    message: str | None
+    request: RequestView | None
+
+
+class ParentView(TypedDict):
+    kind: str  # after, after_any or after_each
+    job: int
+    task: int | None
+    state: str  # or forgotten
+
+
+class Details(TypedDict):
+    """Of one task, or of an array as a whole."""
+
+    job: int
+    task: int | None
+    name: str
+    campaign: str | None
+    state: str
+    reason: str | None
+    on_hold: bool
+    begin: float | None
+    submitted: float
+    command: Sequence[str]
+    cwd: str
+    array: str | None
+    tasks: dict[str, int]
+    entry: str | None
+    request: RequestView  # of the next attempt
+    alternatives: Sequence[RequestView]
+    options: dict[str, Any]  # the others that are set, by their keywords
+    parents: Sequence[ParentView]
+    attempts: Sequence[AttemptView]
 
 
 class JobPage(TypedDict):

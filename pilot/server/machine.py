@@ -52,7 +52,7 @@ _FAREWELLS = "the results of departed workers"
 _FOLLOWING, _FORGETTING = "what follows from the end of a job", "the forgetting of jobs"
 
 _SUBMITTING = frozenset(("submit", "submit_sharing"))
-_GROWING = frozenset(("extend", "retry", "modify", "test_queue"))
+_GROWING = frozenset(("extend", "retry", "rerun", "modify", "change", "test_queue"))
 _FREEING = frozenset(("cancel", "forget"))
 
 Effect = effects.Effect | ClientEffect
@@ -310,6 +310,8 @@ class ServerMachine:
         steps: list[tuple[str, Callable[[float], None]]] = []
         if state.lifecycle.put_off:
             steps.append((_FOLLOWING, state.lifecycle.advance))
+        if state.task_parents.is_busy:
+            steps.append((_FOLLOWING, state.task_parents.advance))
         if state.forgetting.is_busy and not self._ongoing:
             steps.append((_FORGETTING, state.forgetting.advance))
         return steps
@@ -323,6 +325,7 @@ class ServerMachine:
     def _tick(self, now: float) -> None:
         state = self.state
         self.misses_workers = state.sessions.tick(now)
+        state.lifecycle.tick(now)
         state.throttles.tick(now)
         state.health.tick(now)
         state.router.forget_verdicts()
@@ -344,11 +347,11 @@ class ServerMachine:
             state.sessions.has_joined = False
             state.buyer.refresh_routes()
         state.buyer.settle(now)  # first, so that nothing starts in a released allocation
-        if not state.job_edits.cancels and not self.shortage:
+        if not state.canceling.cancels and not self.shortage:
             state.placer.place(now)
 
     def _buy(self, now: float) -> None:
-        if not self.state.job_edits.cancels:
+        if not self.state.canceling.cancels:
             self.state.buyer.plan_if_due(now, may_buy=not (self._shutdown or self.shortage))
         if self.shortage:
             self.state.buyer.release_idle(now)
@@ -357,7 +360,7 @@ class ServerMachine:
         state = self.state
         is_over = self._shutdown is not None and self._shutdown.advance(state, now)
         state.buyer.settle(now)
-        state.job_edits.end_faulty_tasks(now)
+        state.canceling.end_faulty_tasks(now)
         state.dispatcher.kill_voided()
         changed = list(state.lifecycle.changed.values())
         state.lifecycle.save()

@@ -6,19 +6,24 @@ from autoalloc.allocator import Allocator
 from pilot.model.config import Config
 from pilot.server.entities.worker import Kind, Traits
 from pilot.server.execution.dispatch import RunDispatcher
-from pilot.server.execution.job_edits import JobEdits
+from pilot.server.execution.modifying import Modifying
 from pilot.server.execution.node_health import NodeHealth
 from pilot.server.execution.outcomes import Outcomes
 from pilot.server.execution.sessions import Sessions
 from pilot.server.execution.throttles import Throttles
 from pilot.server.execution.verdicts import Verdicts
 from pilot.server.execution.worker_registry import WorkerRegistry
+from pilot.server.jobs.canceling import Canceling
+from pilot.server.jobs.downstream import Downstream
 from pilot.server.jobs.faults import Faults
 from pilot.server.jobs.forgetting import Forgetting
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
+from pilot.server.jobs.reruns import Reruns
+from pilot.server.jobs.reviving import Reviver
 from pilot.server.jobs.slices import Slicer
 from pilot.server.jobs.submission import Submissions
+from pilot.server.jobs.task_parents import TaskParents
 from pilot.server.placement.placer import Placer
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
@@ -65,22 +70,41 @@ class State:
         self.submissions = submissions = Submissions(
             writer, reader, lookup, lifecycle, backlog, router, events, slicer
         )
-        self.job_edits = JobEdits(
-            writer,
+        self.task_parents = task_parents = TaskParents(reader, lookup, lifecycle, slicer)
+        self.downstream = downstream = Downstream(reader, lookup)
+        self.canceling = Canceling(reader, lookup, lifecycle, task_parents, faults, slicer)
+        reviver = Reviver(writer, reader, lookup, lifecycle, task_parents)
+        self.reruns = Reruns(
             reader,
             lookup,
             lifecycle,
+            task_parents,
+            downstream,
+            reviver,
             router,
             submissions,
-            dispatcher,
             events,
-            faults,
             slicer,
         )
-        self.forgetting = Forgetting(writer, reader, lookup, lifecycle, submissions, events, slicer)
+        self.modifying = Modifying(
+            writer, lookup, lifecycle, downstream, submissions, dispatcher, events, slicer
+        )
+        self.forgetting = Forgetting(
+            writer, reader, lookup, lifecycle, submissions, task_parents, events, slicer
+        )
 
     def configure(self, config: Config, now: float) -> None:
         self.buyer.configure(config, now)
+        self._set_counters()
         self.forgetting.set_keep(config.server.keep)
         self.sessions.set_timeout(config.server.worker_timeout, now)
         self.placer.reservations.startup_grace = self.supply.settings.startup_grace
+
+    def _set_counters(self) -> None:
+        """A resource that becomes a counter, or ceases to be one, puts its tasks in new classes."""
+        renamed = self.router.counters.keys() ^ self.backlog.counters.totals.keys()
+        self.backlog.set_counters(self.router.counters)
+        for job in self.lookup.unended.values() if renamed else ():
+            if any(request.resources for request in job.template.value.requests):
+                self.lifecycle.dequeue(job)
+                self.lifecycle.enqueue(job)

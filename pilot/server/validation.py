@@ -1,15 +1,18 @@
 """What must be true of the server's state between turns. The simulator checks it after each."""
 
 from collections import Counter
+from collections.abc import Iterable
 
-from pilot.model.job import RUNNING, WAITING
+from pilot.model.job import FINISHED, RUNNING, WAITING
 from pilot.server.entities.capacity import Capacity
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import Run
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.task_states import ASSIGNED
 from pilot.server.entities.worker import Group, Kind, Worker
+from pilot.server.jobs.task_parents import all_tasks
 from pilot.server.state import State
+from pilot.server.store.writer import READY
 
 
 def validate(state: State) -> None:
@@ -29,6 +32,9 @@ def validate(state: State) -> None:
     assert state.lifecycle.task_totals()[WAITING] == sum(job.waiting for job in jobs)
     for task_class in state.backlog.classes.values():
         _check_class(task_class, waiting.pop(task_class, 0))
+        for way in task_class.others:
+            _check_class(way, task_class.waiting)
+    _check_limits(state, runs)
     assert not waiting, "tasks wait in a class that the backlog has dropped"
     for ending in state.lifecycle.ending_runs.runs.values():
         assert state.registry.workers.keys() >= {*ending.workers}, "a run is ending nowhere"
@@ -44,9 +50,11 @@ def validate(state: State) -> None:
 
 def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
     name = f"job {job.id}"
-    assert job.ended is None and (job.tasks or job.fresh), f"{name} should have ended"
+    assert job.ended is None and (job.tasks or job.waiting_rest), f"{name} should have ended"
     ended = job.finished + job.failed + job.canceled
-    assert job.fresh + len(job.tasks) + ended == job.count, f"{name} has lost count of its tasks"
+    assert job.waiting_rest + len(job.tasks) + ended == job.count, (
+        f"{name} has lost count of its tasks"
+    )
     assert job.running == sum(task.state == RUNNING for task in job.tasks.values())
     parents = {*job.record.after, *job.record.after_any}
     has_parents = parents & state.lookup.unended.keys() or any(
@@ -58,6 +66,8 @@ def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
     assert job.retried == len(state.reader.retried(job.id, job.round, 0)), f"{name} lost a retry"
     assert bool(job.retried) == bool(job.retried_tasks)
     assert state.lookup.templates.is_stored(job.template), f"{name} has lost its template"
+    if job.has_task_parents and not (state.task_parents.is_busy or state.lifecycle.put_off):
+        _check_task_parents(state, job)
     is_queued = not job.is_held and job.id not in state.faults.set_aside
     assert (job.task_class is not None) == bool(is_queued and job.fresh), f"{name} is misqueued"
     if job.task_class:
@@ -66,6 +76,39 @@ def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
         _check_task(task, is_queued and not state.lifecycle.is_held(task))
         if task.task_class:
             waiting[task.task_class] += 1
+
+
+def _check_task_parents(state: State, job: Job) -> None:
+    """Once all is passed on, a task is unready exactly while a parent of its has yet to end."""
+    name = f"job {job.id}"
+    for parent, awaited, _ in job.awaited:
+        is_ending = awaited in state.lifecycle.ending_runs.tasks_of(parent)
+        is_live = state.lookup.task_states(parent, [awaited]).get(awaited) == WAITING
+        assert is_live or is_ending, f"{name} waits for a task that has ended"
+    without_rows = 0
+    for ids in all_tasks(job) if job.record.after_each else ():
+        rows = state.reader.task_states(job.id, ids)
+        for task_id, verdict in state.task_parents.verdicts(job, ids).items():
+            task = job.tasks.get(task_id)
+            without_rows += not task and task_id not in rows
+            if task.is_unready if task else task_id not in rows and not job.rest_canceled:
+                assert verdict == WAITING, f"task {job.id}.{task_id} waits for nothing"
+            elif task or rows.get(task_id, ("", 0))[1] == READY:
+                assert verdict == FINISHED, f"task {job.id}.{task_id} is ahead of its parents"
+    assert job.unready == without_rows, f"{name} miscounts its unready tasks"
+
+
+def _check_limits(state: State, runs: Iterable[Run]) -> None:
+    used: Counter[str] = Counter()
+    on_hosts: dict[Job, Counter[str]] = {}
+    for run in (run for run in runs if run.slots[0].runs[0] is run):
+        used.update(dict((*run.request.counters, *run.request.resources)))
+        if run.task.job.template.value.max_per_node:
+            hosts = {slot.worker.profile.host for slot in run.slots}
+            on_hosts.setdefault(run.task.job, Counter()).update(hosts)
+    assert +used == +state.backlog.counters.used, "a counter is off"
+    for job in state.lookup.unended.values():
+        assert (job.on_hosts or {}) == on_hosts.get(job, {}), f"job {job.id} miscounts its hosts"
 
 
 def _check_task(task: Task, is_queued: bool) -> None:

@@ -279,6 +279,10 @@ class WorkerMachine:
                 for run in message.runs:
                     if (held := self._held.get(run)) and held.started is None:
                         self._end(held, m.KILLED, now)
+            case m.ChangeTime():
+                if held := self._held.get(message.run):
+                    request = held.template.request._replace(time=message.time)
+                    held.template = held.template._replace(request=request)
             case m.Welcome():
                 self.id, self._epoch, self._store = message.worker, message.epoch, message.store
                 self._timeout, self._hears_stalls = message.worker_timeout, message.hears_stalls

@@ -56,7 +56,7 @@ def job_row(job: JobView, bars: bool) -> list[object]:
         state_cell(job["state"]),
         f"{sum(tasks[state] for state in ENDED_STATES)}/{sum(tasks.values())}",
         ",".join(job["alloc"]),
-        elapsed(job["started"], job["ended"]),
+        _time_run(job),
         _job_note(job),
     ]
     if bars:
@@ -64,9 +64,19 @@ def job_row(job: JobView, bars: bool) -> list[object]:
     return row
 
 
+def _time_run(job: JobView) -> str | None:
+    if (seconds := job.get("time")) is None:  # as from an older server
+        return elapsed(job["started"], job["ended"])
+    return brief_duration(seconds)
+
+
 def _job_note(job: JobView) -> object:
     if job["stuck"]:
         return Styled(f"cannot run: see `pq why {job['id']}`", RED)
+    if job.get("on_hold"):
+        return "on hold"
+    if job["ended"] is None and (left := (job.get("begin") or 0.0) - time.time()) > 0:
+        return f"begins in {brief_duration(max(left, 1))}"
     if parents := job["waits_for"]:
         more = f" and {len(parents) - 1:,} more" if len(parents) > 1 else ""
         return f"after job {parents[0]}{more}"

@@ -8,6 +8,7 @@ from types import GeneratorType
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from autoalloc.backends.base import Order
+from pilot.model.changes import NO_CHANGES, Changes
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import RUNNING, WAITING, JobSpec, Template
 from pilot.model.units import counted
@@ -16,7 +17,7 @@ from pilot.protocol.rpc import Api, OlderEntries
 from pilot.protocol.schema import Malformed, Reader, read, reader
 from pilot.server.api import admin
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
-from pilot.server.api.views import jobs, status, supply, why
+from pilot.server.api.views import details, jobs, status, supply, why
 from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
 
@@ -182,6 +183,10 @@ def _sliced(steps: Steps[T]) -> T:
     return cast(T, steps)
 
 
+def _tasks_of(steps: Steps[views.Edited]) -> Steps[int]:
+    return (yield from steps)["tasks"]
+
+
 class Handlers:
     """The methods of `Api`, for one RPC."""
 
@@ -235,7 +240,7 @@ class Handlers:
 
     @_writes
     def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
-        self._state.submissions.extend(job, first, calls)
+        self._state.submissions.extend(job, first, calls, self._now)
 
     def select(self, pattern: str) -> list[tuple[int, str]]:
         return _sliced(self._state.lookup.matching(pattern))
@@ -266,28 +271,55 @@ class Handlers:
             found["details"][:0] = self._hindrances()
         return found
 
+    def show(self, selector: str, task: int | None) -> views.Details:
+        return details.details(self._state, self._state.lookup.one(selector), task)
+
     @_writes
     def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:
-        return _sliced(self._state.job_edits.cancel(targets))
+        return _sliced(self._state.canceling.cancel(targets))
 
     @_writes
     def withdraw(self, job: int, tasks: Sequence[int]) -> list[int]:
-        return _sliced(self._state.job_edits.withdraw(job, tasks))
+        return _sliced(self._state.canceling.withdraw(job, tasks))
 
     def stored_scripts(
         self, selector: str, brief: bool = False
     ) -> list[tuple[int, str, bytes | None, int]]:
-        return _sliced(self._state.job_edits.stored_scripts(selector, brief))
+        return _sliced(self._state.reruns.stored_scripts(selector, brief))
 
     @_writes
     def retry(self, selector: str, bodies: Sequence[tuple[int, bytes | None]] = ()) -> int:
-        return _sliced(self._state.job_edits.retry(selector, bodies))
+        steps = self._state.reruns.retry([(selector, None)], NO_CHANGES, False, bodies)
+        return _sliced(_tasks_of(steps))
+
+    @_writes
+    def rerun(
+        self,
+        targets: Sequence[tuple[str, int | None]],
+        changes: Changes,
+        downstream: bool,
+        bodies: Sequence[tuple[int, bytes | None]],
+    ) -> views.Edited:
+        return _sliced(self._state.reruns.retry(targets, changes, downstream, bodies))
 
     @_writes
     def modify(
         self, selector: str, allocs: Sequence[str] | None, priority: int | None, time: float | None
     ) -> int:
-        return _sliced(self._state.job_edits.modify(selector, allocs, priority, time))
+        changes = Changes(
+            allocs=None if allocs is None else tuple(allocs),
+            time=None if time is None else (time,),
+            priority=priority,
+        )
+        return _sliced(_tasks_of(self._state.modifying.modify([selector], changes)))
+
+    @_writes
+    def change(self, selectors: Sequence[str], changes: Changes) -> views.Edited:
+        return _sliced(self._state.modifying.modify(selectors, changes))
+
+    @_writes
+    def hold(self, selectors: Sequence[str], is_on: bool) -> views.Edited:
+        return _sliced(self._state.modifying.hold(selectors, is_on))
 
     @_writes
     def forget(self, selectors: Sequence[str], is_repeat: bool = False) -> int:

@@ -87,7 +87,8 @@ class Subscriptions:
         if changed := stuck ^ self._stuck:
             self._stuck = stuck
             for job in filter(None, map(state.lookup.unended.get, self._watchers)):
-                if job.template.value.request in changed or job.id in changed:
+                request = state.router.with_counters(job.template.value.request)
+                if request in changed or job.id in changed or job.tasks:
                     self._moved.add(job.id)
 
     def news(self, state: State, changed: Iterable[Job], now: float) -> Iterator[Sent]:

@@ -1,9 +1,11 @@
 """Jobs and tasks in memory. An array is a cursor and counts; only tasks given out are objects."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING, Template
+from pilot.model.changes import Requests
+from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING, TaskName, Template
 from pilot.model.ranges import TaskIds
 from pilot.protocol import features
 from pilot.server.entities.pace import Pace
@@ -16,7 +18,10 @@ if TYPE_CHECKING:
     from pilot.server.entities.run import Run
     from pilot.server.entities.task_class import TaskClass
 
+AwaitedTask = tuple[int, int, bool]  # a job, a task, and whether that must finish
+
 _NONE_SKIPPED: frozenset[int] = frozenset()
+_NONE_AWAITED: frozenset[AwaitedTask] = frozenset()
 
 
 class SharedEnvironment:
@@ -57,6 +62,8 @@ class Job:
         *("fail_reason", "failed", "finished", "id", "ids", "record", "rest_canceled", "running"),
         *("canceling", "retried", "retried_tasks", "round", "skipped", "started", "task_class"),
         *("pace", "step_before", "tasks", "template", "throttle"),
+        *("awaited", "has_own_requests", "is_early", "on_hold", "passed", "reopened", "unready"),
+        *("on_hosts", "ran", "running_since", "stretch"),
     )
 
     def __init__(self, job: int, template: SharedTemplate, record: JobRecord) -> None:
@@ -65,7 +72,8 @@ class Job:
         self.record = record
         self.ids = TaskIds(record.array) if record.array else None
         self.count = self.ids.count if self.ids else record.entries or 1
-        self.cursor = 0  # positions below it have been given out or have ended
+        self.unready = self.count if record.after_each else 0  # see `task_parents.py`
+        self.cursor = self.unready  # positions below it are unready, given out or ended
         self.skipped: set[int] | frozenset[int] = _NONE_SKIPPED  # canceled, past the cursor
         self.rest_canceled: tuple[str, float] | None = None  # why and when, past the cursor
         self.round = 0  # how often it was retried
@@ -80,6 +88,16 @@ class Job:
         self.started: float | None = None
         self.ended: float | None = None
         self.blockers = 0  # unended jobs that it comes after
+        self.awaited: set[AwaitedTask] | frozenset[AwaitedTask] = _NONE_AWAITED
+        self.passed: tuple[TaskName, ...] = ()
+        self.reopened: float | None = None
+        self.on_hold = record.hold
+        self.is_early = False  # its `--begin` has yet to come
+        self.has_own_requests = False
+        self.on_hosts: Counter[str] | None = None  # its runs, if it has --max-per-node
+        self.ran: float | None = 0.0  # these two are as in `ProgressRecord`
+        self.stretch: tuple[float, float] | None = None
+        self.running_since = 0.0
         self.throttle: Throttle | None = None
         self.pace: Pace | None = None  # see `Paces`
         self.step_before: Pace | None = None  # of a parent with the same request
@@ -92,15 +110,31 @@ class Job:
 
     @property
     def fresh(self) -> int:
-        """Tasks that wait and have no object."""
+        """Tasks that wait, have no object, and are ready."""
         if self.rest_canceled:
             return 0
         return self.count - self.cursor - len(self.skipped) + self.retried
 
     @property
+    def rest(self) -> int:
+        """Tasks with no object, and no outcome that counts. All wait, or all are canceled."""
+        return self.count - self.cursor - len(self.skipped) + self.retried + self.unready
+
+    @property
+    def waiting_rest(self) -> int:
+        return 0 if self.rest_canceled else self.rest
+
+    @property
+    def has_task_parents(self) -> bool:
+        record = self.record
+        return bool(record.after_each or record.after_tasks or record.after_any_tasks)
+
+    @property
     def is_held(self) -> bool:
         """Whether its tasks stay out of the backlog."""
-        return bool(self.blockers or self.canceling)
+        return bool(
+            self.blockers or self.canceling or self.awaited or self.on_hold or self.is_early
+        )
 
     @property
     def units(self) -> int:
@@ -133,13 +167,51 @@ class Job:
     def issue(self) -> "Task":
         """Make the next fresh task an object."""
         if self.retried_tasks:
-            return self._revive(*self.retried_tasks.take_next())
+            return self._revive(*self.retried_tasks.take_next(self.retried))
         task = Task(self, self.id_at(self.cursor), self.cursor)
         self.tasks[task.id] = task
         self.cursor += 1
         if self.skipped:
             self._pass_skipped()
         return task
+
+    def issue_canceled(self, task_id: int) -> "Task":
+        """Makes one of the `rest` an object, although those are canceled."""
+        attempts = self.retried_tasks.take(task_id) if self.retried_tasks else None
+        if attempts is not None:
+            return self._revive(task_id, attempts)
+        task = self.add_task(task_id, 0)
+        if self.record.after_each:
+            self.unready -= 1
+        else:
+            self.skip(task.position)
+        return task
+
+    def add_task(self, task_id: int, attempts: int) -> "Task":
+        position = self.position_of(task_id)
+        assert position is not None
+        task = self.tasks[task_id] = Task(self, task_id, position)
+        task.attempt, task.may_linger = attempts, attempts > 0
+        return task
+
+    def note_ran(self, start: float, end: float) -> None:
+        """An attempt has ended, which still counts as running."""
+        first, last = self.stretch or (start, end)
+        self.stretch = min(first, start), max(last, end)
+
+    def end_stretch(self) -> None:
+        if self.stretch and self.ran is not None:
+            self.ran += self.stretch[1] - self.stretch[0]
+        self.stretch = None
+
+    def time_run(self, now: float) -> float | None:
+        """For how long any of its tasks has run."""
+        if self.started is None:
+            return None
+        if self.ran is None:
+            return max((self.ended or now) - self.started, 0.0)
+        since = min(self.running_since, self.stretch[0]) if self.stretch else self.running_since
+        return self.ran + (max(now - since, 0.0) if self.running else 0.0)
 
     def issue_retried(self, task: int) -> "Task | None":
         """Makes this task an object, if it is a retried one without. Leave the backlog first."""
@@ -149,10 +221,7 @@ class Job:
         return None if attempts is None else self._revive(task, attempts)
 
     def _revive(self, task_id: int, attempts: int) -> "Task":
-        position = self.position_of(task_id)
-        assert position is not None
-        task = self.tasks[task_id] = Task(self, task_id, position)
-        task.attempt, task.may_linger = attempts, attempts > 0
+        task = self.add_task(task_id, attempts)
         self.retried -= 1
         if not self.retried:
             self.retried_tasks = None
@@ -186,6 +255,13 @@ class Job:
             round=self.round,
             retried=self.retried,
             canceling=self.canceling,
+            unready=self.unready,
+            on_hold=self.on_hold,
+            reopened=self.reopened,
+            passed=self.passed,
+            has_own_requests=self.has_own_requests,
+            ran=self.ran,
+            stretch=self.stretch,
         )
 
     def restore(self, progress: ProgressRecord) -> None:
@@ -197,14 +273,18 @@ class Job:
         self.fail_reason, self.cancel_reason = progress.fail_reason, progress.cancel_reason
         self.started, self.ended = progress.started, progress.ended
         self.round, self.retried = progress.round, progress.retried
-        self.canceling = progress.canceling
+        self.canceling, self.unready = progress.canceling, progress.unready
+        self.on_hold, self.reopened = progress.on_hold, progress.reopened
+        self.passed, self.has_own_requests = progress.passed, progress.has_own_requests
+        self.ran = 0.0 if progress.started is None else progress.ran
+        self.stretch = progress.stretch
 
 
 class Task:
     __slots__ = (
         *("attempt", "avoid", "bounces", "failures", "id", "job", "may_linger", "min_time"),
         *("note", "position", "restarts", "run", "state", "task_class"),
-        *("doubt", "goes_last", "lost_run", "victim_of"),
+        *("doubt", "goes_last", "is_unready", "lost_run", "own", "victim_of"),
     )
 
     def __init__(self, job: Job, task: int, position: int) -> None:
@@ -222,6 +302,8 @@ class Task:
         self.doubt: Doubt | None = None
         self.victim_of: tuple[tuple[int, str], ...] = ()  # workers that were set aside, and hosts
         self.lost_run: LostRun | None = None
+        self.own: Requests | None = None  # where they are not its job's
+        self.is_unready = False
         self.run: Run | None = None
         self.task_class: TaskClass | None = None  # while it waits to be given out again
 
@@ -238,6 +320,8 @@ class Task:
             doubt=self.doubt,
             lost_run=self.lost_run,
             victim_of=self.victim_of,
+            own=self.own,
+            is_unready=self.is_unready,
         )
 
     def restore(self, record: TaskRecord) -> None:
@@ -247,7 +331,17 @@ class Task:
         self.min_time, self.note = record.min_time, record.note
         self.bounces, self.may_linger = record.bounces, True
         self.doubt, self.lost_run = record.doubt, record.lost_run
-        self.victim_of = record.victim_of
+        self.victim_of, self.own = record.victim_of, record.own
+        self.is_unready = record.is_unready
+
+    @property
+    def requests(self) -> Requests:
+        """For its next attempt."""
+        return self.own or self.job.template.value.requests
+
+    @requests.setter
+    def requests(self, requests: Requests) -> None:
+        self.own = None if requests == self.job.template.value.requests else requests
 
     @property
     def may_be_moved(self) -> bool:

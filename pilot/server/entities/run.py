@@ -75,14 +75,15 @@ class Slot:
 class Run:
     __slots__ = (
         *("assigned", "attempt", "id", "is_revoked", "is_void", "losses", "reports", "request"),
-        *("resends", "slots", "started", "task"),
+        *("resends", "slots", "started", "task", "has_new_time"),
     )
 
     def __init__(self, run: int, task: Task, slots: tuple[Slot, ...], now: float) -> None:
         self.id = run
         self.task = task
         self.attempt = task.attempt
-        self.request = slots[0].task_class.request  # this attempt's own, which never changes
+        self.request = slots[0].task_class.request  # this attempt's own
+        self.has_new_time = False  # by `pq modify`, the one change that reaches a run
         self.slots = slots  # one per node
         self.assigned = now
         self.started: float | None = None  # None while prefetched
@@ -117,6 +118,7 @@ class Run:
             slots=tuple([slot.record for slot in self.slots]),
             reports=tuple(map(NodeReport._make, self.reports.items())) if self.reports else (),
             request=self.request,
+            has_new_time=self.has_new_time,
         )
 
 

@@ -1,10 +1,15 @@
-"""A class: waiting tasks with equal requests, which scheduling treats as one."""
+"""A class: waiting tasks with equal requests, which scheduling treats as one.
+
+Tasks with `--or` have a class for each request, their *ways*. They wait in the first, and the
+others share its line.
+"""
 
 from enum import Enum
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING, NamedTuple
 
 from pilot.model.matching import Request
+from pilot.server.entities.counters import Counters
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.lane import Lane, LaneEntry
 from pilot.server.entities.pace import Pace
@@ -30,10 +35,11 @@ class ClassKey(NamedTuple):
     may_prefetch: bool
     needs: frozenset[str]  # the features that a worker must have
     pace: Pace | None = None  # of all its jobs
+    alternatives: tuple[Request, ...] = ()
 
 
 class TaskClass:
-    def __init__(self, key: ClassKey, serial: int) -> None:
+    def __init__(self, key: ClassKey, serial: int, first: "TaskClass | None" = None) -> None:
         self.request, self.priority, self.avoid = key.request, key.priority, key.avoid
         self.limited, self.may_prefetch, self.needs = key.limited, key.may_prefetch, key.needs
         self.is_wide = self.request.nodes > 1 or self.request.all_cpus
@@ -41,7 +47,11 @@ class TaskClass:
         self.since = 0.0  # when it last began to wait, as seen by a plan or `Backlog.sweep`
         self.pace = key.pace
         self.turnover = key.pace or Pace()  # of whatever has left its line since that was empty
-        self.line = key._replace(pace=None)  # equal for the classes that differ in their pace alone
+        # Equal for the classes whose tasks follow each other on a slot.
+        self.line = key._replace(pace=None, alternatives=())
+        self.first = first or self
+        self.others: tuple[TaskClass, ...] = ()  # only the first way lists them
+        self.counters: Counters | None = None  # if it needs any
         self.routes: list[tuple[str, int]] = []
         self.standing: dict[Kind, Standing] = {}
         self.slots: dict[Slot, None] = {}  # those that run its tasks; one per multi-node run
@@ -52,11 +62,21 @@ class TaskClass:
         self._lanes: list[Lane] = []
         self._listed: LaneEntry | None = None
         # By job id and position. An entry whose item has left the class is dropped when it is met.
-        self._heap: list[tuple[int, float, int, Job | Task]] = []
+        self._heap: list[tuple[int, float, int, Job | Task]] = first._heap if first else []
         self._last_used: float | None = None
 
     @property
+    def ways(self) -> tuple["TaskClass", ...]:
+        return self.first, *self.first.others
+
+    @property
     def headroom(self) -> int:
+        """How many more may start, if there is room on workers."""
+        room = self.own_headroom
+        return min(room, self.counters.room(self)) if self.counters else room
+
+    @property
+    def own_headroom(self) -> int:
         """How many more may start, as far as --max-parallel and the job's throttle go."""
         job, room = self.limited, self.waiting
         if job and job.template.value.max_parallel is not None:
@@ -91,7 +111,7 @@ class TaskClass:
         heap = self._heap
         if not self.waiting:
             heap.clear()
-        while heap and heap[0][3].task_class is not self:
+        while heap and heap[0][3].task_class is not self.first:
             heappop(heap)
         first_job = heap[0][0] if heap else 0
         if first_job != self.first_job:
@@ -101,6 +121,16 @@ class TaskClass:
                 self._listed = LaneEntry(-self.priority, first_job, self._serial, self)
                 for lane in self._lanes:
                     lane.enter(self._listed)
+        if self.counters:
+            self.counters.reorder()
+        for other in self.others:
+            other.relist()
+
+    def count(self, change: int) -> None:
+        """Of the first way: so many more tasks wait."""
+        self.waiting += change
+        for other in self.others:
+            other.waiting = self.waiting
 
     def unlist(self) -> None:
         if self._listed:
@@ -137,7 +167,7 @@ class TaskClass:
 
     def take(self) -> Task:
         item = self._heap[0][3]
-        self.waiting -= 1
+        self.first.count(-1)
         if isinstance(item, Job):
             task = item.issue()
             if item.fresh:
@@ -145,18 +175,22 @@ class TaskClass:
         else:
             task = item
         item.task_class = None
-        self.relist()
+        self.first.relist()
         return task
 
     def waiting_jobs(self) -> list[int]:
-        return sorted({job for job, _, _, item in self._heap if item.task_class is self})
+        return sorted({job for job, _, _, item in self._heap if item.task_class is self.first})
 
     def cut_short(self) -> list[Task]:
         """Its tasks with a learned `min_time`, whose class depends on the queues."""
         items = (entry[3] for entry in self._heap if entry[3].task_class is self)
         return [item for item in items if isinstance(item, Task) and item.min_time]
 
+    @property
+    def is_used(self) -> bool:
+        return bool(self.waiting) or any(way.slots or way.reserved for way in self.ways)
+
     def is_stale(self, now: float) -> bool:
-        if self.waiting or self.slots or self.reserved or self._last_used is None:
+        if self.is_used or self._last_used is None:
             self._last_used = now
         return now - self._last_used > _KEPT_EMPTY

@@ -1,10 +1,12 @@
 """Gives tasks to workers, and frees their slots once every node has reported."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from autoalloc.allocator import Allocator
 from pilot.model.job import WAITING
+from pilot.model.matching import Request
 from pilot.model.script import SERIALS
 from pilot.protocol import features, legacy
 from pilot.protocol import messages as m
@@ -13,7 +15,7 @@ from pilot.server.entities.job import SharedTemplate, Task
 from pilot.server.entities.run import Run, Slot
 from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.task_states import ASSIGNED
-from pilot.server.entities.worker import Worker
+from pilot.server.entities.worker import Worker, count_in
 from pilot.server.execution.outcomes import Outcomes, joint_report
 from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.lifecycle import Lifecycle, queue_name
@@ -79,6 +81,7 @@ class RunDispatcher:
                 worker.free.adjust(task_class.request, share, -1)
                 slots.append(Slot(stored.id, worker, task_class, share, stored.is_guest))
         run = Run(record.id, task, tuple(slots), record.assigned)
+        run.request, run.has_new_time = record.request, record.has_new_time
         run.reports = {report.worker: report.ended for report in record.reports}
         self.last_run = max(self.last_run, run.id)
         self._attach(run)
@@ -88,7 +91,10 @@ class RunDispatcher:
 
     def _open_slots(self, slots: Sequence[Slot]) -> None:
         """Registers one run's slots, whose capacity has been reserved already."""
-        slots[0].task_class.slots[slots[0]] = None
+        task_class = slots[0].task_class
+        task_class.slots[slots[0]] = None
+        if task_class.limited or task_class.request.resources or task_class.counters:
+            self._count(slots, 1)
         for slot in slots:
             worker, group = slot.worker, slot.worker.group
             worker.slots[slot.id], worker.idle_since = slot, None
@@ -99,6 +105,16 @@ class RunDispatcher:
                 self._allocator.became_busy(group.allocation)
             if group.allocation and not slot.is_guest:
                 group.allocation.spare_since = None
+
+    def _count(self, slots: Sequence[Slot], sign: int) -> None:
+        """What one run's slots take of the limits that span workers."""
+        task_class = slots[0].task_class
+        if task_class.request.resources or task_class.counters:
+            self._backlog.count_run(task_class.request, sign)
+        if (job := task_class.limited) and job.template.value.max_per_node:
+            job.on_hosts = job.on_hosts or Counter()
+            for host in {slot.worker.profile.host for slot in slots}:
+                count_in(job.on_hosts, host, sign)
 
     def _attach(self, run: Run) -> None:
         run.task.run = run
@@ -144,6 +160,21 @@ class RunDispatcher:
             full_folder=job.throttle.full_folder if job.throttle else None,
         )
         self._registry.send(worker, message)
+
+    def change_time(self, run: Run, request: Request) -> None:
+        """Gives the run the time limits of this request."""
+        run.request = run.request._replace(time=request.time, more_time=request.more_time)
+        run.has_new_time = True
+        self._lifecycle.touch(run.task)
+        for slot in run.slots:
+            self.send_time(run, slot.worker)
+
+    def send_time(self, run: Run, worker: Worker) -> None:
+        if run.request.time is not None and run.id in worker.runs:
+            self._registry.send(worker, m.ChangeTime(run.id, run.request.time))
+
+    def has_counters_for(self, request: Request) -> bool:
+        return all(self._backlog.counters.free(name) >= n for name, n in request.counters)
 
     def kill_voided(self) -> None:
         """Tells workers to end the runs whose tasks were canceled."""
@@ -222,8 +253,8 @@ class RunDispatcher:
         first = run.slots[0]
         task_class = first.task_class
         run.task.job.active -= 1
-        if task_class.limited:
-            self._wake_limited(task_class)
+        if task_class.limited or run.task.job.template.value.max_parallel:
+            self._wake_limited(run)
         if run.started is None and ended.reason != m.RETURNED:
             self._begin(run, now)  # its report has overtaken that of the run before it
         for slot in run.slots:
@@ -243,6 +274,8 @@ class RunDispatcher:
             self.advanced[first] = None
         else:
             del task_class.slots[first]
+            if task_class.limited or task_class.request.resources or task_class.counters:
+                self._count(run.slots, -1)
         if not task_class.needs <= first.worker.features and legacy.has_loaded_calls(ended):
             self._registry.add_features(first.worker, task_class.needs & {features.CALLS})
         if run.is_void:
@@ -269,13 +302,10 @@ class RunDispatcher:
             if not group.slots:
                 allocation.idle_since = allocation.spare_since or now
 
-    def _wake_limited(self, task_class: TaskClass) -> None:
+    def _wake_limited(self, run: Run) -> None:
         """A run under --max-parallel has ended, so the job's next task may start anywhere."""
-        job = task_class.limited
-        assert job is not None
-        self._backlog.woken[task_class] = None
-        if job.task_class:
-            self._backlog.woken[job.task_class] = None
+        for task_class in filter(None, (run.slots[0].task_class, run.task.job.task_class)):
+            self._backlog.woken.update(dict.fromkeys(task_class.ways))
 
 
 def _node(slot: Slot) -> m.Node:

@@ -1,8 +1,10 @@
 """Gives a lost worker that comes back its runs again, unless other attempts have replaced them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from pilot.model.matching import Request
 from pilot.protocol import messages as m
 from pilot.server.entities.capacity import Share
 from pilot.server.entities.job import Task
@@ -77,7 +79,7 @@ class LateWorkers:
                 or slot.id in worker.slots
                 or worker.free.has(lost.run.request, Share(slot.cpus, slot.gpus))
             )
-            if worker.is_gone or not is_free or self._is_limited(task):
+            if worker.is_gone or not is_free or self._is_limited(task, lost.run.request, worker):
                 self._kill(lost.run.id, reports)
                 return
         self._lifecycle.take_from_backlog(task)
@@ -90,10 +92,15 @@ class LateWorkers:
                 self._dispatcher.report(worker, report, now)
             self._registry.review(worker)
 
-    def _is_limited(self, task: Task) -> bool:
-        """Whether other tasks of its job have taken its place under `--max-parallel`."""
-        most = task.job.template.value.max_parallel
-        return most is not None and task.job.active >= most
+    def _is_limited(self, task: Task, request: Request, worker: Worker) -> bool:
+        """Whether other tasks have taken its place under a limit that spans workers."""
+        job, template = task.job, task.job.template.value
+        on_host = job.on_hosts[worker.profile.host] if job.on_hosts else 0
+        return (
+            job.active >= (template.max_parallel or math.inf)
+            or on_host >= (template.max_per_node or math.inf)
+            or not self._dispatcher.has_counters_for(request)
+        )
 
     def _kill(self, run: int, workers: Iterable[Worker]) -> None:
         for worker in workers:

@@ -1,7 +1,9 @@
 """What the end of a run means for its task: an outcome, a retry or a restart."""
 
+from pilot.model.changes import Requests, grown
 from pilot.model.job import CANCELED, CONTINUE_EXIT_CODE, FAILED, FINISHED
-from pilot.model.units import format_duration
+from pilot.model.matching import Request
+from pilot.model.units import format_duration, format_size
 from pilot.protocol import messages as m
 from pilot.server.entities.run import Run, succeeded
 from pilot.server.execution import bounces
@@ -13,6 +15,9 @@ from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, TaskRequeued
 from pilot.server.store.records import Doubt, Outcome
 
+CONTINUED = "continued"  # the state of an attempt that asked for another
+
+_LIMITS = {m.MEMORY: "mem", m.TIMEOUT: "time"}
 _FAILURES = (m.EXIT, m.LAUNCH, m.TIMEOUT, m.MEMORY)
 # When a run's nodes report different reasons, the first of these is taken as the cause.
 _ROOT_CAUSES = (
@@ -45,6 +50,8 @@ class Outcomes:
             self._returned(run, ended, now)
             return
         task.bounces = 0
+        end = _end_of(run, ended, now)
+        task.job.note_ran(end - ended.duration, end)
         if task.job.throttle and not ended.shortage:
             task.job.throttle.has_run = True
         for slot in run.slots:
@@ -59,17 +66,23 @@ class Outcomes:
             ended = ended._replace(message="it canceled itself")
             self._lifecycle.finish(task, _outcome(run, ended, CANCELED, "user", now), now)
         elif reason == m.REQUEUED:
-            self._requeue(run, "requeued itself", "continue", now)
+            self._requeue(run, ended, "requeued itself", "continue", now)
         elif ended.shortage:
             self._hold_back(run, ended, now)
         elif _asks_to_continue(ended):
-            self._requeue(run, "asked to be continued", "continue", now)
+            self._requeue(run, ended, "asked to be continued", "continue", now)
         elif ended.warned and reason != m.WORKER_LOST:
             self._restart(run, ended._replace(reason=m.WALLTIME), now)
+        elif reason == m.TIMEOUT and run.has_new_time and ended.duration < (run.request.time or 0):
+            late = ended._replace(message="it timed out before its new --time had reached it")
+            self._restart(run, late, now)
+        elif reason in _LIMITS and (requests := grown(task.requests, run.request, _LIMITS[reason])):
+            task.requests = requests
+            self._requeue(run, ended, _outgrew(run.request, requests, reason), reason, now)
         elif reason in _FAILURES:
             self._fail(run, ended, now)
         elif self.is_stopping:
-            self._requeue(run, "was ended by `pq server stop`", "server_stopped", now)
+            self._requeue(run, ended, "was ended by `pq server stop`", "server_stopped", now)
         else:
             lost = ended if reason == m.WALLTIME else ended._replace(reason=m.WORKER_LOST)
             self._restart(run, lost, now)
@@ -106,7 +119,7 @@ class Outcomes:
             task.failures += 1
             task.avoid = worker.id, worker.profile.host
             how = f"exit code {ended.exit_code}" if ended.reason == m.EXIT else ended.reason
-            self._requeue(run, f"failed on {worker.profile.host} ({how})", ended.reason, now)
+            self._requeue(run, ended, f"failed on {worker.profile.host} ({how})", ended.reason, now)
         else:
             outcome = _outcome(run, ended, FAILED, ended.reason, now)
             if is_in_doubt:
@@ -126,7 +139,7 @@ class Outcomes:
             self._lifecycle.requeue(task)
         elif task.restarts < most:
             task.restarts += 1
-            self._requeue(run, f"met a shortage. {cause}", "shortage", now)
+            self._requeue(run, ended, f"met a shortage. {cause}", "shortage", now)
         else:
             ended = ended._replace(message=f"{cause}, and --max-restarts {most} allows no more")
             self._lifecycle.finish(task, _outcome(run, ended, FAILED, ended.reason, now), now)
@@ -153,15 +166,17 @@ class Outcomes:
                 # Next time, demand twice as much walltime, or it may be cut short again. Short
                 # allocations could use up its restarts that way, so after one it demands all.
                 needed = whole if allocation.order.min_walltime else 2 * ended.duration // 10 * 10
-                task.min_time = needed if needed > template.request.time_needed else None
-            self._requeue(run, f"was cut short: {cause}", ended.reason, now)
+                task.min_time = needed if needed > task.requests[0].time_needed else None
+            self._requeue(run, ended, f"was cut short: {cause}", ended.reason, now)
             return
         outcome = _outcome(run, ended._replace(message=message), FAILED, ended.reason, now)
         self._lifecycle.finish(task, outcome, now)
 
-    def _requeue(self, run: Run, what: str, reason: str, now: float) -> None:
+    def _requeue(self, run: Run, ended: m.Ended, what: str, reason: str, now: float) -> None:
         task = run.task
         task.note = f"attempt {run.attempt} {what}"
+        state = CONTINUED if reason == "continue" else FAILED
+        self._lifecycle.note_attempt(task, _outcome(run, ended, state, reason, now))
         task.may_linger |= any(slot.worker.is_gone for slot in run.slots)
         self._events.add(
             now, TaskRequeued(job=task.job.id, task=task.id, attempt=run.attempt, reason=reason)
@@ -196,8 +211,20 @@ def _asks_to_continue(ended: m.Ended) -> bool:
     return was_signalled and ended.reason == m.EXIT and ended.exit_code == CONTINUE_EXIT_CODE
 
 
+def _outgrew(ran: Request, requests: Requests, reason: str) -> str:
+    new = requests[ran.alternative]
+    if reason == m.MEMORY:
+        return f"went over --mem {format_size(ran.mem)}, so it now has {format_size(new.mem)}"
+    before, after = (format_duration(each.time or 0.0) for each in (ran, new))
+    return f"reached --time {before}, so it now has {after}"
+
+
+def _end_of(run: Run, ended: m.Ended, now: float) -> float:
+    return min(max(now - ended.age, run.assigned + ended.duration), now)
+
+
 def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: float) -> Outcome:
-    end = min(max(now - ended.age, run.assigned + ended.duration), now)
+    end = _end_of(run, ended, now)
     return Outcome(
         state=state,
         reason=reason,

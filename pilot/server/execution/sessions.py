@@ -331,6 +331,8 @@ class Sessions:
         self._lifecycle.worker_holds_only(worker.id, held)
         for run in sorted(worker.runs.values(), key=lambda run: -run.id):
             if run.id in held:
+                if run.has_new_time:
+                    self._dispatcher.send_time(run, worker)
                 if run.is_being_killed:
                     self._registry.send(worker, m.Kill(run.id))
                 elif run.is_revoked:

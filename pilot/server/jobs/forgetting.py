@@ -12,6 +12,7 @@ from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.slices import REST, Slicer, Steps
 from pilot.server.jobs.submission import Submissions
+from pilot.server.jobs.task_parents import TaskParents
 from pilot.server.store.event_log import EventLog, JobForgotten
 from pilot.server.store.purge import purge
 from pilot.server.store.reader import StoreReader
@@ -29,6 +30,7 @@ class Forgetting:
         lookup: JobLookup,
         lifecycle: Lifecycle,
         submissions: Submissions,
+        task_parents: TaskParents,
         events: EventLog,
         slicer: Slicer,
     ) -> None:
@@ -37,6 +39,7 @@ class Forgetting:
         self._lookup = lookup
         self._lifecycle = lifecycle
         self._submissions = submissions
+        self._task_parents = task_parents
         self._events = events
         self._slicer = slicer
         self._keep: float | None = None
@@ -106,9 +109,13 @@ class Forgetting:
 
     def _drop(self, job: Job) -> Steps[bool]:
         # Jobs that come after it have to learn first whether it has failed.
-        while self._submissions.is_busy or self._lifecycle.is_releasing(job.id):
+        while (
+            self._submissions.is_busy
+            or self._lifecycle.is_releasing(job.id)
+            or self._task_parents.is_busy
+        ):
             yield REST
-            yield from self._lifecycle.released()
+            yield from self._task_parents.settled()
             if (found := self._lookup.find(job.id)) is None:
                 return False
             job = found
@@ -122,6 +129,8 @@ class Forgetting:
         self._lifecycle.drop_recent(job.id)
         self._events.add(self._slicer.now, JobForgotten(job.id))
         self._writer.drop_job(job.id, job.record.key)
+        if job.state != FINISHED:
+            self._writer.put_never_finished(job.id)
         if not self._has_dropped:
             self._has_dropped = True
             self._writer.put_meta("purging", True)

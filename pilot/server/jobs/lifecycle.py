@@ -5,20 +5,24 @@ off, and a rebuilt state finds it again.
 """
 
 from collections import Counter, deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import partial
+from heapq import heappop, heappush
 
-from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
+from pilot.model.job import CANCELED, DEPENDENCY, FAILED, FINISHED, RUNNING, WAITING
 from pilot.protocol.views import CallResult
-from pilot.server.entities.job import Job, Task
+from pilot.server.entities.job import AwaitedTask, Job, SharedTemplate, Task
 from pilot.server.entities.run import Run
 from pilot.server.entities.task_states import TRANSITIONS
 from pilot.server.jobs.ending_runs import EndingRuns
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.slices import REST, Slicer, Steps
+from pilot.server.jobs.task_news import TaskNews
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, JobEnded, TaskEnded
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import Doubt, EndingRun, Outcome
+from pilot.server.store.retried import NEVER_RAN
 from pilot.server.store.writer import StoreWriter
 
 RECENT_JOBS = 40
@@ -42,6 +46,7 @@ class Lifecycle:
         self.running_jobs = self.running_tasks = 0
         self.voided: list[Run] = []  # runs of canceled tasks, which have yet to be killed
         self.ending_runs = EndingRuns(writer, reader)
+        self.task_news = TaskNews()
         # Over the whole store: ended jobs and ended tasks by state, and all tasks as "all".
         self._jobs: Counter[str] = Counter(reader.meta("job_totals", {}))
         self._tasks: Counter[str] = Counter(reader.meta("task_totals", {}))
@@ -60,6 +65,7 @@ class Lifecycle:
         self._releasing: Counter[int] = Counter()  # the jobs in `_releases`
         self._canceling: dict[int, Job] = {}
         self._opening: deque[Job] = deque()  # submitted, and held until their turn
+        self._beginnings: list[tuple[float, int]] = []  # a heap, of the jobs that are early
         self._allowance = slicer.units  # for all these, in this turn
         self._is_advancing = False
 
@@ -101,6 +107,12 @@ class Lifecycle:
         """The jobs that wait for this one, each with whether it must finish."""
         return self._dependents.get(job, ())
 
+    def awaits(self, job: Job, parent_id: int) -> bool:
+        """Whether this parent has yet to end. One that did, and was retried later, has."""
+        parent = self._lookup.unended.get(parent_id)
+        opened = job.reopened or job.record.submitted
+        return parent is not None and (parent.reopened or 0.0) <= opened
+
     def job_totals(self) -> dict[str, int]:
         waiting = len(self._lookup.unended) - self.running_jobs
         ended = {state: self._jobs[state] for state in (FINISHED, FAILED, CANCELED)}
@@ -125,9 +137,22 @@ class Lifecycle:
         record = job.record
         if (record.after or record.after_any) and job.started is None:
             self._block(job)
+        if job.has_task_parents:
+            self._await_tasks(job)
+        if record.begin is not None and record.begin > self._slicer.now:
+            job.is_early = True
+            heappush(self._beginnings, (record.begin, job.id))
         if job.canceling:
             self._canceling[job.id] = job
         self.enqueue(job)
+
+    def tick(self, now: float) -> None:
+        """Lets the jobs start whose `--begin` has come."""
+        while self._beginnings and self._beginnings[0][0] <= now:
+            job = self._lookup.unended.get(heappop(self._beginnings)[1])
+            if job and job.is_early:
+                job.is_early = False
+                self.enqueue(job)
 
     def open_all(self, jobs: Sequence[Job]) -> None:
         """Several are opened in slices, in the order in which they would start."""
@@ -139,10 +164,10 @@ class Lifecycle:
             job.blockers = 1
         self._opening += sorted(jobs, key=lambda job: -job.template.value.priority)
 
-    def reopen(self, job: Job) -> None:
+    def reopen(self, job: Job, now: float) -> None:
         """Makes an ended job unended again, as it is about to get waiting tasks."""
         self.count_job(job.state, -1)
-        job.ended = None
+        job.ended, job.reopened, job.passed = None, now, ()
         self._lookup.unended[job.id] = self.changed[job.id] = job
         self._writer.put_job_end(job.id, None, None)
         self.drop_recent(job.id)
@@ -155,7 +180,8 @@ class Lifecycle:
         """Lets its waiting tasks start, unless it is held."""
         if job.is_held:
             return
-        self._backlog.add_job(job)
+        if job.task_class is None:
+            self._backlog.add_job(job)
         for task in job.tasks.values():
             if task.run is None and task.task_class is None:
                 self._let_wait(task)
@@ -164,6 +190,55 @@ class Lifecycle:
         self._backlog.remove(job)
         for task in job.tasks.values():
             self._backlog.remove(task)
+
+    def set_template(self, job: Job, template: SharedTemplate) -> None:
+        self.dequeue(job)
+        job.template = template
+        self._writer.put_job_template(job.id, template.id)
+        if job.ended is None:
+            self.enqueue(job)
+        for each in self.recent if job.ended is not None else ():
+            each.template = template if each.id == job.id else each.template
+
+    def stop_awaiting(self, job: Job, parent: AwaitedTask) -> None:
+        assert isinstance(job.awaited, set)
+        job.awaited.remove(parent)
+        if not parent[2]:  # stored, since that task may be retried
+            job.passed += (parent[:2],)
+            self.changed[job.id] = job
+        self.enqueue(job)
+
+    def make_ready(self, job: Job, ids: Sequence[int]) -> None:
+        """These unready tasks may start now."""
+        without_objects = [task for task in ids if task not in job.tasks]
+        for task in filter(None, map(job.tasks.get, ids)):
+            task.is_unready = False
+            self.let_wait(task)
+        job.unready -= len(without_objects)
+        self.add_retried(job, dict.fromkeys(without_objects, NEVER_RAN))
+
+    def add_retried(self, job: Job, outcomes: Mapping[int, Outcome]) -> None:
+        """Lets these tasks wait without objects. They must count as waiting already."""
+        if not outcomes:
+            return
+        job.retried += len(outcomes)
+        if job.retried_tasks is None:
+            self._lookup.find_retried(job)
+        assert job.retried_tasks
+        for task, outcome in outcomes.items():
+            job.retried_tasks.add(task, outcome)
+        self.changed[job.id] = job
+        if not job.is_held:
+            self._backlog.add_to_job(job, len(outcomes))
+
+    def let_wait(self, task: Task) -> None:
+        """Stores a task that has no run, and lets it start unless it is held."""
+        self.touch(task)
+        self._let_wait(task)
+
+    def note_attempt(self, task: Task, outcome: Outcome) -> None:
+        """An attempt has ended, and the task goes on."""
+        self._writer.put_attempt(task.job.id, task.id, outcome)
 
     def issue_retried(self, job: Job, task_id: int) -> Task | None:
         """Gives a retried task its object, if it has none. It goes on waiting."""
@@ -190,6 +265,8 @@ class Lifecycle:
             self.running_jobs += bool(job.running + change) - bool(job.running)
             self.running_tasks += change
             job.running += change
+            if not job.running:
+                job.end_stretch()
 
     def start(self, run: Run, now: float) -> None:
         """The run is now the first of its slot."""
@@ -197,6 +274,8 @@ class Lifecycle:
         if run.is_void:
             return
         job = run.task.job
+        if not job.running:
+            job.running_since = now
         self.move(run.task, RUNNING)
         if job.started is None:
             job.started = now
@@ -206,9 +285,7 @@ class Lifecycle:
         """Its run has ended, and it is to run again."""
         task.run = None
         self.move(task, WAITING)
-        self.touch(task)
-        if not task.doubt:
-            self._backlog.add_task(task)
+        self.let_wait(task)
 
     def hold_in_doubt(self, task: Task, doubt: Doubt) -> None:
         """Its run has ended. Either `finish` or `free_from_doubt` is to follow."""
@@ -216,21 +293,24 @@ class Lifecycle:
         self.requeue(task)
 
     def free_from_doubt(self, task: Task) -> None:
+        if task.doubt:
+            self.note_attempt(task, task.doubt.outcome)
         task.doubt = None
-        self.touch(task)
-        self._let_wait(task)
+        self.let_wait(task)
 
     def take_from_backlog(self, task: Task) -> None:
         self._backlog.remove(task)
 
     def is_held(self, task: Task) -> bool:
         """Whether a waiting task may not start, whatever becomes of its job's others."""
-        return task.doubt is not None or self.ending_runs.has(task)
+        return task.doubt is not None or task.is_unready or self.ending_runs.has(task)
 
     def run_is_gone(self, worker: int, run: int) -> None:
         """Nothing of it is left on this worker. What has waited for its processes may start."""
         if (ended := self.ending_runs.gone_from(worker, run)) is None:
             return
+        if ended.job in self.task_news.children:
+            self.task_news.add(ended.job, ended.task)
         job = self._lookup.unended.get(ended.job)
         if job and (task := job.tasks.get(ended.task)) and not (task.run or task.task_class):
             self._let_wait(task)
@@ -264,25 +344,34 @@ class Lifecycle:
                 self._record(job, task_id, Outcome(CANCELED, reason, ended=now), now)
             elif task := job.issue_retried(task_id):
                 self._cancel(task, reason, now)
+            elif position is not None and self._is_unready(job, task_id):
+                self._cancel_unready(job, task_id, reason, now)
         if was_waiting:
             self._backlog.add_job(job)
         self._end_if_done(job, now)
         return job.canceled - before
 
+    def cancel_unready(self, job: Job, ids: Sequence[int], reason: str, now: float) -> None:
+        for task_id in ids:
+            self._cancel_unready(job, task_id, reason, now)
+        self._end_if_done(job, now)
+
     def cancel_job(self, job: Job, reason: str, now: float) -> int:
         """Returns how many tasks that cancels, at once or in later turns."""
         if job.canceling:
             return 0
-        unended = job.fresh + len(job.tasks)
+        unended = job.waiting_rest + len(job.tasks)
         self._backlog.remove(job)
         if job.template.value.interpreter and job.fresh:  # each has a future that awaits its result
             job.canceling = reason
             self._canceling[job.id] = self.changed[job.id] = job
-        elif fresh := job.fresh:
+        elif rest := job.waiting_rest:
             job.rest_canceled = (reason, now)
-            job.canceled += fresh
+            job.canceled += rest
             job.cancel_reason = job.cancel_reason or reason
-            self.count_tasks(CANCELED, fresh)
+            self.count_tasks(CANCELED, rest)
+            if job.id in self.task_news.children:
+                self.task_news.add(job.id, None)
             self.changed[job.id] = job
         for task in list(job.tasks.values()):
             self._cancel(task, reason, now)
@@ -318,15 +407,23 @@ class Lifecycle:
             job.blockers = 1
             self._release(failed, False, [(job, True)])
             return
+        is_awaited = partial(self.awaits, job)
         for ids, must_finish in ((record.after, True), (record.after_any, False)):
             dependent = (job, must_finish)
-            for parent in filter(unended.__contains__, ids):
+            for parent in filter(is_awaited, ids):
                 job.blockers += 1
                 self._dependents.setdefault(parent, []).append(dependent)
         for parent in record.after_any if self.ending_runs.runs else ():
-            if parent in self.ending_runs and parent not in unended:
+            if parent in self.ending_runs and not is_awaited(parent):
                 job.blockers += 1
                 self._after_processes.setdefault(parent, []).append((job, False))
+
+    def _await_tasks(self, job: Job) -> None:
+        self.task_news.jobs.append(job)
+        if job.started is None:
+            to_end = set(job.record.after_any_tasks).difference(job.passed)
+            job.awaited = {(*each, True) for each in job.record.after_tasks}
+            job.awaited |= {(*each, False) for each in to_end}
 
     def _let_wait(self, task: Task) -> None:
         if not (task.job.is_held or self.is_held(task)):
@@ -338,12 +435,25 @@ class Lifecycle:
         self._cancel(job.issue(), job.canceling, now)
         self._end_if_done(job, now)
 
+    def _is_unready(self, job: Job, task: int) -> bool:
+        """For a task without an object."""
+        may_be = bool(job.unready) and not job.rest_canceled
+        return may_be and not self._reader.task_states(job.id, [task])
+
+    def _cancel_unready(self, job: Job, task_id: int, reason: str, now: float) -> None:
+        if task := job.tasks.get(task_id):
+            self._cancel(task, reason, now)
+        else:
+            job.unready -= 1
+            self._record(job, task_id, Outcome(CANCELED, reason, ended=now), now)
+
     def _cancel(self, task: Task, reason: str, now: float) -> None:
         outcome = Outcome(CANCELED, reason, attempt=task.attempt, ended=now)
         self._backlog.remove(task)
         if run := task.run:
             if run.started is not None:
                 outcome = placed(outcome, run)
+                task.job.note_ran(run.started, now)
             run.is_void = True
             self.voided.append(run)
             holders = (slot.worker.id for slot in run.slots if run.id in slot.worker.runs)
@@ -355,6 +465,8 @@ class Lifecycle:
         self, task: Task, outcome: Outcome, now: float, value: bytes | None = None
     ) -> None:
         task.run = task.doubt = None
+        if task.own and outcome.state != FINISHED:
+            outcome, task.job.has_own_requests = outcome._replace(own=task.own), True
         self.move(task, outcome.state)
         del task.job.tasks[task.id]
         self._changed_tasks.pop(task, None)
@@ -381,6 +493,8 @@ class Lifecycle:
                 job=job.id, task=task, state=state, reason=reason, exit_code=outcome.exit_code
             ),
         )
+        if job.id in self.task_news.children:
+            self.task_news.add(job.id, task)
         if job.template.value.interpreter:
             result = CallResult(
                 task=task, state=state, reason=reason, message=outcome.message, value=value
@@ -388,10 +502,12 @@ class Lifecycle:
             self.results.append((job.id, result))
 
     def _end_if_done(self, job: Job, now: float) -> None:
-        if job.tasks or job.fresh or job.ended is not None:
+        if job.tasks or job.waiting_rest or job.ended is not None:
             return
         job.ended = now
-        job.chunk = (0, ())
+        job.chunk, job.on_hold, job.is_early = (0, ()), False, False
+        if job.has_task_parents:
+            self.task_news.jobs.append(job)
         if job.canceling:
             job.canceling = None
             del self._canceling[job.id]
@@ -427,7 +543,7 @@ class Lifecycle:
             if not self._releasing[parent]:
                 del self._releasing[parent]
         elif job.ended is None and must_finish and not has_finished:
-            self.cancel_job(job, "dependency", now)
+            self.cancel_job(job, DEPENDENCY, now)
         elif job.ended is None:
             job.blockers -= 1
             self.enqueue(job)

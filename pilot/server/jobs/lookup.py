@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pilot.model import selectors
 from pilot.model.errors import Refused, did_you_mean
+from pilot.model.job import CANCELED, FINISHED, WAITING
 from pilot.protocol.edits import IDS, NO_JOBS
 from pilot.server.entities.job import Job
 from pilot.server.jobs.slices import Slicer, Steps
@@ -39,6 +40,16 @@ class JobLookup:
 
     def find(self, job: int) -> Job | None:
         return self.unended.get(job) or next(self.between(job, job), None)
+
+    def task_states(self, job_id: int, tasks: Sequence[int]) -> dict[int, str]:
+        """How each has ended, or else `WAITING`. It is empty if the job has been forgotten."""
+        if (job := self.find(job_id)) is None:
+            return {}
+        found = dict.fromkeys(tasks, CANCELED if job.rest_canceled else WAITING)
+        for task, (state, in_round) in self._reader.task_states(job.id, tasks).items():
+            if state == FINISHED or in_round == job.round:
+                found[task] = state
+        return found | {task: WAITING for task in tasks if task in job.tasks}
 
     def is_gone(self, selector: str) -> bool:
         """Whether it is the id of a job that has been forgotten or lost."""
@@ -160,3 +171,10 @@ def _merged(spans: Spans) -> Spans:
         elif first <= last:
             merged.append((first, last))
     return merged
+
+
+def position_or_refuse(job: Job, task: int) -> int:
+    position = job.position_of(task)
+    if position is None:
+        raise Refused(f"Job {job.id} has no task {task}. See `pq tasks {job.id}`.")
+    return position

@@ -4,18 +4,26 @@ A large one is checked and prepared in slices. Its jobs then reach the store in 
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from autoalloc.queue import BATCH_BACKENDS
 from pilot.hardware.limits import soft_limits
 from pilot.model import limits
+from pilot.model.changes import (
+    Changes,
+    Requests,
+    changed_requests,
+    changed_template,
+    check_changed,
+    later_values,
+)
 from pilot.model.errors import Refused
-from pilot.model.job import JobSpec, Template
+from pilot.model.job import JobSpec, TaskName, Template
 from pilot.model.matching import Request
-from pilot.model.ranges import TaskIds, check_spans
+from pilot.model.ranges import Span, TaskIds, check_spans, format_array, have_same_ids
 from pilot.model.scratch import unset_scratch_warning
 from pilot.model.script import SERIALS
-from pilot.model.units import PARTS, format_size
+from pilot.model.units import PARTS, format_duration, format_size
 from pilot.protocol.views import Submitted
 from pilot.server.entities.job import Job, SharedTemplate
 from pilot.server.jobs.lifecycle import Lifecycle
@@ -117,6 +125,7 @@ class Submissions:
                 shared[spec.template] = self._lookup.templates.share(template)
                 batch.notes += self._unset_scratch(template)
                 batch.notes += self._router.useless_pins(template.request)
+                batch.notes += self._useless_ways(template)
                 if jobs:
                     yield shared[spec.template].units
             record = JobRecord(
@@ -166,7 +175,7 @@ class Submissions:
         self._lifecycle.count_tasks("all", batch.tasks)
         self._lifecycle.open_all(batch.jobs)
 
-    def extend(self, job_id: int, first: int, calls: Sequence[bytes]) -> None:
+    def extend(self, job_id: int, first: int, calls: Sequence[bytes], now: float) -> None:
         job = self._lookup.one(str(job_id))
         if job.template.value.interpreter is None or not 0 <= first <= job.count:
             raise Refused(f"Job {job_id} cannot take function calls from number {first} on.")
@@ -175,7 +184,7 @@ class Submissions:
             return
         _check_entries(calls, job.template.value)
         if job.ended is not None:
-            self._lifecycle.reopen(job)
+            self._lifecycle.reopen(job, now)
         self._backlog.remove(job)
         self._writer.put_entries(job.id, job.count, calls)
         if not job.fresh:
@@ -186,7 +195,41 @@ class Submissions:
         if not job.is_held:
             self._backlog.add_job(job)
 
-    def check_runnable(self, request: Request, now: float, subject: str) -> None:
+    def check_changes(
+        self, template: Template, own: Requests | None, changes: Changes, subject: str
+    ) -> None:
+        """Refuses what a submit would. `own` are the requests of a task that has its own."""
+        before = own or template.requests
+        requests = changed_requests(before, changes)
+        try:
+            check_changed(template, requests, changes)
+        except Refused as error:
+            raise Refused(f"{subject}: {error}") from None
+        new = changed_template(template, changes)
+        check_template(new._replace(request=requests[0], alternatives=requests[1:]))
+        if requests != before:
+            self._check_requests(requests, subject)
+
+    def _check_requests(self, requests: Requests, subject: str) -> None:
+        """One of them must be able to run, and then with each of its later limits too."""
+        now, router = self._slicer.now, self._router
+        able = [each for each in requests if not router.unrunnable(each, now)]
+        for request in (*filter(router.unknown_name, requests), *(() if able else requests)):
+            self._check_runnable(request, subject)
+        for later in (later for request in able for later in later_values(request)):
+            limit = f"--mem {format_size(later.mem)}"
+            if later.mem not in later.more_mem:
+                limit = f"--time {format_duration(later.time or 0.0)}"
+            self._check_runnable(later, f"{subject}, for its later {limit}")
+
+    def _useless_ways(self, template: Template) -> Iterator[str]:
+        for request in template.requests if template.alternatives else ():
+            if reason := self._router.unrunnable(request, self._slicer.now):
+                way = f"--or number {request.alternative}" if request.alternative else "first way"
+                yield f"The job's {way} is of no use at present: {reason}"
+
+    def _check_runnable(self, request: Request, subject: str) -> None:
+        now = self._slicer.now
         if reason := self._router.unknown_name(request) or self._router.unrunnable(request, now):
             step = _NEXT_STEP if "\n" in reason else ""  # a one-line reason has its own advice
             raise Refused(f"{subject}: {reason}{step}{self._wider(request) if step else ''}")
@@ -224,6 +267,9 @@ class Submissions:
                 after = yield from self._ids(spec.after, ids)
                 after_any = yield from self._ids(spec.after_any, ids)
                 spec = spec._replace(after=after, after_any=after_any)
+            if spec.after_each or spec.after_tasks or spec.after_any_tasks:
+                which = f"Job {len(ids) + 1} of the {len(specs)}" if len(specs) > 1 else "The job"
+                spec = yield from self._with_task_parents(spec, ids, new, f"{which} is refused")
             if spec.key is not None:
                 digest = key_digest(self._writer, template, spec)
                 if known := keys.get(spec.key) or self._reader.keyed(spec.key):
@@ -242,12 +288,54 @@ class Submissions:
                 spec = spec._replace(after_any=(*spec.after_any, *self._namesakes(spec.name, new)))
             if spec.check and spec.template not in runnable:
                 which = f"Job {len(ids) + 1} of the {len(specs)}" if len(specs) > 1 else "The job"
-                self.check_runnable(template.request, self._slicer.now, f"{which} is refused")
+                self._check_requests(template.requests, f"{which} is refused")
                 runnable.add(spec.template)
             ids.append(next_id)
             new.append((next_id, spec))
             next_id += 1
         return ids, new, keys
+
+    def _with_task_parents(
+        self,
+        spec: JobSpec,
+        earlier: Sequence[int],
+        new: Sequence[tuple[int, JobSpec]],
+        subject: str,
+    ) -> Steps[JobSpec]:
+        """With those as ids, and checked."""
+
+        def ids_of(job_id: int) -> tuple[Span, ...]:
+            if job_id > self._lookup.last_job:
+                return _ids_in(new[job_id - self._lookup.last_job - 1][1])
+            job = self._lookup.one(str(job_id))
+            return job.record.array or ((0, job.count, 1),)
+
+        def called(job_id: int) -> str:
+            """A job of this submission has no id unless all of it is accepted."""
+            if job_id > self._lookup.last_job:
+                return f"the job '{new[job_id - self._lookup.last_job - 1][1].name}'"
+            return f"job {job_id}"
+
+        after_each = yield from self._ids(spec.after_each, earlier)
+        for parent in after_each:
+            if not have_same_ids(ids_of(parent), _ids_in(spec)):
+                own, other = (format_array(ids)[:60] for ids in (_ids_in(spec), ids_of(parent)))
+                raise Refused(
+                    f"{subject}: --after-each needs the same task ids in both jobs. It has {own}, "
+                    f"and {called(parent)} has {other}. Give both the same --array, --each-line or "
+                    "--from-json, or use --after."
+                )
+            yield 1
+        found: list[set[TaskName]] = [set(), set()]
+        for tasks, checked in zip((spec.after_tasks, spec.after_any_tasks), found, strict=True):
+            for reference, task in tasks:
+                (parent,) = yield from self._ids([reference], earlier)
+                if not any(task in range(*span) for span in ids_of(parent)):
+                    raise Refused(f"{subject}: {called(parent)} has no task {task} to come after.")
+                checked.add((parent, task))
+                yield 1
+        tasks, any_tasks = (tuple(sorted(each)) for each in found)
+        return spec._replace(after_each=after_each, after_tasks=tasks, after_any_tasks=any_tasks)
 
     def _is_from_first_release(self, job_id: int) -> bool:
         """Every later one records the submitter's umask."""
@@ -302,6 +390,10 @@ class Submissions:
         return []
 
 
+def _ids_in(spec: JobSpec) -> tuple[Span, ...]:
+    return spec.array or ((0, len(spec.entries or ()) or 1, 1),)
+
+
 def _pause(done: int) -> tuple[int, ...]:
     """The units to yield after so many items. Small submissions never pause."""
     return (_AT_ONCE,) if done % _AT_ONCE == _AT_ONCE - 1 else ()
@@ -315,19 +407,12 @@ def _with_shared_limits(template: Template) -> Template:
 
 def check_template(template: Template) -> None:
     """Refuses values that are out of range. pq's own clients have checked them already."""
-    request = template.request
-    positive = (
-        *(request.nodes, request.cpus, request.time, request.min_time),
-        *(template.ranks_per_node, template.max_parallel, template.max_per_node),
-    )
-    others = (request.gpus, request.mem, request.signal_lead, template.retries, template.grace or 0)
+    positive = (template.ranks_per_node, template.max_parallel, template.max_per_node)
     script = template.script
     if (
         any(value is not None and value <= 0 for value in positive)
-        or any(value < 0 for value in (*others, template.max_restarts))
-        or any(amount < 0 for _, amount in request.resources)
-        or len(dict(request.resources)) < len(request.resources)
-        or (request.gpus > PARTS and request.gpus % PARTS)
+        or min(template.retries, template.grace or 0, template.max_restarts) < 0
+        or not all(_is_in_range(each, n) for n, each in enumerate(template.requests))
         or not template.cwd.startswith("/")
         or len(template.environment) > limits.ENVIRONMENT_BYTES
         or len(template.input or b"") > limits.INPUT_BYTES
@@ -338,7 +423,24 @@ def check_template(template: Template) -> None:
         raise Refused("The job's options are out of range.")
 
 
+def _is_in_range(request: Request, place: int) -> bool:
+    times = (request.time, request.min_time, *request.more_time)
+    return (
+        all(value is None or value > 0 for value in (request.nodes, request.cpus, *times))
+        and min(request.gpus, request.mem, request.signal_lead, *request.more_mem) >= 0
+        and all(amount > 0 for _, amount in request.resources)
+        and len(dict(request.resources)) == len(request.resources)
+        and not (request.gpus > PARTS and request.gpus % PARTS)
+        and (request.time is not None or not request.more_time)
+        and (request.alternative, request.counters) == (place, ())
+    )
+
+
 def _check_spec(spec: JobSpec, template: Template) -> None:
+    if spec.begin < 0 or len(spec.campaign or "") > limits.NAME_CHARACTERS:
+        raise Refused("The job's options are out of range.")
+    if spec.after_each and template.interpreter:
+        raise Refused("Function calls cannot come --after-each.")
     if not spec.command and template.interpreter is None:
         raise Refused("The command is empty. Give a program to run.")
     if sum(map(len, spec.command)) > limits.COMMAND_BYTES:

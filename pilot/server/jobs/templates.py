@@ -1,12 +1,16 @@
 """Keeps each template and each environment once, in the store and in memory."""
 
 import hashlib
+from collections.abc import Callable
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from pilot.model.job import Template
-from pilot.server.entities.job import SharedEnvironment, SharedTemplate
+from pilot.server.entities.job import Job, SharedEnvironment, SharedTemplate
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.writer import StoreWriter
+
+T = TypeVar("T")
 
 
 class Templates:
@@ -68,6 +72,26 @@ class Templates:
     def _remember(self, environment: SharedEnvironment) -> SharedEnvironment:
         self._environments[environment.id] = self._by_value[environment.value] = environment
         return environment
+
+
+class TemplateChanger:
+    """Makes changed templates. It remembers the last, as jobs in a row mostly share theirs."""
+
+    def __init__(self, templates: Templates) -> None:
+        self._templates = templates
+        self._last: tuple[object, SharedTemplate] | None = None
+        self._units = 0
+
+    def share(self, job: Job, change: Callable[[Template, T], Template], how: T) -> SharedTemplate:
+        key = (job.template, how)
+        if not (self._last and self._last[0] == key and self._templates.is_stored(self._last[1])):
+            self._last = key, self._templates.share(change(job.template.value, how))
+            self._units = self._last[1].units
+        return self._last[1]
+
+    def take_units(self) -> int:
+        units, self._units = self._units, 0
+        return units
 
 
 def _digest(data: bytes) -> bytes:

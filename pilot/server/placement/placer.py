@@ -177,6 +177,10 @@ class Placer:
                 self.reservations.drop(group)
             if len(task_class.reserved) > task_class.headroom:
                 self._backlog.emptied.append(task_class)
+        for way in task_class.ways if task_class.first.others else ():
+            self._backlog.woken[way] = None  # a later way may have waited for this one to be full
+            if len(way.reserved) > way.headroom:
+                self._backlog.emptied.append(way)
         return True
 
 

@@ -117,7 +117,7 @@ def _ready_at(worker: Worker, task_class: TaskClass, now: float) -> float:
     ends = [
         (max((slot.runs[0].started or now) + limit, now), slot)
         for slot in worker.slots.values()
-        if (limit := slot.task_class.request.time) is not None
+        if (limit := slot.runs[0].request.time) is not None
     ]
     if ends:
         free = worker.free.copy()

@@ -1,11 +1,12 @@
 """Whether a class may start on a worker now, leaving aside free capacity and reservations."""
 
+from collections import Counter
 from collections.abc import Container
 from enum import Enum, auto
 
 from pilot.model.units import PARTS
 from pilot.server.entities.task_class import Standing, TaskClass
-from pilot.server.entities.worker import Worker
+from pilot.server.entities.worker import Group, Worker
 from pilot.server.queueing.lending import is_worth_lending
 
 _CLASSES_TRIED = 8
@@ -23,8 +24,10 @@ class Obstacle(Enum):
     NOT_WORTH_LENDING = auto()
     MAX_PARALLEL = auto()
     MAX_PER_NODE = auto()
+    COUNTER = auto()
     FAILED_HERE = auto()
     KEPT_FOR_GPUS = auto()
+    EARLIER_WAY = auto()
 
 
 def may_start(task_class: TaskClass, worker: Worker, now: float) -> bool:
@@ -32,6 +35,26 @@ def may_start(task_class: TaskClass, worker: Worker, now: float) -> bool:
 
 
 def obstacle(task_class: TaskClass, worker: Worker, now: float) -> Obstacle | None:
+    found = _obstacle_of_this_way(task_class, worker, now)
+    if found is None and task_class.first is not task_class:
+        earlier = task_class.ways[: task_class.request.alternative]
+        return Obstacle.EARLIER_WAY if any(_can_start(way, now) for way in earlier) else None
+    return found
+
+
+def _can_start(task_class: TaskClass, now: float) -> bool:
+    ready: Counter[Group] = Counter()
+    for kind in task_class.standing:
+        for worker in map(kind.workers.__getitem__, kind.open):
+            has_room = _has_room(task_class, worker, now)
+            if has_room and not _obstacle_of_this_way(task_class, worker, now):
+                ready[worker.group] += 1
+                if ready[worker.group] == task_class.request.nodes:
+                    return True
+    return False
+
+
+def _obstacle_of_this_way(task_class: TaskClass, worker: Worker, now: float) -> Obstacle | None:
     if found := _obstacle_of_any_attempt(task_class, worker, now):
         return found
     if task_class.avoid and _has_better_node(task_class, worker, now):
@@ -81,11 +104,13 @@ def _obstacle_of_any_attempt(task_class: TaskClass, worker: Worker, now: float) 
         )
         if not is_backfill and not is_worth_lending(task_class, worker.group, now):
             return Obstacle.NOT_WORTH_LENDING
+    if task_class.counters and task_class.counters.room(task_class) <= 0:
+        return Obstacle.COUNTER
     if job := task_class.limited:
-        if task_class.headroom <= 0:
+        if task_class.own_headroom <= 0:
             return Obstacle.MAX_PARALLEL
         most = job.template.value.max_per_node
-        if most and sum(slot.task_class.limited is job for slot in worker.slots.values()) >= most:
+        if most and job.on_hosts and job.on_hosts[worker.profile.host] >= most:
             return Obstacle.MAX_PER_NODE
         troubled = job.throttle.troubled if job.throttle else ()
         if worker.id in troubled and _has_untroubled_worker(task_class, troubled, now):

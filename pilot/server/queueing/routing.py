@@ -9,7 +9,7 @@ from autoalloc.supply import Supply
 from pilot.model.config import Config
 from pilot.model.errors import did_you_mean
 from pilot.model.matching import Offer, Request, has_time, mismatches
-from pilot.model.units import counted, format_duration, to_parts
+from pilot.model.units import counted, format_duration, from_parts, to_parts
 from pilot.protocol import features
 from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import NEARLY_ALL, Group, Kind, Traits, Worker
@@ -21,6 +21,7 @@ class Router:
     def __init__(self, supply: Supply, kinds: dict[Traits, Kind]) -> None:
         self.config = Config()
         self.offers: dict[str, Offer] = {}
+        self.counters: dict[str, int] = {}  # their totals, in parts
         self.has_seen_hand_worker = False
         self.deadline: float | None = None  # if `local` runs in the user's batch job, its end
         self._supply = supply
@@ -39,6 +40,7 @@ class Router:
         queues = self.config.queues
         self.forget_verdicts()
         self.offers = {name: self.offer_of(queue) for name, queue in queues.items()}
+        self.counters = {name: to_parts(n) for name, n in self.config.server.resources.items()}
         beside_batch = any(queue.backend in BATCH_BACKENDS for queue in queues.values())
         superseded = self.config.origin == "machine" and self.has_seen_hand_worker
         reserved = beside_batch or superseded or self.config.origin == "login"
@@ -61,9 +63,18 @@ class Router:
             time=queue.task_time,
         )
 
+    def with_counters(self, request: Request) -> Request:
+        """The request, with the resources that the server counts apart from those of nodes."""
+        if not request.resources or self.counters.keys().isdisjoint(dict(request.resources)):
+            return request
+        return request._replace(
+            resources=tuple(each for each in request.resources if each[0] not in self.counters),
+            counters=tuple(each for each in request.resources if each[0] in self.counters),
+        )
+
     def routes(self, request: Request) -> list[Route]:
         """The request's own queues with the size to buy, in order of preference."""
-        queues = self.config.queues
+        queues, request = self.config.queues, self.with_counters(request)
         names = request.allocs or [name for name in queues if name not in self._pinned_only]
         fitting = [
             (queues[name], size)
@@ -127,6 +138,7 @@ class Router:
         """A note for each queue in `--alloc` that can never run the request, if another can."""
         if len(request.allocs) < 2 or not self.routes(request):
             return []
+        request = self.with_counters(request)
         named = (name for name in dict.fromkeys(request.allocs) if name in self.offers)
         return [
             f"Queue {name} can never run this: it {'; '.join(found)}."
@@ -150,13 +162,39 @@ class Router:
 
     def class_stuck(self, task_class: TaskClass, now: float) -> str | None:
         """Why nothing known can run the class, outdated workers included; None if something can."""
+        verdicts = (self.way_stuck(way, now) for way in task_class.first.others)
+        verdict = self.way_stuck(task_class.first, now)
+        return verdict if verdict and all(verdicts) else None
+
+    def way_stuck(self, task_class: TaskClass, now: float) -> str | None:
+        """`class_stuck`, apart from the other ways of the same tasks."""
         request = task_class.request
+        if request.counters and (verdict := self._over_a_counter(request)):
+            return verdict
         if not task_class.routes:
             verdict = self.stuck(request, now) if self.config.queues else None
             return verdict or _only_outdated(task_class)
         if self.deadline is None or has_time(request, self.deadline - now):
             return None
         return self.stuck(request, now)
+
+    def could_run(self, task_class: TaskClass, now: float) -> bool:
+        """Whether there are workers for the class, or a queue that may yet buy them."""
+        if self.way_stuck(task_class, now):
+            return False
+        supply = self._supply
+        for name, size in task_class.routes:
+            queue = supply.queues.get(name)
+            if queue and not (supply.account(name).paused or supply.over_budget(queue, size, now)):
+                return True
+        own = [kind for kind, each in task_class.standing.items() if each is Standing.OWN]
+        workers = _with_time(own, task_class.request, now)
+        able = (w for w in workers if w.is_usable and task_class.needs <= w.features)
+        return _has_group_of(task_class.request.nodes, able)
+
+    def all_stuck(self, requests: Sequence[Request], now: float) -> str | None:
+        verdicts = [self.stuck(request, now) for request in requests]
+        return verdicts[0] if all(verdicts) else None
 
     def stuck(self, request: Request, now: float) -> str | None:
         """`unrunnable`, remembered until `forget_verdicts`: listings ask it of every job."""
@@ -169,6 +207,9 @@ class Router:
 
     def unrunnable(self, request: Request, now: float) -> str | None:
         """Why no queue and no live worker could ever run the request, if that is so."""
+        request = self.with_counters(request)
+        if verdict := self._over_a_counter(request):
+            return verdict
         routes = self.routes(request)
         if routes and self.deadline is not None and not has_time(request, self.deadline - now):
             left = format_duration(max(self.deadline - now, 0))
@@ -207,6 +248,15 @@ class Router:
                 return (
                     f"there is no queue '{name}', and no worker of that name."
                     f"{did_you_mean(name, known)} The queues are: {', '.join(self.config.queues)}."
+                )
+        return None
+
+    def _over_a_counter(self, request: Request) -> str | None:
+        for name, amount in request.counters:
+            if amount > (total := self.counters.get(name, 0)):
+                return (
+                    f"it needs {name}={from_parts(amount)}, and `server: resources` has only "
+                    f"{from_parts(total)}."
                 )
         return None
 

@@ -50,7 +50,7 @@ class JobRepair:
         is_orphan: bool,
         can_go_on: Callable[[RunRecord], bool],
     ) -> None:
-        """`is_orphan`: a job that it comes --after is lost, or will not finish."""
+        """`is_orphan`: a job that must finish before it is lost, or will not finish."""
         job, progress = self._job, self._progress
         self._writer.put_job(job.id, job.template.id, job.record)
         for first, entries in self._remains.parts("entries", job.id):
@@ -59,12 +59,16 @@ class JobRepair:
             job.cursor = min(max(progress.cursor, 0), job.count)
             job.rest_canceled, job.started = progress.rest_canceled, progress.started
             job.fail_reason, job.cancel_reason = progress.fail_reason, progress.cancel_reason
+            job.on_hold, job.reopened = progress.on_hold, progress.reopened
+            job.passed, job.ran, job.stretch = progress.passed, progress.ran, progress.stretch
+        for _, (task, fields) in self._remains.parts("attempt", job.id):
+            self._writer.put_attempt(job.id, task, trusted(Outcome, fields))
         self._take_outcomes()
         self._take_tasks(can_go_on)
         has_ended = bool(ended_as or (progress and progress.ended is not None))
         if progress and progress.canceling:
             job.rest_canceled = job.rest_canceled or (progress.canceling, self._now)
-        if is_orphan and not has_ended and job.started is None:
+        if is_orphan and not has_ended and (job.started is None or job.record.after_each):
             job.rest_canceled = job.rest_canceled or ("dependency", self._now)
         if job.rest_canceled:
             reason, when = job.rest_canceled
@@ -86,7 +90,7 @@ class JobRepair:
                 self._note_given_out(position)
             if self._is_calls and value is None:
                 value = self._remains.one("value", job.id, task)
-            if outcome.state != FINISHED and self._progress and in_round < self._progress.round:
+            if outcome.state != FINISHED and in_round < (self._progress.round if self._progress else 0):
                 self._note_given_out(position)
                 self._waiting[position] = TaskRecord(outcome.attempt, 0, 0, None, None, None, None)
             else:
@@ -137,6 +141,10 @@ class JobRepair:
         if (has_ended or not can_run) and not job.rest_canceled:
             job.cursor = job.count
         lost = [n for n in self._unsettled() if n not in self._waiting] + self._unsettled_ahead()
+        if job.record.after_each:
+            is_known = progress and progress.unready == len(lost)
+            may_wait = job.rest_canceled or (can_run and not has_ended)
+            job.unready, lost = (len(lost), []) if is_known and may_wait else (0, lost)
         have_finished = not self._is_calls and (
             progress.finished == job.finished + len(lost)
             and progress.failed + progress.canceled <= job.failed + job.canceled
@@ -162,6 +170,7 @@ class JobRepair:
 
     def _fail(self, position: int, message: str, attempt: int = 1) -> None:
         self.unknown_tasks += 1
+        attempt = 0 if self._job.record.after_each else attempt  # so that a retry asks its parents
         outcome = Outcome(FAILED, SALVAGE, attempt=attempt, ended=self._now, message=message)
         self._end(position, outcome)
 
@@ -170,6 +179,7 @@ class JobRepair:
         self._settled.add(position)
         self._waiting.pop(position, None)
         job.finished += outcome.state == FINISHED
+        job.has_own_requests |= outcome.own is not None
         if outcome.state == FAILED:
             job.failed, job.fail_reason = job.failed + 1, job.fail_reason or outcome.reason
         if outcome.state == CANCELED:
@@ -183,11 +193,11 @@ class JobRepair:
         for position in [each for each in (*self._settled, *self._waiting) if each >= job.cursor]:
             job.skip(position)
         if job.rest_canceled:
-            job.canceled += job.count - job.cursor - len(job.skipped)
+            job.canceled += job.rest
             job.cancel_reason = job.cancel_reason or job.rest_canceled[0]
         for position, record in self._waiting.items():
             self._writer.put_task(job.id, job.id_at(position), record)
-        if not self._waiting and not job.fresh:
+        if not self._waiting and not job.waiting_rest:
             job.ended = (self._progress and self._progress.ended) or self._now
             self._writer.put_job_end(job.id, job.state, job.ended)
         self._writer.put_progress(job.id, job.progress())

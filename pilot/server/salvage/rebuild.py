@@ -23,6 +23,7 @@ from pilot.server.store.receipt import Receipt
 from pilot.server.store.writer import StoreWriter
 
 _JOBS_PER_COMMIT = 1000
+_AS_IN_SPEC = ("after_each", "after_tasks", "after_any_tasks", "campaign", "hold", "notify")
 
 
 @dataclass
@@ -211,7 +212,12 @@ class Rebuild:
             parent in lost or self._states.get(parent) not in (None, FINISHED)
             for parent in record.after
         )
+        of_tasks = (*record.after_each, *dict(record.after_tasks))
+        is_orphan |= not lost.isdisjoint(of_tasks)
         repair.write(ended_as, has_environment, is_orphan, self._can_go_on)
+        for parent in (*record.after, *of_tasks) if job.canceled or job.failed else ():
+            if parent not in self._states:  # how it ended is unknown, so no retry counts on it
+                self._writer.put_never_finished(parent)
         if repair.unknown_tasks:
             findings.unknown_tasks[number] = repair.unknown_tasks
         if not has_environment and job.state != FINISHED:
@@ -261,6 +267,7 @@ class Rebuild:
             after=record.after,
             after_any=record.after_any,
             key=key,
+            **{name: getattr(record, name) for name in _AS_IN_SPEC},
         )
         return key_digest(self._writer, job.template.value, spec)
 

@@ -73,6 +73,10 @@ def _keyed(values: list[Any]) -> _Sorted | None:
             if outcome.state == state and state in ENDED_STATES:
                 rank = float("inf") if state == FINISHED else in_round
                 return "outcome", job, task, (outcome, value, in_round), rank
+        case [int(job), int(task), int(attempt), bytes(body)]:
+            outcome = read(records.Outcome, unpack(body))
+            if outcome.attempt == attempt:
+                return "attempt", job, f"{task}.{attempt}", (task, outcome), 0
         case [int(job), int(task), bytes(body)]:
             return "task", job, task, unpack(body), 0
         case [bytes(key), int(job), bytes(asked)]:
@@ -91,7 +95,8 @@ def _numbered(number: int, values: list[Any]) -> _Sorted | None:
             record = read(records.JobRecord, unpack(body))
             if record.array:
                 check_spans(record.array)
-            parents = (*record.after, *record.after_any)
+            tasks = (*record.after_tasks, *record.after_any_tasks)
+            parents = (*record.after, *record.after_any, *record.after_each, *dict(tasks))
             if "\0" not in "".join(record.command) and all(0 < n < number for n in parents):
                 return "job", number, 0, (template, state, record), state is not None
         case [None, bytes(body)]:

@@ -16,7 +16,7 @@ from pilot.model.errors import NO_SPACE, Refused
 from pilot.server.store.migrations import MIGRATIONS
 from pilot.server.store.reserve import TO_START
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _CHECKPOINT_PAGES = 300
 _LOG_BYTES = 400 * 4120  # with room for a slice that begins just short of a checkpoint
@@ -24,6 +24,8 @@ _APPLICATION_ID = 0x70715354  # "pqST"
 
 # Bodies are msgpack, since users' text need not be valid UTF-8. See `records.py` for their fields.
 # An environment's body is its own bytes. `forgotten` lists jobs whose other rows have yet to go.
+# `never_finished` lists forgotten jobs that had failed or were canceled; dependents ask that.
+# `attempts` has those of a task's attempts that are not its outcome.
 _TABLES = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
 CREATE TABLE environments (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, body BLOB NOT NULL);
@@ -46,6 +48,11 @@ CREATE TABLE outcomes (
     job INTEGER, task INTEGER, state TEXT NOT NULL, body BLOB NOT NULL, value BLOB,
     round INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (job, task)
 ) WITHOUT ROWID;
+CREATE INDEX unfinished_outcomes ON outcomes (job, task, round) WHERE state != 'finished';
+CREATE TABLE attempts (
+    job INTEGER, task INTEGER, attempt INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, task, attempt)
+) WITHOUT ROWID;
+CREATE TABLE never_finished (job INTEGER PRIMARY KEY);
 CREATE TABLE large_values (job INTEGER, task INTEGER, value BLOB, PRIMARY KEY (job, task));
 CREATE TABLE keys (key BLOB PRIMARY KEY, job INTEGER NOT NULL, digest BLOB NOT NULL) WITHOUT ROWID;
 CREATE TABLE submissions (id INTEGER PRIMARY KEY, nonce BLOB NOT NULL UNIQUE, body BLOB NOT NULL);

@@ -102,9 +102,32 @@ def _move_environments_out(database: sqlite3.Connection) -> None:
         )
 
 
+_ADDED_IN_VERSION_5 = """
+CREATE INDEX unfinished_outcomes ON outcomes (job, task, round) WHERE state != 'finished';
+CREATE TABLE attempts (
+    job INTEGER, task INTEGER, attempt INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, task, attempt)
+) WITHOUT ROWID;
+CREATE TABLE never_finished (job INTEGER PRIMARY KEY)
+"""
+
+
+def _from_version_4(database: sqlite3.Connection) -> None:
+    for statement in _ADDED_IN_VERSION_5.split(";"):
+        database.execute(statement)
+    # How a forgotten job ended was not kept. If its dependent was canceled for it, it counts.
+    statement = "SELECT jobs.body, progress.body FROM jobs JOIN progress ON job = id"
+    rows = database.execute(f"{statement} WHERE state = 'canceled'")
+    parents = {n for job, body in rows if unpack(body)[8] == "dependency" for n in unpack(job)[4]}
+    database.executemany(
+        "INSERT INTO never_finished SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE id = ?1)",
+        [(parent,) for parent in parents],
+    )
+
+
 # By the version that they start from.
 MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
     1: _from_version_1,
     2: _from_version_2,
     3: _from_version_3,
+    4: _from_version_4,
 }

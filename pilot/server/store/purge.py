@@ -13,6 +13,7 @@ _PAGES_PER_MOVE = 2  # the page and its parent
 # Tables, with their keys and the sizes of their rows.
 _OF_JOBS = (
     ("outcomes", "task", "length(body) + ifnull(length(value), 0)"),
+    ("attempts", "task", "length(body)"),
     ("large_values", "task", "length(value)"),
     ("entries", "first", "length(body)"),
 )

@@ -13,7 +13,7 @@ from pilot.server.store.records import JobRecord, Outcome, ProgressRecord, TaskR
 from pilot.server.store.writer import StoreWriter
 
 _JOBS = "SELECT id, template, jobs.body, progress.body FROM jobs LEFT JOIN progress ON job = id"
-_MOST_VALUES = 500  # in one statement
+_MOST_VALUES = 400  # in one statement
 
 
 class StoredJob(NamedTuple):
@@ -73,12 +73,17 @@ class StoreReader:
         return self._number("SELECT id FROM jobs WHERE ended < ? ORDER BY ended LIMIT 1", time)
 
     def unfinished_among(self, jobs: Sequence[int]) -> Iterator[int]:
-        """Those that have failed or were canceled."""
-        for start in range(0, len(jobs), _MOST_VALUES):
-            some = jobs[start : start + _MOST_VALUES]
-            marks = ",".join("?" * len(some))
-            statement = f"SELECT id FROM jobs WHERE id IN ({marks}) AND state != 'finished'"
-            yield from (job for (job,) in self._query(statement, *some).fetchall())
+        """Those that have failed or were canceled, even if they have been forgotten since."""
+        for some, marks in _in_parts(jobs):
+            statement = (
+                f"SELECT id FROM jobs WHERE id IN ({marks}) AND state != 'finished'"
+                f" UNION SELECT job FROM never_finished WHERE job IN ({marks})"
+            )
+            yield from (job for (job,) in self._query(statement, *some, *some).fetchall())
+
+    def jobs_not_finished(self, first: int, last: int) -> list[int]:
+        statement = "SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND state IS NOT 'finished'"
+        return [job for (job,) in self._query(statement, first, last)]
 
     def last_job(self) -> int | None:
         return self._number("SELECT max(id) FROM jobs")
@@ -99,25 +104,45 @@ class StoreReader:
     def outcomes(self, job: int, first: int, last: int) -> dict[int, Outcome]:
         return self._outcomes("job = ? AND task BETWEEN ? AND ?", job, first, last)
 
+    def task_states(self, job: int, tasks: Sequence[int]) -> dict[int, tuple[str, int]]:
+        """The state and the round of each that has an outcome."""
+        found: dict[int, tuple[str, int]] = {}
+        for some, marks in _in_parts(tasks):
+            statement = (
+                f"SELECT task, state, round FROM outcomes WHERE job = ? AND task IN ({marks})"
+            )
+            found |= {row[0]: row[1:] for row in self._query(statement, job, *some)}
+        return found
+
+    def tasks_with_outcomes(self, job: int, first: int, most: int) -> list[int]:
+        statement = "SELECT task FROM outcomes WHERE job = ? AND task >= ? ORDER BY task LIMIT ?"
+        return [task for (task,) in self._query(statement, job, first, most)]
+
     def first_failure(self, job: int, in_round: int) -> dict[int, Outcome]:
         condition = "job = ? AND state = 'failed' AND round = ? ORDER BY task LIMIT 1"
-        return self._outcomes(condition, job, in_round)
+        return self._unfinished(condition, job, in_round)
+
+    def first_in_state(self, job: int, in_round: int, state: str) -> Outcome | None:
+        condition = "job = ? AND state = ? AND round = ? ORDER BY task LIMIT 1"
+        return next(iter(self._unfinished(condition, job, state, in_round).values()), None)
 
     def unfinished(self, job: int, in_round: int, first: int, most: int) -> dict[int, Outcome]:
         """The failed and canceled tasks that have an outcome, from the id `first` on."""
-        condition = "job = ? AND task >= ? AND state != 'finished' AND round = ?"
-        return self._outcomes(f"{condition} ORDER BY task LIMIT ?", job, first, in_round, most)
+        condition = "job = ? AND task >= ? AND round = ? ORDER BY task LIMIT ?"
+        return self._unfinished(condition, job, first, in_round, most)
 
     def retried(
         self, job: int, in_round: int, first: int, last: int = limits.TASK_ID, most: int = -1
-    ) -> dict[int, int]:
-        """The attempts so far of tasks whose outcome a retry has overruled, in order of id."""
-        found = self._outcomes(
-            "job = ? AND task BETWEEN ? AND ? AND state != 'finished' AND round < ?"
-            " ORDER BY task LIMIT ?",
-            *(job, first, last, in_round, most),
-        )
-        return {task: outcome.attempt for task, outcome in found.items()}
+    ) -> dict[int, Outcome]:
+        """The outcomes that stand for waiting tasks, in order of id."""
+        condition = "job = ? AND task BETWEEN ? AND ? AND round < ? ORDER BY task LIMIT ?"
+        return self._unfinished(condition, job, first, last, in_round, most)
+
+    def attempts(self, job: int, task: int, most: int) -> list[Outcome]:
+        """The latest of those that are not the task's outcome, oldest first."""
+        statement = "SELECT body FROM attempts WHERE job = ? AND task = ? ORDER BY attempt DESC"
+        rows = self._query(f"{statement} LIMIT ?", job, task, most).fetchall()
+        return [trusted(Outcome, unpack(body)) for (body,) in reversed(rows)]
 
     def result(self, job: int, task: int) -> tuple[Outcome, bytes | None] | None:
         row = self._query(
@@ -195,10 +220,21 @@ class StoreReader:
             progress = progress and trusted(ProgressRecord, unpack(progress))
             yield StoredJob(job, template, record, progress)
 
-    def _outcomes(self, condition: str, *values: object) -> dict[int, Outcome]:
-        rows = self._query(f"SELECT task, body FROM outcomes WHERE {condition}", *values)
+    def _unfinished(self, condition: str, *values: object) -> dict[int, Outcome]:
+        index = "INDEXED BY unfinished_outcomes"
+        return self._outcomes(f"state != 'finished' AND {condition}", *values, index=index)
+
+    def _outcomes(self, condition: str, *values: object, index: str = "") -> dict[int, Outcome]:
+        rows = self._query(f"SELECT task, body FROM outcomes {index} WHERE {condition}", *values)
         return {task: trusted(Outcome, unpack(body)) for task, body in rows}
 
     def _number(self, statement: str, *values: object) -> int | None:
         row = self._query(statement, *values).fetchone()
         return row[0] if row else None
+
+
+def _in_parts(values: Sequence[int]) -> Iterator[tuple[Sequence[int], str]]:
+    """Each part with its question marks."""
+    for start in range(0, len(values), _MOST_VALUES):
+        some = values[start : start + _MOST_VALUES]
+        yield some, ",".join("?" * len(some))

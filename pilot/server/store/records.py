@@ -60,6 +60,13 @@ class ProgressRecord(NamedTuple):
     round: int = 0  # how often it was retried
     retried: int = 0  # unfinished outcomes of earlier rounds, which stand for waiting tasks
     canceling: str | None = None  # the reason, while its function calls are canceled in slices
+    unready: int = 0  # tasks without an object or a row, whose own parents have yet to finish
+    on_hold: bool = False
+    reopened: float | None = None  # when it last ceased to be ended
+    passed: tuple[TaskName, ...] = ()  # those of `after_any_tasks` that have ended
+    has_own_requests: bool = False  # some unfinished outcome may have them
+    ran: float | None = None  # for how long any task ran, apart from `stretch`; None if unknown
+    stretch: tuple[float, float] | None = None  # of the ended attempts since nothing last ran
 
 
 class SlotRecord(NamedTuple):
@@ -81,6 +88,7 @@ class RunRecord(NamedTuple):
     slots: tuple[SlotRecord, ...]
     reports: tuple[NodeReport, ...]  # from those nodes of a multi-node run that have ended
     request: Request  # the job's may have been modified since
+    has_new_time: bool = False  # its `time` was changed after it was sent
 
 
 class Outcome(NamedTuple):
@@ -132,6 +140,8 @@ class TaskRecord(NamedTuple):
     doubt: Doubt | None = None
     lost_run: LostRun | None = None
     victim_of: tuple[tuple[int, str], ...] = ()
+    own: tuple[Request, ...] | None = None  # its requests, if they are not its job's
+    is_unready: bool = False
 
 
 class EndingRun(NamedTuple):

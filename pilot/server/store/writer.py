@@ -11,6 +11,8 @@ import msgpack
 from autoalloc.allocation import Account, Allocation
 from pilot.server.store import records
 
+READY = -1  # a round before all others; see `retried.py`
+
 _INLINE_VALUE = 512  # larger ones would make the outcomes' tree slow to search
 KEPT_EVENTS = 200_000
 _KEPT_SUBMISSIONS = 100_000
@@ -30,11 +32,14 @@ _STATEMENTS = {
     "entries": "INSERT INTO entries VALUES (?, ?, ?)",
     "task_end": "DELETE FROM tasks WHERE job = ? AND task = ?",
     "task": "REPLACE INTO tasks VALUES (?, ?, ?)",
+    "attempt": "REPLACE INTO attempts VALUES (?, ?, ?, ?)",
+    "ready": f"REPLACE INTO outcomes VALUES (?, ?, ?, ?, NULL, {READY})",
     "outcome_end": "DELETE FROM outcomes WHERE job = ? AND task = ?",
     # A second outcome for one task would be a bug, which the primary key turns into an error.
     "outcome": "INSERT INTO outcomes VALUES (?, ?, ?, ?, ?, ?)",
     "large_value": "REPLACE INTO large_values VALUES (?, ?, ?)",
     "forgotten": "INSERT INTO forgotten VALUES (?)",
+    "never_finished": "REPLACE INTO never_finished VALUES (?)",
     "job_gone": "DELETE FROM jobs WHERE id = ?",
     "progress_gone": "DELETE FROM progress WHERE job = ?",
     "ending_run": "REPLACE INTO ending_runs VALUES (?, ?)",
@@ -139,8 +144,24 @@ class StoreWriter:
     def put_packed_events(self, last: int, body: bytes) -> None:
         self._rows["events"].append((last, body))
 
-    def drop_outcome(self, job: int, task: int) -> None:
+    def put_attempt(self, job: int, task: int, outcome: records.Outcome) -> None:
+        self._rows["attempt"].append((job, task, outcome.attempt, self.pack(outcome)))
+
+    def put_ready(self, job: int, task: int, outcome: records.Outcome) -> None:
+        self._rows["ready"].append((job, task, outcome.state, self.pack(outcome)))
+
+    def put_never_finished(self, job: int) -> None:
+        self._rows["never_finished"].append((job,))
+
+    def overrule_outcome(self, job: int, task: int, outcome: records.Outcome) -> None:
+        """Its attempt stays on record."""
+        if outcome.started is not None:
+            self.put_attempt(job, task, outcome)
         self._rows["outcome_end"].append((job, task))
+
+    def rewrite_outcome(self, job: int, task: int, outcome: records.Outcome) -> None:
+        statement = "UPDATE outcomes SET body = ? WHERE job = ? AND task = ?"
+        self.change(statement, [(self.pack(outcome), job, task)])
 
     def drop_job(self, job: int, key: str | None) -> None:
         """Its other rows are left to `purge`."""

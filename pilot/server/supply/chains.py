@@ -83,7 +83,8 @@ class Chains:
             room: dict[Group, Nodes] = {}
             for job, _ in islice(self._lifecycle.dependents(end.job), _MOST_DEPENDENTS):
                 blockers[job] = blockers.get(job, job.blockers) - 1
-                if not blockers[job] and job.ended is None:
+                is_free = not (job.on_hold or job.is_early or job.awaited or job.unready)
+                if not blockers[job] and job.ended is None and is_free:
                     yield from self._follow(job, end, room)
 
     def _follow(self, job: Job, end: _End, room: dict[Group, Nodes]) -> Iterator[Need]:

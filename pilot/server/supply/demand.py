@@ -9,6 +9,7 @@ from autoalloc.queue import Queue
 from pilot.model.matching import Offer, mismatches
 from pilot.model.units import PARTS
 from pilot.server.entities.capacity import Capacity
+from pilot.server.entities.counters import place_in_line
 from pilot.server.entities.task_class import ClassKey, TaskClass
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
@@ -27,20 +28,26 @@ class BacklogDemand:
         self._backlog = backlog
         self._router = router
         self._expected = expected
-        self._classes: dict[Want, TaskClass] = {}
+        self._classes: dict[Want, Sequence[TaskClass]] = {}  # the ways that may buy
+        self._allowed: dict[TaskClass, int] = {}  # how many tasks, for those that need counters
         self._running: dict[ClassKey, list[TaskClass]] = {}  # by line
         self._openings: dict[ClassKey, Openings] = {}
 
     def wants(self, now: float) -> Sequence[Want]:
-        for each in self._backlog.classes.values():
+        """Tasks with several ways make one want, whose routes are in the order of those."""
+        for each in self._backlog.every_way():
             if each.slots:
                 self._running.setdefault(each.line, []).append(each)
-        waiting = [each for each in self._backlog.classes.values() if each.waiting and each.routes]
-        for task_class in sorted(waiting, key=_urgency):
+        waiting = (each for each in self._backlog.classes.values() if each.waiting)
+        ways = [found for each in waiting if (found := self._buying_ways(each, now))]
+        self._share_out_counters(ways)
+        for own in sorted(ways, key=lambda each: _urgency(each[0])):
+            task_class = own[0].first
             task_class.since = task_class.since or now
-            count = self._untaken(task_class, now)
-            if count > 0 and not self._router.class_stuck(task_class, now):
-                self._add(task_class, Want(count, task_class.routes, task_class.since))
+            own = [way for way in own if self._headroom(way) > 0]
+            if own and (count := self._untaken(own[0], now)) > 0:
+                routes = list(dict.fromkeys(route for way in own for route in way.routes))
+                self._add(own, Want(count, routes, task_class.since))
         self._want_ahead(now)
         return list(self._classes)
 
@@ -49,19 +56,44 @@ class BacklogDemand:
         # While the size of a queue's nodes is unknown, one allocation is assumed to take it all.
         empty = None if offer.cpus is None else [(Capacity(offer), nodes)]
         counts = []
-        for want, count in work:
-            task_class = self._classes[want]
-            if mismatches(task_class.request, offer):
-                count = 0
-            elif empty:
-                limited = task_class.limited
-                most = limited.template.value.max_per_node if limited else None
-                at_once = pack(empty, task_class.request, count, most or count)
-                count = min(count, at_once * self._rounds(task_class, queue))
-            counts.append(count)
+        for want, wanted in work:
+            taken, ways = 0, self._classes[want]
+            for way in ways:
+                is_own = len(ways) == 1 or (queue.name, nodes) in way.routes
+                count = wanted - taken
+                if way is not ways[0]:  # whose limits are in the want's count
+                    count = min(count, self._headroom(way))
+                if not count or not is_own or mismatches(way.request, offer):
+                    continue
+                if empty:
+                    most = way.limited.template.value.max_per_node if way.limited else None
+                    at_once = pack(empty, way.request, count, most or count)
+                    count = min(count, at_once * self._rounds(way, queue))
+                taken += count
+            counts.append(taken)
         if not empty:
             return Absorbed(counts, 1.0)
         return Absorbed(counts, sum(_fullness(free, offer) * n for free, n in empty) / nodes)
+
+    def _buying_ways(self, task_class: TaskClass, now: float) -> list[TaskClass]:
+        ways = task_class.ways
+        return [way for way in ways if way.routes and not self._router.way_stuck(way, now)]
+
+    def _share_out_counters(self, ways: Sequence[Sequence[TaskClass]]) -> None:
+        """Each free unit counts for one waiting task, in the order in which they would start."""
+        counters = self._backlog.counters
+        if not counters.classes:
+            return
+        left = {name: counters.free(name) for name in counters.totals}
+        for way in sorted((way for own in ways for way in own if way.counters), key=place_in_line):
+            needs = way.request.counters
+            most = min(way.headroom, *(left.get(name, 0) // amount for name, amount in needs))
+            self._allowed[way] = most = max(most, 0)
+            for name, amount in needs:
+                left[name] = left.get(name, 0) - most * amount
+
+    def _headroom(self, task_class: TaskClass) -> int:
+        return self._allowed.get(task_class, task_class.own_headroom)
 
     def _want_ahead(self, now: float) -> None:
         queues = self._router.config.queues
@@ -72,12 +104,16 @@ class BacklogDemand:
             )
             if routes and need.when - now <= queues[routes[0][0]].buy_ahead:
                 length = math.inf if need.may_take_all else 0.0
-                self._add(task_class, Want(round(need.tasks), routes, now, length, need.when))
+                totals, tasks = self._backlog.counters.totals, round(need.tasks)
+                for name, amount in task_class.request.counters:
+                    tasks = min(tasks, totals.get(name, 0) // amount)
+                self._add([task_class], Want(tasks, routes, now, length, need.when))
 
-    def _add(self, task_class: TaskClass, want: Want) -> None:
-        """Adds the want, with the walltime that the class's tasks need."""
+    def _add(self, ways: Sequence[TaskClass], want: Want) -> None:
+        """Adds the want, with the walltime that its tasks need."""
+        task_class = ways[0]
         request, pace, queues = task_class.request, task_class.pace, self._router.config.queues
-        want.length = max(want.length, request.time_needed)
+        want.length = max(want.length, *(way.request.time_needed for way in ways))
         if request.time is None and request.min_time is None and not request.signal_lead:
             if pace:
                 want.length, want.is_estimate = max(want.length, pace.time_needed(request)), True
@@ -85,23 +121,25 @@ class BacklogDemand:
                 queues[name].min_walltime for name, _ in want.routes if name in queues
             ):
                 want.length = math.inf  # a short allocation would fail it
-        self._classes[want] = task_class
+        self._classes[want] = ways
 
     def _untaken(self, task_class: TaskClass, now: float) -> int:
         """How many of its tasks no live worker will start within the queue's `idle_timeout`."""
         queue = self._router.config.queues.get(task_class.routes[0][0])
         horizon = queue.idle_timeout if queue else 0.0
-        reservations = (group.reservation for group in task_class.reserved)
-        taken = float(sum(bool(each and each.start <= now + horizon) for each in reservations))
-        if running := self._running.get(task_class.line):
-            if task_class.line not in self._openings:
-                self._openings[task_class.line] = Openings(running, horizon, now)
-            openings = self._openings[task_class.line]
-            if (until := openings.too_early_until(task_class)) > now:
-                self.holds_until = min(until, self.holds_until)
-                return 0
-            taken += openings.take(task_class)
-        return min(task_class.headroom, task_class.waiting - int(taken + 1e-6))
+        taken = 0.0
+        for way in task_class.ways:
+            reservations = (group.reservation for group in way.reserved)
+            taken += sum(bool(each and each.start <= now + horizon) for each in reservations)
+            if running := self._running.get(way.line):
+                if way.line not in self._openings:
+                    self._openings[way.line] = Openings(running, horizon, now)
+                openings = self._openings[way.line]
+                if (until := openings.too_early_until(way)) > now:
+                    self.holds_until = min(until, self.holds_until)
+                    return 0
+                taken += openings.take(way)
+        return min(self._headroom(task_class), task_class.waiting - int(taken + 1e-6))
 
     def _rounds(self, task_class: TaskClass, queue: Queue) -> int:
         """How many tasks in a row one slot takes, before a second allocation is worth having."""

@@ -16,8 +16,9 @@ def forecast(backlog: Backlog, lifecycle: Lifecycle, supply: Supply, now: float)
         return []
     needs: list[Need] = []
     chains = Chains(backlog, lifecycle, supply, now)
-    for task_class in list(backlog.classes.values()):
-        chains.begin_with_waiting(task_class)
+    for task_class in list(backlog.every_way()):
+        if task_class.first is task_class:
+            chains.begin_with_waiting(task_class)
         sample = list(islice(task_class.slots, SAMPLED))
         for slot in sample:
             chains.begin_with_running(slot.runs[0].task.job)
@@ -30,14 +31,14 @@ def _successor(slot: Slot, now: float) -> Need | None:
     """What will be left of the slot's work when its allocation has no more time for that."""
     run, worker = slot.runs[0], slot.worker
     job, request, deadline = run.task.job, run.request, worker.deadline
-    if deadline is None or run.is_void:
+    if deadline is None or run.is_void or job.on_hold:
         return None
     if job.template.value.signal is not None:
         return Need(slot.task_class, 1, max(_last_checkpoint(slot, deadline, now), now))
     if slot.may_be_restarted(now):
         return Need(slot.task_class, 1, max(deadline, now), may_take_all=True)
     line, end = job.task_class, slot.expected_end(now)
-    if line and line.headroom <= 0 and end and (length := line.expected_length):
+    if line and line.own_headroom <= 0 and end and (length := line.expected_length):
         # Its waiting tasks are held by --max-parallel, and so are no demand yet.
         last_start = deadline - max(request.time_needed, length)
         rounds = max((last_start - end) // length + 1, 0)

@@ -1,6 +1,7 @@
 """Jobs and tasks."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 
 from pilot.model import limits, placeholders
@@ -16,13 +17,14 @@ from pilot.protocol.views import (
     TaskView,
 )
 from pilot.server.entities.job import Job, Task
-from pilot.server.execution.job_edits import position_or_refuse
 from pilot.server.jobs.lifecycle import placed
+from pilot.server.jobs.lookup import position_or_refuse
 from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
 from pilot.server.store.records import Outcome
 
 _PAGE = 2000  # rows examined per page, including those that a filter leaves out
+_MOST_EXAMINED = 256  # of a job's tasks
 _PAGE_BYTES = 16 * limits.MIB
 
 
@@ -31,15 +33,27 @@ def stuck(state: State, job: Job, now: float) -> str | None:
         return None
     if fault := state.faults.of_job(job.id):
         return fault
-    if job.task_class:
-        return state.router.class_stuck(job.task_class, now)
-    return state.router.stuck(job.template.value.request, now)
+    if job.task_class and (verdict := state.router.class_stuck(job.task_class, now)):
+        return verdict
+    tasks = list(islice(job.tasks.values(), _MOST_EXAMINED))
+    for task_class in {task.task_class: None for task in tasks if task.own and task.task_class}:
+        if verdict := state.router.class_stuck(task_class, now):
+            return verdict
+    if job.task_class or not (job.waiting_rest or any(not task.own for task in tasks)):
+        return None
+    return state.router.all_stuck(job.template.value.requests, now)
 
 
 def waits_for(state: State, job: Job) -> list[int]:
-    if not job.blockers or job.ended is not None:
+    if job.ended is not None:
         return []
-    return sorted(state.lookup.unended.keys() & {*job.record.after, *job.record.after_any})
+    parents = {parent for parent, *_ in job.awaited}
+    if job.blockers:
+        awaits = partial(state.lifecycle.awaits, job)
+        parents.update(filter(awaits, job.record.after + job.record.after_any))
+    if job.record.after_each and not (job.running or job.fresh):
+        parents.update(job.record.after_each)
+    return sorted(state.lookup.unended.keys() & parents)
 
 
 def progress(state: State, job: Job, now: float) -> Progress:
@@ -99,6 +113,10 @@ def job_view(state: State, job: Job, now: float) -> JobView:
         "ended": job.ended,
         "waits_for": waits_for(state, job),
         "stuck": stuck(state, job, now),
+        "campaign": record.campaign,
+        "time": job.time_run(now),
+        "on_hold": job.on_hold,
+        "begin": record.begin,
     }
 
 
@@ -133,12 +151,16 @@ def tasks_page(
         stop = first + 1
     ids = [job.id_at(position) for position in range(first, min(first + _PAGE, stop))]
     outcomes = stored_outcomes(state, job, ids[0], ids[-1]) if ids else {}
-    rest, rows = untouched(job), []
-    for task_id in ids:
+    rest, rows, size = untouched(job), list[TaskView](), 0
+    for position, task_id in enumerate(ids, first):
+        if size > _PAGE_BYTES:
+            return {"rows": rows, "cursor": position}
         live = job.tasks.get(task_id)
         outcome = so_far(live) if live else outcomes.get(task_id, rest)
         if not states or outcome.state in states:
-            rows.append(_task_view(job, task_id, outcome, _folder(state, job, task_id)))
+            entry = text_entry(state, job, position)
+            rows.append(_task_view(job, task_id, outcome, entry))
+            size += len(entry or "")
     return {"rows": rows, "cursor": first + _PAGE if first + _PAGE < stop else None}
 
 
@@ -146,9 +168,16 @@ def stored_outcomes(state: State, job: Job, first: int, last: int) -> dict[int, 
     outcomes = state.reader.outcomes(job.id, first, last)
     if job.retried:
         rest = untouched(job)
-        for task, attempts in state.reader.retried(job.id, job.round, first, last).items():
-            outcomes[task] = rest._replace(attempt=attempts)
+        for task, outcome in state.reader.retried(job.id, job.round, first, last).items():
+            outcomes[task] = rest._replace(attempt=outcome.attempt)
     return outcomes
+
+
+def outcome_now(state: State, job: Job, task: int) -> Outcome:
+    """How the task has ended, or else how it stands."""
+    if live := job.tasks.get(task):
+        return so_far(live)
+    return stored_outcomes(state, job, task, task).get(task) or untouched(job)
 
 
 def untouched(job: Job) -> Outcome:
@@ -165,15 +194,18 @@ def so_far(task: Task) -> Outcome:
     return outcome
 
 
-def _folder(state: State, job: Job, task: int) -> str:
+def text_entry(state: State, job: Job, position: int) -> str | None:
+    """A function call's is left out."""
+    entry = None if job.template.value.interpreter else state.lookup.entry(job, position)
+    return entry if isinstance(entry, str) else None
+
+
+def folder(job: Job, task: int, entry: str | None) -> str:
     template = job.template.value
-    if not template.placeholders:
-        return template.cwd
-    entry = state.lookup.entry(job, position_or_refuse(job, task))
-    return placeholders.folder(template.cwd, task, entry)
+    return placeholders.folder(template.cwd, task, entry) if template.placeholders else template.cwd
 
 
-def _task_view(job: Job, task: int, outcome: Outcome, cwd: str) -> TaskView:
+def _task_view(job: Job, task: int, outcome: Outcome, entry: str | None) -> TaskView:
     return {
         "job": job.id,
         "task": task,
@@ -190,7 +222,8 @@ def _task_view(job: Job, task: int, outcome: Outcome, cwd: str) -> TaskView:
         "cpu_time": outcome.cpu_time,
         "peak_mem": outcome.peak_mem,
         "message": outcome.message,
-        "cwd": cwd,
+        "cwd": folder(job, task, entry),
+        "entry": entry,
     }
 
 

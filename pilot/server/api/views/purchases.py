@@ -39,7 +39,8 @@ def explain_queues(
     router, queues, sizes = state.router, state.supply.queues, dict(routes)
     for name in dict.fromkeys([*sizes, *request.allocs, *queues]):
         if name in sizes:
-            reason = "\n".join(_purchase(state, (name, sizes[name]), routes, now))
+            in_order = [route for way in task_class.ways for route in way.routes]
+            reason = "\n".join(_purchase(state, (name, sizes[name]), in_order, now))
         elif name in queues:
             reason = router.why_not(request, name) or ""
         elif queues and not any(name in traits.names for traits in state.registry.kinds):
@@ -55,7 +56,7 @@ def explain_queues(
         if name not in sizes and _would_serve(state, queue, request, now)
     ]
     is_served_soon = routes and not any(route in state.allocator.plan.wanted for route in routes)
-    if others and not is_served_soon:
+    if others and not is_served_soon and not task_class.first.others:
         answer["hints"].append(
             f"It would also fit {', '.join(others[:_MOST_NAMED])}. To move it: "
             f"`pq modify {job.id} --alloc {shlex.quote(others[0])}`."

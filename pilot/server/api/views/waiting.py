@@ -3,11 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from pilot.model.units import counted, format_duration
+from pilot.model.units import counted, format_duration, from_parts
 from pilot.protocol import features
 from pilot.protocol.views import Explanation
 from pilot.server.api.views import held_back, purchases
-from pilot.server.api.views.jobs import waits_for
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Group, Worker
@@ -30,16 +29,47 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
     if reason := held_back.reason_to_wait(state, job, task, now):
         return reason
     if task_class is None:
-        return _dependency(state, job, answer, now)
-    if task_class.headroom <= 0:
+        return "comes after tasks that have just ended."
+    if task_class.own_headroom <= 0:
         return f"is held by --max-parallel {template.max_parallel}: that many tasks are running."
-    request = task_class.request
+    if not task_class.others:
+        return _explain_way(state, job, task_class, answer, now)
+    return _explain_ways(state, job, task_class, answer, now)
+
+
+def _explain_ways(state: State, job: Job, first: TaskClass, answer: Explanation, now: float) -> str:
+    """Each queue's line is that of the first way that it could serve."""
+    summary = _explain_way(state, job, first, answer, now)
+    served = {name for name, _ in first.routes}
+    for way in first.others:
+        own: Explanation = {**answer, "queues": [], "details": [], "hints": []}
+        told = _explain_way(state, job, way, own, now)
+        label = f"--or number {way.request.alternative}"
+        answer["details"].append("\n  ".join([f"With {label}, it {told}", *own["details"]]))
+        new = {name for name, _ in way.routes} - served
+        reasons = {each["name"]: each["reason"] for each in own["queues"] if each["name"] in new}
+        for each in answer["queues"]:
+            if each["name"] in reasons:
+                each["reason"] = f"for {label}: {reasons[each['name']]}"
+        served |= new
+    if state.router.way_stuck(first, now) and not state.router.class_stuck(first, now):
+        answer["hints"].clear()
+        return "cannot run in its first way, and waits for one of the others."
+    return summary
+
+
+def _explain_way(
+    state: State, job: Job, task_class: TaskClass, answer: Explanation, now: float
+) -> str:
+    request, stuck = task_class.request, state.router.way_stuck(task_class, now)
+    if not stuck and (shortage := _counter_shortage(state, task_class)):
+        return shortage
     purchases.explain_queues(state, job, task_class, answer, now)
     fitting = (worker for kind in task_class.standing for worker in kind.workers.values())
     able = Counter(worker.group for worker in fitting if can_serve(task_class, worker, now))
     answer["details"] += _hindrances(state, task_class, able, now)
     answer["details"] += purchases.idle_elsewhere(state, task_class)
-    if stuck := state.router.class_stuck(task_class, now):
+    if stuck:
         return f"cannot run at present: {stuck.splitlines()[0]}"
     lent = {group for group in able if any(map(task_class.is_smaller_than, group.kinds))}
     unwilling = {group for group in lent if not is_worth_lending(task_class, group, now)}
@@ -54,14 +84,17 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
     return f"needs {wanted}, and the live workers cannot take it."
 
 
-def _dependency(state: State, job: Job, answer: Explanation, now: float) -> str:
-    parents = [state.lookup.unended[parent] for parent in waits_for(state, job)]
-    named = ", ".join(f"job {each.id} ({each.state})" for each in parents[:_MOST_NAMED])
-    more = f" and {len(parents) - _MOST_NAMED:,} more" if len(parents) > _MOST_NAMED else ""
-    if stuck := state.router.stuck(job.template.value.request, now):
-        answer["details"].append(f"Besides, {stuck}")
-    answer["hints"] += [f"See `pq why {each.id}`." for each in parents[:1]]
-    return f"is held by a dependency: it comes after {named}{more}."
+def _counter_shortage(state: State, task_class: TaskClass) -> str | None:
+    counters = state.backlog.counters
+    for name, amount in task_class.request.counters:
+        if counters.available(name, task_class) < amount:
+            needs, total = from_parts(amount), from_parts(counters.totals.get(name, 0))
+            text = f"waits for {name}={needs}: {from_parts(counters.used[name])} of {total} are in use"
+            if counters.free(name) >= amount and (first := counters.kept_for(name, task_class)):
+                kept = from_parts(dict(first.request.counters)[name])
+                text += f", and {kept} kept for job {first.first_job}, which is ahead in line"
+            return f"{text}. pq buys nothing for it meanwhile."
+    return None
 
 
 def _hindrances(
@@ -137,7 +170,7 @@ def _hindrance(task_class: TaskClass, worker: Worker, able: int, now: float) -> 
     if found is Obstacle.KEPT_FOR_GPUS:
         return "its free cores are kept for waiting tasks that use its idle GPUs"
     if found is Obstacle.MAX_PER_NODE and task_class.limited:
-        return f"at the job's --max-per-node {task_class.limited.template.value.max_per_node}"
+        return f"its host is at the job's --max-per-node {task_class.limited.template.value.max_per_node}"
     if found is Obstacle.FAILED_HERE:
         return "the last attempt failed there, and another node can take the retry"
     if (reservation := group.reservation) and not reservation.admits(task_class, worker, now):

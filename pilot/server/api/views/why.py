@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
+from pilot.model.job import CANCELED, DEPENDENCY, FAILED, FINISHED, RUNNING, WAITING
 from pilot.model.units import counted, format_duration
 from pilot.protocol.views import Explanation
-from pilot.server.api.views import failures, held_back
-from pilot.server.api.views.jobs import so_far, stored_outcomes, untouched, waits_for
+from pilot.server.api.views import dependencies, failures, held_back
+from pilot.server.api.views.jobs import outcome_now
 from pilot.server.api.views.waiting import explain_wait
 from pilot.server.entities.job import Job, Task
 from pilot.server.execution import bounces
-from pilot.server.execution.job_edits import position_or_refuse
 from pilot.server.jobs.faults import BUG
+from pilot.server.jobs.lookup import position_or_refuse
 from pilot.server.state import State
 
 
@@ -43,13 +43,16 @@ def _explain_array(state: State, job: Job, answer: Explanation, now: float) -> N
     tally = ", ".join(f"{n:,} {word}" for n, word in zip(counts, states, strict=True) if n)
     lines = [f"Job {job.id} has {job.count:,} tasks: {tally}."]
     if job.waiting:
-        example = None if job.fresh else next(t for t in job.tasks.values() if t.state != RUNNING)
+        waiting = (task.id for task in job.tasks.values() if task.state != RUNNING)
+        example = None if job.fresh else next(waiting, None)
         lines.append(f"Its next task {_wait(state, job, example, answer, now)}")
+        if job.unready and (job.fresh or example is not None) and not job.rest_canceled:
+            lines.append(f"{job.unready:,} wait for the task with the same id in an earlier job.")
     if bounced := max(job.tasks.values(), key=lambda task: task.bounces, default=None):
         answer["details"] += _bounces(bounced, f"Task {job.id}.{bounced.id}")
     if job.canceled:
         were = "was" if job.canceled == 1 else "were"
-        cause = _cancel_cause(state, job, job.cancel_reason, answer)
+        cause = _cancel_cause(state, job, None, job.cancel_reason, answer)
         lines.append(f"{counted(job.canceled, 'task')} {were} canceled {cause}.")
     lines += failures.of_array(state, job, answer)
     answer["summary"] = "\n".join(lines)
@@ -60,15 +63,14 @@ def _explain_task(
 ) -> None:
     position_or_refuse(job, task_id)
     task = job.tasks.get(task_id)
-    outcomes = {task_id: so_far(task)} if task else stored_outcomes(state, job, task_id, task_id)
-    outcome = outcomes.get(task_id) or untouched(job)
+    outcome = outcome_now(state, job, task_id)
     answer["state"] = outcome.state
     if task and task.note:
         answer["details"].append(f"Its {task.note}.")
     if task:
         answer["details"] += _bounces(task, "It")
     if outcome.state == WAITING:
-        told = _wait(state, job, task, answer, now)
+        told = _wait(state, job, task_id, answer, now)
     elif outcome.state == RUNNING:
         age = format_duration(now - (outcome.started or now))
         told = f"has been running{failures.where(outcome)} for {age}."
@@ -86,21 +88,19 @@ def _explain_task(
     elif outcome.reason == "user" and outcome.message:
         told = f"canceled itself{failures.where(outcome)}, with scancel or qdel."
     else:
-        told = f"was canceled {_cancel_cause(state, job, outcome.reason, answer)}."
+        told = f"was canceled {_cancel_cause(state, job, task_id, outcome.reason, answer)}."
     answer["summary"] = f"{subject} {told}"
 
 
-def _wait(state: State, job: Job, task: Task | None, answer: Explanation, now: float) -> str:
+def _wait(state: State, job: Job, task_id: int | None, answer: Explanation, now: float) -> str:
+    """Without a task, it is about those that have no object."""
+    task = None if task_id is None else job.tasks.get(task_id)
     if job.canceling:
         return "is being canceled."
-    if job.blockers and not waits_for(state, job):
-        for parent in filter(state.lifecycle.ending_runs.__contains__, job.record.after_any):
-            return f"waits until the processes of job {parent}, which was canceled, are gone."
-        return (
-            "is being taken in."
-            if state.lifecycle.is_opening
-            else "comes after jobs that have just ended."
-        )
+    if task is None or not task.run:
+        reason = None if state.faults.of_job(job.id) else dependencies.reason_to_wait(state, job, task_id, answer, now)
+        if reason:
+            return reason
     return explain_wait(state, job, task, answer, now)
 
 
@@ -109,23 +109,12 @@ def _bounces(task: Task, subject: str) -> Iterator[str]:
         yield f"{subject} {bounces.described(task)}, and fails after {bounces.MOST_BOUNCES} times."
 
 
-def _cancel_cause(state: State, job: Job, reason: str | None, answer: Explanation) -> str:
+def _cancel_cause(state: State, job: Job, task: int | None, reason: str | None, answer: Explanation) -> str:
     if reason == "max_fails":
         return f"because the job reached its --max-fails of {job.template.value.max_fails}"
     if reason == BUG:
         answer["hints"].append(f"After `pq server restart`, `pq retry {job.id}` tries again.")
         return "to get past a bug in pq; see server.log"
-    if reason != "dependency":
-        return "by `pq cancel`"
-    for parent in filter(
-        None, map(state.lookup.find, state.reader.unfinished_among(job.record.after))
-    ):
-        if parent.state in (FAILED, CANCELED):
-            answer["hints"].append(
-                f"See `pq why {parent.id}`. To run both again: "
-                f"`pq retry {parent.id}`, then `pq retry {job.id}`."
-            )
-            fate = "failed" if parent.state == FAILED else "was canceled"
-            return f"for its dependency: it comes after job {parent.id}, which {fate}"
-    answer["hints"].append(f"`pq retry {job.id}` lets it wait again.")
-    return "for its dependency: a job that it comes after did not finish"
+    if reason == DEPENDENCY:
+        return dependencies.cancel_cause(state, job, task, answer)
+    return "by `pq cancel`"

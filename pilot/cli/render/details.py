@@ -1,0 +1,98 @@
+"""What `pq show` prints."""
+
+import shlex
+import time
+from collections.abc import Iterator
+
+from pilot.cli.render.rows import brief_duration, counts_line, elapsed, one_line
+from pilot.cli.render.table import BOLD, Line, Styled, state_cell, table_lines
+from pilot.cli.render.terminal import printable
+from pilot.model.options import spelled
+from pilot.model.units import format_duration, format_size, signal_name
+from pilot.protocol.views import AttemptView, Details, RequestView
+
+_HEADERS = (">ATTEMPT", "STATE", ">EXIT", "ALLOC", "NODES", "STARTED", ">TIME", ">CPU TIME", ">PEAK MEM", "HAD", "REASON")
+_MOST_PARENTS = 12
+
+
+def details_lines(view: Details) -> list[Line]:
+    lines = [
+        [Styled(label.ljust(11), BOLD), *([Styled(printable(value))] if isinstance(value, str) else value)]
+        for label, value in _fields(view)
+        if value
+    ]
+    if view["attempts"]:
+        lines += [[], *table_lines(_HEADERS, map(_attempt_row, view["attempts"]), None)]
+    return lines
+
+
+def _fields(view: Details) -> Iterator[tuple[str, str | Line | None]]:
+    is_task = view["task"] is not None and view["array"] is not None
+    yield ("Task", f"{view['job']}.{view['task']}") if is_task else ("Job", str(view["job"]))
+    yield "Name", view["name"]
+    yield "Campaign", view["campaign"]
+    remarks = filter(None, (view["reason"], "on hold" * view["on_hold"]))
+    yield "State", [state_cell(view["state"]), *(Styled(f" ({each})") for each in remarks)]
+    if view["array"] is not None and not is_task:
+        yield "Array", view["array"]
+        yield "Tasks", counts_line(view["tasks"])
+    yield "Submitted", _date(view["submitted"])
+    yield "Begin", _date(view["begin"])
+    yield "Command", shlex.join(view["command"]) or "Python function calls"
+    yield "Entry", view["entry"]
+    yield "Folder", view["cwd"]
+    yield "Request", _as_options(view["request"])
+    yield from (("Or", _as_options(request)) for request in view["alternatives"])
+    yield "Options", " ".join(word for each in view["options"].items() for word in _option(*each))
+    for parent in view["parents"][:_MOST_PARENTS]:
+        name = f"job {parent['job']}" if parent["task"] is None else f"task {parent['job']}.{parent['task']}"
+        yield parent["kind"].replace("_", " ").capitalize(), f"{name} ({parent['state']})"
+    if len(view["parents"]) > _MOST_PARENTS:
+        yield "", "and more: see --json"
+
+
+def _as_options(request: RequestView, with_later: bool = True) -> str:
+    mem = [request["mem"], *request["later_mem"] * with_later] if request["mem"] else []
+    limits = [request["time"], *request["later_time"] * with_later] if request["time"] else []
+    options = {
+        "alloc": ",".join(request["alloc"]),
+        "nodes": request["nodes"] if request["nodes"] > 1 or request["cpus"] is None else None,
+        "cpus": request["cpus"],
+        "gpus": request["gpus"],
+        "mem": ",".join(map(format_size, mem)),
+        "time": ",".join(map(format_duration, limits)),
+        "min_time": request["min_time"] and format_duration(request["min_time"]),
+        "resources": request["resources"],
+        "tags": ",".join(request["tags"]),
+        "not_tags": ",".join(request["not_tags"]),
+    }
+    return " ".join(word for each in options.items() if each[1] for word in _option(*each))
+
+
+def _option(keyword: str, value: object) -> list[str]:
+    if isinstance(value, dict):
+        return [word for name, each in value.items() for word in _option(keyword, f"{name}={each}")]
+    if keyword == "grace" and isinstance(value, float):
+        value = format_duration(value)
+    return [spelled(keyword)] if value is True else [spelled(keyword), shlex.quote(str(value))]
+
+
+def _attempt_row(attempt: AttemptView) -> list[object]:
+    reason = None if attempt["reason"] == "continue" else attempt["reason"]
+    return [
+        attempt["attempt"],
+        state_cell(attempt["state"]),
+        signal_name(attempt["signal"]) if attempt["signal"] else attempt["exit_code"],
+        attempt["alloc"],
+        ",".join(attempt["nodes"]),
+        _date(attempt["started"]),
+        elapsed(attempt["started"], attempt["ended"]),
+        None if attempt["cpu_time"] is None else brief_duration(attempt["cpu_time"]),
+        format_size(attempt["peak_mem"]) if attempt["peak_mem"] else None,
+        attempt["request"] and _as_options({**attempt["request"], "alloc": ()}, with_later=False),
+        ": ".join(filter(None, (reason, one_line(attempt["message"])))) or None,
+    ]
+
+
+def _date(when: float | None) -> str | None:
+    return None if when is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))

@@ -1,0 +1,174 @@
+"""Dependencies on single tasks: `--after-each`, and `--after JOB.TASK`.
+
+A task of an `--after-each` job is *unready* until its parents have finished, and until then has
+neither an object nor a row. A *review* looks the parents up and makes such a task ready or cancels
+it. A review may be repeated at will, so nothing of this is stored: whenever a job is opened, also
+by a new server, a *sweep* reviews it against all that its parents have done.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from pilot.model.job import CANCELED, DEPENDENCY, FINISHED, WAITING
+from pilot.server.entities.job import Job
+from pilot.server.jobs.lifecycle import Lifecycle
+from pilot.server.jobs.lookup import JobLookup
+from pilot.server.jobs.slices import REST, Slicer, Steps
+from pilot.server.store.reader import StoreReader
+
+AT_ONCE = 250  # tasks in one review
+
+_REVIEWS_PER_UNIT = 4  # tasks
+
+
+class TaskParents:
+    def __init__(
+        self, reader: StoreReader, lookup: JobLookup, lifecycle: Lifecycle, slicer: Slicer
+    ) -> None:
+        self._reader = reader
+        self._lookup = lookup
+        self._lifecycle = lifecycle
+        self._slicer = slicer
+        self._news = lifecycle.task_news
+        self._children = self._news.children
+        self._reviews: deque[tuple[int, Sequence[int]]] = deque()  # of a job's tasks
+        self._sweeps: dict[int, Iterator[Sequence[int]]] = {}  # by job
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._news.ended or self._news.jobs or self._reviews or self._sweeps)
+
+    def settled(self) -> Steps[None]:
+        """Waits until each job and task knows of its parents' ends."""
+        while True:
+            yield from self._lifecycle.released()
+            if not self.is_busy:
+                return
+            self.advance(self._slicer.now)
+            if self.is_busy:
+                yield REST
+
+    def advance(self, now: float) -> None:
+        """One slice."""
+        news, left = self._news, self._slicer.units * _REVIEWS_PER_UNIT
+        while left > 0 and self.is_busy:
+            if news.jobs:
+                left -= self._follow(news.jobs.popleft(), now)
+            elif self._reviews:
+                left -= self._review(*self._reviews.popleft(), now)
+            elif news.ended:
+                parent = next(iter(news.ended))
+                left -= self._pass_on(parent, news.ended.pop(parent), now)
+            else:
+                job_id = next(iter(self._sweeps))
+                if tasks := next(self._sweeps[job_id], None):
+                    self._reviews.append((job_id, tasks))
+                else:
+                    del self._sweeps[job_id]
+
+    def sweep(self, job: Job) -> None:
+        if job.record.after_each:
+            self._sweeps[job.id] = self._ended_in_parents(job.id)
+
+    def _follow(self, job: Job, now: float) -> int:
+        """The job has been opened, or has ended. Returns the work that this took."""
+        record = job.record
+        tasks = (*record.after_tasks, *record.after_any_tasks)
+        parents = {*record.after_each, *(parent for parent, _ in tasks)}
+        if opened := self._lookup.unended.get(job.id):
+            for parent in parents:
+                self._children.setdefault(parent, set()).add(job.id)
+            self.sweep(opened)
+            self._review_awaited(opened, list(opened.awaited), now)
+        else:
+            self._sweeps.pop(job.id, None)
+            for parent in parents & self._children.keys():
+                self._children[parent].discard(job.id)
+                if not self._children[parent]:
+                    del self._children[parent]
+        return _REVIEWS_PER_UNIT * (1 + len(parents) + len(tasks))
+
+    def _pass_on(self, parent: int, tasks: list[int] | None, now: float) -> int:
+        children = sorted(self._children.get(parent, ()))
+        for job in filter(None, map(self._lookup.unended.get, children)):
+            if parent in job.record.after_each and tasks is None:
+                self.sweep(job)
+            elif parent in job.record.after_each and tasks:
+                self._reviews += ((job.id, some) for some in in_parts(sorted(set(tasks))))
+            if job.awaited and tasks is None:
+                self._review_awaited(job, [each for each in job.awaited if each[0] == parent], now)
+            elif job.awaited and tasks:
+                both = ((parent, task, must) for task in tasks for must in (True, False))
+                self._review_awaited(job, filter(job.awaited.__contains__, both), now)
+        return 1 + len(children)
+
+    def _review_awaited(
+        self, job: Job, awaited: Iterable[tuple[int, int, bool]], now: float
+    ) -> None:
+        for parent, task, must_finish in sorted(awaited):
+            state = self._lookup.task_states(parent, [task]).get(task, FINISHED)
+            if state == WAITING or job.ended is not None:
+                continue
+            if must_finish and state != FINISHED:
+                self._lifecycle.cancel_job(job, DEPENDENCY, now)
+            elif must_finish or task not in self._lifecycle.ending_runs.tasks_of(parent):
+                self._lifecycle.stop_awaiting(job, (parent, task, must_finish))
+
+    def _review(self, job_id: int, tasks: Sequence[int], now: float) -> int:
+        job = self._lookup.unended.get(job_id)
+        if job is None:
+            return 1
+        may_have_rows = [task for task in tasks if task not in job.tasks]
+        unready = [task for task in tasks if task in job.tasks and job.tasks[task].is_unready]
+        if job.unready and not job.rest_canceled:
+            with_rows = self._reader.task_states(job.id, may_have_rows)
+            unready += (task for task in may_have_rows if task not in with_rows)
+        if unready:
+            verdicts = self.verdicts(job, unready)
+            self._lifecycle.make_ready(job, [n for n in verdicts if verdicts[n] == FINISHED])
+            doomed = [task for task in verdicts if verdicts[task] == CANCELED]
+            self._lifecycle.cancel_unready(job, doomed, DEPENDENCY, now)
+        return len(tasks) // _REVIEWS_PER_UNIT + 2 * len(unready) + _REVIEWS_PER_UNIT
+
+    def verdicts(self, job: Job, tasks: Sequence[int]) -> dict[int, str]:
+        """For each task: `FINISHED` if all its parents have, `CANCELED` if one will not.
+
+        A forgotten parent counts as finished, since its failures were passed on before it went.
+        """
+        found = dict.fromkeys(sorted(tasks), FINISHED)
+        for parent in job.record.after_each:
+            for task, state in self._lookup.task_states(parent, tasks).items():
+                if state != FINISHED and found[task] != CANCELED:
+                    found[task] = WAITING if state == WAITING else CANCELED
+        return found
+
+    def _ended_in_parents(self, job_id: int) -> Iterator[Sequence[int]]:
+        """At least the ids of the tasks that have ended in any of them, a few at a time."""
+        if (job := self._lookup.unended.get(job_id)) is None:
+            return
+        parents = list(map(self._lookup.find, job.record.after_each))
+        if any(each and each.ended is not None and not each.finished for each in parents):
+            self._lifecycle.cancel_job(job, DEPENDENCY, self._slicer.now)  # this writes no rows
+        elif any(each is None or each.rest_canceled for each in parents):
+            yield from all_tasks(job)
+        else:
+            for parent in job.record.after_each:
+                first = 0
+                while self._is_worth_sweeping(job):
+                    if not (tasks := self._reader.tasks_with_outcomes(parent, first, AT_ONCE)):
+                        break
+                    yield tasks
+                    first = tasks[-1] + 1
+
+    @staticmethod
+    def _is_worth_sweeping(job: Job) -> bool:
+        return job.ended is None and bool(job.unready or job.tasks)
+
+
+def in_parts(tasks: Sequence[int]) -> Iterator[Sequence[int]]:
+    return (tasks[start : start + AT_ONCE] for start in range(0, len(tasks), AT_ONCE))
+
+
+def all_tasks(job: Job) -> Iterator[Sequence[int]]:
+    spans = job.record.array or ((0, job.count, 1),)
+    return (part for span in spans for part in in_parts(range(*span)))
