@@ -172,6 +172,16 @@ def _shell_lines(node: Node) -> str | None:
     return "\n".join(_texts(node)).strip() or None
 
 
+def _notify_line(node: Node) -> str | None:
+    line = _text(node).strip()
+    if line.lower() in _FLAGS or re.fullmatch(r"[\w.+-]+@[\w.-]+|https?://\S+", line):
+        raise Refused(
+            f"{values.shown(line)} is not a command that passes an event on. "
+            "Give a shell line, such as `mail -s pq me@example.org`, or leave the key out."
+        )
+    return line or None
+
+
 def _arguments(node: Node) -> tuple[str, ...]:
     words: list[str] = []
     for text in _texts(node):
@@ -238,6 +248,8 @@ SERVER_KEYS: dict[str, Reader] = {
     "poll_interval": _duration,
     "worker_timeout": _duration,
     "keep": _duration,
+    "resources": _resources,
+    "notify": _notify_line,
 }
 
 DURATION_KEYS = {

@@ -1,7 +1,7 @@
 """From the text of a queue file to a `Config`, or to one message with the line and the key."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from autoalloc.backends.registry import BATCH_SYSTEMS
@@ -54,7 +54,22 @@ def _config(root: Node) -> Config:
     server = _settings(sections.get("server", nothing), keys.SERVER_KEYS, "server")
     listed = _table(sections.get("queues", nothing), "queues", "NAME: {backend: slurm, ...}")
     queues = [_queue(key, node, defaults) for key, node in listed.entries(str.strip).values()]
+    _check_counters(sections.get("server", nothing), queues)
     return Config({queue.name: queue for queue in queues}, ServerSettings(**_values(server)))
+
+
+def _check_counters(server: Node, queues: Sequence[Queue]) -> None:
+    """A resource is counted either on each node or over all nodes, never both."""
+    _, counters = _table(server, "server").entries(_fold).get("resources", (None, None))
+    if not isinstance(counters, Table):
+        return
+    for name, (key, _) in counters.entries(str.strip).items():
+        if queue := next((each for each in queues if name in each.resources), None):
+            raise Fault(
+                key.line,
+                f"resources of server: {shown(name)} is counted over all nodes here, but queue "
+                f"{shown(queue.name)} offers it on each node. Remove or rename one of the two.",
+            )
 
 
 def _table(node: Node, place: str, example: str = "key: value") -> Table:
@@ -103,7 +118,7 @@ def _settings(node: Node, readers: Mapping[str, keys.Reader], place: str) -> dic
     found = {}
     for name, (key, value) in _known(node, readers, place).items():
         try:
-            if name in ("setup", "teardown") and keys.is_folded_script(key, value):
+            if name in ("setup", "teardown", "notify") and keys.is_folded_script(key, value):
                 raise Refused(f"YAML would join these lines into one. Write `{name}: |`.")
             found[name] = _Given(key.line, None if is_null(value) else readers[name](value))
         except Refused as error:

@@ -38,6 +38,13 @@ def test_check_shows_durations_with_units_and_the_shortest_walltime(pq, backend,
     assert option in shown
 
 
+def test_check_shows_the_server_s_counters_and_notify_line(pq):
+    pq.write_queues("server:\n  resources: {abaqus: 10, db: 0.5}\n  notify: cat >> ~/events")
+    shown = pq("alloc", "check").stdout
+    assert "  resources        abaqus=10, db=0.5\n  notify           cat >> ~/events\n" in shown
+    assert pq.json("alloc", "check")["server"]["resources"] == {"abaqus": 10, "db": 0.5}
+
+
 def test_check_refuses_a_bad_file_in_one_line(pq):
     pq.write_queues("queues:\n  q:\n    backnd: local\n")
     done = pq("alloc", "check", code=2)

@@ -92,7 +92,7 @@ def _written(key: str, value: Any) -> str:
     if key == "extra_args":
         return shlex.join(value)
     if isinstance(value, dict):
-        return ", ".join(f"{name}={amount}" for name, amount in value.items())
+        return ", ".join(f"{name}={amount:.15g}" for name, amount in value.items())
     if isinstance(value, tuple):
         return ", ".join(map(str, value))
     if isinstance(value, float):
