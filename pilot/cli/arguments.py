@@ -1,13 +1,12 @@
 """The kinds of value that several commands take."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import CANCELED, STATES
-from pilot.model.options import spelled
 from pilot.model.selectors import read_selector, read_target
 from pilot.model.units import parse_duration
 
@@ -24,14 +23,6 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             return self._parse(value) if isinstance(value, str) else value
         except Refused as error:
             self.fail(str(error), param, ctx)
-
-
-def selectors(keyword: str, texts: Iterable[str]) -> list[str]:
-    """The values of an option such as `--after`, where commas separate jobs too."""
-    try:
-        return [read_selector(word) for text in texts for word in text.split(",")]
-    except Refused as error:
-        raise Refused(f"{spelled(keyword)}: {error}") from None
 
 
 def _states(text: str) -> tuple[str, ...]:

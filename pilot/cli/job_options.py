@@ -14,16 +14,17 @@ SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
         ("nodes", "N", "N nodes at once; whole ones, unless --cpus is given."),
         ("cpus", "N", "Physical cores.  [default: one per rank]"),
         ("gpus", "N", "GPUs, or a share of one such as 0.25."),
-        ("mem", "SIZE", "Memory, such as 4G; a task that takes more is stopped."),
+        ("mem", "SIZE[,SIZE]", "Memory, such as 4G; past it, stop or rerun with the next."),
         ("resources", "NAME=N", "A numeric resource, used up while it runs. Repeatable."),
         ("tags", "NAME", "Only where this tag is. Repeatable."),
         ("not_tags", "NAME", "Never where this tag is. Repeatable."),
         ("ranks_per_node", "N", "MPI or torchrun processes, which share the CPUs."),
         ("each_node", None, "Start the command on every node, not the first alone."),
+        ("alternatives", "'KEY=VALUE ...'", "Or else so, such as 'gpus=0 cpus=4'. Repeatable."),
         ("no_check", None, "Accept a job that nothing known can run yet."),
     ),
     "Time (90s, 2h30m, 1.5h, 01:30:00, 1-00:00:00)": (
-        ("time", "D", "Start only where D is left, and stop after D."),
+        ("time", "D[,D]", "Start where D is left; past D, stop or rerun with the next."),
         ("min_time", "D", "Start only where D is left before the signal."),
         ("signal", "SIG@D", "Signal D before its time runs out; exit 75 continues."),
         ("grace", "D", "From SIGTERM to SIGKILL.  [default: the queue's, or 10s]"),
@@ -37,8 +38,11 @@ SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
         ("max_fails", "N", "Cancel the rest after N failures."),
     ),
     "Order and reruns": (
-        ("after", "JOB", "After that job finished. Repeatable."),
-        ("after_any", "JOB", "After that job ended in any way. Repeatable."),
+        ("after", "JOB[.TASK]", "After that job or task finished. Repeatable."),
+        ("after_any", "JOB[.TASK]", "After it ended in any way. Repeatable."),
+        ("after_each", "JOB", "Each task after that array's same task. Repeatable."),
+        ("hold", None, "Wait for `pq release`."),
+        ("begin", "WHEN", "Not before, such as 2h, 18:00 or 2027-01-05T08:00."),
         ("priority", "N", "Higher runs first.  [default: 0]"),
         ("retries", "N", "Reruns after a failure.  [default: 0]"),
         ("max_restarts", "N", "Reruns after a lost worker or walltime.  [default: 3]"),
@@ -46,6 +50,8 @@ SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
     ),
     "Surroundings and output": (
         ("name", "TEXT", "[default: the program's name]"),
+        ("campaign", "NAME", "A label; @NAME selects its jobs.  [default: $PQ_CAMPAIGN]"),
+        ("notify", None, "Run the server's `notify` line when the job ends."),
         ("cwd", "FOLDER", "Where it runs; may hold {task}, {entry}.  [default: here]"),
         ("env", "NAME=VALUE", "Set a variable; may hold {task}, {entry}. Repeatable."),
         ("clean_env", None, "Pass on only the basic variables, such as HOME and PATH."),
@@ -67,6 +73,10 @@ _HABITS = {
     "--time": ("-t",),
     "--array": ("-a",),
     "--after": ("-d", "--dependency"),
+    "--hold": ("-H",),
+    "--begin": ("-b",),
+    "--resource": ("-L", "--licenses"),
+    "--notify": ("--mail-type",),
     "--name": ("-J", "--job-name"),
     "--cwd": ("-D", "--chdir"),
     "--stdin": ("-i", "--input"),
@@ -123,7 +133,7 @@ class JobCommand(click.Command):
             with formatter.section(title):
                 formatter.write_dl(
                     [
-                        (f"{spelled(keyword)} {value or ''}".ljust(20), text)
+                        (f"{spelled(keyword)} {value or ''}".ljust(22), text)
                         for keyword, value, text in section
                     ]
                 )

@@ -1,7 +1,6 @@
 """The submission for a command line, whose program may be a script with directives."""
 
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pilot.client import own_input
@@ -24,12 +23,9 @@ _FROM_INPUT = "(stdin)"  # the program, if the script came from one of pq's own 
 
 
 def submission_for(
-    caller: Caller,
-    words: tuple[str, ...],
-    options: dict[str, Any],
-    read_jobs: Callable[[str, Any], Any],
+    caller: Caller, words: tuple[str, ...], options: dict[str, Any]
 ) -> tuple[Submission, list[str]]:
-    """The submission, and notes for the user. `read_jobs` reads what `--after` was given."""
+    """The submission, and notes for the user."""
     submission = Submission(caller)
     is_piped = not words or own_input.is_own(words[0])
     if is_piped:
@@ -45,9 +41,10 @@ def submission_for(
             launcher(words[0], options.get("cwd", ""))  # refuses a script that cannot start at all
         header = merged(words[0], data, options, caller.starting_api, caller.folder)
         options = header.options
-    options |= {k: read_jobs(k, options[k]) for k in ("after", "after_any") if k in options}
     spec = submission.add(words, options)
     template, notes = submission.templates[spec.template], model.hints(spec)
+    if (model.read_option("begin", options.get("begin")) or 0) < 0:
+        notes.append(f"The time to begin, {options['begin']}, has passed, so it delays nothing.")
     if is_piped or (header and header.dialect):
         if len(data) > limits.SCRIPT_BYTES:
             most = format_size(limits.SCRIPT_BYTES)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 
+from pilot.model import values
 from pilot.model.errors import Refused
 from pilot.model.own_variables import without_pq_s
 
@@ -26,6 +27,15 @@ _HOST_PREFIXES = ("XDG_SESSION_",)
 _JOB_ID_ENDINGS = ("JOB_ID", "JOBID")
 
 _captured: dict[tuple[str, bool], tuple[dict[bytes, bytes], bytes]] = {}
+
+
+def default_campaign() -> dict[str, str]:
+    """The option that `$PQ_CAMPAIGN` stands for, as read."""
+    name = os.environ.get("PQ_CAMPAIGN")
+    try:
+        return {"campaign": values.campaign(name)} if name else {}
+    except Refused as error:
+        raise Refused(f"$PQ_CAMPAIGN: {error}") from None
 
 
 def capture_own(folder: str, clean: bool) -> bytes:

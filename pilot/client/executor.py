@@ -17,15 +17,18 @@ refuse_if_upgraded()  # a program may import this module long after the rest
 
 from pilot.client import pickling
 from pilot.client.dispatcher import Call, Dispatcher
+from pilot.client.environment import default_campaign
 from pilot.client.keywords import ExecutorOptions, SubmitOptions
 from pilot.client.session import Session
 from pilot.client.submission import Submission
+from pilot.model import alternatives, moments  # noqa: F401  # or they load late, after an upgrade
 from pilot.model import options as model
 from pilot.model.errors import Refused
 
 T = TypeVar("T")
 
 _FOR_COMMANDS = SubmitOptions.__optional_keys__ - ExecutorOptions.__optional_keys__
+_OF_THE_JOB = ExecutorOptions.__optional_keys__ & model.JOB_OPTIONS.keys()
 _DISPATCHERS: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()  # a live thread holds its own
 
 
@@ -39,8 +42,9 @@ class CallExecutor(Executor):
                 "Calls share their processes, so cwd and env cannot hold {task} or {entry}."
             )
         template = template._replace(interpreter=pickling.this_interpreter())
-        own = {key: model.read_option(key, options.get(key)) for key in ("name", "no_check")}
-        spec = model.make_spec(0, (), "", {key: value for key, value in own.items() if value})
+        own = {key: model.read_option(key, options.get(key)) for key in _OF_THE_JOB}
+        given = default_campaign() | {key: value for key, value in own.items() if value}
+        spec = model.make_spec(0, (), "", given)
         self._make_dispatcher = partial(Dispatcher, session, template, spec)
         self._is_shut_down = False
         self._begin()

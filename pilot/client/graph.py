@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from pilot.client.keywords import Command
-from pilot.client.submission import Caller, Earlier, Submission
+from pilot.client.parents import Earlier
+from pilot.client.submission import Caller, Submission
 from pilot.model import options as model
 from pilot.model import values
 from pilot.model.errors import Refused
@@ -39,7 +40,7 @@ def _unpacked(
     options = dict(job)
     if "command" not in options:
         raise Refused("it has no 'command'. Write it like {'command': ['./run'], 'gpus': 1}.")
-    for keyword in ("after", "after_any"):
+    for keyword in model.PARENT_OPTIONS:
         if (given := options.get(keyword)) is not None:
             others = [given] if isinstance(given, dict) else values.several(given)
             options[keyword] = [_resolved(other, positions) for other in others]

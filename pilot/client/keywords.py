@@ -1,7 +1,7 @@
 """The keywords of `submit` and `executor`, for type checkers. `pilot.model.options` reads them."""
 
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from os import PathLike
 from typing import Any, Protocol, TypedDict
 
@@ -18,21 +18,36 @@ class HasId(Protocol):
     def id(self) -> int: ...
 
 
+class HasTask(Protocol):
+    @property
+    def job(self) -> int: ...
+
+    @property
+    def task(self) -> int: ...
+
+
 JobOrId = HasId | int
+Parent = JobOrId | HasTask | str
 
 
-class ExecutorOptions(TypedDict, total=False):
+class Alternative(TypedDict, total=False):
+    """The options that may differ between the ways to run a task."""
+
     alloc: Names | None
     nodes: int | None
     cpus: int | None
     gpus: float | None
-    mem: str | None
+    mem: str | Iterable[str] | None
     resources: Mapping[str, float] | None
     tags: Names | None
     not_tags: Names | None
-    ranks_per_node: int | None
-    time: Duration | None
+    time: Duration | Iterable[Duration] | None
     min_time: Duration | None
+
+
+class ExecutorOptions(Alternative, total=False):
+    alternatives: Iterable[Alternative | str] | None
+    ranks_per_node: int | None
     signal: str | tuple[str | int, Duration] | None
     grace: Duration | None
     max_parallel: int | None
@@ -41,6 +56,7 @@ class ExecutorOptions(TypedDict, total=False):
     retries: int | None
     max_restarts: int | None
     name: str | None
+    campaign: str | None
     priority: int | None
     cwd: Path | None
     env: Mapping[str, Word] | None
@@ -57,6 +73,10 @@ class SubmitOptions(ExecutorOptions, total=False):
     array: str | Iterable[int] | None
     each_line: Path | Iterable[Word] | None
     from_json: Path | Iterable[Any] | None
-    after: JobOrId | Iterable[JobOrId] | None
-    after_any: JobOrId | Iterable[JobOrId] | None
+    after: Parent | Iterable[Parent] | None
+    after_any: Parent | Iterable[Parent] | None
+    after_each: JobOrId | str | Iterable[JobOrId | str] | None
+    hold: bool | None
+    begin: Duration | datetime | None
+    notify: bool | None
     key: str | None

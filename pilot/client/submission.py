@@ -1,10 +1,10 @@
 """Gathers jobs into one `submit` RPC, adding what they need from this process and its files."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple, Protocol, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, BinaryIO, Protocol, cast
 
-from pilot.client.environment import capture_own
+from pilot.client.environment import capture_own, default_campaign
 from pilot.client.own_input import OwnInput, is_own
 from pilot.client.scratch import ScratchFinder
 from pilot.client.script import launcher
@@ -29,12 +29,6 @@ class Caller(Protocol):
     def starting_api(self) -> rpc.Api: ...
 
 
-class Earlier(NamedTuple):
-    """In `after` and `after_any`: a job of the same submission."""
-
-    position: int
-
-
 class Submission:
     """`add` jobs, then `send` them. Bad input is refused by `add`, before a server is started.
 
@@ -50,9 +44,9 @@ class Submission:
         self._caller = caller
         self._keyed_files: list[tuple[int, bool]] = []  # the spec's index, and whether it is JSON
         self._common = {
-            k: v if k in model.ARRAY_OPTIONS else _kept(v) for k, v in (common or {}).items()
+            k: v if k in model.ARRAY_OPTIONS else values.kept(v) for k, v in (common or {}).items()
         }
-        self._common_own = self._read_own(self._common)
+        self._common_own = default_campaign() | self._read_own(self._common)
         self._environments: dict[bool, bytes] = {}
         self._template_indexes: dict[object, int] = {}
         self._programs: dict[tuple[str, str], tuple[tuple[str, ...], str]] = {}
@@ -170,8 +164,8 @@ class Submission:
         for keyword, value in options.items():
             if keyword not in model.JOB_OPTIONS or value is None:
                 continue
-            if keyword in ("after", "after_any"):
-                own[keyword] = self._job_ids(keyword, value)
+            if keyword in model.PARENT_OPTIONS:
+                own[keyword] = self._read_parents(keyword, value)
                 continue
             if keyword in ("each_line", "from_json") and isinstance(value, str | os.PathLike):
                 cwd = options.get("cwd", self._common.get("cwd"))
@@ -179,6 +173,11 @@ class Submission:
             else:
                 own[keyword] = model.read_option(keyword, value)
         return own
+
+    def _read_parents(self, keyword: str, given: Any) -> tuple[model.Parent, ...]:
+        from pilot.client.parents import read_parents
+
+        return read_parents(keyword, given, self._caller.starting_api)
 
     def _read_entries(self, keyword: str, path: str | os.PathLike[str], cwd: str | None) -> Any:
         from pilot.model.entry_file import EntryFile
@@ -199,30 +198,11 @@ class Submission:
             cause = getattr(error, "strerror", error)
             raise Refused(f"{option}: cannot read {path}: {cause}.") from None
 
-    def _job_ids(self, keyword: str, jobs: Any) -> tuple[int, ...]:
-        ids = []
-        for job in values.several(jobs):
-            if type(job) is Earlier:
-                ids.append(-1 - job.position)
-            elif isinstance(job, str):
-                ids += [row["id"] for row in rpc.list_jobs(self._caller.starting_api, (job,))]
-            else:
-                try:
-                    ids.append(values.job_id(job))
-                except Refused as error:
-                    raise Refused(f"{model.spelled(keyword)}: {error}") from None
-        return tuple(ids)
-
 
 def first_folder(cwd: str, given: model.Options) -> str:
     """The folder of a job's first task, from its `JOB_OPTIONS` as read."""
     entries = given.get("each_line") or given.get("from_json") or (None,)
     return placeholders.folder(cwd, given["array"][0][0] if "array" in given else 0, entries[0])
-
-
-def _kept(value: Any) -> Any:
-    """Turns an iterator into a list, since a common option is read once for each template."""
-    return list(value) if isinstance(value, Iterator) else value
 
 
 def _frozen(value: Any) -> object:

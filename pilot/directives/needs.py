@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pilot.model.errors import Refused
 from pilot.model.job import Template
+from pilot.model.matching import Request
 from pilot.model.script import TO_GROUP, Spread
 from pilot.model.units import parse_size
 
@@ -55,11 +56,14 @@ class Layout(NamedTuple):
 
     def applied_to(self, template: Template) -> Template:
         """`template`, with what its options could not say about whole nodes."""
-        request = template.request
+        first, *others = map(self._completed, template.requests)
+        return template._replace(request=first, alternatives=tuple(others))
+
+    def _completed(self, request: Request) -> Request:
         if not request.all_cpus:
-            return template
+            return request
         cpus, all_gpus = max(request.cpus, self.least_cpus), request.all_gpus or self.all_gpus
-        return template._replace(request=request._replace(cpus=cpus, all_gpus=all_gpus))
+        return request._replace(cpus=cpus, all_gpus=all_gpus)
 
 
 class Exports(NamedTuple):

@@ -5,16 +5,17 @@ or the natural Python value, and None means not given. `pilot.client.submission`
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pilot.model import limits, placeholders, values
 from pilot.model.errors import Refused, did_you_mean
-from pilot.model.job import JobSpec, Template
+from pilot.model.job import JobSpec, TaskName, Template
 from pilot.model.matching import Request
 from pilot.model.units import PARTS, counted, format_duration, format_size
 
 Options = Mapping[str, Any]
+Parent = tuple[int, int | None]  # a job's id as in `JobSpec`, and one task's or None for all
 
 
 def _entries(reader: str) -> Callable[[Any], tuple[str, ...]]:
@@ -26,18 +27,30 @@ def _entries(reader: str) -> Callable[[Any], tuple[str, ...]]:
     return read
 
 
+def _begin(value: Any) -> float:
+    from pilot.model import moments
+
+    return moments.seconds_until(value)
+
+
+def _alternatives(value: Any) -> tuple[dict[str, Any], ...]:
+    from pilot.model import alternatives
+
+    return alternatives.read(value, keyword_of)
+
+
 TEMPLATE_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "alloc": values.names,
     "nodes": values.whole,
     "cpus": values.whole,
     "gpus": values.gpus,
-    "mem": values.size,
+    "mem": values.sizes,
     "resources": values.resources,
     "tags": values.tags,
     "not_tags": values.tags,
     "ranks_per_node": values.whole,
     "each_node": values.flag,
-    "time": values.duration,
+    "time": values.durations,
     "min_time": values.duration,
     "signal": values.signal_at,
     "grace": values.delay,
@@ -54,13 +67,19 @@ TEMPLATE_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "stdin": values.input_path,
     "stdout": values.output_path,
     "stderr": values.output_path,
+    "alternatives": _alternatives,
 }
 JOB_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "array": values.array,
     "each_line": _entries("lines"),  # an `EntryFile`, a file's bytes, or the lines
     "from_json": _entries("items"),  # the same, or the items
-    "after": tuple,  # ids, as in `JobSpec`
+    "after": tuple,  # of `Parent`
     "after_any": tuple,
+    "after_each": tuple,
+    "hold": values.flag,
+    "begin": _begin,
+    "notify": values.flag,
+    "campaign": values.campaign,
     "name": values.label,
     "key": values.label,
     "no_check": values.flag,
@@ -68,9 +87,10 @@ JOB_OPTIONS: dict[str, Callable[[Any], Any]] = {
 _READERS = TEMPLATE_OPTIONS | JOB_OPTIONS
 KEYWORDS = tuple(_READERS)
 FLAGS = tuple(keyword for keyword, reader in _READERS.items() if reader is values.flag)
-REPEATABLE = ("resources", "tags", "not_tags", "env", "after", "after_any")
+PARENT_OPTIONS = ("after", "after_any", "after_each")
+REPEATABLE = ("resources", "tags", "not_tags", "env", "alternatives", *PARENT_OPTIONS)
 ARRAY_OPTIONS = ("array", "each_line", "from_json")
-_SINGULAR = {"resources": "resource", "tags": "tag", "not_tags": "not_tag"}
+_SINGULAR = {"resources": "resource", "tags": "tag", "not_tags": "not_tag", "alternatives": "or"}
 _AS_IN_TEMPLATE = (
     *("env", "priority", "ranks_per_node", "each_node", "tmpdir", "stdout", "stderr"),
     *("retries", "max_restarts", "max_parallel", "max_per_node", "max_fails", "stdin", "grace"),
@@ -80,6 +100,13 @@ _AS_IN_TEMPLATE = (
 def spelled(keyword: str) -> str:
     """The option as on the command line, which is how messages name it."""
     return "--" + _SINGULAR.get(keyword, keyword).replace("_", "-")
+
+
+def keyword_of(word: str) -> str | None:
+    """The keyword that a key means: in any case, with - or _, in the singular or the plural."""
+    stem = word.strip().lower().lstrip("-").replace("-", "_").removesuffix("s")
+    found = (k for k in KEYWORDS if stem in (k.removesuffix("s"), _SINGULAR.get(k)))
+    return next(found, "retries" if stem == "retry" else None)
 
 
 def read_option(keyword: str, value: Any, file: str | None = None) -> Any:
@@ -100,6 +127,8 @@ def _read(options: Options) -> dict[str, Any]:
 
 def make_template(options: Options, cwd: str, environment: bytes) -> Template:
     """A template from `TEMPLATE_OPTIONS`, and the submitter's folder and environment."""
+    if options.get("alternatives") is not None:  # the others are then read once for each way
+        options = {keyword: values.kept(value) for keyword, value in options.items()}
     given = _read(options)
     if given.get("max_fails") == 0:
         given["max_fails"] = 1  # "tolerate none" and "stop at the first" are the same wish
@@ -114,6 +143,9 @@ def make_template(options: Options, cwd: str, environment: bytes) -> Template:
         placeholders=has_placeholders,
         **{field: given[field] for field in _AS_IN_TEMPLATE if field in given},
     )
+    if ways := given.get("alternatives"):
+        others = (_other_way(options, way, number) for number, way in enumerate(ways, 1))
+        template = template._replace(alternatives=tuple(others))
     size = len(environment) + sum(len(name) + len(value) + 2 for name, value in template.env)
     if size > limits.ENVIRONMENT_BYTES:
         raise Refused(
@@ -123,10 +155,26 @@ def make_template(options: Options, cwd: str, environment: bytes) -> Template:
     return template
 
 
+def _other_way(first: Options, changes: Options, number: int) -> Request:
+    from pilot.model import alternatives
+
+    try:
+        given = _read(alternatives.changed(first, changes))
+        if ("nodes" in given) != (first.get("nodes") is not None):
+            raise Refused(
+                "--nodes also decides how many ranks a task has, so give it for every way or none."
+            )
+        request = _request(given)
+    except Refused as error:
+        raise Refused(f"--or {alternatives.written(changes)}: {error}") from None
+    return request._replace(alternative=number)
+
+
 def _request(given: Options) -> Request:
     all_cpus = "nodes" in given and "cpus" not in given
     gpus = given.get("gpus", 0)
     ranks = given.get("ranks_per_node") or (1 if all_cpus else max(gpus // PARTS, 1))
+    mem, time = given.get("mem", (0,)), given.get("time", (None,))
     request = Request(
         allocs=given.get("alloc", ()),
         nodes=given.get("nodes", 1),
@@ -134,13 +182,15 @@ def _request(given: Options) -> Request:
         all_cpus=all_cpus,
         gpus=gpus,
         all_gpus=all_cpus and "gpus" not in given,
-        mem=given.get("mem", 0),
+        mem=mem[0],
         resources=given.get("resources", ()),
         tags=given.get("tags", ()),
         not_tags=given.get("not_tags", ()),
-        time=given.get("time"),
+        time=time[0],
         min_time=given.get("min_time"),
         signal_lead=given["signal"][1] if "signal" in given else 0.0,
+        more_mem=mem[1:],
+        more_time=time[1:],
     )
     if "ranks_per_node" in given and ranks > request.cpus:
         raise Refused(
@@ -193,17 +243,33 @@ def make_spec(template: int, command: tuple[str, ...], name: str, given: Options
     if ("array" in given) + ("each_line" in given) + ("from_json" in given) > 1:
         arrays = [spelled(word) for word in ARRAY_OPTIONS if word in given]
         raise Refused(f"{' and '.join(arrays)} each make an array. Give only one.")
+    after, after_tasks = _jobs_and_tasks(given.get("after", ()))
+    after_any, after_any_tasks = _jobs_and_tasks(given.get("after_any", ()))
     return JobSpec(
         template,
         command,
         given.get("name", name),
         given.get("array"),
         given.get("each_line") or given.get("from_json"),
-        given.get("after", ()),
-        given.get("after_any", ()),
+        after,
+        after_any,
         given.get("key"),
         not given.get("no_check"),
+        after_each=_jobs_and_tasks(given.get("after_each", ()))[0],
+        after_tasks=after_tasks,
+        after_any_tasks=after_any_tasks,
+        campaign=given.get("campaign"),
+        hold=given.get("hold", False),
+        begin=max(given.get("begin", 0.0), 0.0),
+        notify=given.get("notify", False),
     )
+
+
+def _jobs_and_tasks(parents: Sequence[Parent]) -> tuple[tuple[int, ...], tuple[TaskName, ...]]:
+    if not parents:
+        return (), ()
+    jobs = tuple(job for job, task in parents if task is None)
+    return jobs, tuple((job, task) for job, task in parents if task is not None)
 
 
 def check_placeholders(template: Template, spec: JobSpec) -> None:

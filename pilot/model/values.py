@@ -7,13 +7,16 @@ import operator
 import os
 import re
 import signal
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import pairwise
+from typing import Any, TypeVar
 
 from pilot.model import limits
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.ranges import Span, parse_array, spans_of_ids, spans_of_ranges
 from pilot.model.units import PARTS, parse_duration, parse_size, to_parts
+
+_Limit = TypeVar("_Limit", int, float)
 
 
 def shown(value: object) -> str:
@@ -47,6 +50,14 @@ def label(value: Any) -> str:
         raise Refused("it is empty. Give a value, or leave the option out.")
     if len(found) > limits.NAME_CHARACTERS:
         raise Refused(f"it has {len(found)} characters; the limit is {limits.NAME_CHARACTERS}.")
+    return found
+
+
+def campaign(value: Any) -> str:
+    """It may be written as it is selected, with an @ before it."""
+    found = label(text(value).removeprefix("@"))
+    if "," in found:
+        raise Refused(f"{shown(found)} holds a comma, which separates jobs. Choose another name.")
     return found
 
 
@@ -124,12 +135,42 @@ def size(value: Any) -> int:
     return parse_size(str(value))
 
 
+def sizes(value: Any) -> tuple[int, ...]:
+    """One limit on memory, or several that rise, such as `2G,8G`."""
+    return _rising(value, size)
+
+
+def durations(value: Any) -> tuple[float, ...]:
+    """One limit on time, or several that rise, such as `1h,4h`."""
+    return _rising(value, duration)
+
+
+def _rising(value: Any, read: Callable[[Any], _Limit]) -> tuple[_Limit, ...]:
+    items = value.split(",") if isinstance(value, str) else several(value)
+    found = tuple(map(read, items))
+    if not found:
+        raise Refused("the list is empty. Give a value, or leave the option out.")
+    if len(found) > 1 and not found[0]:
+        raise Refused("zero means no limit, so nothing can follow it. Start with a limit.")
+    if any(later <= earlier for earlier, later in pairwise(found)):
+        raise Refused(
+            f"{shown(','.join(map(str, items)))} does not rise. Each value is for a task that "
+            "the one before did not suffice for, so give the smallest first."
+        )
+    return found
+
+
 def several(value: Any) -> list[Any]:
     """The value as a list. A single value stands for a list of one."""
     if type(value) is list:
         return value
     single = isinstance(value, str | bytes) or not isinstance(value, Iterable)
     return [value] if single else list(value)
+
+
+def kept(value: Any) -> Any:
+    """The value in a form that can be read more than once."""
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def names(value: Any) -> tuple[str, ...]:
@@ -142,19 +183,19 @@ def tags(value: Any) -> tuple[str, ...]:
     return tuple(sorted(names(value)))
 
 
-def _pairs(value: Any, example: str) -> list[tuple[str, Any]]:
+def pairs(value: Any, example: str) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
-        pairs = list(value.items())
+        found = list(value.items())
     else:
-        pairs = [tuple(text(item).split("=", 1)) for item in several(value)]
-    for pair in pairs:
+        found = [tuple(text(item).split("=", 1)) for item in several(value)]
+    for pair in found:
         if len(pair) != 2 or not text(pair[0]) or "=" in text(pair[0]):
             raise Refused(f"{shown('='.join(map(str, pair)))} is not of the form {example}.")
-    return [(text(name), given) for name, given in pairs]
+    return [(text(name), given) for name, given in found]
 
 
 def resources(value: Any) -> tuple[tuple[str, int], ...]:
-    found = {label(name.strip()): amount(given) for name, given in _pairs(value, "NAME=NUMBER")}
+    found = {label(name.strip()): amount(given) for name, given in pairs(value, "NAME=NUMBER")}
     return tuple(sorted(pair for pair in found.items() if pair[1]))
 
 
@@ -167,7 +208,7 @@ def argument(value: Any) -> str:
 
 
 def variables(value: Any) -> tuple[tuple[str, str], ...]:
-    found = {name: argument(given) for name, given in _pairs(value, "NAME=VALUE")}
+    found = {name: argument(given) for name, given in pairs(value, "NAME=VALUE")}
     return tuple(sorted(found.items()))
 
 

@@ -32,16 +32,10 @@ def submit(words: tuple[str, ...], **values: Any) -> None:
 def prepared(channel: "Channel", words: tuple[str, ...], options: dict[str, Any]) -> "Submission":
     from pilot.client.command import submission_for
 
-    submission, notes = submission_for(channel, words, options, _job_selectors)
+    submission, notes = submission_for(channel, words, options)
     for text in notes:
         note(text)
     return submission
-
-
-def _job_selectors(keyword: str, typed: Any) -> Any:
-    from pilot.cli.arguments import selectors
-
-    return selectors(keyword, typed)
 
 
 def send(submission: "Submission") -> int:
