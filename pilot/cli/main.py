@@ -64,7 +64,10 @@ pq = LazyGroup(
         "logs": "logs:logs",
         "why": "why:why",
         "show": "show:show",
-        **{name: f"job_edits:{name}" for name in ("cancel", "retry", "modify", "hold", "release", "forget")},
+        **{
+            name: f"job_edits:{name}"
+            for name in ("cancel", "retry", "modify", "hold", "release", "forget")
+        },
         **{name: f"{name}:{name}" for name in ("status", "top", "report", "events")},
         "init": "init:init",
         "alloc": alloc,

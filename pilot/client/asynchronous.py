@@ -13,6 +13,7 @@ refuse_if_upgraded()  # a program may import this module long after the rest
 # ruff: noqa: E402
 
 from pilot.client.blocking import Client, Job
+from pilot.client.edits import Limits, Modifications
 from pilot.client.events import EventFeed
 from pilot.client.follower import News, Wait
 from pilot.client.graph import Description, gather
@@ -75,8 +76,19 @@ class AsyncJob:
     async def cancel(self, task: int | None = None) -> int:
         return await asyncio.to_thread(self._job.cancel, task)
 
-    async def retry(self) -> int:
-        return await asyncio.to_thread(self._job.retry)
+    async def retry(
+        self, task: int | None = None, *, downstream: bool = False, **limits: Unpack[Limits]
+    ) -> int:
+        return await asyncio.to_thread(self._job.retry, task, downstream=downstream, **limits)
+
+    async def modify(self, **options: Unpack[Modifications]) -> int:
+        return await asyncio.to_thread(self._job.modify, **options)
+
+    async def hold(self) -> None:
+        await asyncio.to_thread(self._job.hold)
+
+    async def release(self) -> None:
+        await asyncio.to_thread(self._job.release)
 
     def __repr__(self) -> str:
         return f"<AsyncJob {self.id} {self.name!r}>"
@@ -133,7 +145,7 @@ class AsyncClient:
         return AsyncJob(await self._off_loop(self._client.job, id))
 
     async def jobs(
-        self, among: Iterable[JobOrId] | None = None, *, state: Names | None = None
+        self, among: str | Iterable[JobOrId] | None = None, *, state: Names | None = None
     ) -> list[AsyncJob]:
         return list(map(AsyncJob, await self._off_loop(self._client.jobs, among, state=state)))
 

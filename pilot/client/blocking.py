@@ -101,10 +101,6 @@ class Job:
         """Cancels the job or one task. Returns how many tasks were waiting or running."""
         return self._session.api.cancel([(str(self._id), _task_id(task))])
 
-    def show(self, task: int | None = None) -> dict[str, Any]:
-        """What `pq show --json` prints, with times as seconds since the epoch."""
-        return dict(self._session.api.show(str(self._id), _task_id(task)))
-
     def retry(
         self, task: int | None = None, *, downstream: bool = False, **limits: Unpack[Limits]
     ) -> int:

@@ -1,7 +1,7 @@
 """Changes submitted jobs, for the command and for Python. Each edit returns what to tell."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 from pilot.client.keywords import Duration, Names
@@ -10,7 +10,6 @@ from pilot.model import values
 from pilot.model.changes import NO_CHANGES, Changes
 from pilot.model.errors import Refused
 from pilot.model.options import spelled
-from pilot.model.selectors import is_pattern, selectors_of
 from pilot.protocol.rpc import Api, resolved
 from pilot.protocol.views import Edited
 
@@ -36,7 +35,7 @@ def _allocs(value: Any) -> tuple[str, ...]:
     return values.names([word for word in words if word.strip()])
 
 
-_READERS = {
+_READERS: dict[str, Callable[[Any], Any]] = {
     "alloc": _allocs,
     "cpus": values.whole,
     "gpus": values.gpus,

@@ -73,7 +73,7 @@ class JobView(TypedDict):
     waits_for: Sequence[int]  # the unended jobs that it comes after
     stuck: str | None
     campaign: str | None
-    time: float | None  # for how long any of its tasks has run
+    run_time: float | None  # for how long any of its tasks has run
     on_hold: bool
     begin: float | None
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from pilot.model.changes import Changes
 from pilot.server.entities.task_states import TRANSITIONS
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.validation import validate
@@ -14,15 +15,13 @@ from tests.support import REPOSITORY
 
 def test_an_attempt_keeps_its_request_through_a_modify_and_a_restart(site):
     world, user = site(nodes=1, cpus=1)
-    job = user.submit(tasks=2, seconds=999, time=60.0)
+    job = user.submit(tasks=2, seconds=20, mem=10)
     world.run_for(5)
-    world.server.call("modify", str(job), None, None, 120.0)
+    world.server.call("change", [str(job)], Changes(mem=(20,)))
     world.server.crash(downtime=1)
-    world.run_for(5)
-    assert world.server.state.lookup.find(job).tasks[0].run.request.time == 60
     user.wait()
-    told = [world.server.call("why", str(job), task)["summary"] for task in (0, 1)]
-    assert [re.search(r"--time of (\w+)", text)[1] for text in told] == ["1m", "2m"]
+    shown = [world.server.call("show", str(job), task) for task in (0, 1)]
+    assert [each["attempts"][0]["request"]["mem"] for each in shown] == [10, 20]
 
 
 def test_a_worker_gets_the_attempt_s_own_request(site):

@@ -8,10 +8,10 @@ from pilot.server.api import subscriptions
 from pilot.server.entities.job import Job
 from pilot.server.execution import frames, sessions
 from pilot.server.execution.dispatch import RunDispatcher
-from pilot.server.execution.job_edits import JobEdits
 from pilot.server.execution.outcomes import Outcomes
 from pilot.server.execution.sessions import Sessions
 from pilot.server.jobs.lifecycle import Lifecycle
+from pilot.server.jobs.reviving import Reviver
 from pilot.server.placement import placer
 from pilot.server.queueing.routing import Router
 from pilot.server.supply import demand
@@ -126,7 +126,7 @@ def test_a_request_that_fails_anyway_leaves_its_job_alone(site, plant):
     world, user = site(nodes=1)
     job = user.submit(tasks=8, seconds=10, code=lambda run: int(run.task == 0))
     world.run_for(15)
-    plant(world, JobEdits, "_retry", lambda *_: True)
+    plant(world, Reviver, "all_at_once", lambda *_: True)
     with pytest.raises(ServerUnavailable, match="a fault"):
         world.server.call("retry", str(job))
     assert not world.server.call("status")["warnings"]

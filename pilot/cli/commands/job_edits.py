@@ -71,9 +71,10 @@ def retry(targets: Targets, downstream: bool, **limits: Any) -> None:
     if done["downstream"] and not downstream:
         typed = (job if task is None else f"{job}.{task}" for job, task in targets)
         count = done["downstream"]
+        stay, them = ("stays", "it") if count == 1 else ("stay", "them")
         note(
-            f"{counted(count, 'task')} downstream {'stays' if count == 1 else 'stay'} canceled. "
-            f"To revive {'it' if count == 1 else 'them'}: `pq retry {shlex.join(typed)} --downstream`."
+            f"{counted(count, 'task')} downstream {stay} canceled. "
+            f"To revive {them}: `pq retry {shlex.join(typed)} --downstream`."
         )
 
 

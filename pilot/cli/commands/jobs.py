@@ -11,14 +11,14 @@ from pilot.cli.render.terminal import is_terminal, print_json_rows
 from pilot.protocol.rpc import list_jobs, list_tasks
 
 
-@command("pq jobs", "pq jobs 3-7 last", "pq jobs --state waiting,running --json")
+@command("pq jobs", "pq jobs 3-7 last", "pq jobs @scan", "pq jobs --state waiting,running --json")
 @click.argument("selectors", metavar="[JOB]...", type=JOB, nargs=-1)
 @state_option
 @json_option
 def jobs(selectors: tuple[str, ...], states: tuple[str, ...], as_json: bool) -> None:
     """List jobs.
 
-    JOB is an id, a range such as 3-7, last or all.
+    JOB is an id, a range such as 3-7, last, all, @CAMPAIGN or name:PATTERN.
     """
     rows = list_jobs(connect().api, selectors or ("all",), states)
     if as_json:
@@ -28,7 +28,11 @@ def jobs(selectors: tuple[str, ...], states: tuple[str, ...], as_json: bool) -> 
     from pilot.cli.render.table import print_table
 
     bars = is_terminal(sys.stdout)
-    print_table(job_headers(bars), (job_row(job, bars) for job in rows))
+    *headers, notes = job_headers(bars)
+    cells = ((job_row(job, bars), job.get("campaign")) for job in rows)
+    print_table(
+        [*headers, "CAMPAIGN?", notes], ([*row[:-1], campaign, row[-1]] for row, campaign in cells)
+    )
 
 
 @command("pq tasks 12", "pq tasks last --state failed")

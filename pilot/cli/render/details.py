@@ -11,13 +11,28 @@ from pilot.model.options import spelled
 from pilot.model.units import format_duration, format_size, signal_name
 from pilot.protocol.views import AttemptView, Details, RequestView
 
-_HEADERS = (">ATTEMPT", "STATE", ">EXIT", "ALLOC", "NODES", "STARTED", ">TIME", ">CPU TIME", ">PEAK MEM", "HAD", "REASON")
+_HEADERS = (
+    ">ATTEMPT",
+    "STATE",
+    ">EXIT",
+    "ALLOC",
+    "NODES",
+    "STARTED",
+    ">TIME",
+    ">CPU TIME",
+    ">PEAK MEM",
+    "HAD",
+    "REASON",
+)
 _MOST_PARENTS = 12
 
 
 def details_lines(view: Details) -> list[Line]:
     lines = [
-        [Styled(label.ljust(11), BOLD), *([Styled(printable(value))] if isinstance(value, str) else value)]
+        [
+            Styled(label.ljust(11), BOLD),
+            *([Styled(printable(value))] if isinstance(value, str) else value),
+        ]
         for label, value in _fields(view)
         if value
     ]
@@ -45,15 +60,19 @@ def _fields(view: Details) -> Iterator[tuple[str, str | Line | None]]:
     yield from (("Or", _as_options(request)) for request in view["alternatives"])
     yield "Options", " ".join(word for each in view["options"].items() for word in _option(*each))
     for parent in view["parents"][:_MOST_PARENTS]:
-        name = f"job {parent['job']}" if parent["task"] is None else f"task {parent['job']}.{parent['task']}"
+        name = (
+            f"job {parent['job']}"
+            if parent["task"] is None
+            else f"task {parent['job']}.{parent['task']}"
+        )
         yield parent["kind"].replace("_", " ").capitalize(), f"{name} ({parent['state']})"
     if len(view["parents"]) > _MOST_PARENTS:
         yield "", "and more: see --json"
 
 
-def _as_options(request: RequestView, with_later: bool = True) -> str:
-    mem = [request["mem"], *request["later_mem"] * with_later] if request["mem"] else []
-    limits = [request["time"], *request["later_time"] * with_later] if request["time"] else []
+def _as_options(request: RequestView) -> str:
+    mem = [request["mem"], *request["later_mem"]] if request["mem"] else []
+    limits = [request["time"], *request["later_time"]] if request["time"] else []
     options = {
         "alloc": ",".join(request["alloc"]),
         "nodes": request["nodes"] if request["nodes"] > 1 or request["cpus"] is None else None,
@@ -89,9 +108,13 @@ def _attempt_row(attempt: AttemptView) -> list[object]:
         elapsed(attempt["started"], attempt["ended"]),
         None if attempt["cpu_time"] is None else brief_duration(attempt["cpu_time"]),
         format_size(attempt["peak_mem"]) if attempt["peak_mem"] else None,
-        attempt["request"] and _as_options({**attempt["request"], "alloc": ()}, with_later=False),
+        _had(attempt["request"]),
         ": ".join(filter(None, (reason, one_line(attempt["message"])))) or None,
     ]
+
+
+def _had(request: RequestView | None) -> str | None:
+    return request and _as_options({**request, "alloc": (), "later_mem": (), "later_time": ()})
 
 
 def _date(when: float | None) -> str | None:

@@ -10,6 +10,7 @@ from pilot.model.units import format_duration, signal_name
 from pilot.protocol.views import AllocationView, JobView, TaskView
 
 _BAR_WIDTH = 14
+_ENTRY_WIDTH = 60
 _PROGRESS = 3  # the bar's column
 
 
@@ -65,7 +66,7 @@ def job_row(job: JobView, bars: bool) -> list[object]:
 
 
 def _time_run(job: JobView) -> str | None:
-    if (seconds := job.get("time")) is None:  # as from an older server
+    if (seconds := job.get("run_time")) is None:  # as from an older server
         return elapsed(job["started"], job["ended"])
     return brief_duration(seconds)
 
@@ -86,7 +87,7 @@ def _job_note(job: JobView) -> object:
     return ", ".join(counts) or job["reason"]
 
 
-TASK_HEADERS = ("TASK", "STATE", ">EXIT", ">ATTEMPT", "ALLOC", "NODES", ">TIME", "REASON")
+TASK_HEADERS = ("TASK", "STATE", ">EXIT", ">ATTEMPT", "ALLOC", "NODES", ">TIME", "ENTRY?", "REASON")
 
 
 def task_row(task: TaskView) -> list[object]:
@@ -99,8 +100,16 @@ def task_row(task: TaskView) -> list[object]:
         task["alloc"],
         ",".join(task["nodes"]),
         elapsed(task["started"], task["ended"]),
+        _shortened(task.get("entry")),
         reason or None,
     ]
+
+
+def _shortened(entry: str | None) -> str | None:
+    """It keeps the end, in which paths differ."""
+    return (
+        entry if entry is None or len(entry) <= _ENTRY_WIDTH else f"...{entry[3 - _ENTRY_WIDTH :]}"
+    )
 
 
 def allocation_note(allocation: AllocationView) -> str | None:

@@ -4,6 +4,7 @@ import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from operator import itemgetter
 from typing import NamedTuple
 
 from pilot.cli.render.terminal import has_colour, is_terminal, printable, terminal_size
@@ -128,9 +129,17 @@ def print_lines(lines: Iterable[Line]) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Prints a table: cut to the width of a terminal, or whole and plain into a pipe."""
+    """Prints a table: cut to the width of a terminal, or whole and plain into a pipe.
+
+    A column whose header ends in `?` is left out unless one of the first rows fills it.
+    """
     remaining, skip = iter(rows), 0
     while (batch := list(islice(remaining, _ROWS_AT_ONCE))) or not skip:
+        if not skip:
+            shown = [n for n, h in enumerate(headers) if h[-1] != "?" or any(r[n] for r in batch)]
+            headers = [headers[n].rstrip("?") for n in shown]
+        if batch and len(shown) < len(batch[0]):
+            batch = list(map(itemgetter(*shown), batch))
         if is_terminal(sys.stdout):
             print_lines(table_lines(headers, batch, terminal_size(sys.stdout).columns)[skip:])
         else:

@@ -9,8 +9,9 @@ from typing import Any, TextIO
 
 import click
 
-_TIME_KEYS = frozenset({"time", "submitted", "started", "ended", "estimated_start"})
-_USERS_MAPPINGS = frozenset({"resources"})  # their keys are the user's words
+_TIME_KEYS = frozenset({"time", "submitted", "begin", "started", "ended", "estimated_start"})
+# In these, keys are the user's words, or `time` is a limit.
+_WITHOUT_TIMES = frozenset({"resources", "options", "request", "alternatives"})
 
 
 def printable(text: str) -> str:
@@ -91,7 +92,7 @@ def with_iso_times(view: Any) -> Any:
     for key, value in view.items():
         if key in _TIME_KEYS and isinstance(value, int | float):
             shown[key] = iso_time(value)
-        elif isinstance(value, dict | list | tuple) and key not in _USERS_MAPPINGS:
+        elif isinstance(value, dict | list | tuple) and key not in _WITHOUT_TIMES:
             shown[key] = with_iso_times(value)
     return shown
 

@@ -90,7 +90,9 @@ class JobRepair:
                 self._note_given_out(position)
             if self._is_calls and value is None:
                 value = self._remains.one("value", job.id, task)
-            if outcome.state != FINISHED and in_round < (self._progress.round if self._progress else 0):
+            if outcome.state != FINISHED and in_round < (
+                self._progress.round if self._progress else 0
+            ):
                 self._note_given_out(position)
                 self._waiting[position] = TaskRecord(outcome.attempt, 0, 0, None, None, None, None)
             else:

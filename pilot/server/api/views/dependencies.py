@@ -129,7 +129,9 @@ def _roots(state: State, parents: list[Work]) -> dict[Work, str]:
             reason = job.cancel_reason if not job.failed else FAILED
         else:
             reason = outcome_now(state, job, work[1]).reason
-        has_lost = reason == DEPENDENCY or (job and work[1] is None and job.cancel_reason == DEPENDENCY)
+        has_lost = reason == DEPENDENCY or (
+            job and work[1] is None and job.cancel_reason == DEPENDENCY
+        )
         above = list(_unfinished_parents(state, work)) if has_lost else []
         if reason != DEPENDENCY or not above:
             roots[work] = _fate(state, work)
@@ -144,7 +146,9 @@ def _unfinished_parents(state: State, work: Work) -> Iterator[Work]:
     if job is None:
         return
     record, reader = job.record, state.reader
-    yield from ((each, None) for each in islice(reader.unfinished_among(record.after), _MOST_RETRIED))
+    yield from (
+        (each, None) for each in islice(reader.unfinished_among(record.after), _MOST_RETRIED)
+    )
     each_of = [(parent, task) for parent in record.after_each]
     for parent_id, its_task in (*record.after_tasks[:_MOST_FOLLOWED], *each_of):
         parent = state.lookup.find(parent_id)

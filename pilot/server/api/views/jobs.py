@@ -114,7 +114,7 @@ def job_view(state: State, job: Job, now: float) -> JobView:
         "waits_for": waits_for(state, job),
         "stuck": stuck(state, job, now),
         "campaign": record.campaign,
-        "time": job.time_run(now),
+        "run_time": job.time_run(now),
         "on_hold": job.on_hold,
         "begin": record.begin,
     }

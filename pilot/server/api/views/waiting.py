@@ -89,10 +89,11 @@ def _counter_shortage(state: State, task_class: TaskClass) -> str | None:
     for name, amount in task_class.request.counters:
         if counters.available(name, task_class) < amount:
             needs, total = from_parts(amount), from_parts(counters.totals.get(name, 0))
-            text = f"waits for {name}={needs}: {from_parts(counters.used[name])} of {total} are in use"
+            used = from_parts(counters.used[name])
+            text = f"waits for {name}={needs}: the server has {total}, with {used} in use"
             if counters.free(name) >= amount and (first := counters.kept_for(name, task_class)):
                 kept = from_parts(dict(first.request.counters)[name])
-                text += f", and {kept} kept for job {first.first_job}, which is ahead in line"
+                text += f" and {kept} kept for job {first.first_job}, which is ahead in line"
             return f"{text}. pq buys nothing for it meanwhile."
     return None
 
@@ -170,7 +171,8 @@ def _hindrance(task_class: TaskClass, worker: Worker, able: int, now: float) -> 
     if found is Obstacle.KEPT_FOR_GPUS:
         return "its free cores are kept for waiting tasks that use its idle GPUs"
     if found is Obstacle.MAX_PER_NODE and task_class.limited:
-        return f"its host is at the job's --max-per-node {task_class.limited.template.value.max_per_node}"
+        most = task_class.limited.template.value.max_per_node
+        return f"at the job's --max-per-node {most}, which counts all workers of a host"
     if found is Obstacle.FAILED_HERE:
         return "the last attempt failed there, and another node can take the retry"
     if (reservation := group.reservation) and not reservation.admits(task_class, worker, now):

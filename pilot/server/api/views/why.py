@@ -98,7 +98,11 @@ def _wait(state: State, job: Job, task_id: int | None, answer: Explanation, now:
     if job.canceling:
         return "is being canceled."
     if task is None or not task.run:
-        reason = None if state.faults.of_job(job.id) else dependencies.reason_to_wait(state, job, task_id, answer, now)
+        reason = (
+            None
+            if state.faults.of_job(job.id)
+            else dependencies.reason_to_wait(state, job, task_id, answer, now)
+        )
         if reason:
             return reason
     return explain_wait(state, job, task, answer, now)
@@ -109,7 +113,9 @@ def _bounces(task: Task, subject: str) -> Iterator[str]:
         yield f"{subject} {bounces.described(task)}, and fails after {bounces.MOST_BOUNCES} times."
 
 
-def _cancel_cause(state: State, job: Job, task: int | None, reason: str | None, answer: Explanation) -> str:
+def _cancel_cause(
+    state: State, job: Job, task: int | None, reason: str | None, answer: Explanation
+) -> str:
     if reason == "max_fails":
         return f"because the job reached its --max-fails of {job.template.value.max_fails}"
     if reason == BUG:
