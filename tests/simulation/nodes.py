@@ -151,7 +151,11 @@ class Node:
         execution.has_begun = True
         self.machine.began(run.id, self.world.now)
         seconds, code = self.world.scripts[run.name](run)
-        self.world.after(seconds, self._exit, run.id, code)
+        used = self.world.memory_used.get(run.name, lambda _: 0)(run)
+        if used > (execution.template.request.mem or used):
+            self.world.after(seconds / 2, self._exit, run.id, 137, m.MEMORY)
+        else:
+            self.world.after(seconds, self._exit, run.id, code)
 
     def _end(self, run, reason):
         if execution := self.running.get(run):
@@ -170,9 +174,9 @@ class Node:
             else:
                 self.world.after(0.5, self._exit, run, 75)
 
-    def _exit(self, run, code):
+    def _exit(self, run, code, reason=m.EXIT):
         if execution := self.running.get(run):
-            self._report(m.Ended(run, exit_code=code, peak_mem=execution.mark))
+            self._report(m.Ended(run, reason, exit_code=code, peak_mem=execution.mark))
             self._carry_out()
 
     def _part_ended(self, ended):

@@ -15,6 +15,7 @@ class Referee:
         self.amended = set()  # jobs that were canceled, retried or modified
         self.extended = set()  # jobs of function calls that were given more
         self.forgettable = set()  # jobs that `forget` was asked to drop
+        self.released = set()  # jobs that `pq release` was asked for
         self.has_lost_workers = self.has_changed_queues = False
 
     def started(self, execution):
@@ -32,6 +33,8 @@ class Referee:
             assert self.has_lost_workers or not alive, "attempts overlap"
             earlier.append(execution)
             self._check_limits(execution)
+            self._check_counters()
+            self._check_its_turn(execution)
 
     def bought(self, order):
         queue, world = order.queue, self.world
@@ -39,11 +42,7 @@ class Referee:
         if order.min_walltime:
             assert queue.min_walltime <= order.min_walltime < queue.walltime
             offer = offer._replace(time=order.min_walltime)
-        requests = [
-            job.template.value.request
-            for job in world.server.state.lookup.unended.values()
-            if queue.buy_ahead or (job.waiting and not job.blockers)
-        ]
+        requests = list(self._needs(is_ahead=bool(queue.buy_ahead)))
         assert any(
             not mismatches(request, offer)
             and queue.name in (request.allocs or [queue.name])
@@ -52,6 +51,18 @@ class Referee:
         ), f"no waiting task needs {order.id}"
         alike = [job for job in world.batch.live() if job.order.queue.name == queue.name]
         assert len(alike) < queue.max_allocations, f"{order.id} is over max_allocations"
+
+    def _needs(self, is_ahead):
+        """The requests that may buy: those of tasks that nothing but a lack of nodes holds back."""
+        state = self.world.server.state
+        for job in state.lookup.unended.values():
+            free = [task for task in job.tasks.values() if is_ahead or not task.is_unready]
+            ways = [*job.template.value.requests] * bool(is_ahead or job.fresh)
+            ways += [way for task in free if is_ahead or not task.run for way in task.requests]
+            for way in map(state.router.with_counters, ways):
+                has_counters = all(state.backlog.counters.free(c) >= n for c, n in way.counters)
+                if is_ahead or (has_counters and not job.is_held):
+                    yield way
 
     def check_the_end(self, acknowledged):
         """`acknowledged` has the number of tasks, by job id."""
@@ -70,6 +81,7 @@ class Referee:
             if server.state.lookup.find(job).template.value.interpreter:
                 results = server.call("watch_calls", job, [task["task"] for task in tasks])
                 assert [row[1] for row in results] == [task["state"] for task in tasks]
+            self._check_cancels(server.state.lookup.find(job), tasks)
             self._check_dependencies(server.state.lookup.find(job), jobs)
         status = server.call("status")
         assert +Counter(status["tasks"]) == +totals
@@ -132,11 +144,39 @@ class Referee:
         if job in self.amended or self.has_lost_workers:
             return  # an attempt that was given up on may still be dying
         if template.max_per_node:
-            here = [each for each in execution.node.running.values() if each.run.job == job]
+            nodes = [n for n in self.world.nodes if n.profile.host == execution.node.profile.host]
+            here = {e.run.id for node in nodes for e in node.running.values() if e.run.job == job}
             assert len(here) <= template.max_per_node
         if template.max_parallel:
             running = (each.run for node in self.world.nodes for each in node.running.values())
             assert len({run.id for run in running if run.job == job}) <= template.max_parallel
+
+    def _check_counters(self):
+        running = (each for node in self.world.nodes for each in node.running.values())
+        used = Counter()
+        for request in {each.run.id: each.template.request for each in running}.values():
+            used.update(dict(request.counters))
+        for name, total in self.world.config.server.resources.items():
+            assert used[name] <= to_parts(total) or self.has_lost_workers, f"too many {name}"
+
+    def _check_its_turn(self, execution):
+        """Whatever users have retried, canceled or forgotten."""
+        run, now = execution.run, self.world.now
+        submitted, spec = self.world.specs.get(run.name, (now, None))
+        if spec is None:
+            return
+        assert now >= submitted + spec.begin, "a start before its --begin"
+        assert not spec.hold or run.job in self.released or run.job in self.amended, "it is held"
+        parents = [*spec.after_tasks, *((parent, run.task) for parent in spec.after_each)]
+        parents += [
+            key for key in self.by_task if key[0] in spec.after and key[0] not in self.extended
+        ]
+        for parent in parents:
+            executions = self.by_task.get(parent, ())
+            assert any(each.exit_code == 0 for each in executions), f"a start before {parent}"
+        for parent in spec.after_any_tasks:
+            is_over = all(each.ended for each in self.by_task.get(parent, ()))
+            assert is_over or parent[0] in self.amended or self.has_lost_workers
 
     def _check_outcome(self, task):
         assert task["state"] in ("finished", "failed", "canceled")
@@ -157,6 +197,18 @@ class Referee:
             if not self.has_lost_workers and task["job"] not in self.amended and not last.run.nodes:
                 again = [e for e in executions[:-1] if e.exit_code == 0 and not e.is_out_of_time]
                 assert not again, "a task ran twice, though no worker was lost"
+
+    def _check_cancels(self, job, tasks):
+        """A task is canceled for a dependency only if a parent of its own did not finish."""
+        record, lookup = job.record, self.world.server.state.lookup
+        parents = {*record.after, *record.after_each, *dict(record.after_tasks)}
+        if not parents.isdisjoint(self.amended | self.forgettable):
+            return
+        for task in (task["task"] for task in tasks if task["reason"] == "dependency"):
+            own = [*record.after_tasks, *((parent, task) for parent in record.after_each)]
+            states = [lookup.task_states(parent, [n])[n] for parent, n in own]
+            states += [lookup.find(parent).state for parent in record.after]
+            assert set(states) - {"finished"}, f"task {job.id}.{task} was canceled for nothing"
 
     def _check_dependencies(self, job, views):
         starts = [each.started for each in self.executions if each.run.job == job.id]

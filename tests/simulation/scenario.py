@@ -11,7 +11,7 @@ import traceback
 from tests.simulation.user import User, world_with
 from tests.simulation.world import Weather
 
-_STORM = 60.0  # seconds
+STORM = 60.0  # seconds
 
 
 @contextlib.contextmanager
@@ -26,35 +26,34 @@ def run(seed, stormy=True, planned_mishaps=None):
     """Mishaps for a while; then all heals, and everything must end."""
     with naming(seed):
         dice = random.Random(seed)
-        world = world_with(_queue_file(dice), seed)
+        world = world_with(queue_file(dice), seed)
         world.server.planned_mishaps = planned_mishaps or {}
         user = User(world)
         if dice.random() < 0.3:
-            closes = world.now + dice.uniform(0, 2 * _STORM)
-            world.batch.maintenance = closes, closes + _STORM
+            closes = world.now + dice.uniform(0, 2 * STORM)
+            world.batch.maintenance = closes, closes + STORM
         world.batch.most_nodes = dice.choice((3, 99, 99))
         if world.config.queues and dice.random() < 0.2:
-            world.upgraded_at += _STORM / 2
-            world.after(_STORM / 2, _crash, world, dice)
+            world.upgraded_at += STORM / 2
+            world.after(STORM / 2, _crash, world, dice)
         if not world.config.queues or dice.random() < 0.2:
-            _start_workers_by_hand(world, dice)
+            start_workers_by_hand(world, dice)
         for _ in range(dice.randint(2, 7)):
-            world.after(dice.uniform(0, _STORM / 2), _submit, user, dice)
+            world.after(dice.uniform(0, STORM / 2), _submit, user, dice)
         for _ in range(dice.choice((0, 0, 1, 4))):
-            world.after(dice.uniform(1, _STORM), _amend, user, dice)
-        for action in _forget, _add_calls, _reload_queues, _interfere:
+            world.after(dice.uniform(1, STORM), _amend, user, dice)
+        for action in forget, _add_calls, _reload_queues, _interfere:
             for _ in range(dice.choice((0, 0, 0, 1, 3))):
-                world.after(dice.uniform(1, _STORM), action, user, dice)
+                world.after(dice.uniform(1, STORM), action, user, dice)
         if stormy:
-            _brew_storm(world, dice)
-        world.run_for(_STORM)
-        world.weather = Weather()
-        _heal(world, user)
+            brew_storm(world, dice)
+        world.run_for(STORM)
+        calm(world, user)
         user.wait()
     return world
 
 
-def _queue_file(dice):
+def queue_file(dice):
     server = "server: {worker_timeout: 18s, poll_interval: 5s}\n"
     if dice.random() < 0.3:
         return server + "queues: {}"
@@ -75,7 +74,7 @@ def _queue_file(dice):
     return "\n".join(lines)
 
 
-def _start_workers_by_hand(world, dice):
+def start_workers_by_hand(world, dice):
     for _ in range(3):
         _add_capable_worker(world)
     if dice.random() < 0.5:
@@ -147,7 +146,7 @@ def _amend(user, dice):
     user.insist(*call)
 
 
-def _forget(user, dice):
+def forget(user, dice):
     if user.jobs:
         first, last = sorted(dice.choices(list(user.jobs), k=2))
         user.world.referee.forgettable.update(range(first, last + 1))
@@ -165,7 +164,7 @@ def _add_calls(user, dice):
 
 def _reload_queues(user, dice):
     user.world.referee.has_changed_queues = True
-    user.insist("load_queues", _queue_file(dice), None)
+    user.insist("load_queues", queue_file(dice), None)
 
 
 def _interfere(user, dice):
@@ -175,7 +174,7 @@ def _interfere(user, dice):
     user.insist(*dice.choice([*calls, ("pause_queue", queue)]))
 
 
-def _brew_storm(world, dice):
+def brew_storm(world, dice):
     def some(*chances):
         return dice.choice((0, *chances))
 
@@ -193,7 +192,7 @@ def _brew_storm(world, dice):
         world.weather.multi_node = some(0.3, 0.8)
         mishaps += [_cut_link, _cut_link, _kill_node, _preempt]
     for _ in range(dice.randint(0, 8)):
-        world.after(dice.uniform(0, _STORM), dice.choice(mishaps), world, dice)
+        world.after(dice.uniform(0, STORM), dice.choice(mishaps), world, dice)
 
 
 def _crash(world, dice):
@@ -227,6 +226,11 @@ def _kill_node(world, dice):
 def _preempt(world, dice):
     if jobs := world.batch.live():
         world.batch.interrupt(dice.choice(jobs))
+
+
+def calm(world, user):
+    world.weather = Weather()
+    _heal(world, user)
 
 
 def _heal(world, user):
@@ -267,10 +271,11 @@ def _is_stranded(world, job):
         return True
     if request.allocs and not world.config.queues and world.referee.has_changed_queues:
         return True  # its queue is gone
-    return bool(state.router.unrunnable(request, world.now))
+    ways = [job.template.value.requests, *(task.requests for task in job.tasks.values())]
+    return any(all(state.router.unrunnable(way, world.now) for way in each) for each in ways)
 
 
-if __name__ == "__main__":
+def main(run):
     first, last = map(int, sys.argv[1:])
     failures = 0
     for number in range(first, last + 1):
@@ -283,3 +288,7 @@ if __name__ == "__main__":
             print(str(failure)[:300], flush=True)
     print(f"{last - first + 1} seeds, {failures} failed")
     sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main(run)

@@ -26,12 +26,17 @@ class User:
         self._names = itertools.count()
 
     def submit(self, seconds=1.0, code=0, tasks=None, gpus=0, **options):
-        """`seconds` and `code` may be functions of the run. The id, if it is answered at once."""
+        """The id, if it is answered at once.
+
+        `seconds` and `code` may be functions of the run, as `uses` is: the memory that it takes.
+        """
         nonce = f"job{next(self._names)}"
         name = options.pop("name", nonce)
         self.world.scripts[name] = lambda run: tuple(
             value(run) if callable(value) else value for value in (seconds, code)
         )
+        if "uses" in options:
+            self.world.memory_used[name] = options.pop("uses")
         request, template, spec = (
             {key: options.pop(key) for key in list(options) if key in kind._fields}
             for kind in (Request, Template, JobSpec)
@@ -40,6 +45,8 @@ class User:
         template = Template(Request(gpus=to_parts(gpus), **request), "/", **template)
         spec = JobSpec(0, ("true",), name, tasks and ((0, tasks, 1),), **spec)
         ids = []
+        if name == nonce:  # so that no other job has it
+            self.world.specs[name] = self.world.now, spec
 
         def note(answer):
             ids.extend(answer["jobs"])

@@ -39,6 +39,8 @@ class World:
         self.upgraded_at = START  # workers that start earlier are of release 0.1.0
         self.full_until = {}  # by job: its folder has no space
         self.scripts = {}  # by job name: what its tasks do
+        self.specs = {}  # by job name: when it was first sent, and as what
+        self.memory_used = {}  # by job name: how much each run takes, if that matters
         self._events = []
         self._order = itertools.count()
         self._last_arrival = {}

@@ -426,7 +426,7 @@ class Lifecycle:
             job.awaited |= {(*each, False) for each in to_end}
 
     def _let_wait(self, task: Task) -> None:
-        if not (task.job.is_held or self.is_held(task)):
+        if not (task.task_class or task.job.is_held or self.is_held(task)):
             self._backlog.add_task(task)
 
     def _cancel_next_call(self, now: float) -> None:

@@ -77,7 +77,7 @@ def cores_kept_for_gpus(task_class: TaskClass, worker: Worker, now: float) -> in
     for entry in worker.kind.for_gpus[:_CLASSES_TRIED]:
         other = entry.task_class
         is_due = other.priority >= task_class.priority and free.fits(other.request)
-        if is_due and not other.avoid and may_start(other, worker, now):
+        if is_due and not other.avoid and other.first is other and may_start(other, worker, now):
             each = other.request.gpus
             fitting = sum(parts // min(each, PARTS) for parts in free.gpus) // max(each // PARTS, 1)
             return min(fitting, other.headroom) * other.request.cpus
