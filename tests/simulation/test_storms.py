@@ -4,7 +4,7 @@ import pytest
 
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.sessions import Sessions
-from tests.simulation import scenario
+from tests.simulation import campaigns, scenario
 from tests.simulation.sweeps import first_and_sweep
 
 
@@ -13,6 +13,18 @@ def test_all_work_ends_once_after_any_storm(first):
     worlds = [scenario.run(seed) for seed in range(first, first + 100)]
     assert sum(len(world.referee.executions) for world in worlds) > 1000
     assert sum(world.server.machine.info["epoch"] for world in worlds) > 150
+
+
+@pytest.mark.parametrize("first", first_and_sweep(range(0, 300, 60)))
+def test_every_campaign_ends_in_order_after_any_storm(first):
+    worlds = [campaigns.run(seed) for seed in range(first, first + 60)]
+    requests = [each.template.request for world in worlds for each in world.referee.executions]
+    assert any(each.alternative for each in requests) and any(each.counters for each in requests)
+    assert {10, 20, 40} <= {each.mem for each in requests}
+
+
+def test_a_retry_that_avoids_its_node_while_its_job_is_held_back():
+    assert campaigns.run(594).referee.executions
 
 
 @pytest.mark.sweep

@@ -135,7 +135,7 @@ class Faults:
         all of the server's code.
         """
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-            for name in ("task", "run", "job", "task_class", "self"):
+            for name in ("task", "run", "job", "way", "task_class", "self"):
                 match frame.f_locals.get(name):
                     case (Task() as task) | Run(task=task):
                         return [task.job.id], task.id

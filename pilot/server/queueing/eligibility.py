@@ -133,7 +133,7 @@ def _has_untroubled_worker(task_class: TaskClass, troubled: Container[int], now:
         other.id not in troubled
         and not other.group.reservation
         and other.free.fits(task_class.request)
-        and may_start(task_class, other, now)
+        and not _obstacle_of_any_attempt(task_class, other, now)
         for kind in task_class.standing
         for other in map(kind.workers.__getitem__, kind.open)
     )
