@@ -211,3 +211,18 @@ def test_canceling_a_stage_cancels_only_the_items_that_it_had_not_finished(site)
     world.server.call("cancel", [(str(first), None)])
     user.wait()
     assert states(user, second) == "ffff" + "c" * 8
+
+
+def test_canceling_a_large_stage_writes_no_row_for_each_doomed_item(site):
+    world, user = site(nodes=1)
+    jobs = [user.submit(tasks=1500, seconds=4)]
+    for _ in range(2):
+        jobs.append(user.submit(tasks=1500, seconds=20, after_each=(jobs[-1],)))
+    world.run_for(10)
+    world.server.call("cancel", [("1", None)])
+    world.run_until(lambda: not world.server.state.lookup.unended)
+    assert states(user, 3) == "f" * 8 + "c" * 1492
+    assert world.server.database.execute("SELECT count(*) FROM outcomes").fetchone()[0] < 50
+    assert retry(world, (1, 700), downstream=True)["downstream"] == 2
+    user.wait()
+    assert states(user, 3).count("f") == 9 and states(user, 3)[700] == "f"

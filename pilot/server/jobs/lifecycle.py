@@ -356,6 +356,18 @@ class Lifecycle:
             self._cancel_unready(job, task_id, reason, now)
         self._end_if_done(job, now)
 
+    def cancel_unready_rest(self, job: Job, spared: Sequence[int], now: float) -> None:
+        """Cancels its unready tasks without objects, but for these. Ready ones become objects."""
+        self._backlog.remove(job)
+        while job.retried:
+            self.let_wait(job.issue())
+        for task in (job.add_task(task_id, 0) for task_id in spared):
+            task.is_unready = True
+            self.touch(task)
+        job.unready -= len(spared)
+        self._cancel_rest(job, DEPENDENCY, now)
+        self._end_if_done(job, now)
+
     def cancel_job(self, job: Job, reason: str, now: float) -> int:
         """Returns how many tasks that cancels, at once or in later turns."""
         if job.canceling:
@@ -365,14 +377,8 @@ class Lifecycle:
         if job.template.value.interpreter and job.fresh:  # each has a future that awaits its result
             job.canceling = reason
             self._canceling[job.id] = self.changed[job.id] = job
-        elif rest := job.waiting_rest:
-            job.rest_canceled = (reason, now)
-            job.canceled += rest
-            job.cancel_reason = job.cancel_reason or reason
-            self.count_tasks(CANCELED, rest)
-            if job.id in self.task_news.children:
-                self.task_news.add(job.id, None)
-            self.changed[job.id] = job
+        else:
+            self._cancel_rest(job, reason, now)
         for task in list(job.tasks.values()):
             self._cancel(task, reason, now)
         self._end_if_done(job, now)
@@ -428,6 +434,16 @@ class Lifecycle:
     def _let_wait(self, task: Task) -> None:
         if not (task.task_class or task.job.is_held or self.is_held(task)):
             self._backlog.add_task(task)
+
+    def _cancel_rest(self, job: Job, reason: str, now: float) -> None:
+        if rest := job.waiting_rest:
+            job.rest_canceled = (reason, now)
+            job.canceled += rest
+            job.cancel_reason = job.cancel_reason or reason
+            self.count_tasks(CANCELED, rest)
+            self.changed[job.id] = job
+            if job.id in self.task_news.children:
+                self.task_news.add(job.id, None)
 
     def _cancel_next_call(self, now: float) -> None:
         job = next(reversed(self._canceling.values()))  # so a small one waits for no large one

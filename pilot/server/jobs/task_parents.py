@@ -19,6 +19,7 @@ from pilot.server.store.reader import StoreReader
 AT_ONCE = 250  # tasks in one review
 
 _REVIEWS_PER_UNIT = 4  # tasks
+_SPARED = 10  # slices' worth of objects
 
 
 class TaskParents:
@@ -149,20 +150,39 @@ class TaskParents:
         parents = list(map(self._lookup.find, job.record.after_each))
         if any(each and each.ended is not None and not each.finished for each in parents):
             self._lifecycle.cancel_job(job, DEPENDENCY, self._slicer.now)  # this writes no rows
-        elif any(each is None or each.rest_canceled for each in parents):
-            yield from all_tasks(job)
-        else:
-            for parent in job.record.after_each:
-                first = 0
-                while self._is_worth_sweeping(job):
-                    if not (tasks := self._reader.tasks_with_outcomes(parent, first, AT_ONCE)):
-                        break
-                    yield tasks
-                    first = tasks[-1] + 1
+            return
+        for parent in job.record.after_each:
+            first = 0
+            while _may_be_unready(job) and (
+                tasks := self._reader.tasks_with_outcomes(parent, first, AT_ONCE)
+            ):
+                yield tasks
+                first = tasks[-1] + 1
+        parents = list(map(self._lookup.find, job.record.after_each))
+        if any(each is None or each.rest_canceled for each in parents):
+            if len(parents) == 1 and parents[0]:
+                self._cancel_rest(job, parents[0])
+            has_rest = job.unready and not job.rest_canceled
+            yield from all_tasks(job) if has_rest else in_parts(sorted(job.tasks))
 
-    @staticmethod
-    def _is_worth_sweeping(job: Job) -> bool:
-        return job.ended is None and bool(job.unready or job.tasks)
+    def _cancel_rest(self, job: Job, parent: Job) -> None:
+        """Spares a large job a row for each doomed task, if few others are left to be objects.
+
+        All outcomes of its one parent have been reviewed, and the `rest` of that is canceled.
+        """
+        units, others = self._slicer.units, job.retried + len(parent.tasks)
+        if job.rest_canceled or not (
+            job.unready > max(units, others) and others <= _SPARED * units
+        ):
+            return
+        without_objects = [task for task in parent.tasks if task not in job.tasks]
+        with_rows = self._reader.task_states(job.id, without_objects)
+        spared = [task for task in without_objects if task not in with_rows]
+        self._lifecycle.cancel_unready_rest(job, spared, self._slicer.now)
+
+
+def _may_be_unready(job: Job) -> bool:
+    return job.ended is None and bool(job.unready or job.tasks)
 
 
 def in_parts(tasks: Sequence[int]) -> Iterator[Sequence[int]]:
