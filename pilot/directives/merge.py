@@ -2,15 +2,17 @@
 
 import importlib
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pilot.directives import BATCH_MARKS, PQ_MARK
 from pilot.directives.header import Header, read_header
-from pilot.directives.needs import Layout, Needs
+from pilot.directives.needs import NO_MAIL, Extra, Layout, Needs
 from pilot.directives.own import read_own
+from pilot.model import values
 from pilot.model.errors import Refused
-from pilot.model.options import ARRAY_OPTIONS, REPEATABLE, spelled
+from pilot.model.options import ARRAY_OPTIONS, PARENT_OPTIONS, REPEATABLE, read_option, spelled
 from pilot.model.text import decode_text
 from pilot.protocol.folder import Folder
 from pilot.protocol.rpc import Api
@@ -33,13 +35,14 @@ def merged(
     the server asked about its queues.
     """
     header = read_header(script, decode_text(data))
-    overrides = _over(read_own(header), typed)
+    overrides = laid_over(read_own(header), typed)
     dialect = header.dialect
     if dialect is None:
         return Merged(overrides, header.notes())
     from pilot.directives.partitions import Partitions
     from pilot.directives.site import placed
 
+    _check_overrides(script, overrides, BATCH_MARKS[dialect])
     needs: Needs = importlib.import_module(f"pilot.directives.{dialect}").read_needs(
         header, overrides
     )
@@ -48,13 +51,69 @@ def merged(
             header.ignore(line, f"{mark} {text}", f"the {BATCH_MARKS[dialect]} lines count instead")
     if needs.parents:
         _check_parents(header, needs, dialect, server)
-    layout = placed(header, needs, overrides, server, Partitions(folder))
+    counters = _use_server_settings(header, needs, overrides, server)
+    layout = placed(header, needs, overrides, server, Partitions(folder), counters)
     options = needs.options | layout.options
     options["env"] = (f"{needs.submit_folder}={os.getcwd()}", *options.get("env", ()))
     if any(keyword in overrides for keyword in ARRAY_OPTIONS) and not needs.singleton:
         options.pop("max_parallel", None)  # it belonged to the array that is overridden
     options = {keyword: value for keyword, value in options.items() if value is not None}
-    return Merged(_over(options, overrides), header.notes(), dialect, needs, layout)
+    return Merged(laid_over(options, overrides), header.notes(), dialect, needs, layout)
+
+
+def _check_overrides(script: str, overrides: Mapping[str, Any], mark: str) -> None:
+    read_option("gpus", overrides.get("gpus"))  # the readers compute with it
+    for way in read_option("alternatives", overrides.get("alternatives")) or ():
+        if fixed := way.keys() & {"nodes", "cpus", "gpus"}:
+            raise Refused(
+                f"--or cannot change {min(fixed)} for {script}: a script with {mark} lines has one "
+                "layout of ranks, which its variables describe. Write those lines as #PQ lines."
+            )
+
+
+def _use_server_settings(
+    header: Header, needs: Needs, overrides: Mapping[str, Any], server: Api
+) -> Collection[str]:
+    """Turns licences and mail into options, where the server has those. Returns its counters."""
+    if not (needs.mail or "resources" in overrides or any(e.licences for e in needs.extras)):
+        return ()
+    try:
+        settings = server.settings()
+    except Refused as error:
+        if "'settings'" not in str(error):  # as an older server names what it lacks
+            raise
+        settings = {"resources": {}, "notifies": False}
+    counters = settings["resources"]
+    left = [_uncounted(header, extra, needs, counters) for extra in needs.extras]
+    needs.extras = [extra for extra in left if extra]
+    if mail := needs.mail:
+        if not settings["notifies"]:
+            header.ignore(mail.line, mail.typed, f"{NO_MAIL}, and there is no `server: notify`")
+        elif mail.others:
+            what = f"{', '.join(mail.others)} in {mail.typed}"
+            header.ignore(mail.line, what, "pq tells only of a job's end")
+        if settings["notifies"] and mail.at_the_end:
+            needs.options["notify"] = True
+    return counters
+
+
+def _uncounted(
+    header: Header, extra: Extra, needs: Needs, counters: Collection[str]
+) -> Extra | None:
+    """Adds the licences that the server counts to `needs`. An allocation must bring the rest."""
+    rest, amounts = [], Counter[str]()
+    for licence in extra.licences:
+        if name := next((name for name in licence.names if name in counters), None):
+            with header.at(extra.line):
+                amounts[name] += values.count(licence.number)
+        else:
+            rest.append(licence.typed)
+    if not amounts:
+        return extra
+    pairs = (f"{name}={number}" for name, number in amounts.items())
+    needs.options["resources"] = (*needs.options.get("resources", ()), *pairs)
+    text = ",".join(rest)
+    return extra._replace(typed=f"the licence {text}", wanted=frozenset([text])) if rest else None
 
 
 def _check_parents(header: Header, needs: Needs, dialect: str, server: Api) -> None:
@@ -66,9 +125,7 @@ def _check_parents(header: Header, needs: Needs, dialect: str, server: Api) -> N
     assert needs.parents
     command = BATCH_SYSTEMS[dialect].installation.submit_command
     if shutil.which(command) or any(each.get("backend") == dialect for each in server.recipes()):
-        ours = (
-            f"{spelled(k)} {n}" for k in ("after", "after_any") for n in needs.options.get(k, ())
-        )
+        ours = (f"{spelled(k)} {n}" for k in PARENT_OPTIONS for n in needs.options.get(k, ()))
         with header.at(needs.parents.line):
             raise Refused(
                 f"{needs.parents.typed} could name jobs of pq's or of {command}'s, and pq can wait "
@@ -76,7 +133,7 @@ def _check_parents(header: Header, needs: Needs, dialect: str, server: Api) -> N
             )
 
 
-def _over(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
+def laid_over(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
     """Both sets of options, where `stronger` wins. Repeatable ones add up, `stronger` last."""
     replaces_array = any(keyword in stronger for keyword in ARRAY_OPTIONS)
     options = {k: v for k, v in weaker.items() if not (replaces_array and k in ARRAY_OPTIONS)}

@@ -1,6 +1,7 @@
 """What a batch script asks for, whichever system it was written for."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,12 +14,15 @@ from pilot.model.units import parse_size
 
 NO_EFFECT = "it changes no result"
 SET_BY_QUEUE = "the queue file decides that"
-NO_BEGIN = "pq cannot hold a job until a time. Submit it then, or remove the line."
-NO_HOLD = "pq cannot hold a job. Submit it later, or with --after."
+OWN_PARENTS = "pq's own --after, --after-any or --after-each counts instead"
+NO_MAIL = "pq sends no mail"
 
 # An amount, which any larger one serves too, or words that must all be there.
 Wanted = int | frozenset[str]
 
+_KINDS_OF_PARENT = {"afterok": "after", "afterany": "after_any", "aftercorr": "after_each"}
+# A whole job or array, or one task: Slurm writes 12_* and 12_3, and PBS 12[] and 12[3].
+_PARENT = re.compile(r"(\d+)(?:_\*|_(\d+)|\[(\d*)\])?", re.ASCII)
 _WORD_BYTES = 8
 _MOST_NODES = 10_000  # the largest node count that is tried
 
@@ -31,6 +35,12 @@ class Wish(NamedTuple):
     any_of: tuple[str, ...]
 
 
+class Licence(NamedTuple):
+    names: tuple[str, ...]  # under which the server may count it, the most exact first
+    number: str
+    typed: str
+
+
 class Extra(NamedTuple):
     """Something that only an allocation can ask for, so a queue must ask for it."""
 
@@ -38,12 +48,22 @@ class Extra(NamedTuple):
     typed: str
     name: str
     wanted: Wanted
+    licences: tuple[Licence, ...] = ()  # what it consists of, if the server could count it
 
     def is_met_by(self, offered: Mapping[str, Wanted]) -> bool:
         found = offered.get(self.name)
         if isinstance(self.wanted, int):
             return isinstance(found, int) and found >= self.wanted
         return isinstance(found, frozenset) and found >= self.wanted
+
+
+class Mail(NamedTuple):
+    """A wish for mail, which the server's `notify` line stands in for."""
+
+    line: int
+    typed: str
+    at_the_end: bool
+    others: tuple[str, ...]  # the events that pq does not tell of
 
 
 class Layout(NamedTuple):
@@ -99,7 +119,8 @@ class Needs:
     signal_to: str = TO_GROUP
     open_mode: str | None = None
     singleton: bool = False
-    parents: Wish | None = None  # the line that `after` and `after_any` come from
+    parents: Wish | None = None  # the line that its `PARENT_OPTIONS` come from
+    mail: Mail | None = None
 
     def add_env(self, *pairs: str) -> None:
         self.options["env"] = (*self.options.get("env", ()), *pairs)
@@ -129,18 +150,21 @@ def read_dependencies(needs: Needs, line: int, typed: str, text: str) -> None:
         raise Refused("pq cannot wait for just one of several jobs. Use --after or --after-any.")
     for item in text.split(","):
         kind, *ids = item.split(":")
-        kind, ids = ("afterany", [kind]) if kind.isdecimal() else (kind.lower(), ids)
-        keyword = {"afterok": "after", "afterany": "after_any"}.get(kind)
+        kind, ids = ("afterany", [kind]) if _PARENT.fullmatch(kind) else (kind.lower(), ids)
+        keyword = _KINDS_OF_PARENT.get(kind)
+        parents = [found for found in map(_PARENT.fullmatch, ids) if found]
         if kind == "singleton":
             needs.singleton = True
         elif keyword is None:
             raise Refused(
-                f"pq has no dependency like {kind}. Use --after, which is afterok, or --after-any."
+                f"pq has no dependency like {kind}. It has {', '.join(_KINDS_OF_PARENT)} "
+                "and singleton."
             )
-        elif not ids or not all(map(str.isdecimal, ids)):
+        elif not ids or len(parents) < len(ids):
             raise Refused(f"'{item}' names no job of pq's. Use --after or --after-any.")
         else:
-            needs.options[keyword] = (*needs.options.get(keyword, ()), *ids)
+            named = (".".join(filter(None, found.groups())) for found in parents)
+            needs.options[keyword] = (*needs.options.get(keyword, ()), *named)
             needs.parents = Wish(line, typed, ())
 
 

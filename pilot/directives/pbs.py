@@ -5,17 +5,20 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from pilot.directives import BATCH_MARKS
 from pilot.directives.header import Header, Option, split_options
 from pilot.directives.needs import (
-    NO_BEGIN,
     NO_EFFECT,
-    NO_HOLD,
+    NO_MAIL,
+    OWN_PARENTS,
     SET_BY_QUEUE,
     Extra,
     Layout,
+    Licence,
+    Mail,
     Needs,
     Wanted,
     Wish,
@@ -27,21 +30,20 @@ from pilot.directives.needs import (
 from pilot.model import values
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD
-from pilot.model.options import ARRAY_OPTIONS, read_option
+from pilot.model.moments import seconds_until
+from pilot.model.options import ARRAY_OPTIONS, PARENT_OPTIONS, read_option
 
 _IGNORED = {
     **dict.fromkeys("AP", SET_BY_QUEUE),
-    **dict.fromkeys("mM", "pq sends no mail"),
+    "M": NO_MAIL,
     **dict.fromkeys("kR", "pq writes output where -o and -e say, and keeps it"),
     **dict.fromkeys("cCfz", NO_EFFECT),
 }
 _REFUSED = {
-    "a": NO_BEGIN,
-    "h": NO_HOLD,
     "u": "tasks run as the owner of pq's server.",
     **dict.fromkeys("IXG", "pq runs no interactive job."),
 }
-_KNOWN = {f"-{letter}": letter for letter in (*"lNqJtoejvVrpdwSW", *_IGNORED, *_REFUSED)}
+_KNOWN = {f"-{letter}": letter for letter in (*"lNqJtoejvVrpdwSWahm", *_IGNORED, *_REFUSED)}
 name_of = _KNOWN.get
 FLAGS = tuple("VfzhIXG")
 # Of -W. All others are refused, except those that `_read_attribute` reads.
@@ -132,6 +134,14 @@ def _read_setting(header: Header, option: Option, needs: Needs) -> None:
             needs.add_env(f"{key}={quoted or plain}".replace("\\,", ","))
     elif name == "S":
         needs.shell = value.partition(",")[0].partition("@")[0]
+    elif name == "h":
+        options["hold"] = True
+    elif name == "a":
+        options["begin"] = _begin_of(value)
+    elif name == "m":  # a, e and f are ways to end; n and p turn mail off
+        others = tuple(letter for letter in value if letter not in "aefnp")
+        at_the_end = any(letter in "aef" for letter in value)
+        needs.mail = Mail(line, typed, at_the_end, others) if at_the_end or others else None
     elif name in _IGNORED:
         header.ignore(line, typed, _IGNORED[name])
     elif name not in ("V", "q"):
@@ -142,8 +152,8 @@ def _read_attribute(
     header: Header, line: int, item: str, needs: Needs, overrides: Mapping[str, Any]
 ) -> None:
     key, _, value = item.partition("=")
-    if key == "depend" and overrides.keys() & {"after", "after_any"}:
-        header.ignore(line, f"-W {item}", "--after and --after-any count instead")
+    if key == "depend" and overrides.keys() & set(PARENT_OPTIONS):
+        header.ignore(line, f"-W {item}", OWN_PARENTS)
     elif key == "depend":
         read_dependencies(needs, line, f"-W {item}", value)
     elif key == "umask":
@@ -187,7 +197,8 @@ def _read_resource(header: Header, line: int, item: str, needs: Needs, chunks: _
     elif key in _IGNORED_RESOURCES:
         header.ignore(line, f"-l {item}", _IGNORED_RESOURCES[key])
     else:  # a site's own, such as a licence or scratch space
-        needs.extras.append(Extra(line, f"-l {item}", key, _wanted(value)))
+        licences = (Licence((item.strip().partition("=")[0], key), value, item),)
+        needs.extras.append(Extra(line, f"-l {item}", key, _wanted(value), licences))
 
 
 def _extras_of_queue(words: Sequence[str], constraint: str | None) -> dict[str, Wanted]:
@@ -244,6 +255,26 @@ def pbs_seconds(text: str) -> int:
         raise Refused(f"'{text}' is not a time for PBS. Write it like 02:30:00.")
     fields = reversed(text.partition(".")[0].split(":"))
     return sum(int(field) * 60**power for power, field in enumerate(fields))
+
+
+def _begin_of(text: str) -> str:
+    """The time in `[[[[CC]YY]MM]DD]hhmm[.SS]`, as pq's --begin reads it."""
+    pair = r"(\d\d)"
+    found = re.fullmatch(rf"(?:(?:(\d\d|\d{{4}})?{pair})?{pair})?{pair}{pair}(?:\.{pair})?", text)
+    if not found:
+        raise Refused(f"'{text}' is not a time for PBS. Write it like 1800 or 202701050800.")
+    year, month, day, hour, minute, second = found.groups()
+    clock, now = f"T{hour}:{minute}:{second or '00'}", datetime.now()
+    if not day:
+        return clock
+    if not month:  # this month, unless that time has passed
+        passed = f"{day}{clock}" < now.strftime("%dT%H:%M:%S")
+        years, index = divmod(now.month - 1 + passed, 12)
+        return f"{now.year + years}-{index + 1:02}-{day}{clock}"
+    begin = f"{f'20{year}'[-4:] if year else now.year}-{month}-{day}{clock}"
+    if not year and seconds_until(begin) < 0:
+        raise Refused("that day has passed this year. Put the year before it.")
+    return begin
 
 
 def _finish_paths(options: dict[str, Any], overrides: Mapping[str, Any], join: str) -> None:

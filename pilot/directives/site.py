@@ -1,8 +1,9 @@
 """Finds the queues that a script's partition and constraints stand for, and its layout there."""
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from pilot.directives.header import Header
@@ -21,9 +22,17 @@ _AMOUNT = re.compile(r"([\w-]+)=(\d{1,9}[kmgt]?[bw])", re.IGNORECASE | re.ASCII)
 
 
 def placed(
-    header: Header, needs: Needs, overrides: Mapping[str, Any], server: Api, partitions: Partitions
+    header: Header,
+    needs: Needs,
+    overrides: Mapping[str, Any],
+    server: Api,
+    partitions: Partitions,
+    counters: Collection[str],
 ) -> Layout:
-    """The first layout that fits a queue, with options that pin it to the queues meant."""
+    """The first layout that fits a queue, with options that pin it to the queues meant.
+
+    `counters` are the resources that the server counts, which no queue needs to have.
+    """
     chosen: dict[str, Any] = {}
     recipes = server.recipes()
     if "alloc" in overrides:
@@ -37,7 +46,7 @@ def placed(
         meant = _meant(header, needs, recipes, workers, chosen)
     is_named = "alloc" in overrides or (needs.partition and _in_partition(needs.partition, meant))
     usable = [recipe for recipe in meant if is_named or not recipe.get("pinned_only")]
-    fitter = _Fitter(header, needs, overrides, partitions)
+    fitter = _Fitter(header, needs, overrides, partitions, counters)
     # If none fits, all stay, so that the server gives its reasons.
     layout, fitting = fitter.best(usable) or (fitter.layouts(False, 1)[0], meant)
     suits_only_these = layout.spread.threads > 1 or "min_time" in layout.options
@@ -54,9 +63,14 @@ class _Fitter:
     """Tries a script's layouts on queues."""
 
     def __init__(
-        self, header: Header, needs: Needs, overrides: Mapping[str, Any], partitions: Partitions
+        self,
+        header: Header,
+        needs: Needs,
+        overrides: Mapping[str, Any],
+        partitions: Partitions,
+        counters: Collection[str],
     ) -> None:
-        self._header, self._needs = header, needs
+        self._header, self._needs, self._counters = header, needs, counters
         self._overrides, self._partitions = overrides, partitions
 
     def layouts(self, whole: bool, threads: int) -> list[Layout]:
@@ -68,7 +82,7 @@ class _Fitter:
             if found and all(map(self._gives_whole_nodes, found[1])):
                 found = self._first(self.layouts(True, threads), found[1]) or found
             if found:
-                return self._with_all_the_time(*found)
+                return self._with_later_requests(*self._with_all_the_time(*found), able)
         return None
 
     def _by_threads(self, recipes: Sequence[Recipe]) -> Iterator[tuple[int, Sequence[Recipe]]]:
@@ -106,7 +120,9 @@ class _Fitter:
         """Lets a time that reaches into the queues' start-up margin have a fresh allocation."""
         request = self._request(layout)
         most = min(Offer(*recipe["offer"]).time or request.time_needed for recipe in fitting)
-        if request.time_needed <= most:
+        # A --min-time would hold for longer limits too, and so start those where they cannot end.
+        has_longer = any((each.time or 0) > request.time_needed for each in self._requests(layout))
+        if request.time_needed <= most or has_longer:
             return layout, fitting
         self._header.remarks.append(
             "Its time is all of an allocation's, so each task waits for a new one, and may get "
@@ -115,10 +131,33 @@ class _Fitter:
         options = {**layout.options, "min_time": f"{max(most - request.signal_lead, 1)}s"}
         return layout._replace(options=options), fitting
 
+    def _with_later_requests(
+        self, layout: Layout, fitting: list[Recipe], recipes: Sequence[Recipe]
+    ) -> tuple[Layout, list[Recipe]]:
+        """Adds the queues that a task needs once its limits have grown, or for another way."""
+        for request in self._requests(layout)[1:]:
+            if request.allocs and layout.spread.threads > 1:
+                raise Refused(
+                    f"--or cannot change alloc for {self._header.script}, whose CPUs fit only as "
+                    "hardware threads of its own partition. Give --cpus, or leave alloc out."
+                )
+            if not (request.allocs or self._least_wasteful(request, fitting, True)):
+                fitting = fitting + self._least_wasteful(request, recipes, True)
+        return layout, fitting
+
     def _request(self, layout: Layout) -> Request:
+        return self._requests(layout)[0]
+
+    def _requests(self, layout: Layout) -> list[Request]:
+        """All that a task may come to ask of a node, beginning with what it asks first."""
         options = {**self._needs.options, **layout.options, **self._overrides}
-        asked = {keyword: options.get(keyword) for keyword in (*_AMOUNTS, *_TIMES)}
-        return layout.applied_to(make_template(asked, "/", b"")).request
+        asked = {k: options.get(k) for k in (*_AMOUNTS, *_TIMES, "alternatives")}
+        found = []
+        for way in layout.applied_to(make_template(asked, "/", b"")).requests:
+            of_nodes = tuple(pair for pair in way.resources if pair[0] not in self._counters)
+            limits = itertools.product((way.mem, *way.more_mem), (way.time, *way.more_time))
+            found += [way._replace(resources=of_nodes, mem=m, time=t) for m, t in limits]
+        return found
 
     def _least_wasteful(
         self, request: Request, recipes: Sequence[Recipe], with_margin: bool
@@ -184,6 +223,8 @@ def _meant(
                 raise Refused(
                     f"only an allocation can ask for {extra.typed}, and no fitting queue does. Add "
                     "it to a queue's `extra_args`, or choose a queue with --alloc."
+                    + " pq counts a licence itself under `server: resources`."
+                    * bool(extra.licences)
                 )
     return meant
 

@@ -13,11 +13,11 @@ _DAYS_AHEAD = {"today": 0, "tomorrow": 1}
 _DAY = r"\d{4}-\d\d?-\d\d?|today|tomorrow"
 _CLOCK = (
     rf"(?P<named>{'|'.join(_NAMED_HOURS)})|(?P<hour>\d\d?)(?=:| *[ap]m)"
-    r"(?::(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d{1,9})?))?)? *(?P<half>[ap]m)?"
+    r"(?::(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d{1,9})?))?)?(?: *(?P<half>[ap]m))?"
 )
 _MOMENT = re.compile(
     rf"(?P<day>{_DAY})?(?:(?:t| +|^)(?:{_CLOCK}))?(?: +(?P<day_after>{_DAY}))?"
-    r" *(?P<zone>z|(?:utc|gmt)|(?:utc|gmt)?[+-]\d\d(?::?[0-5]\d)?|(?<= )[a-z][\w/+-]*)?",
+    r" *(?P<zone>z|(?:utc|gmt)|(?:utc|gmt)?[+-](?:0\d|1[0-4])(?::?[0-5]\d)?|(?<= )[a-z][\w/+-]*)?",
     re.ASCII | re.IGNORECASE,
 )
 _FORMS = "Write it like 2h, 18:00, 'tomorrow 8am', 2027-01-05T08:00 or 2027-01-05T08:00+01:00."
@@ -57,6 +57,8 @@ def _of_text(text: str, now: float) -> float:
     if found and (found["day"] or found["named"] or found["hour"]):
         if found["day"] and found["day_after"]:
             raise Refused(f"'{text}' names two days. Remove one.")
+        if (found["zone"] or "").startswith("-") and not (found["named"] or found["hour"]):
+            raise Refused(f"'{text}' is ambiguous: its end may be a time or a zone. {_FORMS}")
         return _timestamp(text, found, now) - now
     if re.fullmatch(r"\d+[./]\d+[./]\d+.*|\d+/\d+.*", word):
         raise Refused(f"'{text}' is ambiguous: the day or the month may come first. {_FORMS}")

@@ -1,6 +1,7 @@
 """What scripts' directives come to. `test_scripts.py` runs such scripts."""
 
 import json
+from datetime import datetime, timedelta
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from pilot.directives.merge import merged
 from pilot.model.errors import Refused
 from pilot.model.matching import Offer
+from pilot.model.moments import seconds_until
 from pilot.protocol.folder import Folder
 from pilot.protocol.rpc import api
 
@@ -35,11 +37,13 @@ SITE = (
     recipe("v100", "gpu", (1, 2), gpus=4, gpu_type="v100"),
     recipe("a100", "gpu", (1, 2), gpus=4, gpu_type="a100", tags=("nvlink",)),
 )
+BARE = {"resources": {}, "notifies": False}
+EQUIPPED = {"resources": {"abaqus": 10, "nastran": 20}, "notifies": True}
 
 
-def read(text, site=SITE, workers=(), **typed):
+def read(text, site=SITE, workers=(), settings=BARE, **typed):
     data = text if isinstance(text, bytes) else text.encode()
-    server = api(lambda method, *_: site if method == "recipes" else workers)
+    server = api(lambda method, *_: {"recipes": site, "settings": settings}.get(method, workers))
     return merged("job.sh", data, typed, server, Folder())
 
 
@@ -257,6 +261,86 @@ def test_a_dependency_names_pq_s_jobs_only_where_nothing_else_has_ids(monkeypatc
     assert read("#SBATCH -d aftercorr:3", site, after=("9",)).options["after"] == ("9",)
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("#SBATCH -d aftercorr:3,afterok:4_7:5_*", {"after_each": ("3",), "after": ("4.7", "5")}),
+        ("#SBATCH -d 4_0", {"after_any": ("4.0",)}),
+        ("#PBS -W depend=afterok:4[7]:5[]", {"after": ("4.7", "5")}),
+        ("#SBATCH -H", {"hold": True}),
+        ("#PBS -h", {"hold": True}),
+        ("#PQ --hold --or 'cpus=2 mem=1G'", {"hold": True, "alternatives": ("cpus=2 mem=1G",)}),
+    ],
+)
+def test_parents_and_holds(monkeypatch, line, expected):
+    monkeypatch.setenv("PATH", "")
+    assert expected.items() <= read(line).options.items()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(
+            f"#SBATCH -b {form}"
+            for form in ("%FT%T", "%F-%R", "%m/%d/%y-%R", "%m%d%yT%R", "%m.%d-%T", "%T")
+        ),
+        *(f"#PBS -a {day}%H%M" for day in ("%Y%m%d", "%y%m%d", "%d", "")),
+    ],
+)
+def test_a_time_to_begin_keeps_its_system_s_meaning(line):
+    meant = (datetime.now() + timedelta(hours=12)).replace(second=0)
+    if meant.hour in range(4):  # when clocks may change
+        meant += timedelta(hours=4)
+    now = datetime.now().timestamp()
+    begin = read(meant.strftime(line)).options["begin"]
+    assert now + seconds_until(begin, now) == pytest.approx(int(meant.timestamp()), abs=0.01)
+
+
+def test_a_licence_is_a_resource_where_the_server_counts_it():
+    def options(line, site=SITE):
+        return read(line, site, settings=EQUIPPED).options
+
+    found = options("#SBATCH -L abaqus,nastran@db:12 -n 16")
+    assert (found["resources"], found["nodes"]) == (("abaqus=1", "nastran=12"), 2)
+    assert options("#PBS -l abaqus=5")["resources"] == ("abaqus=5",)
+    site = [recipe("plain", "cpu"), recipe("paid", "cpu", extra_args=("-L", "ansys:2"))]
+    found = options("#SBATCH -L abaqus:3,ansys:2", site)
+    assert (found["resources"], found["alloc"]) == (("abaqus=3",), ["paid"])
+    with pytest.raises(Refused, match="only an allocation can ask for the licence ansys:2"):
+        options("#SBATCH -L abaqus:3,ansys:2")
+
+
+@pytest.mark.parametrize(
+    ("line", "settings", "notifies", "noted"),
+    [
+        ("#SBATCH --mail-type=end,FAIL", EQUIPPED, True, None),
+        ("#SBATCH --mail-type=ALL", EQUIPPED, True, "ignored BEGIN, REQUEUE in"),
+        ("#SBATCH --mail-type=BEGIN", EQUIPPED, False, "only of a job's end"),
+        ("#SBATCH --mail-type=NONE", EQUIPPED, False, None),
+        ("#SBATCH --mail-type=END", BARE, False, "no `server: notify`"),
+        ("#PBS -m abe", EQUIPPED, True, "ignored b in"),
+        ("#PBS -m n", EQUIPPED, False, None),
+    ],
+)
+def test_mail_means_notify(line, settings, notifies, noted):
+    found = read(line, settings=settings)
+    assert found.options.get("notify", False) == notifies
+    assert [noted in note for note in found.notes] == [True] * bool(noted)
+
+
+def test_a_partition_includes_the_queues_that_later_limits_need():
+    site = [recipe("short", "cpu"), recipe("long", "cpu", (2,), offer=Offer(8, nodes=2))]
+    assert read("#SBATCH -p cpu", site, time="10m").options["alloc"] == ["short"]
+    assert read("#SBATCH -p cpu", site, time="10m,4h").options["alloc"] == ["short", "long"]
+
+
+def test_another_way_cannot_change_a_batch_script_s_layout():
+    with pytest.raises(Refused, match="--or cannot change gpus"):
+        read("#SBATCH --gres=gpu:1", alternatives=("gpus=0",))
+    found = read("#SBATCH --mem-per-cpu=1G", alternatives=("mem=4G alloc=wide",))
+    assert "SLURM_MEM_PER_CPU" not in found.needs.variables
+
+
 def test_a_queue_for_pinned_tasks_takes_only_scripts_that_name_its_partition():
     site = [recipe("debug", "debug", pinned_only=True), recipe("long", "cpu", constraint="ib")]
     assert read("#SBATCH -p debug", site).options["alloc"] == ["debug"]
@@ -315,7 +399,11 @@ def test_ignored_lines_are_named():
         ("#SBATCH --propagate=STAK", "not a limit"),
         ("#SBATCH --open-mode=write", "neither"),
         ("#SBATCH --signal=KILL", "cannot catch"),
-        ("#PBS -a 2300", "cannot hold"),
+        ("#PBS -a 23:00", "not a time for PBS"),
+        ("#PBS -a 2500", "not a time"),
+        ("#SBATCH --begin=1600", "not a time"),
+        ("#SBATCH -L abaqus", "only an allocation.*`server: resources`"),
+        ("#PQ --or gpus", "KEY=VALUE"),
         ("#PBS -I", "interactive"),
         ("#PBS -W stagein=a@b:c", "nothing like stagein"),
         ("#PBS -W depend=afterok:3.server", "names no job of pq's"),
@@ -356,7 +444,7 @@ _PIECES = """
     -N -n -c -G -t -a -o -p -C -l -J -j -v --gres --mem --exclusive --nodes --array --signal
     0 1 3 99999999999 1-3 -1 gpu: gpu:a:2 % %9a {x} ' \\ = : , + | select= select=3: nodes=²
     --ntasks-per-gpu --gpus-per-task --tres-per-task -O -W -d -i depend= afterok: B: @ --export
-    ncpus=0 mem= walltime= place=pack -- - oe
+    ncpus=0 mem= walltime= place=pack -- - oe -b -L -m -h now+ --or --mail-type
 """
 _WORDS = st.sampled_from(_PIECES.split() + [" "] * 20)
 

@@ -5,6 +5,7 @@ import os
 import signal
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,7 @@ from pilot.client.environment import capture
 from pilot.client.graph import gather
 from pilot.client.script import launcher
 from pilot.model.units import PARTS
+from pilot.protocol.connection import Connection
 from pilot.protocol.folder import Folder
 
 
@@ -66,12 +68,89 @@ def test_python_values_mean_what_their_text_does():
         ({"from_json": [object()]}, "not JSON"),
         ({"after": -1}, "neither a job"),
         ({"after": {"command": ["true"]}}, "not earlier"),
+        ({"after": 12.3}, "Write a task as '12.3'"),
+        ({"after_each": "12.3"}, "whole arrays"),
+        ({"mem": "8G,2G"}, "does not rise"),
+        ({"mem": "0,2G"}, "no limit"),
+        ({"time": ["1h", "60m"]}, "does not rise"),
+        ({"time": []}, "empty"),
+        ({"campaign": "a,b"}, "comma"),
+        ({"begin": 60}, "--begin"),
+        ({"alternatives": [{}]}, "changes nothing"),
+        ({"alternatives": "cpus=1 cpus=2"}, "twice"),
+        ({"alternatives": "cpsu=1"}, "Did you mean 'cpus'"),
+        ({"alternatives": "env=A=1"}, "the same for every way"),
+        ({"alternatives": "nodes=2"}, "for every way or none"),
+        ({"alternatives": "time=1m", "min_time": "1h"}, "--or 'time=1m': --min-time 1h is longer"),
+        ({"alternatives": "cpus=1", "ranks_per_node": 2}, "cannot share 1 CPU"),
         ({"stdout": "{jbo}"}, "Did you mean 'job'"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(options, words):
     with pytest.raises(Refused, match=words):
         one(**options)
+
+
+def test_limits_may_rise():
+    typed, natural = (
+        one(mem="1K,2K", time="1m, 1h"),
+        one(mem=["1K", "2K"], time=("1m", timedelta(hours=1))),
+    )
+    request = typed[0].request
+    assert (request.mem, request.more_mem, request.time, request.more_time) == (
+        1024,
+        (2048,),
+        60,
+        (3600,),
+    )
+    assert typed == natural
+
+
+def test_each_other_way_is_the_first_with_changes():
+    first = {"gpus": 4, "tags": iter(["a"]), "resources": {"x": 1, "y": 1}, "time": "1h,2h"}
+    ways = ["gpus=0 --time=4h tag=b tag=c resource=y=0", {"cpus": 8, "time": None}]
+    template, _ = one(**first, alternatives=ways)
+    assert template.request.cpus == 4
+    assert template.alternatives == (
+        template.request._replace(
+            alternative=1,
+            gpus=0,
+            cpus=1,
+            time=14400,
+            more_time=(),
+            tags=("b", "c"),
+            resources=(("x", PARTS),),
+        ),
+        template.request._replace(alternative=2, cpus=8, time=None, more_time=()),
+    )
+
+
+def test_a_task_s_record_is_a_parent():
+    first = {"command": ["a"], "array": range(3)}
+    task = SimpleNamespace(job=12, task=3)
+    spec = many([first, {"command": ["b"], "after": [task, 5], "after_each": first}]).specs[1]
+    assert (spec.after, spec.after_tasks, spec.after_each) == ((5,), ((12, 3),), (-1,))
+
+
+def test_the_campaign_defaults_to_the_variable(monkeypatch):
+    monkeypatch.setenv("PQ_CAMPAIGN", "set")
+    assert [one(campaign=given)[1].campaign for given in (None, "@own")] == ["set", "own"]
+    monkeypatch.setenv("PQ_CAMPAIGN", "")
+    assert one()[1].campaign is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"campaign": "c"}, {"hold": True}, {"begin": "1h"}, {"notify": True}, {"after_each": 1}),
+        *({"mem": "1G,2G"}, {"time": "1h,2h"}, {"alternatives": "cpus=2"}),
+        *({keyword: SimpleNamespace(job=1, task=2)} for keyword in ("after", "after_any")),
+    ],
+)
+def test_an_older_server_is_not_sent_what_it_would_drop(options):
+    submission = many([["true"]], **options)
+    with pytest.raises(Refused, match="older than this pq"):
+        Connection(None, {}).send_rpc(1, "submit", ("", submission.templates, submission.specs))
 
 
 def test_equal_options_share_a_template_and_others_do_not():

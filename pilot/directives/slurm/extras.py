@@ -4,14 +4,22 @@ import re
 from collections.abc import Sequence
 
 from pilot.directives.header import Option, split_options
-from pilot.directives.needs import Extra, Wanted
+from pilot.directives.needs import Extra, Licence, Wanted
 from pilot.directives.slurm.options import FLAGS, name_of
 
 _COUNT = re.compile(r"(\d{1,18})([kmgtp]?)b?", re.IGNORECASE | re.ASCII)
 
 
 def extra(option: Option) -> Extra:
-    return Extra(option.line, option.typed, option.name or "", _wanted(option.name, option.value))
+    line, name, value, typed = option
+    licences = tuple(map(_licence, value.split(","))) if name == "licenses" else ()
+    return Extra(line, typed, name or "", _wanted(name, value), licences)
+
+
+def _licence(item: str) -> Licence:
+    """Reads `NAME[@DATABASE][:COUNT]`. A choice such as `a|b` stays whole, so it names nothing."""
+    found = re.fullmatch(r"(([^@:*|]+)(?:@[^:*|]+)?)(?:[:*](\d+))?", item.strip())
+    return Licence((found[1], found[2]) if found else (), (found and found[3]) or "1", item)
 
 
 def plain_gres(item: str) -> str:

@@ -93,7 +93,8 @@ class Amounts:
         for name in ("cpus-per-gpu", "ntasks-per-gpu", "overcommit"):
             if name in given:
                 found[_variable(name)] = str(given[name])
-        if "mem" not in overrides:
+        ways = read_option("alternatives", overrides.get("alternatives")) or ()
+        if not any("mem" in each for each in (overrides, *ways)):
             for name in ("mem-per-cpu", "mem-per-gpu"):
                 if given.get(name) and not given.get("mem"):
                     found |= {"SLURM_MEM_PER_NODE": None, _variable(name): _megabytes(given[name])}

@@ -3,7 +3,7 @@
 `docs/batch-scripts.md` lists the same for users, and a test compares both with sbatch's manual.
 """
 
-from pilot.directives.needs import NO_BEGIN, NO_EFFECT, NO_HOLD, SET_BY_QUEUE
+from pilot.directives.needs import NO_EFFECT, NO_MAIL, SET_BY_QUEUE
 
 COUNTS = (
     *("ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task", "cpus-per-gpu", "mincpus"),
@@ -23,7 +23,7 @@ AMOUNTS = (
 SETTINGS = (
     *("array", "chdir", "constraint", "dependency", "error", "export", "get-user-env", "input"),
     *("job-name", "nice", "no-requeue", "open-mode", "output", "partition", "propagate"),
-    *("requeue", "signal", "time", "time-min"),
+    *("requeue", "signal", "time", "time-min", "begin", "hold", "mail-type"),
 )
 # These become srun's defaults, through a variable each.
 FOR_SRUN = {
@@ -41,7 +41,7 @@ OF_THE_ALLOCATION = (
 )
 IGNORED = {
     **dict.fromkeys(("account", "qos", "reservation", "wckey", "mcs-label"), SET_BY_QUEUE),
-    **dict.fromkeys(("mail-type", "mail-user"), "pq sends no mail"),
+    "mail-user": NO_MAIL,
     **dict.fromkeys(
         (
             *("acctg-freq", "comment", "consolidate-segments", "contiguous", "delay-boot", "extra"),
@@ -54,8 +54,6 @@ IGNORED = {
     ),
 }
 REFUSED = {
-    "begin": NO_BEGIN,
-    "hold": NO_HOLD,
     "deadline": "pq cannot drop a job that would end too late. Remove the line.",
     "export-file": "pq cannot read variables from a file. Use --export or --env.",
     "gpus-per-socket": "pq counts GPUs per node. Use --gpus-per-node.",

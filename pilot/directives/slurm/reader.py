@@ -11,8 +11,10 @@ from pilot.directives import BATCH_MARKS
 from pilot.directives.header import ENVIRONMENT, Header, Option
 from pilot.directives.needs import (
     NO_EFFECT,
+    OWN_PARENTS,
     Exports,
     Layout,
+    Mail,
     Needs,
     Wish,
     array_options,
@@ -20,16 +22,18 @@ from pilot.directives.needs import (
 )
 from pilot.directives.slurm import extras
 from pilot.directives.slurm import options as known
+from pilot.directives.slurm.begin import begin_of
 from pilot.directives.slurm.layouts import Amounts
 from pilot.hardware.limits import RESOURCES
 from pilot.model import values
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import DISCARD
-from pilot.model.options import ARRAY_OPTIONS, read_option
+from pilot.model.options import ARRAY_OPTIONS, PARENT_OPTIONS, read_option
 from pilot.model.script import TO_SHELL, TO_STEPS
 
 _NO_LIMIT = ("unlimited", "infinite", "-1")
 _ONE_THREAD = {"hint": "nomultithread", "threads-per-core": "1", "ntasks-per-core": "1"}
+_MAIL_AT_THE_END = {"END", "FAIL", "TIME_LIMIT", "INVALID_DEPEND"}
 _WIDEST_NUMBER = 10  # in a file's name
 
 
@@ -37,9 +41,9 @@ def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
     """What the script asks for. `overrides` are pq's own options, which shape the layouts."""
     needs, amounts = Needs("SLURM_SUBMIT_DIR", extras.of_queue), Amounts(overrides)
     found = _last_of_each(header)
-    if found.get("dependency") and overrides.keys() & {"after", "after_any"}:
+    if found.get("dependency") and overrides.keys() & set(PARENT_OPTIONS):
         option = found.pop("dependency")
-        header.ignore(option.line, option.typed, "--after and --after-any count instead")
+        header.ignore(option.line, option.typed, OWN_PARENTS)
     is_array = "array" in found or any(k in overrides for k in ARRAY_OPTIONS)
     for name, option in found.items():
         with header.about(option):
@@ -129,8 +133,6 @@ def _add_amounts(
 def _read_setting(header: Header, option: Option, needs: Needs, is_array: bool) -> None:
     line, name, value, typed = option
     assert name is not None
-    if name == "begin" and value.lower() == "now":
-        return
     if name in known.REFUSED:
         raise Refused(known.REFUSED[name])
     if name in known.IGNORED:
@@ -145,6 +147,15 @@ def _read_setting(header: Header, option: Option, needs: Needs, is_array: bool) 
         keyword = {"output": "stdout", "error": "stderr", "input": "stdin"}[name]
         path = _path(value, is_array)
         needs.options[keyword] = None if path == DISCARD and name == "input" else path
+    elif name == "mail-type":
+        kinds = value.upper().replace("ALL", "BEGIN,END,REQUEUE").split(",")
+        others = tuple(kind for kind in kinds if kind not in _MAIL_AT_THE_END)
+        if "NONE" not in kinds:
+            needs.mail = Mail(line, typed, len(others) < len(kinds), others)
+    elif name == "hold":
+        needs.options["hold"] = True
+    elif name == "begin":
+        needs.options["begin"] = begin_of(value)
     elif name in ("export", "get-user-env", "propagate"):
         _read_surroundings(name, value, needs)
     else:
