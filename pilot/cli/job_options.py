@@ -117,6 +117,7 @@ class JobCommand(click.Command):
         words = click.Argument(
             ["words"], metavar="[--] COMMAND [ARG]...", nargs=-1, type=click.Path(readable=False)
         )
+        self._own = params
         super().__init__(name, params=[*parameters(), *params, words], **settings)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -126,6 +127,11 @@ class JobCommand(click.Command):
             for ours, theirs in _HABITS.items():
                 if error.option_name in theirs:
                     ctx.fail(f"No such option '{error.option_name}'. Use `{ours}`.")
+            if error.option_name == "--file":
+                ctx.fail(
+                    f"{ctx.command_path} follows one job, so it has no --file. "
+                    "Use `pq submit --file FLOW.yaml`, and then `pq wait @FLOW`."
+                )
             raise
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -137,3 +143,6 @@ class JobCommand(click.Command):
                         for keyword, value, text in section
                     ]
                 )
+        if rows := [row for each in self._own if (row := each.get_help_record(ctx))]:
+            with formatter.section("Workflows"):
+                formatter.write_dl([(option.ljust(22), text) for option, text in rows])

@@ -23,10 +23,10 @@ _FROM_INPUT = "(stdin)"  # the program, if the script came from one of pq's own 
 
 
 def submission_for(
-    caller: Caller, words: tuple[str, ...], options: dict[str, Any]
+    caller: Caller, words: tuple[str, ...], options: dict[str, Any], whole: Submission | None = None
 ) -> tuple[Submission, list[str]]:
-    """The submission, and notes for the user."""
-    submission = Submission(caller)
+    """The submission, and notes for the user. `whole` is a larger one that it will join."""
+    submission = whole.new_part() if whole else Submission(caller)
     is_piped = not words or own_input.is_own(words[0])
     if is_piped:
         data = _piped_script(submission.own_input, words, options)

@@ -83,6 +83,17 @@ class Submission:
         self.specs.append(spec)
         return spec
 
+    def new_part(self) -> "Submission":
+        """A submission whose templates may be changed freely before it is `join`ed to this one."""
+        part = Submission(self._caller, self._common)
+        part.own_input = self.own_input
+        return part
+
+    def join(self, part: "Submission") -> None:
+        self._keyed_files += [(len(self.specs) + n, is_json) for n, is_json in part._keyed_files]
+        for spec in part.specs:
+            self.specs.append(spec._replace(template=self._index_of(part.templates[spec.template])))
+
     def template(self, options: model.Options) -> Template:
         """With this process's folder and environment."""
         given = {**self._common, **options}

@@ -11,8 +11,10 @@ from typing import Any
 
 import yaml
 
-from pilot.model import limits
+from pilot.model import limits, values
+from pilot.model.errors import Refused
 
+FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _MOST_WEIGHT = 4 * limits.QUEUE_FILE_BYTES
 _NODE_WEIGHT = 8
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -20,7 +22,7 @@ _QUOTE_IT = "If that is part of a value, put the whole value in quotes."
 
 
 class Fault(Exception):
-    """An error in the queue file, with its line."""
+    """An error in the file, with its line."""
 
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
@@ -68,6 +70,22 @@ Node = Scalar | Items | Table
 
 def is_null(node: Node) -> bool:
     return isinstance(node, Scalar) and node.is_null
+
+
+def text_of(node: Node) -> str:
+    """Raises `Refused`, as does `flag_of`; the caller adds the line and the key."""
+    if isinstance(node, Items):
+        raise Refused("give one value, not a list. If the brackets belong to it, put it in quotes.")
+    if isinstance(node, Table):
+        raise Refused("give a value, not a mapping. If `: ` or braces belong to it, quote it.")
+    return values.text(node.text)
+
+
+def flag_of(node: Node) -> bool:
+    word = text_of(node).strip()
+    if word.lower() not in FLAG_WORDS:
+        raise Refused(f"{values.shown(word)} is neither true nor false. Write one of the two.")
+    return FLAG_WORDS[word.lower()]
 
 
 def read_document(text: str) -> Node:

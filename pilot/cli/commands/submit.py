@@ -2,10 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from pilot.cli.base import command
 from pilot.cli.connection import connect
 from pilot.cli.job_options import JobCommand, given
 from pilot.cli.render.terminal import note
+from pilot.model.errors import Refused
 
 if TYPE_CHECKING:
     from pilot.client.channel import Channel
@@ -17,16 +20,37 @@ if TYPE_CHECKING:
     "pq submit --alloc gpu --nodes 2 --time 2h -- mpirun ./app",
     "pq submit --each-line rates.txt --gpus 0.5 -- python train.py lr={entry}",
     "pq submit --after last job.sbatch",
+    "pq submit --file flow.yaml",
     cls=JobCommand,
 )
-def submit(words: tuple[str, ...], **values: Any) -> None:
+@click.option(
+    "--file",
+    metavar="FLOW.yaml",
+    type=click.Path(readable=False, allow_dash=True),
+    help="Submit its jobs, all or none. Other options apply to each.",
+)
+def submit(words: tuple[str, ...], file: str | None, **values: Any) -> None:
     """Submit a command or a script, and print the job's id.
 
     No shell is involved. {task}, {entry} and {hostfile} are replaced in arguments. A script may
     carry options in #PQ, #SBATCH or #PBS lines at its top; the command line wins. With no
     command, the script is read from standard input.
     """
-    print(send(prepared(connect(), words, given(values))))
+    if file is None:
+        print(send(prepared(connect(), words, given(values))))
+    elif words:
+        raise Refused(f"--file holds the commands, so '{words[0]}' has no place. Remove it.")
+    else:
+        _submit_workflow(file, given(values))
+
+
+def _submit_workflow(path: str, options: dict[str, Any]) -> None:
+    from pilot.client.workflow import submit_workflow
+
+    ids, notes = submit_workflow(connect(), path, options)
+    for text in notes:
+        note(text)
+    print(*ids, sep="\n")
 
 
 def prepared(channel: "Channel", words: tuple[str, ...], options: dict[str, Any]) -> "Submission":
