@@ -42,7 +42,7 @@ def submit_workflow(
         for job in ordered:
             said = _add(whole, caller, job, positions, typed)
             notes += [f"{path}, line {job.line}: in {job.name}, {note}" for note in said]
-        ids, of_the_server = _send(whole, ordered)
+        ids, of_the_server = _send(path, whole, ordered)
     except Fault as fault:
         raise Refused(f"{path}, line {fault.line}: {fault}") from None
     notes += [*_other_folder_notes(path, jobs, typed), *of_the_server]
@@ -105,13 +105,18 @@ def _add(
     return notes
 
 
-def _send(whole: Submission, ordered: Sequence[FileJob]) -> tuple[Sequence[int], Sequence[str]]:
+def _send(
+    path: str, whole: Submission, ordered: Sequence[FileJob]
+) -> tuple[Sequence[int], Sequence[str]]:
     try:
         done = whole.send()
     except Refused as error:
         if found := _POSITION.match(str(error)):
             raise _fault(ordered[int(found[1] or 1) - 1], str(error)[found.end() :]) from None
-        raise
+        for job, spec in zip(ordered, whole.specs, strict=True):
+            if str(error).startswith(f"The key '{spec.key}' "):
+                raise _fault(job, f"--key: {error}") from None
+        raise Refused(f"{path}: {error}") from None
     return done["jobs"], done["notes"]
 
 

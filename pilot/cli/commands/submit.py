@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     "--file",
     metavar="FLOW.yaml",
     type=click.Path(readable=False, allow_dash=True),
-    help="Submit its jobs, all or none. Other options apply to each.",
+    help="Submit all its jobs or none; other options go to each.",
 )
 def submit(words: tuple[str, ...], file: str | None, **values: Any) -> None:
     """Submit a command or a script, and print the job's id.
