@@ -6,8 +6,8 @@ import re
 from pilot.model.errors import Refused
 
 _PIECE = re.compile(
-    r"""(?P<space>[ \t]+)|\\\n|\\(?P<escaped>.)|'(?P<single>[^']*)'"""
-    r"""|"(?P<double>(?:[^"\\]|\\.)*)"|(?P<bare>[^ \t'"\\]+)""",
+    r"""(?P<space>[^\S\n]+)|\\\n|\\(?P<escaped>.)|'(?P<single>[^']*)'"""
+    r"""|"(?P<double>(?:[^"\\]|\\.)*)"|(?P<bare>[^\s'"\\]+|\n)""",
     re.DOTALL,
 )
 # What a shell would act on outside quotes, and at the start of a word.

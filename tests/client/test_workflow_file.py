@@ -162,6 +162,7 @@ def test_an_operator_in_a_list_gets_a_note(submit):
     [
         ("""a 'b c'"d" "" e\\ f \\\n g#h {task}\n""", ["a", "b cd", "", "e f", "g#h", "{task}"]),
         (r"""a "\$b \"c\" \d" '$e > *' x=1""", ["a", r'$b "c" \d', "$e > *", "x=1"]),
+        ("a\N{NO-BREAK SPACE}b", ["a", "b"]),
         ('env bash -lc "echo $HOME | wc"', ["env", "bash", "-lc", "echo $HOME | wc"]),
     ],
 )
