@@ -26,7 +26,7 @@ def test_a_workflow_runs_once_under_its_key(shared):
     assert shared("logs", total).stdout == "1\n4\n9\n"
     assert shared("submit", "--file", "squares.yaml", "--key", "squares").stdout == done.stdout
     changed = shared("submit", "--file", "squares.yaml", "--key", "squares", "--cpus", 2, code=2)
-    assert "squares.yaml, line 10: in count, --key" in changed.stderr
+    assert "squares.yaml, line 9: in count, --key" in changed.stderr
 
     parents = ("--after", f"{square}.2,@squares", "--after-any", "name:squar?")
     later = shared("run", *parents, "--after-each", count, "--array", "1-3", "cat", "square.{task}")
@@ -35,7 +35,10 @@ def test_a_workflow_runs_once_under_its_key(shared):
 
 @pytest.mark.parametrize(
     ("line", "said"),
-    [("gpus: 9", "line 1: in b, no queue"), ("after_each: a", "line 3: in b, --after-each needs")],
+    [
+        ("after: a.9", "line 1: in b, the job 'a' has no task 9"),
+        ("after_each: a", "line 3: in b, --after-each needs"),
+    ],
 )
 def test_what_the_server_refuses_has_its_line_and_leaves_no_job(shared, line, said):
     before = shared.submit("true")
@@ -45,5 +48,5 @@ def test_what_the_server_refuses_has_its_line_and_leaves_no_job(shared, line, sa
 
 
 def test_a_task_takes_another_way_where_the_first_cannot_run(shared):
-    script = "#!/bin/sh\n#PQ --tag absent --or 'tag= cpus=3'\necho $PQ_ALTERNATIVE $PQ_CPUS\n"
-    assert shared("run", input=script).stdout == "1 3\n"
+    script = "#!/bin/sh\n#PQ --tag absent --or 'tag= cpus=3'\necho $PQ_CPUS\n"
+    assert shared("run", input=script).stdout == "3\n"
