@@ -50,3 +50,10 @@ def test_what_the_server_refuses_has_its_line_and_leaves_no_job(shared, line, sa
 def test_a_task_takes_another_way_where_the_first_cannot_run(shared):
     script = "#!/bin/sh\n#PQ --tag absent --or 'tag= cpus=3'\necho $PQ_CPUS\n"
     assert shared("run", input=script).stdout == "3\n"
+
+
+def test_a_script_s_licence_and_mail_follow_the_server_s_settings(pq):
+    pq.start("queues: {}\nserver: {resources: {abaqus: 4}, notify: 'cat > /dev/null'}")
+    script = "#!/bin/sh\n#SBATCH --mail-type=END -L abaqus:%d\n"
+    assert "ignored" not in pq("submit", input=script % 4).stderr
+    assert "abaqus" in pq("submit", input=script % 5, code=2).stderr
