@@ -16,7 +16,7 @@ class Earlier(NamedTuple):
     task: int | None = None
 
 
-def read_parents(keyword: str, given: Any, server: rpc.Api) -> tuple[Parent, ...]:
+def read_parents(server: rpc.Api, keyword: str, given: Any) -> tuple[Parent, ...]:
     """From jobs, ids, `Task` records, `Earlier` jobs and text, where commas separate too."""
     try:
         named = [target for each in values.several(given) for target in _targets(each)]

@@ -1,7 +1,8 @@
 """Gathers jobs into one `submit` RPC, adding what they need from this process and its files."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any, BinaryIO, Protocol, cast
 
 from pilot.client.environment import capture_own, default_campaign
@@ -185,10 +186,11 @@ class Submission:
                 own[keyword] = model.read_option(keyword, value)
         return own
 
-    def _read_parents(self, keyword: str, given: Any) -> tuple[model.Parent, ...]:
-        from pilot.client.parents import read_parents
+    @cached_property
+    def _read_parents(self) -> Callable[[str, Any], tuple[model.Parent, ...]]:
+        from pilot.client.parents import read_parents  # most submits have no parent
 
-        return read_parents(keyword, given, self._caller.starting_api)
+        return partial(read_parents, self._caller.starting_api)
 
     def _read_entries(self, keyword: str, path: str | os.PathLike[str], cwd: str | None) -> Any:
         from pilot.model.entry_file import EntryFile

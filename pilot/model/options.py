@@ -266,10 +266,14 @@ def make_spec(template: int, command: tuple[str, ...], name: str, given: Options
 
 
 def _jobs_and_tasks(parents: Sequence[Parent]) -> tuple[tuple[int, ...], tuple[TaskName, ...]]:
-    if not parents:
-        return (), ()
-    jobs = tuple(job for job, task in parents if task is None)
-    return jobs, tuple((job, task) for job, task in parents if task is not None)
+    jobs: list[int] = []
+    tasks: list[TaskName] = []
+    for job, task in parents:
+        if task is None:
+            jobs.append(job)
+        else:
+            tasks.append((job, task))
+    return tuple(jobs), tuple(tasks)
 
 
 def check_placeholders(template: Template, spec: JobSpec) -> None:
