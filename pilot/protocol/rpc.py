@@ -149,6 +149,9 @@ class Api(Protocol):
     def recipes(self) -> Sequence[views.Recipe]:
         """The queues' definitions, in the file's order."""
 
+    def settings(self) -> views.Settings:
+        """What a batch script's licences and mail can mean on this server."""
+
     def load_queues(self, text: str, path: str | None) -> Sequence[str]:
         """Takes a queue file's text and absolute path, and returns the queues' names."""
 

@@ -290,6 +290,11 @@ class Recipe(TypedDict):
     extra_args: Sequence[str]
 
 
+class Settings(TypedDict):
+    resources: dict[str, float]  # the counters over all nodes
+    notifies: bool  # there is a `notify` line
+
+
 class Status(TypedDict):
     server: ServerSummary
     jobs: dict[str, int]  # by state

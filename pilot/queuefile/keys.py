@@ -11,23 +11,22 @@ from autoalloc.queue import BACKENDS
 from pilot.model import values
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.units import from_parts, parse_duration, parse_size
-from pilot.queuefile.document import Items, Node, Scalar, Table, is_null
+from pilot.queuefile.document import (
+    FLAG_WORDS,
+    Items,
+    Node,
+    Scalar,
+    Table,
+    flag_of,
+    is_null,
+    text_of,
+)
 
 Reader = Callable[[Node], Any]
 
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def _text(node: Node) -> str:
-    if isinstance(node, Items):
-        raise Refused("give one value, not a list. If the brackets belong to it, put it in quotes.")
-    if isinstance(node, Table):
-        raise Refused("give a value, not a mapping. If `: ` or braces belong to it, quote it.")
-    return values.text(node.text)
-
 
 def _texts(node: Node) -> list[str]:
-    return [_text(item) for item in (node.items if isinstance(node, Items) else [node])]
+    return [text_of(item) for item in (node.items if isinstance(node, Items) else [node])]
 
 
 def _words(node: Node) -> list[str]:
@@ -44,7 +43,7 @@ def one_line(text: str) -> str:
 
 
 def _label(node: Node) -> str:
-    return one_line(_text(node))
+    return one_line(text_of(node))
 
 
 def _backend(node: Node) -> str:
@@ -55,19 +54,12 @@ def _backend(node: Node) -> str:
     return name.lower()
 
 
-def _flag(node: Node) -> bool:
-    word = _text(node).strip()
-    if word.lower() not in _FLAGS:
-        raise Refused(f"{values.shown(word)} is neither true nor false. Write one of the two.")
-    return _FLAGS[word.lower()]
-
-
 def _positive(node: Node) -> int:
-    return values.whole(_text(node))
+    return values.whole(text_of(node))
 
 
 def _count(node: Node) -> int:
-    return values.count(_text(node))
+    return values.count(text_of(node))
 
 
 def _port(node: Node) -> int:
@@ -84,15 +76,15 @@ def _sizes(node: Node) -> tuple[int, ...]:
 
 
 def _delay(node: Node) -> float:
-    return parse_duration(_text(node))
+    return parse_duration(text_of(node))
 
 
 def _duration(node: Node) -> float:
-    return values.duration(_text(node))
+    return values.duration(text_of(node))
 
 
 def _memory(node: Node) -> int:
-    if not (size := parse_size(_text(node))):
+    if not (size := parse_size(text_of(node))):
         raise Refused(
             "tasks would get no memory. Give a size such as 64G; "
             "for all of a Slurm node's, write `extra_args: [--mem=0]` instead."
@@ -109,7 +101,7 @@ def _number(text: str, example: str) -> float:
 
 
 def _share(node: Node) -> float:
-    word = _text(node).strip()
+    word = text_of(node).strip()
     share = _number(word.removesuffix("%"), "0.5 or 50%") / (100 if word.endswith("%") else 1)
     if share > 1:
         raise Refused(f"{word} is more than a whole allocation. Write it like 0.5 or 50%.")
@@ -117,7 +109,7 @@ def _share(node: Node) -> float:
 
 
 def _budget(node: Node) -> float:
-    return _number(_text(node), "500 or 2.5, in node-hours")
+    return _number(text_of(node), "500 or 2.5, in node-hours")
 
 
 def _tags(node: Node) -> tuple[str, ...]:
@@ -146,7 +138,7 @@ def _resources(node: Node) -> dict[str, float]:
         if "=" in name or is_null(amount):
             raise Refused(f"{values.shown(name)} is not a name with an amount, such as `disk: 50`.")
         try:
-            found[one_line(name)] = from_parts(values.amount(_text(amount)))
+            found[one_line(name)] = from_parts(values.amount(text_of(amount)))
         except Refused as error:
             raise Refused(f"{name}: {error}") from None
     return found
@@ -173,8 +165,8 @@ def _shell_lines(node: Node) -> str | None:
 
 
 def _notify_line(node: Node) -> str | None:
-    line = _text(node).strip()
-    if line.lower() in _FLAGS or re.fullmatch(r"[\w.+-]+@[\w.-]+|https?://\S+", line):
+    line = text_of(node).strip()
+    if line.lower() in FLAG_WORDS or re.fullmatch(r"[\w.+-]+@[\w.-]+|https?://\S+", line):
         raise Refused(
             f"{values.shown(line)} is not a command that passes an event on. "
             "Give a shell line, such as `mail -s pq me@example.org`, or leave the key out."
@@ -218,8 +210,8 @@ QUEUE_KEYS: dict[str, Reader] = {
     "gpus": _count,
     "gpu_type": _label,
     "mem": _memory,
-    "exclusive": _flag,
-    "hyperthreads": _flag,
+    "exclusive": flag_of,
+    "hyperthreads": flag_of,
     "tags": _tags,
     "resources": _resources,
     "max_allocations": _positive,
@@ -229,8 +221,8 @@ QUEUE_KEYS: dict[str, Reader] = {
     "idle_timeout": _delay,
     "hedge_after": _delay,
     "buy_ahead": _delay,
-    "backfill": _flag,
-    "pinned_only": _flag,
+    "backfill": flag_of,
+    "pinned_only": flag_of,
     "grace": _delay,
     "scratch": _variable_names,
     "setup": _shell_lines,

@@ -360,6 +360,10 @@ class Handlers:
     def recipes(self) -> list[views.Recipe]:
         return supply.recipes(self._state)
 
+    def settings(self) -> views.Settings:
+        server = self._state.router.config.server
+        return {"resources": server.resources, "notifies": server.notify is not None}
+
     @_writes
     def load_queues(self, text: str, path: str | None) -> list[str]:
         self._server.load_queues(text, path, self._now)
