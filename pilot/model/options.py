@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pilot.model import limits, placeholders, values
+from pilot.model.changes import check_min_time, check_ranks
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import JobSpec, TaskName, Template
 from pilot.model.matching import Request
-from pilot.model.units import PARTS, counted, format_duration, format_size
+from pilot.model.units import PARTS, format_size
 
 Options = Mapping[str, Any]
 Parent = tuple[int, int | None]  # a job's id as in `JobSpec`, and one task's or None for all
@@ -192,18 +193,10 @@ def _request(given: Options) -> Request:
         more_mem=mem[1:],
         more_time=time[1:],
     )
-    if "ranks_per_node" in given and ranks > request.cpus:
-        raise Refused(
-            f"--ranks-per-node {ranks} cannot share {counted(request.cpus, 'CPU')}. "
-            f"--cpus counts per node: give {ranks} or more, or leave it out."
-        )
+    check_ranks(request, given.get("ranks_per_node"))
     if both := set(request.tags) & set(request.not_tags):
         raise Refused(f"'{min(both)}' is given to both --tag and --not-tag. Remove one.")
-    if request.time and request.min_time and request.min_time > request.time:
-        raise Refused(
-            f"--min-time {format_duration(request.min_time)} is longer than "
-            f"--time {format_duration(request.time)}. Shorten it."
-        )
+    check_min_time(request)
     return request
 
 

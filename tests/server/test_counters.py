@@ -1,7 +1,9 @@
 """Limits that span workers: `server: resources`, and `--max-per-node`."""
 
+from functools import partial
+
 from pilot.model.units import PARTS
-from tests.server.helpers import bought, queues, restart, starts, states, summary
+from tests.server.helpers import bought, queue, queues, restart, starts, states, summary
 
 MANY = "max_allocations: 20, max_pending: 20"
 
@@ -79,3 +81,13 @@ def test_max_per_node_counts_all_workers_of_a_host(site):
     restart(world)
     assert states(user, job) == "rww"
     user.wait()
+
+
+def test_allocations_that_share_a_host_are_not_bought_again_and_again(site, monkeypatch):
+    world, user = site(queues(cpu="hedge_after: 30m, max_allocations: 2"))
+    monkeypatch.setattr(world, "add_node", partial(world.add_node, host="only"))
+    job = user.submit(tasks=3, seconds=400, max_per_node=1)
+    world.run_for(300)
+    assert "counts per host" in summary(world, job)
+    user.wait()
+    assert len(bought(world)) == 2 and queue(world, "cpu")["state"] == "active"

@@ -63,7 +63,7 @@ class Job:
         *("canceling", "retried", "retried_tasks", "round", "skipped", "started", "task_class"),
         *("pace", "step_before", "tasks", "template", "throttle"),
         *("awaited", "has_own_requests", "is_early", "on_hold", "passed", "reopened", "unready"),
-        *("on_hosts", "ran", "running_since", "stretch"),
+        *("buys_again", "on_hosts", "ran", "running_since", "stretch"),
     )
 
     def __init__(self, job: int, template: SharedTemplate, record: JobRecord) -> None:
@@ -95,6 +95,7 @@ class Job:
         self.is_early = False  # its `--begin` has yet to come
         self.has_own_requests = False
         self.on_hosts: Counter[str] | None = None  # its runs, if it has --max-per-node
+        self.buys_again = 0.0  # after two allocations on one host were of no use to it
         self.ran: float | None = 0.0  # these two are as in `ProgressRecord`
         self.stretch: tuple[float, float] | None = None
         self.running_since = 0.0

@@ -1,6 +1,7 @@
 """The waiting work as the planner sees it: what live workers will not take soon."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -10,6 +11,7 @@ from pilot.model.matching import Offer, mismatches
 from pilot.model.units import PARTS
 from pilot.server.entities.capacity import Capacity
 from pilot.server.entities.counters import place_in_line
+from pilot.server.entities.job import Job
 from pilot.server.entities.task_class import ClassKey, TaskClass
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
@@ -77,6 +79,8 @@ class BacklogDemand:
 
     def _buying_ways(self, task_class: TaskClass, now: float) -> list[TaskClass]:
         ways = task_class.ways
+        if (job := task_class.limited) and job.on_hosts and _shares_hosts(job, ways, now):
+            return []
         return [way for way in ways if way.routes and not self._router.way_stuck(way, now)]
 
     def _share_out_counters(self, ways: Sequence[Sequence[TaskClass]]) -> None:
@@ -147,6 +151,19 @@ class BacklogDemand:
         length = openings.length(task_class) if openings else task_class.expected_length
         horizon = min(queue.idle_timeout, queue.task_time or math.inf)
         return 1 if length is None else max(int(horizon / max(length, _SHORTEST)), 1)
+
+
+def _shares_hosts(job: Job, ways: Sequence[TaskClass], now: float) -> bool:
+    """True for `hedge_after` once `--max-per-node` has kept the job off one of its allocations.
+
+    The batch system has then put two on one node, and would likely put the next there too.
+    """
+    most, on_hosts = job.template.value.max_per_node or 0, job.on_hosts or Counter()
+    for worker in (w for way in ways for kind in way.standing for w in kind.workers.values()):
+        allocation = worker.group.allocation
+        if allocation and not worker.slots and on_hosts[worker.profile.host] >= most:
+            job.buys_again = now + allocation.queue.hedge_after
+    return now < job.buys_again
 
 
 def _merged(needs: Sequence[Need]) -> list[Need]:

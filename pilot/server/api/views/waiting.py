@@ -32,6 +32,12 @@ def explain_wait(state: State, job: Job, task: Task | None, answer: Explanation,
         return "comes after tasks that have just ended."
     if task_class.own_headroom <= 0:
         return f"is held by --max-parallel {template.max_parallel}: that many tasks are running."
+    if job.on_hosts and now < job.buys_again:
+        answer["details"].append(
+            "Two allocations came to lie on one host, so pq buys no more for it for now. "
+            "A queue with `exclusive: true` gives each a node of its own."
+        )
+        return f"is held by --max-per-node {template.max_per_node}, which counts per host."
     if not task_class.others:
         return _explain_way(state, job, task_class, answer, now)
     return _explain_ways(state, job, task_class, answer, now)
