@@ -124,6 +124,10 @@ class Page(HTMLParser):
         self.text += data
 
 
+def test_report_says_why_hand_started_workers_have_no_hours(shared):
+    assert shared("report").stdout.startswith("There are no hours to report")
+
+
 def test_report(pq):
     name = "<script>x & [b]"
     queue = {"backend": "local", "cpus": 2, "gpus": 1, "idle_timeout": "0s"}

@@ -29,11 +29,12 @@ _WITHOUT_A_FILE = {
 }
 
 
-@command("pq alloc check", "pq alloc check queues.yaml --json")
+@command("pq alloc check", "pq alloc check --script", "pq alloc check queues.yaml --json")
 @click.argument("file", required=False, type=click.Path(readable=False))
+@click.option("--script", is_flag=True, help="Also show each queue's batch script.")
 @json_option
-def check(file: str | None, as_json: bool) -> None:
-    """Show each queue as understood, with its batch command and script.
+def check(file: str | None, script: bool, as_json: bool) -> None:
+    """Show each queue as understood, with its batch command.
 
     Needs no server and submits nothing. FILE defaults to the one that the server would read.
     """
@@ -45,16 +46,18 @@ def check(file: str | None, as_json: bool) -> None:
         queues = {name: _keys(queue) for name, queue in config.queues.items()}
         print_json({"queues": queues, "server": asdict(config.server)})
         return
-    say("\n".join(_lines(config, folder)))
+    say("\n".join(_lines(config, folder, script)))
     if config.origin == "file":
         note(f"{file or queue_file_path(folder)} is valid: {counted(len(config.queues), 'queue')}.")
+    if config.queues and not script:
+        note("--script also shows the batch scripts.")
 
 
 def _keys(queue: Queue) -> dict[str, Any]:
     return {key: value for key, value in asdict(queue).items() if key != "name"}
 
 
-def _lines(config: Config, folder: Folder) -> Iterator[str]:
+def _lines(config: Config, folder: Folder, with_scripts: bool) -> Iterator[str]:
     home = Home(Path(folder.path), pq_python("pilot"), ("127.0.0.1", 0), _no_access)
     for queue in config.queues.values():
         yield f"queue {queue.name}"
@@ -65,9 +68,11 @@ def _lines(config: Config, folder: Folder) -> Iterator[str]:
         order = Order(queue, 1, "pq-TOKEN", 1, min_walltime=queue.min_walltime)
         described = [backend.describe(replace(order, nodes=size)) for size in queue.nodes]
         for size, (argv, _) in zip(queue.nodes, described, strict=True):
-            yield f"\n  Command for {counted(size, 'node')}:\n    {shlex.join(argv)}"
-        yield f"\n  Script for {counted(queue.nodes[0], 'node')}:"
-        yield from (f"    {line}".rstrip() for line in described[0][1].split("\n"))
+            yield f"  Command for {counted(size, 'node')}:\n    {shlex.join(argv)}"
+        if with_scripts:
+            yield f"  Script for {counted(queue.nodes[0], 'node')}:"
+            yield from (f"    {line}".rstrip() for line in described[0][1].rstrip().split("\n"))
+        yield ""
     yield "server"
     host = os.environ.get("PQ_HOST") or config.server.host
     yield from _settings(asdict(config.server) | {"host": host})

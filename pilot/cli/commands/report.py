@@ -6,7 +6,8 @@ from pilot.cli.base import command, json_option
 from pilot.cli.connection import connect
 from pilot.cli.render.hours import HEADERS, hours_rows
 from pilot.cli.render.table import print_table
-from pilot.cli.render.terminal import iso_time, note, print_json, with_iso_times
+from pilot.cli.render.terminal import note, print_json, say, with_iso_times
+from pilot.model.units import iso_time
 from pilot.protocol.views import Report
 
 
@@ -31,7 +32,17 @@ def report(page: str | None, as_json: bool) -> None:
     if as_json:
         print_json(_as_json(view))
     elif page is None:
+        _print_hours(view)
+
+
+def _print_hours(view: Report) -> None:
+    if view["queues"]:
         print_table(HEADERS, hours_rows(view["queues"]))
+    if not any(queue["allocations"] for queue in view["queues"]):
+        say(
+            "There are no hours to report, since pq has bought no allocation that started. "
+            "Workers that you start by hand are not counted."
+        )
 
 
 def _as_json(view: Report) -> object:
