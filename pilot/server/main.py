@@ -13,6 +13,7 @@ from pathlib import Path
 from autoalloc.backends.base import Home
 from pilot.model.config import Config
 from pilot.model.errors import PilotError, Refused, ServerUnavailable
+from pilot.model.units import counted
 from pilot.protocol import features
 from pilot.protocol.access import Access
 from pilot.protocol.claims import standing_claim
@@ -156,9 +157,12 @@ class _Server:
         )
         if loop.run():
             effect_runner.close()
+            if left := self._machine.state.events.notices.waiting:
+                log(f"The next server runs the notify line for {counted(left, 'more event')}.")
             log("Stopped." if self._machine.is_stopping else "Left; workers and tasks carry on.")
         else:
             log("Another server has taken over, or the folder is gone.")
+            effect_runner.end_lines()
             os._exit(0)  # closing the store would touch files that may be the next server's
 
     def adopt_queue_file(self, text: str, path: str | None) -> Config:

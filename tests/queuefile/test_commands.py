@@ -19,9 +19,11 @@ def test_check_gives_every_key_in_bytes_and_seconds_and_changes_nothing(pq):
     assert not pq.dir.exists()
 
 
-def test_check_shows_a_command_for_each_size_and_the_script(pq):
-    shown = pq("alloc", "check", EXAMPLES / "queues/slurm.yaml").stdout
-    assert re.findall(r"sbatch .* --nodes=(\d) .*--gres=gpu:4", shown) == ["1", "2"]
+def test_check_shows_a_command_for_each_size_and_on_request_the_script(pq):
+    brief = pq("alloc", "check", EXAMPLES / "queues/slurm.yaml").stdout
+    assert re.findall(r"sbatch .* --nodes=(\d) .*--gres=gpu:4", brief) == ["1", "2"]
+    assert "srun " not in brief
+    shown = pq("alloc", "check", "--script", EXAMPLES / "queues/slurm.yaml").stdout
     assert "srun " in shown
     assert "--tag a100 --resource scratch_gb=500" in shown
 
@@ -66,6 +68,13 @@ def test_the_manual_s_files_are_valid():
     )
     assert blocks
     assert all(parse_config(block, "queues.md").queues for block in blocks)
+
+
+def test_the_manual_s_notify_lines_are_valid():
+    text = (REPOSITORY / "docs/unattended.md").read_text()
+    blocks = re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)
+    assert blocks
+    assert all(parse_config(block, "unattended.md").server.notify for block in blocks)
 
 
 def test_init_never_writes_over_a_file(pq):

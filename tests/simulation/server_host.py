@@ -1,12 +1,14 @@
 """The server's machine over a real store, on a host that crashes, stalls and fills its disk."""
 
 import itertools
+import json
 import sqlite3
 
 from autoalloc import effects
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.protocol import features, wire
 from pilot.queuefile.parse import parse_config
+from pilot.server.api.notifier import LineEnd, Notify
 from pilot.server.machine import ServerMachine
 from pilot.server.store import format as store_format
 from pilot.server.store.writer import StoreWriter
@@ -56,6 +58,8 @@ class ServerHost:
         self.stalled_until = 0.0
         self.short_until = 0.0  # when the reserve can be made again
         self.pushes = []
+        self.notified = []  # the events for which the notify line has been started
+        self.run_line = lambda event: (0.01, LineEnd())  # its seconds, and how it ends
         self.slice_units = 3  # tiny, so that nearly every edit takes several turns
         self._epoch = 0
         self._calls = itertools.count(1)
@@ -199,8 +203,13 @@ class ServerHost:
         world = self.world
         if isinstance(effect, effects.Submit):
             world.referee.bought(effect.order)
-        result = world.batch.perform(effect)
-        seconds = world.random.uniform(0.01, 0.3)
+        if isinstance(effect, Notify):
+            assert not self.database.in_transaction
+            self.notified.append(json.loads(effect.text))
+            seconds, result = self.run_line(self.notified[-1])
+        else:
+            result = world.batch.perform(effect)
+            seconds = world.random.uniform(0.01, 0.3)
 
         def answer():
             machine.answered(effect, result, world.now)

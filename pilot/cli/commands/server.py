@@ -15,7 +15,8 @@ from pilot.model.errors import PilotError, Refused, ServerUnavailable
 from pilot.protocol.access import Access, find_server, is_loopback
 from pilot.protocol.claims import Claim, standing_claim
 from pilot.protocol.connection import Crowded, OtherProtocol
-from pilot.protocol.startup import ServerOptions
+from pilot.protocol.folder import Folder
+from pilot.protocol.startup import IN_NOTIFY, ServerOptions
 from pilot.protocol.views import ServerInfo, ServerSummary
 
 _LONGEST_STOP = 150.0
@@ -90,6 +91,7 @@ def stop(force: bool) -> None:
 
     Unfinished jobs are kept for the next start.
     """
+    _refuse_in_notify_line("stop")
     channel = connect()
     channel.connect()
     claim = standing_claim(channel.folder)
@@ -104,6 +106,7 @@ def restart() -> None:
 
     Do this after an upgrade. The old server runs on unless a new one is able to start.
     """
+    _refuse_in_notify_line("restart")
     channel = connect()
     folder = channel.folder
     try:
@@ -125,6 +128,14 @@ def restart() -> None:
             options = options._replace(takeover=True, port=None)
         start_server(folder, options)
     _tell_start("Restarted", channel.connect())
+
+
+def _refuse_in_notify_line(verb: str) -> None:
+    if os.environ.get(IN_NOTIFY) == Folder().path:
+        raise Refused(
+            f"The notify line cannot {verb} its own server, since each later one would run the "
+            f"line again. Use `pq wait JOB; pq server {verb}` in a script instead."
+        )
 
 
 def _same_address(access: Access) -> ServerOptions:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -17,8 +18,10 @@ from pilot.output import relay
 from pilot.protocol import views, wire
 from pilot.protocol.process_limit import NO_PROCESSES, has_room_for, start_thread
 from pilot.server.api.handlers import CheckSizes, FetchLogs, Relay
+from pilot.server.api.notifier import MOST_AT_ONCE, LineEnd, Notify
 from pilot.server.io.clock import Clock
-from pilot.server.io.log import log_exception
+from pilot.server.io.log import log, log_exception
+from pilot.server.io.notify_line import run_line
 from pilot.server.io.relay_queue import RelayQueue
 from pilot.server.io.threads import Threads
 from pilot.server.machine import Effect
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     import asyncio
 
 _CLOSING_PATIENCE = 5.0
+_LINES_PATIENCE = 2.0
 _MOST_WRITERS, _MOST_HELPERS = 256, 32
 _COMMAND_PROCESSES = 4  # a batch command, a site's wrapper, and a thread that waits for them
 _WORKER_PROCESSES = 12  # a local worker, with its shells, its threads and a first task
@@ -51,6 +55,8 @@ class EffectRunner:
         self._held = 0  # effects that wait for room for their processes
         self._helpers = Threads(_MOST_HELPERS)
         self._writers = Threads(_MOST_WRITERS)
+        self._notifiers = Threads(MOST_AT_ONCE)
+        self._ends_lines = threading.Event()
         self._relays = RelayQueue()
         self._unfinished: dict[Future[Any], Effect] = {}
         self._finished: deque[Future[Any]] = deque()
@@ -66,6 +72,7 @@ class EffectRunner:
             self._start(effect)
         self._helpers.start_missing()
         self._writers.start_missing()
+        self._notifiers.start_missing()
 
     def warnings(self) -> Iterator[str]:
         is_starved = self._helpers.is_starved or self._writers.is_starved
@@ -80,6 +87,8 @@ class EffectRunner:
     def _start(self, effect: Effect) -> None:
         if isinstance(effect, Relay):
             future = self._writers.submit(_relay, effect)
+        elif isinstance(effect, Notify):
+            future = self._notifiers.submit(self._notify, effect)
         elif self._has_loop():
             future = self._in_loop(self._perform(effect))
         else:
@@ -93,7 +102,8 @@ class EffectRunner:
             os.read(self.bell, 1 << 16)
         while self._finished:
             future = self._finished.popleft()
-            effect = self._unfinished.pop(future)
+            if (effect := self._unfinished.pop(future, None)) is None:
+                continue
             for following in self._relays.finish(effect) if isinstance(effect, Relay) else ():
                 self._start(following)
             yield effect, future.result()
@@ -101,6 +111,16 @@ class EffectRunner:
     def ring(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.write(self._ringer, b"!")
+
+    def end_lines(self) -> bool:
+        """Gives running `notify` lines a moment, then kills them. False if there were none."""
+        lines = [future for future, e in self._unfinished.items() if isinstance(e, Notify)]
+        wait(lines, _LINES_PATIENCE)
+        self._ends_lines.set()
+        wait(lines, _LINES_PATIENCE)
+        # A future is done just before its callback runs, and `done` must not miss it.
+        self._finished.extend(future for future in lines if future.done())
+        return bool(lines)
 
     def close(self) -> None:
         """Gives submissions and cancellations a moment to get through."""
@@ -112,6 +132,17 @@ class EffectRunner:
     def _finish(self, future: Future[Any]) -> None:
         self._finished.append(future)
         self.ring()
+
+    def _notify(self, effect: Notify) -> LineEnd:
+        try:
+            end = run_line(effect, str(self._home.folder), self._ends_lines)
+        except Exception as error:
+            log_exception(error)
+            end = LineEnd("met a fault in pq; see server.log")
+        if end.failure:
+            again = " It will run again." if end.is_put_off else ""
+            log(f"The notify line {end.failure.rstrip('.')}.{again} Its event: {effect.text[:-1]}")
+        return end
 
     def _has_loop(self) -> bool:
         if self._loop is None:

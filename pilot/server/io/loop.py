@@ -77,6 +77,10 @@ class ServerLoop:
             farewells = self._read_farewells(now)
             if not self._end_turn(farewells):
                 return False
+        if self._effect_runner.end_lines():  # or the next server would run them all again
+            self._take_answers(clock.now())
+            if not self._end_turn([]):
+                return False
         if not self._has_folder:
             self._effect_runner.close()
         return self._has_folder

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pilot.server.store import records
+from pilot.server.store.notices import Notices
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.writer import StoreWriter
 
@@ -25,6 +26,8 @@ class JobSubmitted(NamedTuple):
 class JobEnded(NamedTuple):
     job: int
     state: str
+    name: str
+    campaign: str | None
 
 
 class JobRetried(NamedTuple):
@@ -98,6 +101,24 @@ class QueueChanged(NamedTuple):
     reason: str | None
 
 
+class BudgetSpent(NamedTuple):
+    queue: str
+    budget: float
+    reason: str
+
+
+class WorkStuck(NamedTuple):
+    job: int  # the oldest of those that wait for this cause
+    tasks: int  # of them all
+    reason: str
+
+
+class NotifyFailed(NamedTuple):
+    about: str  # the name of the event that the line was given
+    job: int | None
+    reason: str
+
+
 # These names and the events' field names are what users see in `pq events`.
 _KINDS: dict[str, Any] = {
     "server_started": ServerStarted,
@@ -115,6 +136,9 @@ _KINDS: dict[str, Any] = {
     "worker_gone": WorkerGone,
     "allocation_changed": AllocationChanged,
     "queue_changed": QueueChanged,
+    "budget_spent": BudgetSpent,
+    "work_stuck": WorkStuck,
+    "notify_failed": NotifyFailed,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 
@@ -122,12 +146,19 @@ _NAMES = {kind: name for name, kind in _KINDS.items()}
 class EventLog:
     def __init__(self, writer: StoreWriter, reader: StoreReader) -> None:
         self.last = reader.last_event()
+        self.notices = Notices(writer, reader)
         self._writer = writer
         self._reader = reader
         self._unsaved: list[tuple[Any, ...]] = []
 
     def add(self, now: float, event: NamedTuple) -> None:
         self._unsaved.append((now, _NAMES[type(event)], *event))
+
+    def notify(self, now: float, event: NamedTuple, is_wanted: bool = True) -> None:
+        """Adds the event, and keeps it for the `notify` line too if it `is_wanted` there."""
+        self.add(now, event)
+        if is_wanted:
+            self.notices.add(self.last + len(self._unsaved), self._unsaved[-1])
 
     def save(self) -> None:
         for start in range(0, len(self._unsaved), _PAGE):
@@ -154,9 +185,9 @@ class EventLog:
     def after(self, cursor: int) -> tuple[list[dict[str, Any]], int]:
         """A page of events as mappings, and the cursor of the next page."""
         events, cursor = self._reader.events(cursor, _PAGE)
-        return [_shown(*event) for event in events], cursor
+        return [shown(*event) for event in events], cursor
 
 
-def _shown(time: float, name: str, *values: object) -> dict[str, Any]:
+def shown(time: float, name: str, *values: object) -> dict[str, Any]:
     fields = _KINDS[name]._fields if name in _KINDS else ()  # a later release may have more kinds
     return {"time": time, "event": name, **dict(zip(fields, values, strict=False))}

@@ -191,9 +191,8 @@ class Buyer:
         state = _state_of(each)
         if isinstance(each, Account):
             if state != self._announced.get(each, "active"):
-                self._events.add(
-                    now, QueueChanged(queue=each.name, state=state, reason=each.paused)
-                )
+                event = QueueChanged(queue=each.name, state=state, reason=each.paused)
+                self._events.notify(now, event, is_wanted=bool(each.paused))
         elif state != self._announced.get(each, None if each.is_live else state):
             self._events.add(
                 now,
