@@ -16,7 +16,10 @@ _PROMPT_LINES = 2
 @command("pq status")
 @json_option
 def status(as_json: bool) -> None:
-    """Show jobs, workers and queues on one screen."""
+    """Show jobs, workers and queues on one screen.
+
+    Jobs that are stuck or have failed come first, until they are retried or forgotten.
+    """
     view = connect().api.status()
     if as_json:
         print_json(with_iso_times(view))

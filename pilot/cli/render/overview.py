@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from pilot.cli.render.bars import use_bar
 from pilot.cli.render.rows import (
@@ -15,7 +16,8 @@ from pilot.cli.render.rows import (
 )
 from pilot.cli.render.table import BOLD, DIM, RED, Line, Styled, cropped, state_cell, table_lines
 from pilot.cli.render.terminal import printable
-from pilot.protocol.views import QueueView, Status
+from pilot.model.job import FAILED
+from pilot.protocol.views import JobView, QueueView, Status
 
 _MOST_WARNINGS = 4
 _QUEUE_HEADERS = ("QUEUE", "STATE", "BACKEND", ">RUNNING", ">PENDING", ">NODES", "NOTE")
@@ -24,13 +26,11 @@ _TABLE_FRAME = 2  # a blank line and the headers
 
 def overview(status: Status, height: int, width: int | None) -> list[Line]:
     """The screen's lines. Without a terminal's `width`, nothing is cut and no bar is drawn."""
-    lines = _summary(status, bars=width is not None)
-    warnings = _warnings(status["warnings"], width)
-    room = height - len(lines) - len(warnings)
+    lines = _summary(status, bars=width is not None) + _warnings(status["warnings"], width)
+    room = height - len(lines)
     jobs_want = _TABLE_FRAME + len(status["recent"])
     lines += _queues(status["queues"], max(room // 2, room - jobs_want), width)
-    lines += _jobs(status, height - len(lines) - len(warnings), width)
-    lines += warnings
+    lines += _jobs(status, height - len(lines), width)
     return lines if width is None else [cropped(line, width) for line in lines]
 
 
@@ -85,10 +85,25 @@ def _jobs(status: Status, room: int, width: int | None) -> list[Line]:
     if not shown:
         return [[], [Styled("No jobs yet. Try `pq submit -- hostname`.", DIM)]]
     if total > min(len(shown), room - _TABLE_FRAME):
-        shown = shown[: max(room - _TABLE_FRAME - 1, 1)]
+        shown = _most_telling(shown, max(room - _TABLE_FRAME - 1, 1))
     bars = width is not None and width >= 80
     table = table_lines(job_headers(bars), (job_row(job, bars) for job in shown), width)
-    return [[], *table, *_more(total - len(shown), "pq jobs")]
+    hidden = total - len(shown)
+    if failed := status["jobs"][FAILED] - sum(job["state"] == FAILED for job in shown):
+        text = f"and {hidden:,} more, of which {failed:,} failed: see `pq jobs --state failed`"
+        return [[], *table, [Styled(text, DIM)]]
+    return [[], *table, *_more(hidden, "pq jobs")]
+
+
+def _most_telling(jobs: Sequence[JobView], rows: int) -> list[JobView]:
+    """Stuck and failed jobs share the rows, and leave a few to unended ones. The order is kept."""
+    stuck = [job for job in jobs if job["stuck"]]
+    failed = [job for job in jobs if job["tasks"][FAILED] and not job["stuck"]]
+    troubled = [job for pair in zip_longest(failed, stuck) for job in pair if job]
+    others = [job for job in jobs if not (job["stuck"] or job["tasks"][FAILED])]
+    kept = min(sum(job["ended"] is None for job in others), rows // 4)
+    chosen = {job["id"] for job in [*troubled[: rows - kept], *others][:rows]}
+    return [job for job in jobs if job["id"] in chosen]
 
 
 def _more(count: int, command: str) -> list[Line]:
