@@ -3,6 +3,7 @@
 import pytest
 
 from autoalloc.backends.base import Listed, Rejected
+from pilot.model.matching import Request
 from pilot.server.api.notifier import MOST_AT_ONCE, LineEnd
 from pilot.server.store import writer
 from pilot.server.supply import alerts
@@ -236,6 +237,13 @@ def test_an_allocation_that_can_never_start_is_told(site):
     world.run_for(100)
     ((reason,),) = told(world, "reason")
     assert reason.startswith("cpu.1 may never start")
+
+
+def test_work_that_can_run_in_another_way_is_not_stuck(site):
+    world, user = site(BY_HAND, nodes=1)
+    user.submit(seconds=100, tasks=9, gpus=1, alternatives=(Request(alternative=1),))
+    world.run_for(50)
+    assert (world.server.notified, warnings(world)) == ([], "")
 
 
 def test_the_loss_of_the_last_worker_is_told(site):

@@ -7,8 +7,10 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
+from autoalloc.allocation import Route
 from autoalloc.allocator import Allocator
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Group
@@ -78,33 +80,29 @@ class Alerts:
 
     def why_no_worker_fits(self, task_class: TaskClass, now: float) -> str | None:
         """For a class that no queue buys for: why none of the live workers can ever start it."""
-        request, kinds = task_class.request, self._registry.kinds
-        if task_class.routes or not kinds:
+        kinds = self._registry.kinds
+        if not kinds or any(way.routes or _has_workers(way, now) for way in task_class.ways):
             return None
-        sizes: Counter[Group] = Counter()
-        for worker in (each for kind in task_class.standing for each in kind.workers.values()):
-            sizes[worker.group] += worker.has_time(request, now)
-            if sizes[worker.group] >= request.nodes:
-                return None
         reasons = (
-            f"{first_label(kind)}: {self._router.why_not_kind(request, kind, now)}"
-            for kind in list(kinds.values())[:_MOST_NAMED]
+            f"{first_label(kind)}: {self._router.why_not_kind(task_class.request, kind, now)}"
+            for kind in islice(kinds.values(), _MOST_NAMED)
         )
         return f"it fits none of the live workers ({'; '.join(reasons)})."
 
     def _why_stuck(self, task_class: TaskClass, now: float) -> str | None:
         if reason := self._router.class_stuck(task_class, now):
             return reason
-        if task_class.routes:
-            return None if task_class.standing else self._why_hopeless(task_class)
+        if routes := {route for way in task_class.ways for route in way.routes}:
+            has_workers = any(way.standing for way in task_class.ways)
+            return None if has_workers else self._why_hopeless(routes)
         if self._router.has_seen_hand_worker and not self._registry.workers:
             return "no worker is left. Start one with `pq worker start`."
         return self.why_no_worker_fits(task_class, now)
 
-    def _why_hopeless(self, task_class: TaskClass) -> str | None:
+    def _why_hopeless(self, routes: set[Route]) -> str | None:
         live = self._allocator.supply.live.values()
-        own = [a for a in live if a.released is None and a.route in task_class.routes]
-        if {a.route for a in own} != set(task_class.routes) or not all(a.hopeless for a in own):
+        own = [a for a in live if a.released is None and a.route in routes]
+        if {a.route for a in own} != routes or not all(a.hopeless for a in own):
             return None
         return (
             f"{own[0].order.id} may never start: {own[0].reason}. "
@@ -150,6 +148,16 @@ class Alerts:
         if spent != self._spent:
             self._spent = spent
             self._writer.put_meta("told_budgets", spent)
+
+
+def _has_workers(way: TaskClass, now: float) -> bool:
+    """True if one group has enough workers that fit it and have the time."""
+    sizes: Counter[Group] = Counter()
+    for worker in (each for kind in way.standing for each in kind.workers.values()):
+        sizes[worker.group] += worker.has_time(way.request, now)
+        if sizes[worker.group] >= way.request.nodes:
+            return True
+    return False
 
 
 def _marked(event: WorkStuck, request: object) -> _Stuck:

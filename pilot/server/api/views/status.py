@@ -93,8 +93,10 @@ def _first(most: int, jobs: Iterable[Job]) -> list[Job]:
 
 def _view(state: State, job: Job, stuck: _StuckClasses, now: float) -> JobView:
     view = job_view(state, job, now)
-    if job.task_class and not view["stuck"]:
-        view["stuck"] = stuck.get(job.task_class)
+    misfits = (
+        why for each, why in stuck.items() if each is job.task_class or each.first_job == job.id
+    )
+    view["stuck"] = view["stuck"] or next(filter(None, misfits), None)
     return view
 
 
