@@ -22,9 +22,9 @@ def test_check_gives_every_key_in_bytes_and_seconds_and_changes_nothing(pq):
 def test_check_shows_a_command_for_each_size_and_on_request_the_script(pq):
     brief = pq("alloc", "check", EXAMPLES / "queues/slurm.yaml").stdout
     assert re.findall(r"sbatch .* --nodes=(\d) .*--gres=gpu:4", brief) == ["1", "2"]
-    assert "srun " not in brief
-    shown = pq("alloc", "check", "--script", EXAMPLES / "queues/slurm.yaml").stdout
-    assert "srun " in shown
+    assert "srun " not in brief and "hyperthreads" not in brief
+    shown = pq("alloc", "check", "--full", EXAMPLES / "queues/slurm.yaml").stdout
+    assert "srun " in shown and "hyperthreads" in shown
     assert "--tag a100 --resource scratch_gb=500" in shown
 
 

@@ -29,11 +29,11 @@ _WITHOUT_A_FILE = {
 }
 
 
-@command("pq alloc check", "pq alloc check --script", "pq alloc check queues.yaml --json")
+@command("pq alloc check", "pq alloc check --full", "pq alloc check queues.yaml --json")
 @click.argument("file", required=False, type=click.Path(readable=False))
-@click.option("--script", is_flag=True, help="Also show each queue's batch script.")
+@click.option("--full", is_flag=True, help="Also show keys at their defaults, and the scripts.")
 @json_option
-def check(file: str | None, script: bool, as_json: bool) -> None:
+def check(file: str | None, full: bool, as_json: bool) -> None:
     """Show each queue as understood, with its batch command.
 
     Needs no server and submits nothing. FILE defaults to the one that the server would read.
@@ -46,22 +46,23 @@ def check(file: str | None, script: bool, as_json: bool) -> None:
         queues = {name: _keys(queue) for name, queue in config.queues.items()}
         print_json({"queues": queues, "server": asdict(config.server)})
         return
-    say("\n".join(_lines(config, folder, script)))
+    say("\n".join(_lines(config, folder, full)))
     if config.origin == "file":
         note(f"{file or queue_file_path(folder)} is valid: {counted(len(config.queues), 'queue')}.")
-    if config.queues and not script:
-        note("--script also shows the batch scripts.")
+    if config.queues and not full:
+        note("--full also shows the keys at their defaults, and the batch scripts.")
 
 
 def _keys(queue: Queue) -> dict[str, Any]:
     return {key: value for key, value in asdict(queue).items() if key != "name"}
 
 
-def _lines(config: Config, folder: Folder, with_scripts: bool) -> Iterator[str]:
+def _lines(config: Config, folder: Folder, full: bool) -> Iterator[str]:
     home = Home(Path(folder.path), pq_python("pilot"), ("127.0.0.1", 0), _no_access)
     for queue in config.queues.values():
         yield f"queue {queue.name}"
-        yield from _settings(_keys(queue))
+        defaults = {} if full else _keys(Queue(queue.name, backend=""))
+        yield from _settings({k: v for k, v in _keys(queue).items() if v != defaults.get(k)})
         if queue.task_time is not None:
             yield f"  Takes tasks of up to {format_duration(queue.task_time)}."
         backend = open_backend(queue.site, home)
@@ -69,7 +70,7 @@ def _lines(config: Config, folder: Folder, with_scripts: bool) -> Iterator[str]:
         described = [backend.describe(replace(order, nodes=size)) for size in queue.nodes]
         for size, (argv, _) in zip(queue.nodes, described, strict=True):
             yield f"  Command for {counted(size, 'node')}:\n    {shlex.join(argv)}"
-        if with_scripts:
+        if full:
             yield f"  Script for {counted(queue.nodes[0], 'node')}:"
             yield from (f"    {line}".rstrip() for line in described[0][1].rstrip().split("\n"))
         yield ""
