@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 from pilot.model import limits
 from pilot.model.errors import Refused
@@ -99,6 +100,11 @@ def format_size(size: int) -> str:
 def counted(count: float, noun: str) -> str:
     """A count with its noun, such as `1 node` or `2 nodes`."""
     return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def iso_time(seconds: float) -> str:
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(whole))}.{milliseconds:03}Z"
 
 
 def signal_name(number: int) -> str:

@@ -4,6 +4,8 @@ import json
 import sys
 from typing import NamedTuple
 
+IN_NOTIFY = "PQ_IN_NOTIFY"  # for the `notify` line: the folder of the server that runs it
+
 
 class ServerOptions(NamedTuple):
     config: str | None = None  # an absolute path

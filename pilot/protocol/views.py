@@ -301,7 +301,7 @@ class Status(TypedDict):
     tasks: dict[str, int]  # by state
     workers: dict[str, float]  # count, cpus, cpus_used, gpus, gpus_used
     queues: Sequence[QueueView]  # with live allocations only
-    recent: Sequence[JobView]  # up to 40: the oldest unended jobs, then the latest ended
+    recent: Sequence[JobView]  # up to 40: stuck, failed, running, waiting, then the latest ended
     warnings: Sequence[str]
 
 

@@ -29,6 +29,7 @@ from pilot.protocol import messages as m
 from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
 from pilot.server.api.handlers import AnsweredLater, ClientEffect, Rpc, answer
+from pilot.server.api.notifier import Notifier, Notify
 from pilot.server.api.subscriptions import Sent, Subscriptions
 from pilot.server.entities.job import Job
 from pilot.server.execution.frames import check_farewell, check_frame
@@ -55,7 +56,7 @@ _SUBMITTING = frozenset(("submit", "submit_sharing"))
 _GROWING = frozenset(("extend", "retry", "rerun", "modify", "change", "test_queue"))
 _FREEING = frozenset(("cancel", "forget"))
 
-Effect = effects.Effect | ClientEffect
+Effect = effects.Effect | ClientEffect | Notify
 
 
 class ServerIo(Protocol):
@@ -102,6 +103,7 @@ class ServerMachine:
         self._config = config
         self._io = io
         self._faults = Faults()
+        self._notifier = Notifier()
         self._slicer = Slicer(slice_units, now)
         self._ongoing: deque[tuple[Rpc, Steps[object]]] = deque()  # bulk RPCs, which take turns
         self._half_done: set[tuple[bytes, int]] = set()  # in this turn, and not repeatable
@@ -171,9 +173,12 @@ class ServerMachine:
                 lambda _: self.state.sessions.farewell(farewell, age, now), _FAREWELLS, now
             )
 
-    def answered(self, effect: effects.Effect, result: Any, now: float) -> None:
+    def answered(self, effect: effects.Effect | Notify, result: Any, now: float) -> None:
         """Takes an effect's result. If it is rolled back, the rebuilt state asks again."""
-        self._attempt(lambda _: self._tell_allocator(effect, result, now), _BUYING, now)
+        if isinstance(effect, Notify):
+            self._notifier.answered(effect, result, now)
+        else:
+            self._attempt(lambda _: self._tell_allocator(effect, result, now), _BUYING, now)
 
     def end_turn(self, now: float) -> Turn:
         if self.trouble and now >= self._next_write:
@@ -333,6 +338,8 @@ class ServerMachine:
         state.placer.reconsider(now)
         state.buyer.tick(now)
         state.forgetting.tick(now)
+        if not self._shutdown:
+            state.alerts.tick(now)
         self.subscriptions.tick(state, now)
         if now >= self._next_trim:
             self._next_trim = now + _TRIM_INTERVAL
@@ -364,6 +371,8 @@ class ServerMachine:
         state.dispatcher.kill_voided()
         changed = list(state.lifecycle.changed.values())
         state.lifecycle.save()
+        is_over = is_over and not self._notifier.delays_stop(state, now)
+        self._notifier.before_commit(state, now, may_start=not (is_over or self.is_done))
         state.events.save()
         self._writer.commit()
         if self._ongoing or self._begun or self._half_done:
@@ -371,6 +380,7 @@ class ServerMachine:
             self._half_stored = (self._half_stored | self._half_done) & self._begun
             self._half_done = set()
         self.is_done |= is_over
+        self._effects += self._notifier.after_commit(now)
         replies, self._answered = [(rpc.peer, reply) for rpc, reply in self._answered], []
         replies += self._news(changed, now)
         self._effects += state.allocator.effects

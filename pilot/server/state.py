@@ -30,6 +30,7 @@ from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import EventLog
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.writer import StoreWriter
+from pilot.server.supply.alerts import Alerts
 from pilot.server.supply.buyer import Buyer
 
 
@@ -67,6 +68,9 @@ class State:
             reader, lifecycle, registry, dispatcher, allocator, events, (epoch, self.store_id)
         )
         self.buyer = Buyer(writer, allocator, router, backlog, lifecycle, registry, events)
+        self.alerts = Alerts(
+            writer, reader, allocator, router, backlog, registry, lookup, faults, events
+        )
         self.submissions = submissions = Submissions(
             writer, reader, lookup, lifecycle, backlog, router, events, slicer
         )
@@ -94,6 +98,7 @@ class State:
         )
 
     def configure(self, config: Config, now: float) -> None:
+        self.events.notices.line = config.server.notify
         self.buyer.configure(config, now)
         self._set_counters()
         self.forgetting.set_keep(config.server.keep)

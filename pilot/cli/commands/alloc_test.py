@@ -178,7 +178,7 @@ class _Trial:
             lines = logs.splitlines()[-_LOG_LINES:]
             if any(line.strip() not in fault for line in lines):
                 note("\n  ".join([f"The end of `pq alloc logs {self._id}`:", *lines]))
-        note("`pq alloc check` shows the batch command and the script.")
+        note("`pq alloc check --full` shows the batch command and the script.")
 
     def clean_up(self) -> None:
         self._channel.close()  # it may have been interrupted in the middle of an RPC

@@ -9,6 +9,8 @@ from typing import Any, TextIO
 
 import click
 
+from pilot.model.units import iso_time
+
 _TIME_KEYS = frozenset({"time", "submitted", "begin", "started", "ended", "estimated_start"})
 # In these, keys are the user's words, or `time` is a limit.
 _WITHOUT_TIMES = frozenset({"resources", "options", "request", "alternatives"})
@@ -75,11 +77,6 @@ def print_json_rows(rows: Iterable[Mapping[str, Any]]) -> None:
         sys.stdout.write(opening + json.dumps(with_iso_times(row)))
         opening = ",\n"
     print("[]" if opening == "[\n" else "\n]")
-
-
-def iso_time(seconds: float) -> str:
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(whole))}.{milliseconds:03}Z"
 
 
 def with_iso_times(view: Any) -> Any:

@@ -82,6 +82,7 @@ class Worker:
         self.deadline = record.deadline
         self.stop_reason = record.stop_reason
         self.set_aside, self.set_aside_until = record.set_aside, record.set_aside_until
+        self.was_set_aside = bool(record.set_aside)
         self.features = frozenset(record.profile.features)
         self.draining: str | None = None  # why it is to start nothing more
         self.bounce_rounds, self.last_bounce = 0, 0.0

@@ -89,9 +89,9 @@ class WorkerRegistry:
         worker.set_aside, worker.set_aside_until = reason, until
         self.review(worker)
         self.save(worker)
-        self._events.add(
-            now, WorkerSetAside(worker=worker.id, host=worker.profile.host, reason=reason)
-        )
+        event = WorkerSetAside(worker=worker.id, host=worker.profile.host, reason=reason)
+        self._events.notify(now, event, is_wanted=until is None or not worker.was_set_aside)
+        worker.was_set_aside = True
 
     def take_back(self, worker: Worker) -> None:
         worker.set_aside = worker.set_aside_until = None

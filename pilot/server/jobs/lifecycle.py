@@ -533,7 +533,8 @@ class Lifecycle:
         # Written at once, because from now on the job is read from the store.
         self._writer.put_progress(job.id, job.progress())
         self._writer.put_job_end(job.id, job.state, now)
-        self._events.add(now, JobEnded(job=job.id, state=job.state))
+        event = JobEnded(job.id, job.state, job.record.name, job.record.campaign)
+        self._events.notify(now, event, is_wanted=job.record.notify)
         if job.id in self._dependents:
             dependents = self._dependents.pop(job.id)
             for step, _ in dependents[:_NEXT_STEPS]:

@@ -33,6 +33,7 @@ from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import EventLog, JobSubmitted, Page
 from pilot.server.store.keys import key_digest
+from pilot.server.store.notices import NO_LINE
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import JobRecord
 from pilot.server.store.writer import StoreWriter
@@ -106,6 +107,8 @@ class Submissions:
             self._writer.put_key(key, job_id, digest)
         self._writer.put_submission(nonce, ids)
         notes = self._notes(ids, bool(new)) + batch.notes
+        if not self._events.notices.line and any(spec.notify for _, spec in new):
+            notes.append(NO_LINE)
         if len(new) > 1:
             yield from self._lifecycle.released()
         return {"jobs": ids, "notes": notes}

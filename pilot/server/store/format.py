@@ -37,6 +37,7 @@ CREATE TABLE jobs (
     id INTEGER PRIMARY KEY, template INTEGER NOT NULL, state TEXT, body BLOB, ended REAL
 );
 CREATE INDEX unended_jobs ON jobs (id) WHERE state IS NULL;
+CREATE INDEX failed_jobs ON jobs (id) WHERE state = 'failed';
 CREATE INDEX jobs_by_template ON jobs (template);
 CREATE INDEX jobs_by_end ON jobs (ended) WHERE ended IS NOT NULL;
 CREATE TABLE forgotten (job INTEGER PRIMARY KEY);

@@ -103,6 +103,7 @@ def _move_environments_out(database: sqlite3.Connection) -> None:
 
 
 _ADDED_IN_VERSION_5 = """
+CREATE INDEX failed_jobs ON jobs (id) WHERE state = 'failed';
 CREATE INDEX unfinished_outcomes ON outcomes (job, task, round) WHERE state != 'finished';
 CREATE TABLE attempts (
     job INTEGER, task INTEGER, attempt INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, task, attempt)

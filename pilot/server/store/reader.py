@@ -68,6 +68,9 @@ class StoreReader:
     def latest_ended_jobs(self, most: int) -> list[StoredJob]:
         return list(self._jobs("", "state IS NOT NULL ORDER BY id DESC LIMIT ?", most))
 
+    def latest_failed_jobs(self, most: int) -> list[StoredJob]:
+        return list(self._jobs("", "state = 'failed' ORDER BY id DESC LIMIT ?", most))
+
     def ended_before(self, time: float) -> int | None:
         """The job that ended first, if that was before this time."""
         return self._number("SELECT id FROM jobs WHERE ended < ? ORDER BY ended LIMIT 1", time)
