@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from pilot.model.job import Template
+from pilot.model.matching import Request
 from pilot.model.units import PARTS
 from pilot.protocol import messages as m
 from pilot.worker.calls.processes import OwnProcess, WarmProcess
@@ -22,11 +23,12 @@ from pilot.worker.task.services import Services
 _IDLE_SECONDS = 60.0
 _SPARE_PROCESSES = 4  # beyond one per CPU, for programs that alternate between executors
 
-_Key = tuple[int, int, tuple[str, ...], str | None]
+_Key = tuple[int, int, tuple[str, ...], str | None, Request]
 
 
-def _key(run: m.Run) -> _Key:
-    return run.job, run.cpus, run.gpus, run.alloc
+def _key(run: m.Run, request: Request) -> _Key:
+    """A process keeps the variables and the memory limit of the request that it started with."""
+    return run.job, run.cpus, run.gpus, run.alloc, request
 
 
 class CallProcesses:
@@ -40,7 +42,7 @@ class CallProcesses:
 
     def start(self, run: m.Run, template: Template) -> None:
         try:
-            process = self._take_idle(run) or self._launch(run, template)
+            process = self._take_idle(run, template) or self._launch(run, template)
         except OSError as error:
             cause = EndCause(m.LAUNCH).with_error(LaunchError("make a socket", error))
             self._report(cause.ended(run.id, 0.0, 0))
@@ -70,8 +72,8 @@ class CallProcesses:
         for process in list(self._busy.values()):
             process.end()
 
-    def _take_idle(self, run: m.Run) -> WarmProcess | None:
-        idle = self._idle.get(_key(run))
+    def _take_idle(self, run: m.Run, template: Template) -> WarmProcess | None:
+        idle = self._idle.get(_key(run, template.request))
         while idle:
             if (process := idle.pop()).is_usable:
                 return process
@@ -97,7 +99,7 @@ class CallProcesses:
         process = self._busy.pop(ended.run)
         if type(process) is WarmProcess and process.is_usable:
             process.idle_since = time.monotonic()
-            self._idle.setdefault(_key(process.first_run), []).append(process)
+            self._idle.setdefault(_key(process.first_run, process.request), []).append(process)
         self._report(ended)
 
     def _forget(self, process: WarmProcess) -> None:
@@ -113,7 +115,7 @@ class CallProcesses:
     def _end_idle(self, is_unwanted: Callable[[WarmProcess], bool]) -> None:
         unwanted = list(filter(is_unwanted, self._idle_processes()))
         for process in unwanted:
-            self._idle[_key(process.first_run)].remove(process)
+            self._idle[_key(process.first_run, process.request)].remove(process)
         self._idle = {key: idle for key, idle in self._idle.items() if idle}
         for process in unwanted:
             process.end()

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from autoalloc.backends.registry import BATCH_SYSTEMS
 from autoalloc.backends.system import BatchSystem, JobShape, Period
 from pilot.model.job import Template
+from pilot.model.limits import MIB
+from pilot.model.script import Script
 from pilot.protocol.messages import Run
 from pilot.worker.environment.hostfiles import Part
 from pilot.worker.wrappers.srun import PROLOG
@@ -37,7 +39,10 @@ class BatchVariables(NamedTuple):
             found |= self._ids(own, self.own[own.variables.job_id])
             if own.has_srun and not (template.script and template.dialect):
                 found["SLURM_TASK_PROLOG"] = PROLOG  # for an srun that bypasses the wrapper
-        return found | dict(template.script.variables if template.script else ())
+        if template.script:
+            found |= dict(template.script.variables)
+            found |= _memory_shares(found, template.request.mem, parts[0], template.script)
+        return found
 
     def of_a_script(self, run: Run, template: Template, period: Period) -> dict[str, str]:
         """Those of one attempt. May raise `OSError`."""
@@ -62,3 +67,19 @@ class BatchVariables(NamedTuple):
         if variable is None or variable not in self.own:
             return parts
         return [parts[0]._replace(host=self.own[variable])]
+
+
+def _memory_shares(
+    variables: Mapping[str, str | None], mem: int, first: Part, script: Script
+) -> dict[str, str]:
+    """New values for a script's memory per CPU or GPU, if this attempt has another `--mem`."""
+    found = {}
+    for name, count, slack in (
+        ("SLURM_MEM_PER_CPU", first.cpus, script.spread.threads),  # CPUs come in whole cores
+        ("SLURM_MEM_PER_GPU", len(first.gpus), 1),
+    ):
+        if mem and count and (stored := variables.get(name)):
+            counts = range(max(count - slack + 1, 1), count + 1)
+            if all(str(-(-mem // (each * MIB))) != stored for each in counts):
+                found[name] = str(max(mem // (count * MIB), 1))
+    return found

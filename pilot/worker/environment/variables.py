@@ -198,6 +198,7 @@ class Environments:
             ),
             "PWD": template.cwd,
             "PQ_ALLOC": run.alloc or "",
+            "PQ_ALTERNATIVE": str(template.request.alternative),
             "PQ_WORKER_ID": str(self._worker),
             "PQ_NUM_NODES": str(len(parts)),
             "PQ_NODES": ",".join(part.host for part in parts),

@@ -178,6 +178,9 @@ class Progress(Protocol):
 
     def stopped(self, run: int, now: float) -> None: ...
 
+    def time_limit(self, run: int) -> float | None:
+        """Its `--time` at present, which `pq modify` may have changed."""
+
 
 class RunHost(Protocol):
     """What the runs of one worker have in common."""

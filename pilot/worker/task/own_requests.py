@@ -79,6 +79,7 @@ class OwnRequests(NamedTuple):
             **{"requeue": template.max_restarts > 0, "restarts": run.attempt - 1},
             **{"nodes": len(run.nodes) or 1, "cpus": sum(n.cpus for n in run.nodes) or run.cpus},
             **{"script": command or "(null)", "body": os.fsdecode(script.body) if script else ""},
+            "mem": template.request.mem,
             "stdin": self._path(template.stdin or DISCARD),
             "stdout": self._path(template.stdout or paths.default_pattern(paths.STDOUT)),
             "stderr": self._path(template.stderr or paths.default_pattern(paths.STDERR)),

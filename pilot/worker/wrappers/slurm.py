@@ -143,6 +143,8 @@ def _facts(call: Call, ids: JobIds) -> dict[str, str]:
     """The task's own values for the fields of `scontrol show job`."""
     environment, task = call.environment, json.loads(call.ask_worker("describe"))
     now, start, end = time.time(), task["start"], task["end"]
+    megabytes = -(-task.get("mem", 0) >> 20)  # an older worker does not say
+    mem = f"{megabytes}M" if megabytes % 1024 else f"{megabytes >> 10}G"
     return {
         **{"JobId": ids.own, "JobName": task["name"], "JobState": "RUNNING"},
         **{"Requeue": str(int(task["requeue"])), "Restarts": str(task["restarts"])},
@@ -152,6 +154,7 @@ def _facts(call: Call, ids: JobIds) -> dict[str, str]:
         "BatchHost": environment.get("SLURM_JOB_NODELIST", "").partition(",")[0],
         **{"NumNodes": str(task["nodes"]), "NumCPUs": str(task["cpus"])},
         "NumTasks": environment.get("SLURM_NTASKS", str(task["nodes"])),
+        **({"MinMemoryNode": mem} if megabytes else {}),
         "CPUs/Task": environment.get("SLURM_CPUS_PER_TASK", "1"),
         **{"Command": task["script"], "WorkDir": task["cwd"], "StdErr": task["stderr"]},
         **{"StdIn": task["stdin"], "StdOut": task["stdout"]},
@@ -202,6 +205,7 @@ def _with_own_fields(arguments: list[str], facts: Mapping[str, str]) -> list[str
     names = {"i": "JobId", "A": "JobId", "j": "JobName", "L": "TimeLeft", "l": "TimeLimit"}
     names |= {"M": "RunTime", "S": "StartTime", "e": "EndTime", "N": "NodeList", "D": "NumNodes"}
     names |= {"C": "NumCPUs", "o": "Command", "Z": "WorkDir", "F": "ArrayJobId", "K": "ArrayTaskId"}
+    names |= {"m": "MinMemoryNode"} if "MinMemoryNode" in facts else {}
 
     def replace(found: re.Match[str]) -> str:
         if found[3] not in names or "%" in (value := facts[names[found[3]]]):
