@@ -21,7 +21,13 @@ class RemoteFile:
 
     def __init__(self, sender: "Sender", path: str, inode: int = 0, size: int = 0) -> None:
         self._sender, self.path, self.inode, self._size = sender, path, inode, size
+        self.start = size
         self.error: str | None = None
+
+    @property
+    def size(self) -> int:
+        """Once the server has all that was appended."""
+        return self._size
 
     def append(self, data: bytes) -> None:
         if self.error:

@@ -131,7 +131,8 @@ class OwnProcess:
         self._socket.drain()
         self._socket.close()
         if self._answer and ended.reason == m.EXIT and not ended.shortage:
-            self._report(self._answer._replace(cpu_time=ended.cpu_time, peak_mem=ended.peak_mem))
+            answer = self._answer._replace(extents=ended.extents)
+            self._report(answer._replace(cpu_time=ended.cpu_time, peak_mem=ended.peak_mem))
         else:
             self._report(_unanswered(ended, self._was_told_to_end))
 

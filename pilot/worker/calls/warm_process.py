@@ -131,11 +131,10 @@ class LongLivedProcess:
         self._child.resume()
 
     def _closed(self, ended: m.Ended, output: Output) -> None:
-        if ended.exit_code or ended.reason != m.EXIT:
-            ended = ended._replace(stderr_tail=ended.stderr_tail or output.stderr_tail())
-        elif output.error:  # its result is whole all the same
+        has_failed = bool(ended.exit_code) or ended.reason != m.EXIT
+        if output.error and not has_failed:  # its result is whole all the same
             ended = ended._replace(message=str(output.error).rstrip("."))
-        self._report(ended)
+        self._report(output.described(ended, has_failed))
 
     def _exited(self, status: int) -> None:
         self._status = status

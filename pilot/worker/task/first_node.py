@@ -28,7 +28,7 @@ class EndCause(NamedTuple):
         shortage = error.shortage if is_excused else None
         return EndCause(reason, self.status, str(error), shortage, error.full_folder)
 
-    def ended(self, run: int, cpu_time: float, peak_mem: int, tail: str | None = None) -> m.Ended:
+    def ended(self, run: int, cpu_time: float, peak_mem: int) -> m.Ended:
         code, signal = self.status, None
         if code is not None and code < 0:
             code, signal = 128 - code, -code
@@ -40,7 +40,6 @@ class EndCause(NamedTuple):
             cpu_time=cpu_time,
             peak_mem=peak_mem,
             message=self.message,
-            stderr_tail=tail,
             shortage=self.shortage,
             full_folder=self.full_folder,
         )
@@ -229,13 +228,13 @@ class FirstNode:
         elif cause.reason != m.EXIT or output.error:
             self._finish(None)
         else:
-            tail = output.stderr_tail() if cause.status else None
-            self._resources.find_shortage(cause.status or 0, tail or "", self._finish)
+            tail = output.stderr_tail() if cause.status else ""
+            self._resources.find_shortage(cause.status or 0, tail, self._finish)
 
     def _finish(self, shortage: LaunchError | None) -> None:
         assert self._cause
         cause, output, others = self._cause, self._output, self._others
-        cpu_time, peak_mem, tail = self._resources.cpu_time, self._resources.peak_mem, None
+        cpu_time, peak_mem = self._resources.cpu_time, self._resources.peak_mem
         if cause.status is None:
             cause = cause._replace(status=self._status)
         if others:
@@ -248,9 +247,9 @@ class FirstNode:
             cause = cause.with_error(shortage)
         elif output and output.error and not cause.message:
             cause = cause.with_error(output.error)
-        if output and (cause.status or cause.reason != m.EXIT):
-            tail = output.stderr_tail()
-        elif output and output.lack_of_space:
+        has_failed = bool(cause.status) or cause.reason != m.EXIT
+        if output and output.lack_of_space and not has_failed:
             full = output.lack_of_space.full_folder
             cause = cause._replace(message=f"{full} was full by then, so output may be missing")
-        self._report(cause.ended(self._run.id, cpu_time, peak_mem, tail))
+        ended = cause.ended(self._run.id, cpu_time, peak_mem)
+        self._report(output.described(ended, has_failed) if output else ended)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations  # or each task would evaluate those of inner functions
 
-import contextlib
 import errno
 import math
 import os
@@ -10,18 +9,18 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pilot.model.errors import NO_SPACE
 from pilot.output.paths import STDERR
 from pilot.output.sender import RemoteFile, Sender
-from pilot.protocol.messages import Run
+from pilot.protocol.messages import Ended, Run
 from pilot.worker.io.launch_error import LaunchError
-from pilot.worker.io.waits import PATIENCE, STALL, Waits, touch, unanswered
+from pilot.worker.io.waits import PATIENCE, STALL, Waits, unanswered
+from pilot.worker.task.output_ends import End, Ends
 from pilot.worker.task.output_writers import PackWriter, PlainWriter, RemotePack, Writer
 from pilot.worker.task.space import Space
 
-_TAIL_BYTES = 2048
 _ERRORS_BY_TEXT = {os.strerror(code): code for code in (*NO_SPACE, errno.EMFILE, errno.ENFILE)}
 _SIGNS_OF_NO_SPACE = ("no space left", "quota exceeded")
 
@@ -47,8 +46,8 @@ class Output:
     """A run's two streams. Without a `place`, its targets take all at once."""
 
     __slots__ = (
-        *("_opened", "_place", "_run", "_tail", "_targets", "_writers", "_wrote"),
-        *("_files", "error", "lack_of_space"),
+        *("_opened", "_place", "_run", "_targets", "_writers", "_wrote"),
+        *("_ends", "_files", "error", "lack_of_space"),
     )
 
     def __init__(self, run: Run, targets: Sequence[Target], place: Place | None = None) -> None:
@@ -61,7 +60,7 @@ class Output:
                 if type(target) is PlainWriter:
                     self._files.append(target)
         self._opened = time.monotonic()
-        self._tail = b""
+        self._ends = Ends(targets, self.is_merged)
         self._wrote = False
         self.error: LaunchError | None = None  # why some of it was lost
         self.lack_of_space: LaunchError | None = None  # as found by `close`
@@ -98,8 +97,7 @@ class Output:
         target = self._targets[stream]
         if target is None or self.error:
             return
-        if stream == STDERR or self.is_merged:
-            self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._ends.keep(stream, data)
         self._wrote = True
         try:
             if isinstance(target, PackWriter | RemotePack):
@@ -110,9 +108,19 @@ class Output:
             self.error = LaunchError("write the task's output", error)
         self._note_errors()
 
-    def stderr_tail(self) -> str | None:
-        """After `close`."""
-        return self._tail.decode(errors="replace") or None
+    def stderr_tail(self) -> str:
+        """After `close`: its last lines as they are."""
+        return self._ends.stderr_tail()
+
+    def described(self, ended: Ended, has_failed: bool) -> Ended:
+        """After `close`: the report, with where the output lies and how a failure's ended."""
+        if has_failed:
+            return self._ends.with_extents(self._ends.with_tails(ended))
+        is_relayed = self._place and self._place.sender
+        # Output that the report says nothing of began an empty file, or is packed.
+        if self._ends.found or is_relayed or self._run.attempt > 1:
+            return self._ends.with_extents(ended)
+        return ended
 
     def when_written(self, then: Callable[[], object], is_hurried: bool = False) -> None:
         """Runs `then` once readers can see what has been written, or once there is an `error`.
@@ -154,7 +162,9 @@ class Output:
 
         def inspected() -> None:
             # A run that failed for lack of space will run again, so its output need not wait.
-            self.when_written(then, is_hurried or (has_failed and bool(self.lack_of_space)))
+            is_urgent = is_hurried or (has_failed and bool(self.lack_of_space))
+            written = partial(self._measure, then, is_urgent) if self._ends.found else then
+            self.when_written(written, is_urgent)
 
         self._inspect(inspected, has_failed, is_hurried)
 
@@ -179,28 +189,45 @@ class Output:
             then()
             return
         files = [file for file in self._files if file.is_regular]
-        if not has_failed and all(place.space.had_room_just_now(file.folder) for file in files):
+        if not has_failed and all(
+            place.space.had_room_just_now(file.folder) and not file.is_appended_to for file in files
+        ):
             then()
             return
 
-        def inspected(found: tuple[bytes, LaunchError | None] | LaunchError) -> None:
+        def inspected(found: tuple[list[End], LaunchError | None] | LaunchError) -> None:
             if isinstance(found, tuple):
-                self._tail, self.lack_of_space = found
+                self._ends.found, self.lack_of_space = found
             then()
 
-        place.waits.work(self._run.id, partial(self._look, place, files, has_failed), inspected)
+        self._work(partial(self._look, place, files, has_failed), inspected, is_hurried)
+
+    def _measure(self, then: Callable[[], object], is_hurried: bool) -> None:
+        """Reads the files' ends once more, if the worker was still writing when it inspected."""
+        is_known = all(end.is_final for end in self._ends.found)
+        if is_known or not all(file.is_idle for file in self._files):
+            then()
+            return
+
+        def measured(found: list[End] | LaunchError) -> None:
+            if not isinstance(found, LaunchError):
+                self._ends.found = found
+            then()
+
+        self._work(self._ends.read, measured, is_hurried)
+
+    def _work(self, work: Callable[[], Any], then: Callable[[Any], None], is_hurried: bool) -> None:
+        assert self._place
+        self._place.waits.work(self._run.id, work, then)
         if is_hurried:
-            place.waits.hurry(self._run.id)
+            self._place.waits.hurry(self._run.id)
 
     def _look(
         self, place: Place, files: list[PlainWriter], has_failed: bool
-    ) -> tuple[bytes, LaunchError | None]:
-        tail, errors = self._tail, self._targets[STDERR]
-        if has_failed and type(errors) is PlainWriter:
-            unwritten = b"" if errors.is_idle else tail
-            tail = _tail_of(errors)
-            tail = tail if tail.endswith(unwritten) else (tail + unwritten)[-_TAIL_BYTES:]
-        tells = has_failed and _tells_of_no_space(tail)
+    ) -> tuple[list[End], LaunchError | None]:
+        needs_ends = has_failed or any(file.is_appended_to for file in files)
+        ends = self._ends.read() if needs_ends else []
+        tells = has_failed and _tells_of_no_space(ends[STDERR].tail)
         # A task need not say why it failed, and one that is out of quota cannot.
         has_pack = any(type(writer) is PackWriter for writer in self._writers)
         needs_cwd = tells or (has_failed and has_pack)
@@ -209,7 +236,7 @@ class Output:
             (place.space.lack(folder, writes=has_failed) for folder in folders),
             (place.space.recent_lack(folder) for folder in folders if tells),
         )
-        return tail, next(filter(None, lacks), None)
+        return ends, next(filter(None, lacks), None)
 
 
 def error_from_words(what: str, words: str, folder: str) -> LaunchError:
@@ -218,18 +245,6 @@ def error_from_words(what: str, words: str, folder: str) -> LaunchError:
     return LaunchError(what, OSError(code, words) if code else words, folder=folder)
 
 
-def _tells_of_no_space(tail: bytes) -> bool:
-    text = tail.decode(errors="replace").lower()
+def _tells_of_no_space(tail: str) -> bool:
+    text = tail.lower()
     return any(sign in text for sign in _SIGNS_OF_NO_SPACE)
-
-
-def _tail_of(file: PlainWriter) -> bytes:
-    if file.is_own and file.is_regular:
-        touch(file.path)
-        with (
-            contextlib.suppress(OSError),
-            open(os.open(file.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as opened,
-        ):
-            opened.seek(max(os.fstat(opened.fileno()).st_size - _TAIL_BYTES, file.start))
-            return opened.read(_TAIL_BYTES)
-    return b""

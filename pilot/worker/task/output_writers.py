@@ -12,6 +12,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable
+from typing import BinaryIO
 
 from pilot.model.errors import NO_SPACE
 from pilot.output import packed, relay
@@ -19,10 +20,11 @@ from pilot.output.plain import Mode, open_plain, reopen_plain
 from pilot.output.sender import RemoteFile, Sender
 from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.launch_error import NO_RESOURCES, LaunchError
-from pilot.worker.io.waits import unanswered
+from pilot.worker.io.waits import touch, unanswered
 
 _RETRY_INTERVAL = 1.0
 _STUCK = 1.0
+_LANDMARK_BYTES = 256
 _PACK_ENDINGS = (packed.DATA, packed.INDEX)  # a record must not be seen before its data
 _MOST_UNWRITTEN = 4 << 20
 _PASSING = (*NO_SPACE, *NO_RESOURCES, errno.EBADF)  # the last follows `_File.let_go`
@@ -297,8 +299,10 @@ class PlainWriter(Writer):
         found = os.fstat(descriptor)
         self.path, self.is_own, self.is_regular = path, is_own, stat.S_ISREG(found.st_mode)
         self.start = 0 if mode == Mode.FRESH else found.st_size
+        self.is_appended_to = is_own and self.is_regular and mode != Mode.FRESH
         self.descriptor: int | None = descriptor  # for the command
         self._found = found
+        self._before = self._bytes_before_start() if self.is_appended_to and self.start else b""
         self._handle: int | None = None
         self._is_done = False
 
@@ -306,6 +310,19 @@ class PlainWriter(Writer):
         """Outside the loop: makes later writes reach this file even if the task renames it."""
         with contextlib.suppress(OSError):  # closing such a descriptor never blocks
             self._handle = os.open(f"/proc/self/fd/{self.descriptor}", os.O_PATH)
+
+    def read_end(self, most: int) -> tuple[bytes, int | None]:
+        """Outside the loop: the last bytes that the run wrote, and the file's size, if known."""
+        if not (self.is_own and self.is_regular):
+            return b"", None
+        touch(self.path)
+        with contextlib.suppress(OSError), _opened_to_read(self.path) as file:
+            found = os.fstat(file.fileno())
+            if os.path.samestat(found, self._found):  # or a later attempt has replaced it
+                self.start = 0 if self.start and self._was_emptied(found) else self.start
+                offset = max(found.st_size - most, self.start)
+                return os.pread(file.fileno(), most, offset), found.st_size
+        return b"", None
 
     def finish(self) -> None:
         """Nothing more will be added."""
@@ -322,6 +339,18 @@ class PlainWriter(Writer):
         if descriptor is not None:
             self._loop.in_thread(lambda: os.close(descriptor), lambda _: None)
 
+    def _was_emptied(self, now: os.stat_result) -> bool:
+        """A task does that with `echo >/dev/stderr`."""
+        if now.st_size == self.start:
+            return now.st_mtime_ns != self._found.st_mtime_ns
+        return now.st_size < self.start or self._bytes_before_start() != self._before
+
+    def _bytes_before_start(self) -> bytes:
+        size = min(self.start, _LANDMARK_BYTES)
+        with contextlib.suppress(OSError), _opened_to_read(self.path) as file:
+            return os.pread(file.fileno(), size, self.start - size)
+        return b""
+
     def _plan(self) -> None:
         self._wants_close = self._wants_close or bool(self._size)
         super()._plan()
@@ -336,3 +365,7 @@ class PlainWriter(Writer):
         with contextlib.suppress(FileNotFoundError):
             return reopen_plain(path, self._found)
         return None
+
+
+def _opened_to_read(path: str) -> BinaryIO:
+    return open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb", 0)
