@@ -58,9 +58,13 @@ class Unpacker:
         self._waiting: list[Chunk] = []
 
     def read(self) -> Iterator[bytes]:
+        return (data for _, data in self.chunks())
+
+    def chunks(self, attempt: int | None = None) -> Iterator[tuple[Chunk, bytes]]:
+        """Those of one attempt, or of all; always the same for one `Unpacker`."""
         chunks, self._waiting = self._waiting, []
         for index in self._indexes():
-            chunks += self._new_chunks(index)
+            chunks += (each for each in self._new_chunks(index) if attempt in (None, each.attempt))
         chunks.sort()
         for chunk in chunks:
             if chunk.attempt < self._latest.get(chunk.task, 1):
@@ -72,7 +76,7 @@ class Unpacker:
                 continue
             if chunk.attempt > 1:
                 self._latest[chunk.task] = chunk.attempt
-            yield data
+            yield chunk, data
 
     def _indexes(self) -> list[str]:
         try:

@@ -3,21 +3,34 @@
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD, ENDED_STATES, FAILED, FINISHED, RUNNING
 from pilot.model.placeholders import common_folder
 from pilot.output import paths
-from pilot.output.packed import Unpacker
+from pilot.output.packed import Chunk, Unpacker
 from pilot.protocol import legacy
 from pilot.protocol.rpc import Api, list_jobs, list_tasks
 from pilot.protocol.views import OutputView, TaskView
 
 _BLOCK = 1 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
-_TIME_TO_OPEN = 5.0  # from a task's start until its worker has surely emptied an older file
+TIME_TO_OPEN = 5.0  # from a task's start until its worker has surely emptied an older file
 _CLOCK_TICK = 0.05
+
+T = TypeVar("T")
+
+
+class Piece(NamedTuple):
+    """Some bytes of a plain file."""
+
+    task: TaskView
+    attempt: int  # the one that the path was made for
+    path: str
+    offset: int
+    data: bytes
 
 
 def read_output(
@@ -30,14 +43,19 @@ def read_output(
 ) -> Iterator[bytes]:
     """With `follow`, until the task has ended, or the whole job if `task` is None."""
     reader = Reader(legacy.as_api(server), view, task, stderr=stderr)
+    yield from passes(reader.read, reader.has_ended if follow else None)
+
+
+def passes(read: Callable[[], Iterator[T]], until: Callable[[], bool] | None) -> Iterator[T]:
+    """Reads once, or else again and again, and for the last time when `until` is true."""
     pause = _FIRST_PAUSE
-    while follow and not reader.has_ended():
-        for data in reader.read():
+    while until and not until():
+        for data in read():
             pause = _FIRST_PAUSE
             yield data
         time.sleep(pause)
         pause = min(pause * 2, _LONGEST_PAUSE)
-    yield from reader.read()
+    yield from read()
 
 
 class Reader:
@@ -64,9 +82,12 @@ class Reader:
 
     def read(self) -> Iterator[bytes]:
         """What is new since the last time; of an array, task by task."""
+        return (each.data if isinstance(each, Piece) else each[1] for each in self.pieces())
+
+    def pieces(self) -> Iterator[Piece | tuple[Chunk, bytes]]:
         try:
             if self._packed:
-                yield from self._packed.read()
+                yield from self._chunks()
             elif not self.discarded:
                 yield from self._read_plain()
         except OSError as error:
@@ -84,22 +105,31 @@ class Reader:
     def _tasks(self) -> Iterator[TaskView]:
         return list_tasks(self.server, str(self._view["job"]), self._task)
 
-    def _read_plain(self) -> Iterator[bytes]:
-        view = self._view
+    def _chunks(self) -> Iterator[tuple[Chunk, bytes]]:
+        assert self._packed
+        return self._packed.chunks()
+
+    def _paths(self, task: TaskView) -> list[tuple[int, str]]:
+        """The task's files, each with its attempt."""
+        first = 1 if "{attempt}" in self._pattern else task["attempt"]
+        return [(each, self._path(task, each)) for each in range(first, task["attempt"] + 1)]
+
+    def _path(self, task: TaskView, attempt: int, node: str | None = None) -> str:
+        view, node = self._view, node or "".join(task["nodes"][:1])
+        cwd, job = task.get("cwd", view["cwd"]), view["job"]
+        return paths.plain_path(self._pattern, cwd, job, task["task"], attempt, view["name"], node)
+
+    def _read_plain(self) -> Iterator[Piece]:
         for task in self._tasks():
             number, latest = task["task"], task["attempt"]
             if not latest or (number, latest) in self._complete:
                 continue
-            cwd, node = task.get("cwd", view["cwd"]), "".join(task["nodes"][:1])
-            for attempt in range(1 if "{attempt}" in self._pattern else latest, latest + 1):
-                path = paths.plain_path(
-                    self._pattern, cwd, view["job"], number, attempt, view["name"], node
-                )
-                yield from self._read_file(path, task)
+            for attempt, path in self._paths(task):
+                yield from self._read_file(path, task, attempt)
             if task["state"] in (FINISHED, FAILED):
                 self._complete.add((number, latest))
 
-    def _read_file(self, path: str, task: TaskView) -> Iterator[bytes]:
+    def _read_file(self, path: str, task: TaskView, attempt: int) -> Iterator[Piece]:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         except (FileNotFoundError, NotADirectoryError):
@@ -112,8 +142,9 @@ class Reader:
                 return
             position = self._positions.setdefault(path, 0)
             while position < found.st_size and (data := os.pread(descriptor, _BLOCK, position)):
+                piece = Piece(task, attempt, path, position, data)
                 self._positions[path] = position = position + len(data)
-                yield data
+                yield piece
         finally:
             os.close(descriptor)
 
@@ -126,4 +157,4 @@ class Reader:
         if found.st_mtime + tick >= self._view["submitted"] or task["exit_code"] is not None:
             return False
         started = task["started"] if task["state"] == RUNNING else None
-        return started is None or time.time() - started < _TIME_TO_OPEN
+        return started is None or time.time() - started < TIME_TO_OPEN

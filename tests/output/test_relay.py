@@ -85,3 +85,10 @@ def test_a_real_worker_without_the_folder_even_across_a_restart(pq, lab, tmp_pat
 
     (pq.cwd / "file").touch()
     assert "Not a directory" in pq("run", "--stdout", "file/out", "true", code=1).stderr
+
+    script = 'echo "ERROR: in $PQ_ATTEMPT"; echo bye >&2; exit 1'
+    for options in ((), ("--array", 1)):
+        failed = pq.submit("--retries", 1, *options, "sh", "-c", script)
+        pq("wait", failed, code=1)
+        assert pq.json("why", failed)["summary"].endswith("stdout says:\n  ERROR: in 2")
+        assert pq("logs", failed, "--attempt", 1).stdout == "ERROR: in 1\n"
