@@ -52,11 +52,11 @@ class ProgressDisplay:
         if newly_stuck:
             first, others = newly_stuck[0], len(newly_stuck) - 1
             who = f"Job {first.job}" + (f" (and {others:,} more)" if others else "")
-            self._note(f"{who} cannot run: {first.stuck}\nSee `pq why {first.job}`.")
+            self.note(f"{who} cannot run: {first.stuck}\nSee `pq why {first.job}`.")
 
     def _on_absence(self, error: ServerUnavailable | None) -> None:
-        self._note(absence_note(error))
+        self.note(absence_note(error))
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
         self.bar.clear()
         note(text)

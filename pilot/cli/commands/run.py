@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -14,6 +15,7 @@ from pilot.cli.follow import ProgressDisplay
 from pilot.cli.interrupts import interrupts_held
 from pilot.cli.job_options import JobCommand, given
 from pilot.cli.render.terminal import drop_output, is_terminal, note
+from pilot.cli.wait_notes import WaitNotes
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import FAILED, FINISHED
 from pilot.model.units import signal_name
@@ -36,7 +38,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 def run(words: tuple[str, ...], **values: Any) -> None:
     """Submit, stream the output, and exit with the task's code.
 
-    An array exits with 0 or 1. Ctrl-C cancels the job. The options are those of submit.
+    An array exits with 0 or 1. Ctrl-C cancels the job. While the job waits, stderr says why. The
+    options are those of submit.
     """
     channel, job = connect(), None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -61,12 +64,14 @@ def _see_through(channel: "Channel", job: int) -> int:
     streams = _Streams(channel.api, view)
     with ProgressDisplay(connect()) as follower:
         follower.watch.add([job])
-        pause = _FIRST_PAUSE
+        pause, notes = _FIRST_PAUSE, WaitNotes(channel.api, follower.note)
         while follower.watch.unended:
             follower.step(pause)
             with contextlib.suppress(ServerUnavailable):  # the follower says so
                 pause = _FIRST_PAUSE if streams.copy(follower.bar.clear) else pause
             pause = min(pause * 1.5, _LONGEST_PAUSE)
+            if job in follower.jobs:
+                notes.update(follower.jobs[job], time.monotonic())
             if streams.at_line_start:
                 follower.draw()
     streams.use(patient)
