@@ -1,6 +1,9 @@
 """Dependencies and limits are with their own tests; a pending allocation needs the cluster."""
 
 import os
+import subprocess
+
+import pytest
 
 from tests.cli.helpers import gated, until_counts
 from tests.support import until
@@ -82,3 +85,45 @@ def test_a_signal(shared):
     job = shared.submit("sh", "-c", "kill -ABRT $$")
     shared("wait", job, code=1)
     assert "SIGABRT" in shared("why", job).stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "stream"),
+    [((), "stdout"), (("--array", 3), "stdout"), (("--stdout", "o", "--stderr", "o"), "output")],
+)
+def test_the_cause_on_stdout_is_of_the_last_attempt(shared, options, stream):
+    script = """
+        [ $PQ_ATTEMPT = 2 ] && echo "cannot read the mesh" || echo "ERROR: of an earlier attempt"
+        seq -f 'timer %g of those that are printed at the end, however the run went' 60; exit 1
+    """
+    job = shared.submit("--retries", 1, *options, "sh", "-c", script)
+    shared("wait", job, code=1)
+    answer = shared.json("why", job)
+    assert answer["summary"].endswith(f"Its {stream} says:\n  cannot read the mesh")
+    assert "earlier" not in str(answer)
+
+
+def test_failures_are_grouped_by_cause(shared):
+    (shared.cwd / "metals").write_text("iron\ngold\nzinc\ntin\nlead\n")
+    script = """case $PQ_ENTRY in
+        gold) ;;
+        tin) kill -SEGV $$;;
+        *) echo "ERROR: lost $$ atoms of $PQ_ENTRY"; echo bye >&2; exit 1;;
+    esac"""
+    job = shared.submit("--each-line", "metals", "sh", "-c", script)
+    shared("wait", job, code=1)
+    _, many, line, one = shared.json("why", job)["summary"].splitlines()
+    assert many.startswith("3 tasks failed")
+    assert many.endswith(f"code 1: {job}.0 (iron), {job}.2 (zinc), {job}.4 (lead).")
+    assert line.endswith("atoms of iron")
+    assert one.endswith(f"SIGSEGV (exit code 139): {job}.3 (tin).")
+
+
+def test_run_says_why_it_waits_into_a_pipe(shared):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    run = shared.spawn("run", "--tag", "rare", "echo", "done", **pipes)
+    assert "needs a worker" in run.stderr.readline()
+    worker = shared.worker("--cpus", 1, "--tag", "rare")
+    assert (run.stdout.read(), run.wait()) == ("done\n", 0)
+    worker.terminate()
+    worker.wait()
