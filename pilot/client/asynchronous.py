@@ -67,8 +67,10 @@ class AsyncJob:
     async def tasks(self, state: Names | None = None) -> list[Task]:
         return await asyncio.to_thread(self._job.tasks, state)
 
-    async def logs(self, task: int | None = None, *, stderr: bool = False) -> str:
-        return await asyncio.to_thread(self._job.logs, task, stderr=stderr)
+    async def logs(
+        self, task: int | None = None, *, stderr: bool = False, attempt: int | None = None
+    ) -> str:
+        return await asyncio.to_thread(self._job.logs, task, stderr=stderr, attempt=attempt)
 
     async def why(self, task: int | None = None) -> str:
         return await asyncio.to_thread(self._job.why, task)

@@ -39,7 +39,7 @@ from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import FINISHED, STATES
 from pilot.model.options import hints
 from pilot.model.selectors import is_pattern, selectors_of
-from pilot.output.reader import read_output
+from pilot.output.attempt_reader import read_attempts
 from pilot.protocol.rpc import list_jobs, list_tasks
 from pilot.protocol.views import Edited, JobView, Progress
 
@@ -87,11 +87,14 @@ class Job:
         views = list_tasks(self._session.api, str(self._id), None, _states(state))
         return [record(Task, view) for view in views]
 
-    def logs(self, task: int | None = None, *, stderr: bool = False) -> str:
-        """What the job or one task has written so far."""
+    def logs(
+        self, task: int | None = None, *, stderr: bool = False, attempt: int | None = None
+    ) -> str:
+        """What the job or one task has written so far, in all attempts or in one."""
         view = self._session.api.output(str(self._id))
-        chunks = read_output(self._session.api, view, _task_id(task), stderr=stderr)
-        return b"".join(chunks).decode(errors="replace")
+        api = self._session.api
+        pieces = read_attempts(api, view, _task_id(task), stderr=stderr, attempt=attempt)
+        return b"".join(data for _, data in pieces).decode(errors="replace")
 
     def why(self, task: int | None = None) -> str:
         """Why the job or one task waits or failed, and what would change that."""

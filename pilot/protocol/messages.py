@@ -79,6 +79,7 @@ class Ended(NamedTuple):
     full_folder: str | None = None  # the one that lacked space
     has_begun: bool = True  # a process of it was started on this node
     stdout_tail: str | None = None  # of a failure
+    extents: tuple[tuple[int | None, int | None], ...] = ()  # by stream; see `output.attempts`
 
 
 class Hello(NamedTuple):

@@ -76,6 +76,9 @@ class Api(Protocol):
     def output(self, selector: str) -> views.OutputView:
         """Where a job's output goes."""
 
+    def output_attempts(self, selector: str, task: int) -> Sequence[views.AttemptOutput]:
+        """Where each attempt of a task wrote its output."""
+
     def why(self, selector: str, task: int | None) -> views.Explanation:
         """Why a job or task waits, or how it ended."""
 

@@ -184,6 +184,14 @@ class OutputView(TypedDict):
     store: str  # as in `Welcome`
     submitted: float
     placeholders: bool  # `cwd` differs from task to task
+    open_mode: str | None  # a batch script's
+    has_reruns: bool  # some task has had, or is to have, a second attempt
+
+
+class AttemptOutput(TypedDict):
+    attempt: int
+    node: str  # its first
+    extents: Sequence[Sequence[int | None]]  # as in `Ended`
 
 
 class QueueVerdict(TypedDict):

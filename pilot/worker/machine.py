@@ -155,6 +155,10 @@ class WorkerMachine:
         """Its command has ended, or is being ended."""
         self._held[run].has_stopped, self._last_busy = True, now
 
+    def time_limit(self, run: int) -> float | None:
+        held = self._held.get(run)
+        return held.template.request.time if held else None
+
     def stalled(self, runs: dict[int, str], now: float) -> None:
         """All runs that wait for a file system, with the causes. Call it before each `tick`."""
         runs = {run: cause for run, cause in runs.items() if run in self._held}

@@ -18,6 +18,7 @@ from pilot.protocol.schema import Malformed, Reader, read, reader
 from pilot.server.api import admin
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
 from pilot.server.api.views import details, jobs, status, supply, why
+from pilot.server.api.views.output_attempts import output_attempts
 from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
 
@@ -264,6 +265,9 @@ class Handlers:
 
     def output(self, selector: str) -> views.OutputView:
         return jobs.output_view(self._state, self._state.lookup.one(selector))
+
+    def output_attempts(self, selector: str, task: int) -> Sequence[views.AttemptOutput]:
+        return output_attempts(self._state, self._state.lookup.one(selector), task)
 
     def why(self, selector: str, task: int | None) -> views.Explanation:
         found = why.why(self._state, self._state.lookup.one(selector), task, self._now)

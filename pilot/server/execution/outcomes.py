@@ -201,6 +201,7 @@ def joint_report(run: Run) -> m.Ended:
         peak_mem=max(each.peak_mem for each in reports),
         stderr_tail=cause.stderr_tail or first.stderr_tail,
         stdout_tail=cause.stdout_tail or first.stdout_tail,
+        extents=first.extents,
         warned=any(each.warned for each in reports),
         warned_of_limit=any(each.warned_of_limit for each in reports),
     )
@@ -242,4 +243,5 @@ def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: floa
         stderr_tail=ended.stderr_tail,
         request=run.request,
         stdout_tail=ended.stdout_tail,
+        extents=ended.extents,
     )

@@ -147,6 +147,9 @@ class StoreReader:
         rows = self._query(f"{statement} LIMIT ?", job, task, most).fetchall()
         return [trusted(Outcome, unpack(body)) for (body,) in reversed(rows)]
 
+    def has_attempts(self, job: int) -> bool:
+        return bool(self._number("SELECT 1 FROM attempts WHERE job = ? LIMIT 1", job))
+
     def result(self, job: int, task: int) -> tuple[Outcome, bytes | None] | None:
         row = self._query(
             "SELECT body, coalesce(outcomes.value, large_values.value) FROM outcomes"

@@ -109,6 +109,7 @@ class Outcome(NamedTuple):
     request: Request | None = None  # of the last attempt; format version 1 did not keep it
     stdout_tail: str | None = None
     own: tuple[Request, ...] | None = None  # as in `TaskRecord`, for a retry
+    extents: tuple[tuple[int | None, int | None], ...] = ()  # as in `Ended`
 
 
 class Doubt(NamedTuple):

@@ -347,8 +347,8 @@ class RunResources:
         return self._files.open_input(path, template.input)
 
     def _period(self) -> Period:
-        limit, deadline = self._template.request.time, self._services.ends_at
-        ends = filter(None, (limit and self._began + limit, deadline))
+        limit = self._services.progress.time_limit(self._run.id) or self._template.request.time
+        ends = filter(None, (limit and self._began + limit, self._services.ends_at))
         return Period(self._began, min(ends, default=None))
 
     def _add_defaults(self, variables: dict[str, str]) -> None:

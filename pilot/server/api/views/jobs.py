@@ -239,6 +239,8 @@ def output_view(state: State, job: Job) -> OutputView:
         "store": state.store_id,
         "submitted": job.record.submitted,
         "placeholders": template.placeholders,
+        "open_mode": template.script.open_mode if template.script else None,
+        "has_reruns": bool(job.round) or state.reader.has_attempts(job.id),
     }
 
 

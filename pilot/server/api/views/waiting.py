@@ -1,9 +1,12 @@
 """Why a task has not started, worker by worker and queue by queue, and what would change that."""
 
+import math
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from pilot.model.units import counted, format_duration, from_parts
+from pilot.model.matching import Request
+from pilot.model.units import PARTS, counted, format_duration, format_size, from_parts
 from pilot.protocol import features
 from pilot.protocol.views import Explanation
 from pilot.server.api.views import held_back, purchases
@@ -83,11 +86,24 @@ def _explain_way(
         return "is in line for room on the live workers."
     if task_class.routes:
         return purchases.without_allocation(state, task_class.routes, now)
-    answer["hints"].append("Start a worker that fits with `pq worker start`.")
+    answer["hints"].append(_worker_to_start(request))
     wanted = "a worker" if request.nodes == 1 else f"{request.nodes} workers in one group"
     if not state.registry.workers:
         return f"needs {wanted}, and there is none."
     return f"needs {wanted}, and the live workers cannot take it."
+
+
+def _worker_to_start(request: Request) -> str:
+    """CPUs, GPUs and memory are left for the worker to detect, since it cannot make them up."""
+    options = [("--alloc", name) for name in request.allocs[:1]]
+    options += [("--tag", tag) for tag in request.tags]
+    options += [("--resource", f"{name}={from_parts(n)}") for name, n in request.resources]
+    command = shlex.join(["pq", "worker", "start", *(word for each in options for word in each)])
+    needs = [counted(request.cpus, "CPU")]
+    needs += [counted(math.ceil(request.gpus / PARTS), "GPU")] * bool(request.gpus)
+    needs += [f"{format_size(request.mem)} of memory"] * bool(request.mem)
+    where = "a machine" if request.nodes == 1 else f"each of {request.nodes} machines"
+    return f"Run `{command}` on {where} with at least {' and '.join(needs)}."
 
 
 def _counter_shortage(state: State, task_class: TaskClass) -> str | None:
