@@ -38,6 +38,19 @@ class Request(NamedTuple):
         return max(self.time or 0.0, self.signal_lead)
 
 
+class Pool(NamedTuple):
+    """The part of a worker that the tasks of one `--alloc` name may use.
+
+    Pools may overlap, so the worker's CPUs are counted by *zone*: the cores that lie in exactly
+    the same pools. The server says how many a task gets of each, and the worker picks them.
+    """
+
+    name: str
+    gpus: tuple[int, ...]  # places in the worker's list
+    zones: tuple[int, ...]  # likewise
+    cpu_ids: tuple[int, ...] = ()  # if the user gave them
+
+
 class Offer(NamedTuple):
     """What a queue, an allocation or a worker has. None is unknown yet, or unlimited time."""
 
@@ -48,6 +61,15 @@ class Offer(NamedTuple):
     tags: tuple[str, ...] = ()
     nodes: int = 1
     time: float | None = None
+    pools: tuple[Pool, ...] = ()
+    zones: tuple[int, ...] = ()  # with `pools`: the CPUs in each
+
+    def cpus_in(self, pool: Pool) -> int:
+        return sum(self.zones[zone] for zone in pool.zones)
+
+    def pools_named(self, request: Request) -> list[Pool]:
+        """In the order of the request's `--alloc`."""
+        return [pool for name in request.allocs for pool in self.pools if pool.name == name]
 
 
 def has_time(request: Request, left: float, guess: float = 0.0) -> bool:
@@ -64,11 +86,11 @@ def mismatches(request: Request, offer: Offer) -> list[str]:
     found = []
     if request.nodes > offer.nodes:
         found.append(f"has at most {counted(offer.nodes, 'node')} ({request.nodes} needed)")
-    if offer.cpus is not None and request.cpus > offer.cpus:
-        found.append(f"has {counted(offer.cpus, 'CPU')} per node ({request.cpus} needed)")
-    if request.gpus > offer.gpus * PARTS:
-        gpus = f"{counted(offer.gpus, 'GPU')} per node" if offer.gpus else "no GPUs"
-        found.append(f"has {gpus} ({from_parts(request.gpus)} needed)")
+    if offer.pools and (pools := offer.pools_named(request)):
+        each = [pool_mismatches(request, offer, pool) for pool in pools]
+        found += [text for texts in each for text in texts] if all(each) else []
+    else:
+        found += _too_few(request, offer.cpus, offer.gpus)
     if offer.mem is not None and request.mem > offer.mem:
         found.append(
             f"has {format_size(offer.mem)} of memory per node ({format_size(request.mem)} needed)"
@@ -85,4 +107,18 @@ def mismatches(request: Request, offer: Offer) -> list[str]:
             f"has {format_duration(offer.time)} of walltime for tasks "
             f"({format_duration(request.time_needed)} needed)"
         )
+    return found
+
+
+def pool_mismatches(request: Request, offer: Offer, pool: Pool) -> list[str]:
+    return _too_few(request, offer.cpus_in(pool), len(pool.gpus), f" in pool {pool.name}")
+
+
+def _too_few(request: Request, cpus: int | None, gpus: int, in_pool: str = "") -> list[str]:
+    found, where = [], in_pool or " per node"
+    if cpus is not None and request.cpus > cpus:
+        found.append(f"has {counted(cpus, 'CPU')}{where} ({request.cpus} needed)")
+    if request.gpus > gpus * PARTS:
+        offered = f"{counted(gpus, 'GPU')}{where}" if gpus else f"no GPUs{in_pool}"
+        found.append(f"has {offered} ({from_parts(request.gpus)} needed)")
     return found

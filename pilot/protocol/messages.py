@@ -12,7 +12,7 @@ are prefetched: the server may ask for them back.
 from typing import Any, NamedTuple
 
 from pilot.model.job import Template
-from pilot.model.matching import Request
+from pilot.model.matching import Pool, Request
 from pilot.protocol import legacy
 from pilot.protocol.schema import Malformed, reader
 
@@ -57,6 +57,8 @@ class Profile(NamedTuple):
     features: tuple[str, ...] = ()  # see `pilot.protocol.features`
     place: int = 0  # its node's position in its batch job
     node_script: str = ""  # the id of the script that started it, and that starts it again
+    pools: tuple[Pool, ...] = ()  # one for each of `allocs`, or none
+    zones: tuple[int, ...] = ()  # with `pools`: the CPUs in each
 
 
 class Ended(NamedTuple):
@@ -127,6 +129,7 @@ class Welcome(NamedTuple):
     worker_timeout: float
     store: str = ""  # tells this store's jobs from an older one's with the same ids
     hears_stalls: bool = False
+    knows_pools: bool = False
 
 
 class Define(NamedTuple):
@@ -172,6 +175,8 @@ class Run(NamedTuple):
     serial: int = 0  # of a stored script's task: what the job id that it sees is made of
     first_serial: int = 0  # that of its array's first task
     full_folder: str | None = None  # it lacked space lately; start only if it has some now
+    pool: str | None = None  # on this node
+    zones: tuple[int, ...] = ()  # on a worker with pools: how many of `cpus` to take from each
 
 
 class Kill(NamedTuple):

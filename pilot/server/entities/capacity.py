@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
-from pilot.model.matching import Offer, Request
+from pilot.model.matching import Offer, Pool, Request
 from pilot.model.units import PARTS
+from pilot.server.entities.pools import Pools
+from pilot.server.store.records import SlotRecord
 
 
 class Share(NamedTuple):
@@ -11,10 +13,16 @@ class Share(NamedTuple):
 
     cpus: int
     gpus: tuple[int, ...]  # places in the worker's list
+    pool: str | None = None
+    zones: tuple[int, ...] = ()  # on a worker with pools: how many of `cpus` are from each
+
+    @classmethod
+    def of(cls, slot: SlotRecord) -> "Share":
+        return cls(slot.cpus, slot.gpus, slot.pool, slot.zones)
 
 
 class Capacity:
-    __slots__ = ("cpus", "gpus", "mem", "resources", "total_cpus")
+    __slots__ = ("cpus", "gpus", "mem", "pools", "resources", "total_cpus", "zones")
 
     def __init__(self, offer: Offer) -> None:
         assert offer.cpus is not None
@@ -22,14 +30,34 @@ class Capacity:
         self.gpus = [PARTS] * offer.gpus  # free parts of each
         self.mem = float("inf") if offer.mem is None else offer.mem
         self.resources = dict(offer.resources)
+        self.pools = Pools(offer) if offer.pools else None
+        self.zones = list(offer.zones)  # free CPUs of each
 
     def copy(self) -> "Capacity":
         free = Capacity(Offer(self.total_cpus))
         free.cpus, free.gpus, free.mem = self.cpus, list(self.gpus), self.mem
         free.resources = dict(self.resources)
+        free.pools, free.zones = self.pools, list(self.zones)
         return free
 
+    def with_all_cpus(self) -> "Capacity":
+        """A copy in which no CPU is taken."""
+        free = self.copy()
+        free.cpus, free.zones = self.total_cpus, list(self.pools.offer.zones) if self.pools else []
+        return free
+
+    def within(self, pool: Pool) -> "Capacity":
+        """What is free in one pool, as if that were a node. It is only for reading."""
+        assert self.pools
+        part = Capacity(Offer(self.pools.offer.cpus_in(pool)))
+        part.cpus = sum(self.zones[zone] for zone in pool.zones)
+        part.gpus = [self.gpus[place] for place in pool.gpus]
+        part.mem, part.resources = self.mem, self.resources
+        return part
+
     def fits(self, request: Request) -> bool:
+        if self.pools:
+            return self._pool_for(request) is not None
         if self.cpus < (self.total_cpus if request.all_cpus else request.cpus):
             return False
         if self.mem < request.mem:
@@ -51,12 +79,18 @@ class Capacity:
         """Whether exactly this share is free."""
         after = self.copy()
         after.adjust(request, share, -1)
-        return min(after.cpus, after.mem, *after.gpus, *after.resources.values()) >= 0
+        return min(after.cpus, after.mem, *after.gpus, *after.zones, *after.resources.values()) >= 0
 
-    def take(self, request: Request) -> Share:
-        """Reserves capacity for a request that fits, and returns the share that it got."""
-        cpus = self.total_cpus if request.all_cpus else request.cpus
-        share = Share(cpus, self._choose_gpus(request))
+    def take(self, request: Request, room: "Capacity | None" = None) -> Share:
+        """Reserves capacity for a request that fits, and returns the share that it got.
+
+        On a worker with pools, `room` is the part of what is free that it is to come from.
+        """
+        if self.pools:
+            share = (room or self)._choose_in_pool(request)
+        else:
+            cpus = self.total_cpus if request.all_cpus else request.cpus
+            share = Share(cpus, self._choose_gpus(request))
         self.adjust(request, share, -1)
         return share
 
@@ -68,6 +102,9 @@ class Capacity:
             self.gpus[place] += sign * parts_of_each_gpu(request)
         for name, amount in request.resources:
             self.resources[name] += sign * amount
+        if share.zones:
+            for zone, cpus in enumerate(share.zones):
+                self.zones[zone] += sign * cpus
 
     def leaves_room(self, request: Request, other: Request) -> bool:
         """True if starting `request` would take nothing that `other` needs."""
@@ -83,6 +120,18 @@ class Capacity:
             resources=tuple(r for r in other.resources if r[0] in dict(request.resources)),
         )
         return after.fits(contested)
+
+    def _pool_for(self, request: Request) -> Pool | None:
+        assert self.pools
+        return next((p for p in self.pools.open_to(request) if self.within(p).fits(request)), None)
+
+    def _choose_in_pool(self, request: Request) -> Share:
+        pool = self._pool_for(request)
+        assert self.pools and pool
+        gpus = self.pools.choose_gpus(request, pool, self.gpus)
+        cpus = self.pools.offer.cpus_in(pool) if request.all_cpus else request.cpus
+        zones = self.pools.choose_cpus(cpus, pool, gpus, self.zones)
+        return Share(cpus, gpus, pool.name or None, zones)
 
     def _choose_gpus(self, request: Request) -> tuple[int, ...]:
         if request.all_gpus:

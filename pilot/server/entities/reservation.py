@@ -22,6 +22,7 @@ class Reservation:
         reserved = self.task_class
         return (
             worker in self.workers
+            and not worker.free.pools
             and (reserved.request.all_cpus or worker.free.cpus <= reserved.request.cpus)
             and self.start == math.inf
             and (-other.priority, other.first_job) > (-reserved.priority, reserved.first_job)
@@ -31,11 +32,17 @@ class Reservation:
         """True if `other`, which fits the worker now, may start there despite the reservation."""
         if worker not in self.workers or self.yields_to(other):
             return True
-        limit = other.request.time
-        if limit is not None and now + limit <= self.start < math.inf:
+        if worker.free.pools:
+            return True  # `queueing.pool_room` keeps only devices there, not the whole worker
+        if self.lets_slip_in(other, now):
             return True
         reserved = self.task_class.request
         return not reserved.all_cpus and worker.free.leaves_room(other.request, reserved)
+
+    def lets_slip_in(self, other: TaskClass, now: float) -> bool:
+        """True if the `--time` of `other` ends before the reserved task can start."""
+        limit = other.request.time
+        return limit is not None and now + limit <= self.start < math.inf
 
 
 def _claim(task_class: TaskClass) -> tuple[int, bool, int]:

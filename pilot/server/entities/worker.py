@@ -1,5 +1,6 @@
 """Workers in memory, and the two ways in which they are grouped."""
 
+import math
 import re
 from bisect import bisect_left, insort
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -138,6 +139,23 @@ class Worker:
             guess = max(guess, min(pace.time_needed(request), NEARLY_ALL * (whole or lifetime)))
         return has_time(request, self.deadline - start - _TRAVEL, guess)
 
+    def ready_at(self, request: Request, now: float) -> float:
+        """When the time limits of its running tasks will have made room. It may be infinite."""
+        if self.free.fits(request):
+            return now
+        ends = [
+            (max((slot.runs[0].started or now) + limit, now), slot)
+            for slot in self.slots.values()
+            if (limit := slot.task_class.request.time) is not None
+        ]
+        if ends:
+            free = self.free.copy()
+            for end, slot in sorted(ends, key=lambda each: each[0]):
+                free.adjust(slot.task_class.request, slot.share, 1)
+                if free.fits(request):
+                    return end
+        return math.inf
+
     @property
     def label(self) -> str:
         return f"worker {self.id} on {self.profile.host}"
@@ -183,6 +201,8 @@ def traits_of(profile: Profile, allocation: Allocation | None) -> Traits:
         resources=profile.resources,
         tags=tuple(sorted(profile.tags)),
         nodes=allocation.order.nodes if allocation else _ANY_NUMBER,
+        pools=profile.pools,
+        zones=profile.zones,
     )
     if allocation is None:
         return Traits(offer, tuple(sorted(profile.allocs)), profile.backfill, None, 0)

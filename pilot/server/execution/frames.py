@@ -34,10 +34,30 @@ def _check(message: object, is_first: bool) -> None:
         amounts = (profile.cpus - 1, profile.mem, *(amount for _, amount in profile.resources))
         if min(amounts) < 0 or len(profile.gpus) > _MOST_GPUS:
             raise Malformed("an amount is out of range")
+        if (profile.pools or profile.zones) and not _has_sound_pools(profile):
+            raise Malformed("its pools are not parts of what it offers")
         for ended in message.ended:
             _check(ended, is_first=False)
     elif type(message) not in (m.Stalled, m.Leaving, m.Goodbye):
         raise Malformed(f"an unexpected {type(message).__name__}")
+
+
+def _has_sound_pools(profile: m.Profile) -> bool:
+    def are_places(places: tuple[int, ...], count: int) -> bool:
+        return len(set(places).intersection(range(count))) == len(places)
+
+    return (
+        sorted(pool.name for pool in profile.pools) == sorted(set(profile.allocs))
+        and bool(profile.pools)
+        and sum(profile.zones) == profile.cpus
+        and min(profile.zones) > 0
+        and all(
+            pool.zones
+            and are_places(pool.zones, len(profile.zones))
+            and are_places(pool.gpus, len(profile.gpus))
+            for pool in profile.pools
+        )
+    )
 
 
 def encoded(frame: m.Frame, is_legacy: bool) -> bytes:

@@ -4,10 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from autoalloc.allocation import Allocation
+from pilot.model.matching import Pool
 from pilot.model.units import PARTS, from_parts
+from pilot.protocol.messages import Profile
 from pilot.protocol.views import (
     AllocationUse,
     AllocationView,
+    PoolView,
     QueueUse,
     QueueView,
     Recipe,
@@ -55,6 +58,19 @@ def _worker(worker_id: int, record: WorkerRecord) -> WorkerView:
         "time_left": None,
         "version": profile.version,
         "outdated": False,
+        "pools": {pool.name: _pool(pool, profile) for pool in profile.pools},
+    }
+
+
+def _pool(pool: Pool, profile: Profile) -> PoolView:
+    return {
+        "cpus": sum(profile.zones[zone] for zone in pool.zones),
+        "cpu_ids": pool.cpu_ids or None,
+        "gpus": len(pool.gpus),
+        "gpu_ids": [profile.gpus[place] for place in pool.gpus],
+        "tasks": 0,
+        "cpus_used": 0,
+        "gpus_used": 0,
     }
 
 
@@ -72,6 +88,11 @@ def _live_worker(worker: Worker, now: float) -> WorkerView:
     view["cpus_used"] = worker.profile.cpus - worker.free.cpus
     view["gpus_used"] = from_parts(len(worker.free.gpus) * PARTS - sum(worker.free.gpus))
     view["time_left"] = None if worker.deadline is None else max(worker.deadline - now, 0.0)
+    for pool in worker.profile.pools:
+        shown, free = view["pools"][pool.name], worker.free.within(pool)
+        shown["tasks"] = sum(slot.share.pool == pool.name for slot in worker.slots.values())
+        shown["cpus_used"] = free.total_cpus - free.cpus
+        shown["gpus_used"] = from_parts(len(free.gpus) * PARTS - sum(free.gpus))
     return view
 
 
