@@ -37,6 +37,7 @@ from pilot.worker.node.batch_job import BatchJob, ask_seconds_left, first_task_i
 from pilot.worker.node.cores import FreeCores, thread_ids
 from pilot.worker.node.detect import NodeResources, detect_resources
 from pilot.worker.node.options import WorkerOptions
+from pilot.worker.node.pools import Division, divide
 from pilot.worker.node.scratch import (
     make_local_folder,
     make_scratch,
@@ -78,6 +79,7 @@ class _Plan(NamedTuple):
     changes: Changes
     batch_job: BatchJob
     resources: NodeResources
+    division: Division
     deadline: float | None
     scratch: str
     mark_prefix: int
@@ -102,6 +104,7 @@ def run_worker(options: WorkerOptions) -> int:
     if script and script.starts > 1:
         _clear_up(script, _grace(options))  # first, as an earlier worker still claims the GPUs
     resources = detect_resources(options, batch_job, environment)
+    division = divide(options, resources)
     site, changes = _site(options, batch_job, environment), _changes(options, environment)
     environment.pop(VARIABLE, None)  # only now, as the baseline has it too
     deadline = _deadline(options, script, batch_job, environment, began)
@@ -116,6 +119,7 @@ def run_worker(options: WorkerOptions) -> int:
         changes,
         batch_job,
         resources,
+        division,
         deadline,
         scratch,
         mark_prefix,
@@ -214,6 +218,8 @@ def _work(plan: _Plan, lifeline: int) -> int:
     try:
         # In an allocation, wait for a server however long it takes. Started by hand, fail early.
         connection = None if options.allocation else _first_connection(plan.locate)
+        if connection and options.pools:
+            _require_pools(connection)
         services = _services(plan, uid, limits)
     except PilotError as error:
         log(str(error))
@@ -221,6 +227,8 @@ def _work(plan: _Plan, lifeline: int) -> int:
     profile = _profile(plan, uid, services.peers.contact)
     offered = [counted(profile.cpus, "CPU"), counted(len(profile.gpus), "GPU")]
     log(f"Offering {', '.join(offered)} and {format_size(profile.mem)} of memory.")
+    for line in plan.division.described(profile.gpus):
+        log(line)
     machine = WorkerMachine(profile, time.monotonic(), plan.deadline)
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
@@ -244,6 +252,14 @@ def _first_connection(locate: Callable[[], Access]) -> Connection:
         if connection := _answer(access, _LAST_PATIENCE):
             return connection
     raise ServerUnavailable(complaint)
+
+
+def _require_pools(connection: Connection) -> None:
+    if features.POOLS not in connection.info.get("features", ()):
+        raise Refused(
+            "The server is older than this pq, and would ignore the pools. "
+            "Run `pq server restart`, which disturbs no task."
+        )
 
 
 def _answer(access: Access, patience: float) -> Connection | None:
@@ -280,7 +296,8 @@ def _services(plan: _Plan, uid: str, limits: TaskLimits) -> Services:
         fixed=fixed | gpus.numbering(found, ids),
         first_task_id=plan.first_task_id,
     )
-    cores, outputs = FreeCores(plan.resources.cores), Outputs(loop, uid)
+    cores = FreeCores(plan.resources.cores, plan.division.cpu_ids, plan.division.pools)
+    outputs = Outputs(loop, uid)
     environments, peers = Environments(node), _peers(plan, loop)
     ends_at = plan.deadline and plan.deadline - time.monotonic() + time.time()
     return Services(
@@ -321,7 +338,7 @@ def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
         mem=resources.mem,
         resources=options.resources,
         tags=options.tags,
-        allocs=options.allocs,
+        allocs=tuple(pool.name for pool in plan.division.pools) or options.allocs,
         backfill=options.backfill,
         group=options.group or (None if options.allocation else plan.batch_job.batch_id),
         allocation=options.allocation,
@@ -331,6 +348,8 @@ def _profile(plan: _Plan, uid: str, contact: bytes) -> Profile:
         contact=contact,
         place=plan.batch_job.place,
         node_script=plan.node_script,
+        pools=plan.division.pools,
+        zones=plan.division.zones,
         version=__version__,
         features=tuple(sorted(features.OF_THIS_RELEASE)),
     )

@@ -1,6 +1,7 @@
 """`pq worker list` and `pq worker stop`."""
 
 import re
+from collections.abc import Iterator
 
 import click
 
@@ -11,7 +12,8 @@ from pilot.cli.render.table import print_table, state_cell
 from pilot.cli.render.terminal import note, print_json_rows
 from pilot.model.errors import Refused
 from pilot.model.units import counted, format_size
-from pilot.protocol.views import WorkerView
+from pilot.protocol.views import PoolView, WorkerView
+from pilot.worker.node.ids import listed_devices
 
 _HEADERS = (
     *(">WORKER", "HOST", "STATE", "ALLOC"),
@@ -28,7 +30,7 @@ def list_workers(everything: bool, as_json: bool) -> None:
     if as_json:
         print_json_rows(workers)
     else:
-        print_table(_HEADERS, map(_row, workers))
+        print_table(_HEADERS, (row for each in workers for row in (_row(each), *_pool_rows(each))))
 
 
 def _row(worker: WorkerView) -> list[object]:
@@ -37,14 +39,23 @@ def _row(worker: WorkerView) -> list[object]:
         worker["id"],
         worker["host"],
         state_cell(worker["state"]),
-        worker["allocation"] or ",".join(worker["allocs"]),
-        worker["tasks"],
-        f"{worker['cpus_used']}/{worker['cpus']}",
-        f"{worker['gpus_used']:g}/{worker['gpus']}" if worker["gpus"] else None,
+        worker["allocation"] or (None if worker.get("pools") else ",".join(worker["allocs"])),
+        *_use(worker),
         format_size(worker["mem"]),
         None if worker["time_left"] is None else brief_duration(max(worker["time_left"], 0)),
         one_line(worker["reason"]) or " ".join(offers) or None,
     ]
+
+
+def _pool_rows(worker: WorkerView) -> Iterator[list[object]]:
+    for name, pool in worker.get("pools", {}).items():  # an older server lists none
+        devices = listed_devices(pool["gpu_ids"], pool["cpu_ids"] or ())
+        yield [worker["id"], None, "pool", name, *_use(pool), None, None, devices or None]
+
+
+def _use(part: WorkerView | PoolView) -> list[object]:
+    gpus = f"{part['gpus_used']:g}/{part['gpus']}" if part["gpus"] else None
+    return [part["tasks"], f"{part['cpus_used']}/{part['cpus']}", gpus]
 
 
 @command("pq worker stop 3 4", "pq worker stop all")

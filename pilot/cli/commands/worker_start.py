@@ -1,51 +1,17 @@
 """`pq worker start`."""
 
-import re
 import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from pilot.cli.arguments import DURATION, Parsed
 from pilot.cli.base import command
 from pilot.model import values
 from pilot.model.errors import Refused
+from pilot.worker.node.ids import read_cpu_ids, read_gpu_count, read_gpu_ids
 from pilot.worker.node.options import WorkerOptions
-
-_MOST_IDS = 65_536
-
-
-def _ids(text: str, example: str) -> tuple[str, ...]:
-    """Words and ranges of numbers, each once."""
-    found: dict[str, None] = {}
-    for word in map(str.strip, text.split(",")):
-        span = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", word, re.ASCII)
-        numbers = range(int(span[1]), int(span[2] or span[1]) + 1) if span else ()
-        if 0 < len(numbers) <= _MOST_IDS:
-            found |= dict.fromkeys(map(str, numbers))
-        elif re.fullmatch(r"(GPU|MIG)-[\w/-]+", word, re.ASCII):
-            found[word] = None
-        elif tile := re.fullmatch(r"(\d{1,9})\.(\d{1,9})", word, re.ASCII):  # of an Intel GPU
-            found[f"{int(tile[1])}.{int(tile[2])}"] = None
-        else:
-            raise Refused(f"{values.shown(text)} is not a list of ids, such as {example}.")
-    for word in found:
-        if "." in word and (whole := word.partition(".")[0]) in found:
-            raise Refused(f"{word} is a tile of GPU {whole}. Give only one of them.")
-    return tuple(found)
-
-
-def _cpu_ids(text: str) -> tuple[int, ...]:
-    ids = _ids(text, "0-7 or 0,2,4")
-    if not all(map(str.isdecimal, ids)):
-        raise Refused(f"{values.shown(text)} names a GPU. Give numbers, such as 0-7.")
-    return tuple(map(int, ids))
-
-
-def _gpu_count(text: str) -> int:
-    if (count := values.count(text)) > _MOST_IDS:
-        raise Refused(f"give a number from 0 to {_MOST_IDS:,}.")
-    return count
 
 
 def _each(read: Any) -> dict[str, Any]:
@@ -64,13 +30,19 @@ def _each(read: Any) -> dict[str, Any]:
     "pq worker start",
     "pq worker start --cpu-ids 0-7 --gpu-ids 0 --tag a100",
     "pq worker start --access access.json --alloc lab",
+    "pq worker start --config worker.yaml",
+)
+@click.option(
+    "--config",
+    type=Parsed("file", values.label),
+    help="These options as YAML, and `pools`. The command line wins.",
 )
 @click.option("--cpus", type=Parsed("n", values.whole), help="CPUs to offer.")
-@click.option("--cpu-ids", type=Parsed("ids", _cpu_ids), help="These CPUs, such as 0-7.")
-@click.option("--gpus", type=Parsed("n", _gpu_count), help="GPUs to offer.")
+@click.option("--cpu-ids", type=Parsed("ids", read_cpu_ids), help="These CPUs, such as 0-7.")
+@click.option("--gpus", type=Parsed("n", read_gpu_count), help="GPUs to offer.")
 @click.option(
     "--gpu-ids",
-    type=Parsed("ids", lambda text: _ids(text, "0,1 or GPU-UUID")),
+    type=Parsed("ids", read_gpu_ids),
     help="These GPUs: numbers, UUIDs, MIG ids or tiles.",
 )
 @click.option("--hyperthreads", is_flag=True, help="Count each hardware thread as a CPU.")
@@ -110,7 +82,7 @@ def _each(read: Any) -> dict[str, Any]:
 @click.option("--grace", type=Parsed("duration", values.delay), hidden=True)
 @click.option("--scratch", multiple=True, hidden=True)
 @click.option("--declared", is_flag=True, hidden=True)
-def start(**given: Any) -> None:
+def start(config: str | None, **given: Any) -> None:
     """Run a worker here, in the foreground.
 
     What is not given is detected. Tasks are pinned to CPUs only if the worker has all of them,
@@ -121,4 +93,10 @@ def start(**given: Any) -> None:
             raise Refused(f"--{kind}s and --{kind}-ids both say what to offer. Give only one.")
     from pilot.worker.main import run_worker
 
+    if config:
+        from pilot.worker.node.config_file import with_config_file  # YAML is slow to import
+
+        source = click.get_current_context().get_parameter_source
+        typed = {key: given[key] for key in given if source(key) is ParameterSource.COMMANDLINE}
+        sys.exit(run_worker(with_config_file(config, typed)))
     sys.exit(run_worker(WorkerOptions(**given)))

@@ -31,7 +31,10 @@ def detect_resources(
     if options.cpu_ids:
         if foreign := set(options.cpu_ids) - os.sched_getaffinity(0):
             usable = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-            raise Refused(f"--cpu-ids: CPU {min(foreign)} is not usable here. Pick from {usable}.")
+            raise Refused(
+                f"{options.origin('cpu_ids')}: CPU {min(foreign)} is not usable here. "
+                f"Pick from {usable}."
+            )
         cores = cpus.cores(options.hyperthreads, options.cpu_ids)
         count, pinned = len(cores), True
     else:
@@ -46,7 +49,10 @@ def detect_resources(
         count, pinned = choose_cpus(options, batch_job, cores, environment)
     found = gpus.detect(environment)
     if found.variable != gpus.INTEL and any("." in gpu for gpu in options.gpu_ids or ()):
-        raise Refused("--gpu-ids: only Intel's GPUs have tiles such as 0.1, and none was found.")
+        raise Refused(
+            f"{options.origin('gpu_ids')}: only Intel's GPUs have tiles such as 0.1, "
+            "and none was found."
+        )
     mem = options.mem
     may_have_less = batch_job.system and options.allocation  # than its queue asked for
     if mem is None or may_have_less:
@@ -108,7 +114,8 @@ def choose_gpus(options: WorkerOptions, batch_job: BatchJob, found: gpus.Gpus) -
         if options.allocation:
             return found.ids
         raise Refused(
-            f"--gpus {options.gpus}: {found.variable} allows {counted(len(found.ids), 'GPU')}. "
+            f"{options.origin('gpus')} {options.gpus}: {found.variable} allows "
+            f"{counted(len(found.ids), 'GPU')}. "
             "Ask for fewer, or name them with --gpu-ids."
         )
     numbers = map(str, range(options.gpus))

@@ -112,14 +112,16 @@ class RunResources:
     def take_cpus(self) -> None:
         """Takes cores for the run. A warm process gets its last ones again, or moves to others."""
         free, run = self._services.cores, self._run
-        if not (self._cores and free.take_these(self._cores)):
+        if not (self._cores and free.take_these(self._cores, run.zones)):
             count, gpus = run.cpus, run.gpus
             if script := self._template.script:  # this node may have fewer ranks than the first
                 own = parts_of(run, self._template, "")[run.node_rank]
                 count, gpus = -(-own.cpus // script.spread.threads), own.gpus
             near = self._services.environments.cpus_near(gpus) if gpus else ()
-            self._cores, self._is_near = free.take(count, near), bool(near)
-            self._cpus = tuple(thread_ids(self._cores)) if self._cores else ()
+            self._cores, self._is_near = free.take(count, near, run.zones), bool(near)
+            self._cpus = (
+                tuple(thread_ids(free.in_pool(self._cores, run.pool))) if self._cores else ()
+            )
             if self._cpus and self._processes.roots:
                 procfs.pin(self._processes.scan(), self._cpus)
         self._holds_cores = bool(self._cores)
@@ -173,7 +175,8 @@ class RunResources:
         if rank is not None:
             return share.line()
         threads = self._template.script.spread.threads if self._template.script else 1
-        cores = tuple(cpu for core in self._cores for cpu in (core.threads * threads)[:threads])
+        own = self._services.cores.in_pool(self._cores, self._run.pool)
+        cores = tuple(cpu for core in own for cpu in (core.threads * threads)[:threads])
         return share._replace(
             node=here.own.get("SLURMD_NODENAME", here.host) if supervisor.steps else here.host,
             cpus=self._cpus or supervisor.spawner.affinity,
