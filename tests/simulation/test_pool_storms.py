@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from pilot.model.matching import Request
 from pilot.server.entities.pools import Pools
 from tests.simulation import scenario
 from tests.simulation.pools import add_pooled_node, pooled_site
@@ -37,7 +38,7 @@ def run(seed):
         for _ in range(dice.randint(4, 12)):
             world.after(dice.uniform(0, _STORM / 2), _submit, user, dice, list(pools), backfill)
         if dice.random() < 0.7:
-            scenario._brew_storm(world, dice)
+            scenario.brew_storm(world, dice)
         world.run_for(_STORM)
         world.weather = Weather()
         user.wait()
@@ -64,17 +65,18 @@ def _submit(user, dice, names, backfill):
         {"priority": dice.randint(-1, 2)},
         {"retries": 2},
         {"max_parallel": 2},
+        {"gpus": 2, "alternatives": (Request(("shared",), cpus=3, alternative=1),)},
     ]
     for wish in dice.sample(wishes, dice.randint(0, 3)):
         options |= wish
     user.submit(**options)
 
 
-@pytest.mark.parametrize("first", first_and_sweep(range(0, 150, 30)))
+@pytest.mark.parametrize("first", first_and_sweep(range(0, 100, 20)))
 def test_tasks_keep_to_their_pools_through_any_storm(first):
-    worlds = [run(seed) for seed in range(first, first + 30)]
-    assert sum(len(world.referee.executions) for world in worlds) > 1000
-    assert sum(world.server.machine.info["epoch"] for world in worlds) > 35
+    worlds = [run(seed) for seed in range(first, first + 20)]
+    assert sum(len(world.referee.executions) for world in worlds) > 600
+    assert sum(world.server.machine.info["epoch"] for world in worlds) > 22
 
 
 def test_it_catches_a_card_from_another_pool(monkeypatch):

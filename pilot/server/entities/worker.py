@@ -146,7 +146,7 @@ class Worker:
         ends = [
             (max((slot.runs[0].started or now) + limit, now), slot)
             for slot in self.slots.values()
-            if (limit := slot.task_class.request.time) is not None
+            if (limit := slot.runs[0].request.time) is not None
         ]
         if ends:
             free = self.free.copy()

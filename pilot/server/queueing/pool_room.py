@@ -85,13 +85,14 @@ def _ahead_of(task_class: TaskClass, worker: Worker, now: float) -> list[TaskCla
     if reserved and reservation and not reservation.lets_slip_in(task_class, now):
         found += [reserved] if reserved.waiting else []
     own = position(task_class)
-    return sorted((other for other in found if position(other) < own), key=position)
+    rivals = (other for other in found if other.first is not task_class.first)
+    return sorted((other for other in rivals if position(other) < own), key=position)
 
 
 def _for_gpus(worker: Worker, priority: int) -> Iterator[TaskClass]:
     for line in worker.kind.for_gpus.by_allocs():
         for other in (entry.task_class for entry in line[:_CLASSES_TRIED]):
-            if other.priority >= priority and not other.avoid:
+            if other.priority >= priority and not other.avoid and other.first is other:
                 yield other
 
 
