@@ -48,7 +48,7 @@ def test_every_option_of_the_command_means_the_same_in_the_file(read):
     "text",
     [
         "pools: {a: {gpu_ids: [0, 1, 10], cpu_ids: 0-2}, all: {}}",
-        "Pools:\r\n  a:\r\n    GPU-IDS: 0-1, 010\r\n    cpu-ids:\r\n    - 0 - 2\r\n  all:",
+        "Pools:\r\n  a:\r\n    GPU-IDS: 0-1, 010\r\n    cpu-ids:\r\n    - 0 - 2\r\n  all: {}",
         '{"pools": {"a": {"gpu_ids": ["0-1", 10], "cpu_ids": "0-2"}, "all": {}}}'.encode("utf-16"),
     ],
 )
@@ -80,7 +80,9 @@ def test_an_access_file_is_found_beside_the_file(tmp_path):
         ("pools: [a, b]", "1: pools holds a list"),
         ("pools:\n a: [0, 1]", "2: pool 'a' holds a list"),
         ("pools:\n a: {}\n a: {}", "3: 'a' is repeated"),
-        ("pools:\n a:\n gpu_ids: [0]", "3: gpu_ids stands where a pool's name should"),
+        ("pools:\n a:\n gpu_ids: [0]", "2: pool 'a' is empty"),
+        ("pools:\n gpu_ids: [0]", "2: gpu_ids stands where a pool's name should"),
+        ("# nothing", "1: the file is empty"),
         ("pools:\n a,b: {}", "2: a pool's name"),
         ("pools:\n a: {gpu_ids: 0,1}", "2: '1' is not a key of pool 'a'. If it is one of several"),
         ("pools:\n a: {gpus: 2}", "2: 'gpus' is not a key of pool 'a'. A pool names its devices"),

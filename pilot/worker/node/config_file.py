@@ -55,6 +55,8 @@ def _text_of(path: str) -> str:
 
 def _read(root: Node) -> tuple[dict[str, _Given], tuple[PoolOptions, ...], dict[str, int]]:
     """The options, the pools, and the lines of the pools' keys."""
+    if is_null(root):
+        raise Fault(root.line, "the file is empty. Add options, or leave out --config.")
     given, pools = {}, []
     lines: dict[str, int] = {}
     for name, key, node in _entries(root, [*_READERS, "pools"], "the file", "mem: 64G"):
@@ -73,12 +75,17 @@ def _read(root: Node) -> tuple[dict[str, _Given], tuple[PoolOptions, ...], dict[
 
 
 def _pools(key: Scalar, node: Node) -> Iterator[tuple[str, dict[str, _Given]]]:
-    entries = _table(node, "pools", _POOL_EXAMPLE).entries(str.strip)
-    if not entries and is_null(node):
+    if is_null(node):
         raise Fault(key.line, f"pools is empty. Indent lines like `{_POOL_EXAMPLE}` below it.")
-    for named, body in entries.values():
+    for named, body in _table(node, "pools", _POOL_EXAMPLE).entries(str.strip).values():
         pool, settings = _pool_name(named), {}
         place = f"pool {values.shown(pool)}"
+        if is_null(body):  # its ids may have been lost, and it would then have everyone's cards
+            raise Fault(
+                named.line,
+                f"{place} is empty. Indent its gpu_ids or cpu_ids below it, "
+                f"or write `{pool}: {{}}` for all of the machine.",
+            )
         for name, inner, value in _entries(body, ("gpu_ids", "cpu_ids"), place, "gpu_ids: [0, 1]"):
             if is_null(value):  # which could mean none as well as all
                 raise Fault(
@@ -105,8 +112,6 @@ def _pool_name(key: Scalar) -> str:
 
 
 def _table(node: Node, place: str, example: str) -> Table:
-    if is_null(node):
-        return Table(node.line, ())
     if isinstance(node, Table):
         return node
     found = "a list" if isinstance(node, Items) else values.shown(node.text)
