@@ -209,6 +209,16 @@ class Explanation(TypedDict):
     hints: list[str]
 
 
+class PoolView(TypedDict):
+    cpus: int
+    cpu_ids: Sequence[int] | None  # None if it has all of the worker's CPUs
+    gpus: int
+    gpu_ids: Sequence[str]
+    tasks: int  # running in this pool
+    cpus_used: int  # these two count the tasks of overlapping pools too
+    gpus_used: float
+
+
 class WorkerView(TypedDict):
     id: int
     host: str
@@ -231,6 +241,7 @@ class WorkerView(TypedDict):
     time_left: float | None
     version: str  # of its pq
     outdated: bool  # it is of an older release than the server
+    pools: dict[str, PoolView]
 
 
 class AllocationView(TypedDict):

@@ -104,7 +104,7 @@ def _check_limits(state: State, runs: Iterable[Run]) -> None:
     for run in (run for run in runs if run.slots[0].runs[0] is run):
         used.update(dict((*run.request.counters, *run.request.resources)))
         if run.task.job.template.value.max_per_node:
-            hosts = {slot.worker.profile.host for slot in run.slots}
+            hosts = {slot.worker.node for slot in run.slots}
             on_hosts.setdefault(run.task.job, Counter()).update(hosts)
     assert +used == +state.backlog.counters.used, "a counter is off"
     for job in state.lookup.unended.values():

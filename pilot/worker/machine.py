@@ -290,6 +290,8 @@ class WorkerMachine:
             case m.Welcome():
                 self.id, self._epoch, self._store = message.worker, message.epoch, message.store
                 self._timeout, self._hears_stalls = message.worker_timeout, message.hears_stalls
+                if self.profile.pools and message.worker and not message.knows_pools:
+                    self._leave("the server is older, and would ignore pools", m.WORKER_LOST, now)
             case m.Stop():
                 self._leave(message.reason, m.WORKER_LOST, now)
 

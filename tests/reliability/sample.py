@@ -20,13 +20,13 @@ queues:
   cpu: {resources: {licence: 2}, tags: plain, setup: module load app}
   wide: {nodes: [2, 4]}
   gpu: {gpus: 2}
-server: {poll_interval: 5s}
+server: {poll_interval: 5s, resources: {seat: 1}}
 """
 KEYED = (
     [Template(Request(), "/data/run", b"HOME=/data\0LANG=C", (("MODE", "fast"),), priority=3)],
     [JobSpec(0, ("solve", "é \udc80"), "keyed", key="first")],
 )
-_PASSING = {"workers", "time_left", "waits_for"}  # of the moment, rather than stored
+_PASSING = {"workers", "time_left", "waits_for", "run_time"}  # of the moment, rather than stored
 
 
 def views(call):
@@ -35,6 +35,7 @@ def views(call):
     return {
         "jobs": jobs,
         "tasks": [call("tasks", str(job["id"]), None, (), 0)["rows"] for job in jobs],
+        "details": [call("show", str(job["id"]), None) for job in jobs],
         "outputs": [call("output", str(job["id"])) for job in jobs],
         "results": [row[:3] for row in call("watch_calls", calls, (0, 1))],
         "fleet": [(w["id"], w["host"], w["cpus"], w["tags"]) for w in call("workers", True)],
@@ -88,6 +89,13 @@ def _fill(world):
     stored = Template(Request(), "/data/{task}", dialect="slurm", script=script, placeholders=True)
     stored = stored._replace(input=b"text", grace=30.0, umask=0o077, limits=((3, -1),))
     call("submit", "script", [stored], [JobSpec(0, ("./job.sh",), "entries", array=((1, 6, 2),))])
+    stage = user.submit(
+        tasks=4, seconds=lambda run: 999 if run.task else 1, cpus=2, campaign="scan"
+    )
+    growing = {"mem": 10, "more_mem": (20,), "uses": lambda _: 15, "resources": (("seat", 10000),)}
+    user.submit(tasks=4, after_each=(stage,), campaign="scan", seconds=4, **growing)
+    user.submit(after_tasks=((stage, 3),), gpus=1, alternatives=(Request(alternative=1),))
+    user.submit(begin=200.0, notify=True)
     world.run_for(60)
     world.batch.waits["wide"] = (999, 999)
     user.submit(nodes=4)

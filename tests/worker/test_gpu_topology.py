@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from pilot.cli.commands.worker_start import _cpu_ids, _ids
 from pilot.hardware import gpus
 from pilot.hardware.cpus import Core
 from pilot.hardware.gpus import AMD, INTEL, NVIDIA
 from pilot.model.errors import Refused
 from pilot.worker.node.cores import FreeCores
+from pilot.worker.node.ids import read_cpu_ids, read_gpu_ids
 from tests.worker.test_detection import SPLIT, detect, write
 
 HIERARCHY, BUS_ORDER = "ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
@@ -146,12 +146,12 @@ def test_the_value_that_shows_some_gpus_or_none():
 
 
 def test_tiles_among_given_ids():
-    assert _ids("0.1, 00.01,1-2", "") == ("0.1", "1", "2")
+    assert read_gpu_ids("0.1, 00.01,1-2") == ("0.1", "1", "2")
     for text in ("0.", ".1", "0.1.2", "0.0-0.1", "0.1,0-1"):
         with pytest.raises(Refused):
-            _ids(text, "")
+            read_gpu_ids(text)
     with pytest.raises(Refused):
-        _cpu_ids("0.1")
+        read_cpu_ids("0.1")
 
 
 def test_cpus_near_intel_gpus(two_cards):

@@ -34,6 +34,8 @@ class Reservation:
             return True
         if worker.free.pools:
             return True  # `queueing.pool_room` keeps only devices there, not the whole worker
+        if other.first is self.task_class.first:  # another way for the same tasks
+            return True
         if self.lets_slip_in(other, now):
             return True
         reserved = self.task_class.request

@@ -33,7 +33,7 @@ class Slot:
         self.is_guest = is_guest
         self.runs: deque[Run] = deque()  # the first is running
         self.record = SlotRecord(
-            id=slot, worker=worker.id, cpus=share.cpus, gpus=share.gpus, is_guest=is_guest
+            slot, worker.id, share.cpus, share.gpus, is_guest, share.pool, share.zones
         )
         profile = worker.profile
         self.node_share = share.cpus / profile.cpus

@@ -157,6 +157,14 @@ class Worker:
         return math.inf
 
     @property
+    def node(self) -> str:
+        """What `--max-per-node` counts by: its host, unless a local queue only plays several."""
+        allocation = self.group.allocation
+        if allocation and allocation.order.nodes > 1 and allocation.queue.backend == "local":
+            return self.profile.host if allocation.queue.hosts else self.label
+        return self.profile.host
+
+    @property
     def label(self) -> str:
         return f"worker {self.id} on {self.profile.host}"
 

@@ -21,6 +21,7 @@ from pilot.server.execution.worker_registry import WorkerRegistry
 from pilot.server.jobs.lifecycle import Lifecycle, queue_name
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
+from pilot.server.queueing.eligibility import room_for
 from pilot.server.store.event_log import EventLog, TaskStarted
 from pilot.server.store.records import LostRun, RunRecord
 
@@ -58,7 +59,8 @@ class RunDispatcher:
         if len(workers) > 1:  # srun puts rank 0 on the first in the batch job's order
             workers = sorted(workers, key=lambda worker: worker.profile.place)
         for worker in workers:
-            share = worker.free.take(task_class.request)
+            room = room_for(task_class, worker, now).free if worker.free.pools else None
+            share = worker.free.take(task_class.request, room)
             is_guest = task_class.standing[worker.kind] is not Standing.OWN
             slots.append(Slot(self.last_run + 1, worker, task_class, share, is_guest))
         self._open_slots(slots)
@@ -77,7 +79,7 @@ class RunDispatcher:
         if not known:
             task_class = self._backlog.class_of(task.job, task, record.request)
             for worker, stored in zip(workers, record.slots, strict=True):
-                share = Share(stored.cpus, stored.gpus)
+                share = Share.of(stored)
                 worker.free.adjust(task_class.request, share, -1)
                 slots.append(Slot(stored.id, worker, task_class, share, stored.is_guest))
         run = Run(record.id, task, tuple(slots), record.assigned)
@@ -113,8 +115,8 @@ class RunDispatcher:
             self._backlog.count_run(task_class.request, sign)
         if (job := task_class.limited) and job.template.value.max_per_node:
             job.on_hosts = job.on_hosts or Counter()
-            for host in {slot.worker.profile.host for slot in slots}:
-                count_in(job.on_hosts, host, sign)
+            for node in {slot.worker.node for slot in slots}:
+                count_in(job.on_hosts, node, sign)
 
     def _attach(self, run: Run) -> None:
         run.task.run = run
@@ -158,6 +160,8 @@ class RunDispatcher:
             serial=(job.record.serial + task.position) % SERIALS if template.value.script else 0,
             first_serial=job.record.serial,
             full_folder=job.throttle.full_folder if job.throttle else None,
+            pool=slot.share.pool,
+            zones=slot.share.zones,
         )
         self._registry.send(worker, message)
 

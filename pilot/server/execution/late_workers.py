@@ -77,7 +77,7 @@ class LateWorkers:
             is_free = (
                 is_over
                 or slot.id in worker.slots
-                or worker.free.has(lost.run.request, Share(slot.cpus, slot.gpus))
+                or worker.free.has(lost.run.request, Share.of(slot))
             )
             if worker.is_gone or not is_free or self._is_limited(task, lost.run.request, worker):
                 self._kill(lost.run.id, reports)
@@ -95,7 +95,7 @@ class LateWorkers:
     def _is_limited(self, task: Task, request: Request, worker: Worker) -> bool:
         """Whether other tasks have taken its place under a limit that spans workers."""
         job, template = task.job, task.job.template.value
-        on_host = job.on_hosts[worker.profile.host] if job.on_hosts else 0
+        on_host = job.on_hosts[worker.node] if job.on_hosts else 0
         return (
             job.active >= (template.max_parallel or math.inf)
             or on_host >= (template.max_per_node or math.inf)

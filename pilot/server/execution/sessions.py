@@ -311,6 +311,7 @@ class Sessions:
             worker_timeout=self.worker_timeout,
             store=self._store,
             hears_stalls=True,
+            knows_pools=True,
         )
         self._registry.send(worker, welcome)
 

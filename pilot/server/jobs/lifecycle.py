@@ -582,6 +582,8 @@ def queue_name(run: Run) -> str | None:
     worker = run.slots[0].worker
     if allocation := worker.group.allocation:
         return allocation.order.queue.name
+    if worker.profile.pools:
+        return run.slots[0].share.pool
     names = worker.profile.allocs
     if not names:
         return None

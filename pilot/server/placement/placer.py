@@ -136,6 +136,8 @@ class Placer:
                 has_claimed = True
                 self.reservations.claim(group, blocked, now)
                 reservation = group.reservation
+                if free.pools and not may_start(task_class, worker, now):
+                    continue  # the new reservation keeps what it would have taken
             if reservation and not reservation.admits(task_class, worker, now):
                 continue
             if self._start(task_class, worker, now):

@@ -101,7 +101,7 @@ class Reservations:
             if overtakes and any(slot.task_class.is_wide for slot in worker.slots.values()):
                 continue
             if may_start(task_class, worker, now):
-                ready = _ready_at(worker, task_class, now)
+                ready = worker.ready_at(task_class.request, now)
                 if ready == math.inf or has_time(task_class, worker, ready):
                     # Without time limits, prefer recent tasks: old ones tend to run on.
                     oldest = min((s.runs[0].assigned for s in worker.slots.values()), default=now)
@@ -109,20 +109,3 @@ class Reservations:
             if len(found) >= max(2 * nodes, _FEWEST_CANDIDATES):
                 break
         return {worker: found[worker][0] for worker in sorted(found, key=found.__getitem__)[:nodes]}
-
-
-def _ready_at(worker: Worker, task_class: TaskClass, now: float) -> float:
-    if worker.free.fits(task_class.request):
-        return now
-    ends = [
-        (max((slot.runs[0].started or now) + limit, now), slot)
-        for slot in worker.slots.values()
-        if (limit := slot.runs[0].request.time) is not None
-    ]
-    if ends:
-        free = worker.free.copy()
-        for end, slot in sorted(ends, key=lambda each: each[0]):
-            free.adjust(slot.task_class.request, slot.share, 1)
-            if free.fits(task_class.request):
-                return end
-    return math.inf

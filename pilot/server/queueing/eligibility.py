@@ -8,6 +8,7 @@ from pilot.model.units import PARTS
 from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import Group, Worker
 from pilot.server.queueing.lending import is_worth_lending
+from pilot.server.queueing.pool_room import Room, find_room
 
 _CLASSES_TRIED = 8
 
@@ -28,6 +29,7 @@ class Obstacle(Enum):
     FAILED_HERE = auto()
     KEPT_FOR_GPUS = auto()
     EARLIER_WAY = auto()
+    KEPT_IN_POOL = auto()
 
 
 def may_start(task_class: TaskClass, worker: Worker, now: float) -> bool:
@@ -59,10 +61,17 @@ def _obstacle_of_this_way(task_class: TaskClass, worker: Worker, now: float) -> 
         return found
     if task_class.avoid and _has_better_node(task_class, worker, now):
         return Obstacle.FAILED_HERE
+    if worker.free.pools:
+        return Obstacle.KEPT_IN_POOL if room_for(task_class, worker, now).kept_for else None
     if worker.kind.for_gpus and worker.free.fits(task_class.request):
         kept = cores_kept_for_gpus(task_class, worker, now)
         return Obstacle.KEPT_FOR_GPUS if worker.free.cpus - task_class.request.cpus < kept else None
     return None
+
+
+def room_for(task_class: TaskClass, worker: Worker, now: float) -> Room:
+    """What the class may take of a worker that has pools."""
+    return find_room(task_class, worker, now, _obstacle_of_any_attempt)
 
 
 def cores_kept_for_gpus(task_class: TaskClass, worker: Worker, now: float) -> int:
@@ -72,8 +81,7 @@ def cores_kept_for_gpus(task_class: TaskClass, worker: Worker, now: float) -> in
         return 0
     if not any(worker.free.gpus):
         return 0
-    free = worker.free.copy()
-    free.cpus = free.total_cpus
+    free = worker.free.with_all_cpus()
     for entry in worker.kind.for_gpus[:_CLASSES_TRIED]:
         other = entry.task_class
         is_due = other.priority >= task_class.priority and free.fits(other.request)
@@ -110,7 +118,7 @@ def _obstacle_of_any_attempt(task_class: TaskClass, worker: Worker, now: float) 
         if task_class.own_headroom <= 0:
             return Obstacle.MAX_PARALLEL
         most = job.template.value.max_per_node
-        if most and job.on_hosts and job.on_hosts[worker.profile.host] >= most:
+        if most and job.on_hosts and job.on_hosts[worker.node] >= most:
             return Obstacle.MAX_PER_NODE
         troubled = job.throttle.troubled if job.throttle else ()
         if worker.id in troubled and _has_untroubled_worker(task_class, troubled, now):

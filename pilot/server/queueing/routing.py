@@ -262,9 +262,8 @@ class Router:
 
     def _reasons(self, request: Request, hand: list[Kind], now: float) -> list[tuple[str, str]]:
         queues = self.config.queues
-        found = [
-            (name, "no such queue (any more)") for name in request.allocs if name not in queues
-        ]
+        known = {*queues, *(name for kind in hand for name in kind.traits.names)}
+        found = [(name, "no such queue (any more)") for name in request.allocs if name not in known]
         found += [(name, self.why_not(request, name) or "") for name in queues]
         return found + [(first_label(k), self.why_not_kind(request, k, now)) for k in hand[:8]]
 

@@ -75,6 +75,8 @@ class SlotRecord(NamedTuple):
     cpus: int
     gpus: tuple[int, ...]  # places in the worker's list
     is_guest: bool
+    pool: str | None = None
+    zones: tuple[int, ...] = ()
 
 
 class NodeReport(NamedTuple):

@@ -161,7 +161,7 @@ def _shares_hosts(job: Job, ways: Sequence[TaskClass], now: float) -> bool:
     most, on_hosts = job.template.value.max_per_node or 0, job.on_hosts or Counter()
     for worker in (w for way in ways for kind in way.standing for w in kind.workers.values()):
         allocation = worker.group.allocation
-        if allocation and not worker.slots and on_hosts[worker.profile.host] >= most:
+        if allocation and not worker.slots and on_hosts[worker.node] >= most:
             job.buys_again = now + allocation.queue.hedge_after
     return now < job.buys_again
 

@@ -10,6 +10,7 @@ from pilot.model.units import PARTS, counted, format_duration, format_size, from
 from pilot.protocol import features
 from pilot.protocol.views import Explanation
 from pilot.server.api.views import held_back, purchases
+from pilot.server.api.views.pools import hindrance_in_pools
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.task_class import TaskClass
 from pilot.server.entities.worker import Group, Worker
@@ -183,6 +184,8 @@ def _hindrance(task_class: TaskClass, worker: Worker, able: int, now: float) -> 
         return "too little walltime left"
     if able < request.nodes:
         return f"in a group with {counted(able, 'fitting worker')} ({request.nodes} needed)"
+    if worker.free.pools and (reason := hindrance_in_pools(task_class, worker, now)):
+        return reason
     if not worker.free.fits(request):
         is_ours = group.reservation and group.reservation.task_class is task_class
         return f"busy with {_jobs_on(worker)}" + (", and reserved for this task" if is_ours else "")
