@@ -65,7 +65,7 @@ def test_cwd_is_used_but_never_made(shared):
 
 @pytest.mark.parametrize(
     ("option", "reason", "remedy"),
-    [("--mem=20M", "memory", "more --mem"), ("--time=0.2s", "timeout", "longer --time")],
+    [("--mem=20M", "memory", "with more memory"), ("--time=0.2s", "timeout", "--time 1s")],
 )
 def test_a_limit_stops_the_task(shared, option, reason, remedy):
     hog = "import time; held = b'x' * (60 << 20); time.sleep(100)"
