@@ -19,6 +19,7 @@ from pilot.server.jobs.faults import Faults
 from pilot.server.jobs.forgetting import Forgetting
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
+from pilot.server.jobs.request_checks import RequestChecks
 from pilot.server.jobs.reruns import Reruns
 from pilot.server.jobs.reviving import Reviver
 from pilot.server.jobs.slices import Slicer
@@ -77,6 +78,7 @@ class State:
         self.task_parents = task_parents = TaskParents(reader, lookup, lifecycle, slicer)
         self.downstream = downstream = Downstream(reader, lookup)
         self.canceling = Canceling(reader, lookup, lifecycle, task_parents, faults, slicer)
+        checks = RequestChecks(router, slicer)
         reviver = Reviver(writer, reader, lookup, lifecycle, task_parents)
         self.reruns = Reruns(
             reader,
@@ -86,12 +88,12 @@ class State:
             downstream,
             reviver,
             router,
-            submissions,
+            checks,
             events,
             slicer,
         )
         self.modifying = Modifying(
-            writer, lookup, lifecycle, downstream, submissions, dispatcher, events, slicer
+            writer, lookup, lifecycle, downstream, checks, dispatcher, events, slicer
         )
         self.forgetting = Forgetting(
             writer, reader, lookup, lifecycle, submissions, task_parents, events, slicer

@@ -9,7 +9,7 @@ from pilot.protocol.messages import Ended
 from pilot.server.entities.capacity import Share, parts_of_each_gpu
 from pilot.server.entities.job import Task
 from pilot.server.entities.worker import NEARLY_ALL, Worker
-from pilot.server.store.records import NodeReport, RunRecord, SlotRecord
+from pilot.server.store.records import NodeReport, Outcome, RunRecord, SlotRecord
 
 if TYPE_CHECKING:
     from pilot.server.entities.task_class import TaskClass
@@ -124,3 +124,33 @@ class Run:
 
 def succeeded(ended: Ended) -> bool:
     return ended.exit_code == 0 and ended.reason == "exit"
+
+
+def placed(outcome: Outcome, run: Run) -> Outcome:
+    """The outcome, with where the run is, since when, and what it asked for."""
+    nodes = tuple(slot.worker.profile.host for slot in run.slots)
+    return outcome._replace(
+        alloc=queue_name(run),
+        batch_id=batch_id(run),
+        nodes=nodes,
+        started=run.started,
+        request=run.request,
+    )
+
+
+def queue_name(run: Run) -> str | None:
+    worker = run.slots[0].worker
+    if allocation := worker.group.allocation:
+        return allocation.order.queue.name
+    if worker.profile.pools:
+        return run.slots[0].share.pool
+    names = worker.profile.allocs
+    if not names:
+        return None
+    return next((name for name in run.request.allocs if name in names), names[0])
+
+
+def batch_id(run: Run) -> str | None:
+    worker = run.slots[0].worker
+    allocation = worker.group.allocation
+    return worker.profile.batch_id or (allocation.batch_id if allocation else None)

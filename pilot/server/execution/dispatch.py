@@ -12,13 +12,13 @@ from pilot.protocol import features, legacy
 from pilot.protocol import messages as m
 from pilot.server.entities.capacity import Share
 from pilot.server.entities.job import SharedTemplate, Task
-from pilot.server.entities.run import Run, Slot
+from pilot.server.entities.run import Run, Slot, queue_name
 from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.task_states import ASSIGNED
 from pilot.server.entities.worker import Worker, count_in
 from pilot.server.execution.outcomes import Outcomes, joint_report
 from pilot.server.execution.worker_registry import WorkerRegistry
-from pilot.server.jobs.lifecycle import Lifecycle, queue_name
+from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.eligibility import room_for

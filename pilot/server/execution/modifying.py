@@ -15,8 +15,8 @@ from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.jobs.downstream import Downstream
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup, Spans
+from pilot.server.jobs.request_checks import RequestChecks
 from pilot.server.jobs.slices import Slicer, Steps
-from pilot.server.jobs.submission import Submissions
 from pilot.server.jobs.templates import TemplateChanger
 from pilot.server.store.event_log import EventLog, JobModified
 from pilot.server.store.writer import StoreWriter
@@ -39,7 +39,7 @@ class Modifying:
         lookup: JobLookup,
         lifecycle: Lifecycle,
         downstream: Downstream,
-        submissions: Submissions,
+        checks: RequestChecks,
         dispatcher: RunDispatcher,
         events: EventLog,
         slicer: Slicer,
@@ -48,7 +48,7 @@ class Modifying:
         self._lookup = lookup
         self._lifecycle = lifecycle
         self._downstream = downstream
-        self._submissions = submissions
+        self._checks = checks
         self._dispatcher = dispatcher
         self._events = events
         self._slicer = slicer
@@ -92,11 +92,11 @@ class Modifying:
             subject = f"Job {job.id} was not changed"
             try:
                 if _is_modified(job) and job.template is not checked:
-                    self._submissions.check_changes(job.template.value, None, changes, subject)
+                    self._checks.check_changes(job.template.value, None, changes, subject)
                     checked = job.template
                     yield checked.units
                 for own in {task.own for task in job.tasks.values() if task.own}:
-                    self._submissions.check_changes(job.template.value, own, changes, subject)
+                    self._checks.check_changes(job.template.value, own, changes, subject)
                 if changes.time:
                     _check_workers(job, subject)
             except Refused as error:

@@ -5,12 +5,12 @@ from pilot.model.job import CANCELED, CONTINUE_EXIT_CODE, FAILED, FINISHED
 from pilot.model.matching import Request
 from pilot.model.units import format_duration, format_size
 from pilot.protocol import messages as m
-from pilot.server.entities.run import Run, succeeded
+from pilot.server.entities.run import Run, batch_id, queue_name, succeeded
 from pilot.server.execution import bounces
 from pilot.server.execution.node_health import NodeHealth
 from pilot.server.execution.throttles import Throttles
 from pilot.server.execution.worker_registry import WorkerRegistry
-from pilot.server.jobs.lifecycle import Lifecycle, batch_id, queue_name
+from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, TaskRequeued
 from pilot.server.store.records import Doubt, Outcome

@@ -5,16 +5,16 @@ off, and a rebuilt state finds it again.
 """
 
 from collections import Counter, deque
-from collections.abc import Container, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Container, Mapping, Sequence
 from heapq import heappop, heappush
 
 from pilot.model.job import CANCELED, DEPENDENCY, FAILED, FINISHED, RUNNING, WAITING
 from pilot.protocol.views import CallResult
 from pilot.server.entities.job import AwaitedTask, Job, SharedTemplate, Task
-from pilot.server.entities.run import Run
+from pilot.server.entities.run import Run, placed
 from pilot.server.entities.task_states import TRANSITIONS
 from pilot.server.jobs.ending_runs import EndingRuns
+from pilot.server.jobs.job_parents import JobParents
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.slices import REST, Slicer, Steps
 from pilot.server.jobs.task_news import TaskNews
@@ -26,8 +26,6 @@ from pilot.server.store.retried import NEVER_RAN
 from pilot.server.store.writer import StoreWriter
 
 RECENT_JOBS = 40
-
-_NEXT_STEPS = 8  # more dependents than this are no chain
 
 
 class Lifecycle:
@@ -46,6 +44,7 @@ class Lifecycle:
         self.running_jobs = self.running_tasks = 0
         self.voided: list[Run] = []  # runs of canceled tasks, which have yet to be killed
         self.ending_runs = EndingRuns(writer, reader)
+        self.job_parents = JobParents(reader, lookup, self.ending_runs)
         self.task_news = TaskNews()
         # Over the whole store: ended jobs and ended tasks by state, and all tasks as "all".
         self._jobs: Counter[str] = Counter(reader.meta("job_totals", {}))
@@ -58,11 +57,6 @@ class Lifecycle:
         self._backlog = backlog
         self._events = events
         self._changed_tasks: dict[Task, None] = {}
-        self._dependents: dict[int, list[tuple[Job, bool]]] = {}  # True for --after
-        self._after_processes: dict[int, list[tuple[Job, bool]]] = {}  # of jobs with ending runs
-        # Ended jobs, whether they finished, and the dependents that have yet to learn of it.
-        self._releases: deque[tuple[int, bool, Iterator[tuple[Job, bool]]]] = deque()
-        self._releasing: Counter[int] = Counter()  # the jobs in `_releases`
         self._canceling: dict[int, Job] = {}
         self._opening: deque[Job] = deque()  # submitted, and held until their turn
         self._beginnings: list[tuple[float, int]] = []  # a heap, of the jobs that are early
@@ -72,11 +66,11 @@ class Lifecycle:
     @property
     def put_off(self) -> int:
         """For how many jobs work is left."""
-        return len(self._opening) + len(self._releases) + len(self._canceling)
+        return len(self._opening) + len(self.job_parents.releases) + len(self._canceling)
 
     def is_releasing(self, job: int) -> bool:
         """Whether some job may have yet to learn of this one's end."""
-        return job in self._releasing or self.is_opening
+        return self.job_parents.is_releasing(job) or self.is_opening
 
     @property
     def is_opening(self) -> bool:
@@ -84,7 +78,7 @@ class Lifecycle:
 
     def released(self, *, and_canceled: bool = False) -> Steps[None]:
         """Waits until each dependent knows of its parents' ends."""
-        while self._opening or self._releases or (and_canceled and self._canceling):
+        while self._opening or self.job_parents.releases or (and_canceled and self._canceling):
             if self._allowance <= 0:
                 yield REST
             self.advance(self._slicer.now)
@@ -93,25 +87,17 @@ class Lifecycle:
         if self._is_advancing:  # a loop, as recursion would overflow on long chains
             return
         self._is_advancing = True
-        while self._allowance > 0 and (self._opening or self._releases or self._canceling):
+        while self._allowance > 0 and (
+            self._opening or self.job_parents.releases or self._canceling
+        ):
             self._allowance -= 1
             if self._opening:
                 self._open_next()
-            elif self._releases:
+            elif self.job_parents.releases:
                 self._release_next(now)
             else:
                 self._cancel_next_call(now)
         self._is_advancing = False
-
-    def dependents(self, job: int) -> Sequence[tuple[Job, bool]]:
-        """The jobs that wait for this one, each with whether it must finish."""
-        return self._dependents.get(job, ())
-
-    def awaits(self, job: Job, parent_id: int) -> bool:
-        """Whether this parent has yet to end. One that did, and was retried later, has."""
-        parent = self._lookup.unended.get(parent_id)
-        opened = job.reopened or job.record.submitted
-        return parent is not None and (parent.reopened or 0.0) <= opened
 
     def job_totals(self) -> dict[str, int]:
         waiting = len(self._lookup.unended) - self.running_jobs
@@ -136,7 +122,7 @@ class Lifecycle:
         self._lookup.unended[job.id] = job
         record = job.record
         if (record.after or record.after_any) and job.started is None:
-            self._block(job)
+            self.job_parents.block(job)
         if job.has_task_parents:
             self._await_tasks(job)
         if record.begin is not None and record.begin > self._slicer.now:
@@ -314,8 +300,8 @@ class Lifecycle:
         job = self._lookup.unended.get(ended.job)
         if job and (task := job.tasks.get(ended.task)) and not (task.run or task.task_class):
             self._let_wait(task)
-        if ended.job not in self.ending_runs and ended.job in self._after_processes:
-            self._release(ended.job, False, self._after_processes.pop(ended.job))
+        if ended.job not in self.ending_runs:
+            self.job_parents.processes_are_gone(ended.job)
 
     def worker_holds_only(self, worker: int, runs: Container[int]) -> None:
         for run in self.ending_runs.on(worker, except_for=runs):
@@ -405,24 +391,6 @@ class Lifecycle:
         if job.ended is None:
             job.blockers = 0
             self.open(job)
-
-    def _block(self, job: Job) -> None:
-        job.blockers, record, unended = 0, job.record, self._lookup.unended
-        ended = [parent for parent in record.after if parent not in unended]
-        if failed := next(self._reader.unfinished_among(ended), None):
-            job.blockers = 1
-            self._release(failed, False, [(job, True)])
-            return
-        is_awaited = partial(self.awaits, job)
-        for ids, must_finish in ((record.after, True), (record.after_any, False)):
-            dependent = (job, must_finish)
-            for parent in filter(is_awaited, ids):
-                job.blockers += 1
-                self._dependents.setdefault(parent, []).append(dependent)
-        for parent in record.after_any if self.ending_runs.runs else ():
-            if parent in self.ending_runs and not is_awaited(parent):
-                job.blockers += 1
-                self._after_processes.setdefault(parent, []).append((job, False))
 
     def _await_tasks(self, job: Job) -> None:
         self.task_news.jobs.append(job)
@@ -535,62 +503,13 @@ class Lifecycle:
         self._writer.put_job_end(job.id, job.state, now)
         event = JobEnded(job.id, job.state, job.record.name, job.record.campaign)
         self._events.notify(now, event, is_wanted=job.record.notify)
-        if job.id in self._dependents:
-            dependents = self._dependents.pop(job.id)
-            for step, _ in dependents[:_NEXT_STEPS]:
-                if step.template.value.request == job.template.value.request:
-                    step.step_before = job.pace
-            if job.id in self.ending_runs:
-                later = self._after_processes.setdefault(job.id, [])
-                later += [each for each in dependents if not each[1]]
-                dependents = [each for each in dependents if each[1]]
-            self._release(job.id, job.state == FINISHED, dependents)
+        if self.job_parents.job_ended(job):
             self.advance(now)
 
-    def _release(self, parent: int, has_finished: bool, dependents: list[tuple[Job, bool]]) -> None:
-        self._releases.append((parent, has_finished, iter(dependents)))
-        self._releasing[parent] += 1
-
     def _release_next(self, now: float) -> None:
-        parent, has_finished, dependents = self._releases[0]
-        job, must_finish = next(dependents, (None, False))
-        if job is None:
-            self._releases.popleft()
-            self._releasing[parent] -= 1
-            if not self._releasing[parent]:
-                del self._releasing[parent]
-        elif job.ended is None and must_finish and not has_finished:
+        job, is_doomed = self.job_parents.next_to_tell()
+        if job and job.ended is None and is_doomed:
             self.cancel_job(job, DEPENDENCY, now)
-        elif job.ended is None:
+        elif job and job.ended is None:
             job.blockers -= 1
             self.enqueue(job)
-
-
-def placed(outcome: Outcome, run: Run) -> Outcome:
-    """The outcome, with where the run is, since when, and what it asked for."""
-    nodes = tuple(slot.worker.profile.host for slot in run.slots)
-    return outcome._replace(
-        alloc=queue_name(run),
-        batch_id=batch_id(run),
-        nodes=nodes,
-        started=run.started,
-        request=run.request,
-    )
-
-
-def queue_name(run: Run) -> str | None:
-    worker = run.slots[0].worker
-    if allocation := worker.group.allocation:
-        return allocation.order.queue.name
-    if worker.profile.pools:
-        return run.slots[0].share.pool
-    names = worker.profile.allocs
-    if not names:
-        return None
-    return next((name for name in run.request.allocs if name in names), names[0])
-
-
-def batch_id(run: Run) -> str | None:
-    worker = run.slots[0].worker
-    allocation = worker.group.allocation
-    return worker.profile.batch_id or (allocation.batch_id if allocation else None)

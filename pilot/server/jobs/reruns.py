@@ -21,9 +21,10 @@ from pilot.server.entities.job import Job
 from pilot.server.jobs.downstream import Assumed, Downstream, Scope, is_dependency, joined, scope_of
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup, position_or_refuse
+from pilot.server.jobs.range_checks import check_template
+from pilot.server.jobs.request_checks import RequestChecks
 from pilot.server.jobs.reviving import Revival, Reviver
 from pilot.server.jobs.slices import Slicer, Steps
-from pilot.server.jobs.submission import Submissions, check_template
 from pilot.server.jobs.task_parents import TaskParents
 from pilot.server.jobs.templates import TemplateChanger
 from pilot.server.queueing.routing import Router
@@ -59,7 +60,7 @@ class Reruns:
         downstream: Downstream,
         reviver: Reviver,
         router: Router,
-        submissions: Submissions,
+        checks: RequestChecks,
         events: EventLog,
         slicer: Slicer,
     ) -> None:
@@ -70,7 +71,7 @@ class Reruns:
         self._downstream = downstream
         self._reviver = reviver
         self._router = router
-        self._submissions = submissions
+        self._checks = checks
         self._events = events
         self._slicer = slicer
 
@@ -168,7 +169,7 @@ class Reruns:
                 checked = job.template
                 for own in {None, *(outcome.own for outcome in tasks.values() if outcome)}:
                     subject = f"Job {job.id} was not retried"
-                    self._submissions.check_changes(checked.value, own, retry.changes, subject)
+                    self._checks.check_changes(checked.value, own, retry.changes, subject)
         if of_calls and not assumed.jobs:
             raise Refused(f"Job {of_calls} holds function calls. Submit those again from Python.")
         if retry.changes != NO_CHANGES and not assumed.jobs:

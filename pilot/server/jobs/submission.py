@@ -4,30 +4,21 @@ A large one is checked and prepared in slices. Its jobs then reach the store in 
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from autoalloc.queue import BATCH_BACKENDS
 from pilot.hardware.limits import soft_limits
-from pilot.model import limits
-from pilot.model.changes import (
-    Changes,
-    Requests,
-    changed_requests,
-    changed_template,
-    check_changed,
-    later_values,
-)
 from pilot.model.errors import Refused
 from pilot.model.job import JobSpec, TaskName, Template
-from pilot.model.matching import Request
-from pilot.model.ranges import Span, TaskIds, check_spans, format_array, have_same_ids
+from pilot.model.ranges import Span, format_array, have_same_ids
 from pilot.model.scratch import unset_scratch_warning
 from pilot.model.script import SERIALS
-from pilot.model.units import PARTS, format_duration, format_size
 from pilot.protocol.views import Submitted
 from pilot.server.entities.job import Job, SharedTemplate
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
+from pilot.server.jobs.range_checks import check_entries, check_spec, check_template
+from pilot.server.jobs.request_checks import RequestChecks
 from pilot.server.jobs.slices import REST, Slicer, Steps
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
@@ -38,7 +29,6 @@ from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import JobRecord
 from pilot.server.store.writer import StoreWriter
 
-_NEXT_STEP = "\nAsk for less, or add a queue that fits and run `pq alloc load`."
 _AT_ONCE = 20
 _EVENTS_PER_PAGE = 2000
 _ENTRIES_PER_UNIT = 500
@@ -78,6 +68,7 @@ class Submissions:
         self._lifecycle = lifecycle
         self._backlog = backlog
         self._router = router
+        self._checks = RequestChecks(router, slicer)
         self._events = events
 
     def submit(
@@ -128,7 +119,7 @@ class Submissions:
                 shared[spec.template] = self._lookup.templates.share(template)
                 batch.notes += self._unset_scratch(template)
                 batch.notes += self._router.useless_pins(template.request)
-                batch.notes += self._useless_ways(template)
+                batch.notes += self._checks.useless_ways(template)
                 if jobs:
                     yield shared[spec.template].units
             record = JobRecord(
@@ -185,7 +176,7 @@ class Submissions:
         calls = calls[job.count - first :]
         if not calls:
             return
-        _check_entries(calls, job.template.value)
+        check_entries(calls, job.template.value)
         if job.ended is not None:
             self._lifecycle.reopen(job, now)
         self._backlog.remove(job)
@@ -197,56 +188,6 @@ class Submissions:
         self._lifecycle.changed[job.id] = job
         if not job.is_held:
             self._backlog.add_job(job)
-
-    def check_changes(
-        self, template: Template, own: Requests | None, changes: Changes, subject: str
-    ) -> None:
-        """Refuses what a submit would. `own` are the requests of a task that has its own."""
-        before = own or template.requests
-        requests = changed_requests(before, changes)
-        try:
-            check_changed(template, requests, changes)
-        except Refused as error:
-            raise Refused(f"{subject}: {error}") from None
-        new = changed_template(template, changes)
-        check_template(new._replace(request=requests[0], alternatives=requests[1:]))
-        if requests != before:
-            self._check_requests(requests, subject)
-
-    def _check_requests(self, requests: Requests, subject: str) -> None:
-        """One of them must be able to run, and then with each of its later limits too."""
-        now, router = self._slicer.now, self._router
-        able = [each for each in requests if not router.unrunnable(each, now)]
-        for request in (*filter(router.unknown_name, requests), *(() if able else requests)):
-            self._check_runnable(request, subject)
-        for later in (later for request in able for later in later_values(request)):
-            limit = f"--mem {format_size(later.mem)}"
-            if later.mem not in later.more_mem:
-                limit = f"--time {format_duration(later.time or 0.0)}"
-            self._check_runnable(later, f"{subject}, for its later {limit}")
-
-    def _useless_ways(self, template: Template) -> Iterator[str]:
-        for request in template.requests if template.alternatives else ():
-            if reason := self._router.unrunnable(request, self._slicer.now):
-                way = f"--or number {request.alternative}" if request.alternative else "first way"
-                yield f"The job's {way} is of no use at present: {reason}"
-
-    def _check_runnable(self, request: Request, subject: str) -> None:
-        now = self._slicer.now
-        if reason := self._router.unknown_name(request) or self._router.unrunnable(request, now):
-            step = _NEXT_STEP if "\n" in reason else ""  # a one-line reason has its own advice
-            raise Refused(f"{subject}: {reason}{step}{self._wider(request) if step else ''}")
-
-    def _wider(self, request: Request) -> str:
-        """A hint for a request whose CPUs would fit if they were spread over nodes."""
-        sizes = {offer.cpus for offer in self._router.offers.values() if offer.cpus}
-        for size in sorted(sizes, reverse=True) if request.nodes == 1 else ():
-            nodes = -(-request.cpus // size)
-            wider = request._replace(nodes=nodes, cpus=-(-request.cpus // nodes))
-            if nodes > 1 and self._router.routes(wider):
-                options = f"--nodes {nodes} --cpus {wider.cpus}"
-                return f"\n--cpus counts per node. With MPI, try `{options}`."
-        return ""
 
     def _examine(
         self,
@@ -265,7 +206,7 @@ class Submissions:
             if not 0 <= spec.template < len(templates):
                 raise Refused("A job names a template that the submission does not have.")
             template = templates[spec.template]
-            _check_spec(spec, template)
+            check_spec(spec, template)
             if spec.after or spec.after_any:
                 after = yield from self._ids(spec.after, ids)
                 after_any = yield from self._ids(spec.after_any, ids)
@@ -291,7 +232,7 @@ class Submissions:
                 spec = spec._replace(after_any=(*spec.after_any, *self._namesakes(spec.name, new)))
             if spec.check and spec.template not in runnable:
                 which = f"Job {len(ids) + 1} of the {len(specs)}" if len(specs) > 1 else "The job"
-                self._check_requests(template.requests, f"{which} is refused")
+                self._checks.check_requests(template.requests, f"{which} is refused")
                 runnable.add(spec.template)
             ids.append(next_id)
             new.append((next_id, spec))
@@ -406,63 +347,3 @@ def _with_shared_limits(template: Template) -> Template:
     """Settled at the submit, since a later server may be started with other limits."""
     shared = (limit[0] for limit in template.limits if limit in _OWN_LIMITS)
     return template._replace(shared_limits=tuple(shared))
-
-
-def check_template(template: Template) -> None:
-    """Refuses values that are out of range. pq's own clients have checked them already."""
-    positive = (template.ranks_per_node, template.max_parallel, template.max_per_node)
-    script = template.script
-    if (
-        any(value is not None and value <= 0 for value in positive)
-        or min(template.retries, template.grace or 0, template.max_restarts) < 0
-        or not all(_is_in_range(each, n) for n, each in enumerate(template.requests))
-        or not template.cwd.startswith("/")
-        or len(template.environment) > limits.ENVIRONMENT_BYTES
-        or len(template.input or b"") > limits.INPUT_BYTES
-        or not 0 <= (template.umask or 0) <= 0o777
-        or (script and (len(script.body) > limits.SCRIPT_BYTES or script.words < 0))
-        or (script and (min(script.spread) < 0 or not script.spread.threads))
-    ):
-        raise Refused("The job's options are out of range.")
-
-
-def _is_in_range(request: Request, place: int) -> bool:
-    times = (request.time, request.min_time, *request.more_time)
-    return (
-        all(value is None or value > 0 for value in (request.nodes, request.cpus, *times))
-        and min(request.gpus, request.mem, request.signal_lead, *request.more_mem) >= 0
-        and all(amount > 0 for _, amount in request.resources)
-        and len(dict(request.resources)) == len(request.resources)
-        and not (request.gpus > PARTS and request.gpus % PARTS)
-        and (request.time is not None or not request.more_time)
-        and (request.alternative, request.counters) == (place, ())
-    )
-
-
-def _check_spec(spec: JobSpec, template: Template) -> None:
-    if spec.begin < 0 or len(spec.campaign or "") > limits.NAME_CHARACTERS:
-        raise Refused("The job's options are out of range.")
-    if spec.after_each and template.interpreter:
-        raise Refused("Function calls cannot come --after-each.")
-    if not spec.command and template.interpreter is None:
-        raise Refused("The command is empty. Give a program to run.")
-    if sum(map(len, spec.command)) > limits.COMMAND_BYTES:
-        raise Refused(f"The command is over the limit of {format_size(limits.COMMAND_BYTES)}.")
-    if len(spec.name) > limits.NAME_CHARACTERS or len(spec.key or "") > limits.NAME_CHARACTERS:
-        raise Refused(f"A name or key is over the limit of {limits.NAME_CHARACTERS} characters.")
-    if spec.array is not None:
-        check_spans(spec.array)
-        if template.script and TaskIds(spec.array).count > SERIALS:
-            raise Refused(f"An array of a batch script has at most {SERIALS:,} tasks. Split it.")
-    if spec.entries is not None or template.interpreter:
-        if spec.array is not None or not spec.entries:
-            raise Refused("The job needs either an array or at least one entry.")
-        _check_entries(spec.entries, template)
-
-
-def _check_entries(entries: Sequence[str | bytes], template: Template) -> None:
-    kind, most = (bytes, limits.CALL_BYTES) if template.interpreter else (str, limits.ENTRY_BYTES)
-    if set(map(type, entries)) != {kind}:
-        raise Refused("The job's entries are of the wrong kind.")
-    if max(map(len, entries)) > most:
-        raise Refused(f"An entry or call is over the limit of {format_size(most)}. Use a file.")

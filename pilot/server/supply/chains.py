@@ -59,7 +59,7 @@ class Chains:
         self._waits: dict[str, float] = {}
 
     def begin_with_running(self, job: Job) -> None:
-        if job not in self._begun and self._lifecycle.dependents(job.id):
+        if job not in self._begun and self._lifecycle.job_parents.dependents(job.id):
             self._begun.add(job)
             if end := _end_of(job, self._now):
                 heappush(self._ends, end)
@@ -70,7 +70,7 @@ class Chains:
         if not isinstance(job, Job) or job.count > 1 or length is None:
             return
         is_bought_for = any(each.route in task_class.routes[:1] for each in self._coming)
-        if is_bought_for and self._lifecycle.dependents(job.id):
+        if is_bought_for and self._lifecycle.job_parents.dependents(job.id):
             future = self._future_for(Need(task_class, 1, self._now))
             if future:
                 heappush(self._ends, _End(future.starts + length, job.id, False, (), future))
@@ -81,7 +81,7 @@ class Chains:
         while self._ends and self._ends[0].when <= until and len(blockers) < _MOST_DEPENDENTS:
             end = heappop(self._ends)
             room: dict[Group, Nodes] = {}
-            for job, _ in islice(self._lifecycle.dependents(end.job), _MOST_DEPENDENTS):
+            for job, _ in islice(self._lifecycle.job_parents.dependents(end.job), _MOST_DEPENDENTS):
                 blockers[job] = blockers.get(job, job.blockers) - 1
                 is_free = not (job.on_hold or job.is_early or job.awaited or job.unready)
                 if not blockers[job] and job.ended is None and is_free:

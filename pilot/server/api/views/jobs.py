@@ -17,7 +17,7 @@ from pilot.protocol.views import (
     TaskView,
 )
 from pilot.server.entities.job import Job, Task
-from pilot.server.jobs.lifecycle import placed
+from pilot.server.entities.run import placed
 from pilot.server.jobs.lookup import position_or_refuse
 from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
@@ -49,7 +49,7 @@ def waits_for(state: State, job: Job) -> list[int]:
         return []
     parents = {parent for parent, *_ in job.awaited}
     if job.blockers:
-        awaits = partial(state.lifecycle.awaits, job)
+        awaits = partial(state.lifecycle.job_parents.awaits, job)
         parents.update(filter(awaits, job.record.after + job.record.after_any))
     if job.record.after_each and not (job.running or job.fresh):
         parents.update(job.record.after_each)
