@@ -110,7 +110,8 @@ class Job:
         """Like `pq retry`, for the job or one task. Returns how many tasks will run again."""
         changes = edits.read_changes(limits, edits.LIMITS)
         target = (str(self._id), _task_id(task))
-        return _told(edits.retry(self._session.api, [target], changes, bool(downstream)))
+        # Counting what is downstream would look at all later jobs, in each call of a loop.
+        return _told(edits.retry(self._session.api, [target], changes, bool(downstream) or None))
 
     def modify(self, **options: Unpack[Modifications]) -> int:
         """Like `pq modify`. Returns how many waiting or running tasks were changed."""

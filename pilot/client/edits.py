@@ -62,7 +62,9 @@ def read_changes(options: Mapping[str, Any], known: Collection[str] = _READERS) 
     return Changes(**found)
 
 
-def retry(server: Api, targets: Sequence[Target], changes: Changes, downstream: bool) -> Edited:
+def retry(
+    server: Api, targets: Sequence[Target], changes: Changes, downstream: bool | None
+) -> Edited:
     targets = [(job, task) for each, task in targets for job in resolved(server, [each])]
     bodies, notes = new_bodies(server, dict.fromkeys(job for job, _ in targets))
     is_plain = len(targets) == 1 and targets[0][1] is None and changes == NO_CHANGES

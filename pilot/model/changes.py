@@ -41,7 +41,7 @@ def changed_template(template: Template, changes: Changes) -> Template:
 def changed_requests(requests: Requests, changes: Changes) -> Requests:
     """An alternative changes with the first request, except where it differs from that.
 
-    One that has more memory or time than the first is raised so that it never has less.
+    Where it has less memory or time than the new limit, it gets that limit even so.
     """
     first = requests[0]
     return tuple(_changed(each, _applying(changes, each, first)) for each in requests)
@@ -108,7 +108,7 @@ def _applying(changes: Changes, request: Request, first: Request) -> Changes:
             kept[name] = None
     for limit in ("mem", "time"):
         own, of_first, new = _values(request, limit), _values(first, limit), getattr(changes, limit)
-        is_overtaken = new and own[0] and (of_first[0] or 0) <= own[0] < new[0]
+        is_overtaken = new and own[0] and own[0] < new[0]
         if own != of_first and not is_overtaken:
             kept[limit] = None
     return changes._replace(**kept)

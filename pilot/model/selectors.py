@@ -4,7 +4,7 @@ A *pattern* is `@CAMPAIGN` or `name:GLOB`. Clients turn it into ids with the RPC
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from pilot.model.errors import Refused
 
@@ -55,11 +55,15 @@ def selectors_of(jobs: Iterable[int]) -> list[str]:
     return [f"{first}-{last}" for first, last in _runs(jobs)]
 
 
-def named(jobs: Iterable[int]) -> str:
+def as_typed(jobs: Iterable[int]) -> list[str]:
+    return [str(first) if first == last else f"{first}-{last}" for first, last in _runs(jobs)]
+
+
+def named(jobs: Collection[int]) -> str:
     """Such as `job 3` or `jobs 3-7, 9`; empty if there are none."""
     if not (runs := _runs(jobs)):
         return ""
-    words = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    words = as_typed(jobs)
     if len(runs) == 1 and runs[0][0] == runs[0][1]:
         return f"job {words[0]}"
     others = sum(last - first + 1 for first, last in runs[_MOST_NAMED:])

@@ -114,10 +114,13 @@ class Api(Protocol):
         self,
         targets: Sequence[tuple[str, int | None]],
         changes: Changes,
-        downstream: bool,
+        downstream: bool | None,
         bodies: Sequence[tuple[int, bytes | None]],
     ) -> views.Edited:
-        """`retry`, with the targets of `cancel`. The changes are for the retried tasks alone."""
+        """`retry`, with the targets of `cancel`. The changes are for the retried tasks alone.
+
+        What is downstream is revived if `downstream` is True, and counted if it is False.
+        """
 
     def change(self, selectors: Sequence[str], changes: Changes) -> views.Edited:
         """`modify`, with all of its options."""

@@ -100,6 +100,8 @@ def _check_task_parents(state: State, job: Job) -> None:
 
 def _check_limits(state: State, runs: Iterable[Run]) -> None:
     used: Counter[str] = Counter()
+    for request in state.lifecycle.inherited_counters.values():
+        used.update(dict(request.counters))
     on_hosts: dict[Job, Counter[str]] = {}
     for run in (run for run in runs if run.slots[0].runs[0] is run):
         used.update(dict((*run.request.counters, *run.request.resources)))

@@ -24,7 +24,9 @@ def test_every_command_takes_a_campaign_or_a_name(shared):
     assert named in shared("modify", "@Scan.7", "--priority", 3).stderr
     assert named in shared("cancel", "@Scan.7").stderr
     shared("wait", "@Scan.7", code=1)
-    assert named in shared("retry", "@Scan.7").stderr
+    retried = shared("retry", "@Scan.7").stderr
+    assert named in retried and f"`pq release {first}-{last}`" in retried
+    shared("release", f"{first}-{last}")
     shared("wait", "@Scan.7")
     assert shared("logs", "@Scan.7").stdout.split() == ["sim-1", "sim-2", "plot"]
     assert f"job {other}" in shared("release", "@other").stderr

@@ -190,3 +190,13 @@ def test_a_job_s_time_leaves_out_outages_and_the_wait_for_a_retry(site):
     restart(world)
     (view,) = world.server.call("jobs", [str(job)], (), 0)["rows"]
     assert view["run_time"] == pytest.approx(10, abs=0.2)
+
+
+def test_a_new_limit_reaches_an_alternative_that_has_less(site):
+    world, user = site(nodes=1)
+    other = Request(cpus=4, mem=10, alternative=1)
+    job = user.submit(gpus=1, mem=40, uses=lambda _: 15, alternatives=(other,))
+    user.wait()
+    retry(world, job, mem=(20,))
+    user.wait()
+    assert had(world, job) == {0: [10, 20]}

@@ -2,6 +2,9 @@
 
 from functools import partial
 
+import pytest
+
+from pilot.model.matching import Request
 from pilot.model.units import PARTS
 from tests.server.helpers import bought, queue, queues, restart, starts, states, summary
 
@@ -91,3 +94,40 @@ def test_allocations_that_share_a_host_are_not_bought_again_and_again(site, monk
     assert "counts per host" in summary(world, job)
     user.wait()
     assert len(bought(world)) == 2 and queue(world, "cpu")["state"] == "active"
+
+
+def test_a_job_on_a_capped_queue_leaves_the_other_seats_to_other_jobs(site):
+    world, user = site(queues("resources: {seat: 10}", cpu=MANY, gpu="gpus: 1, max_allocations: 1"))
+    user.submit(tasks=50, seconds=600, gpus=1, **seats(1))
+    job = user.submit(tasks=4, seconds=60, cpus=4, **seats(1))
+    world.run_for(300)
+    assert states(user, job) == "ffff"
+
+
+@pytest.mark.parametrize("needs_seat", [True, False])
+def test_another_way_buys_for_a_capped_queue_and_not_for_a_lacking_seat(site, needs_seat):
+    most = 1 if needs_seat else 9
+    world, user = site(
+        queues(
+            "resources: {seat: 3}",
+            cpu=MANY,
+            gpu=f"gpus: 1, max_allocations: {most}, max_pending: 9",
+        )
+    )
+    other = Request(cpus=4, alternative=1, **(seats(1) if needs_seat else {}))
+    user.submit(tasks=9, seconds=900, gpus=1, alternatives=(other,), **seats(1))
+    world.run_for(600)
+    assert sorted(name for name, _ in bought(world)) == (
+        ["cpu", "cpu", "gpu"] if needs_seat else ["gpu"] * 3
+    )
+
+
+def test_a_canceled_task_holds_its_seat_until_it_is_gone_also_over_a_restart(site):
+    world, user = site(with_seats(1), nodes=2)
+    first, second = (user.submit(seconds=500, **seats(1)) for _ in range(2))
+    world.run_for(3)
+    next(node for node in world.nodes if node.running).cut_until = world.now + 15
+    world.server.call("cancel", [(str(first), None)])
+    restart(world)
+    assert states(user, second) == "w"
+    user.wait()

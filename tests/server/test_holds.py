@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.server.helpers import bought, hints, queues, restart, runs, starts, states, summary
+from tests.server.helpers import (
+    bought,
+    hints,
+    queues,
+    restart,
+    retry,
+    runs,
+    starts,
+    states,
+    summary,
+)
 
 
 def hold(world, job, is_on=True):
@@ -54,3 +64,17 @@ def test_a_hold_takes_back_what_was_prefetched(site):
     started = len(runs(world, job))
     world.run_for(10)
     assert len(runs(world, job)) == started < 900
+
+
+def test_a_retry_does_not_get_past_a_hold(site):
+    world, user = site(nodes=1)
+    parent = user.submit(code=lambda run: int(run.attempt == 1))
+    child = user.submit(after=(parent,), hold=True)
+    world.run_for(5)
+    assert "`pq release 2`" in retry(world, parent, downstream=True)["notes"][0]
+    world.run_for(5)
+    assert (states(user, parent), states(user, child)) == ("f", "w")
+    world.server.call("cancel", [(str(child), None)])
+    hold(world, child, False)
+    retry(world, child)
+    user.wait()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pilot.model.changes import Changes
 from pilot.model.errors import Refused
 from pilot.model.job import JobSpec, Template
 from pilot.model.matching import Request
@@ -226,3 +227,57 @@ def test_canceling_a_large_stage_writes_no_row_for_each_doomed_item(site):
     assert retry(world, (1, 700), downstream=True)["downstream"] == 2
     user.wait()
     assert states(user, 3).count("f") == 9 and states(user, 3)[700] == "f"
+
+
+@pytest.mark.parametrize("delay", [0.02, 0.05, 0.08])
+def test_a_parent_that_is_retried_during_a_large_submit_still_holds_its_children(site, delay):
+    world, user = site(nodes=1)
+    parent = user.submit(code=1, seconds=lambda run: 1 if run.attempt == 1 else 500)
+    world.run_for(5)
+    specs = [JobSpec(0, ("true",), "child", after=(parent,))] * 200
+    world.server.send_call("submit", ("many", [Template(Request(), "/")], specs), lambda _: None)
+    world.run_for(delay)
+    retry(world, parent)
+    world.run_for(10)
+    assert states(user, parent) == "r" and states(user, 2) in "wc"
+
+
+def test_a_parent_that_is_forgotten_during_a_retry_frees_no_item(site):
+    world, user = site()
+    parent = user.submit(tasks=900)
+    child = user.submit(tasks=900, after_each=(parent,))
+    world.server.call("cancel", [(str(child), None), (str(parent), 1)])
+    world.server.call("cancel", [(str(parent), None)])
+    retry(world, (parent, 0))
+    world.add_node(cpus=1)
+    world.run_for(5)
+    answers = []
+    world.server.send_call("rerun", ([(str(child), None)], Changes(), False, ()), answers.append)
+    world.server.call("forget", [str(parent)])
+    world.run_for(10)
+    assert "forgotten" in str(answers[0]) and set(states(user, child)) == {"c"}
+
+
+def test_new_limits_reach_no_item_that_a_retry_leaves_out(site):
+    world, user = site(nodes=1)
+    parent = user.submit(tasks=2, code=lambda run: int(run.task == 0 and run.attempt == 1))
+    child = user.submit(tasks=2, after_each=(parent,), mem=10, uses=lambda run: 15 * run.task)
+    user.wait()
+    assert retry(world, child, mem=(20,))["tasks"] == 1
+    user.wait()
+    with pytest.raises(Refused, match=r"First `pq retry 1\.0`"):
+        retry(world, child, mem=(30,))
+    retry(world, parent, downstream=True)
+    user.wait()
+    assert [each.template.request.mem for each in runs(world, child)] == [10, 20, 10]
+
+
+@pytest.mark.parametrize(
+    ("parents", "hint"), [(2, "retry 2 --time 2s --down"), (30, "retry 1-30 --down")]
+)
+def test_the_advice_for_a_gather_covers_every_parent(site, parents, hint):
+    world, user = site(nodes=1)
+    failing = tuple(user.submit(seconds=9, time=1.0) for _ in range(parents))
+    user.submit(after=failing)
+    user.wait()
+    assert hint in hints(world, parents + 1)

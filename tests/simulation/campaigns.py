@@ -112,7 +112,7 @@ def _amend(user, dice):
 
 def _ask_why(user, dice):
     def check(answer):
-        assert answer["summary"].endswith((".", ":")) and "None" not in str(answer["summary"])
+        assert answer["summary"].startswith(("Job ", "Task ")) and "None" not in answer["summary"]
 
     if user.jobs:
         job = dice.choice(list(user.jobs))

@@ -166,7 +166,7 @@ class Referee:
         if spec is None:
             return
         assert now >= submitted + spec.begin, "a start before its --begin"
-        assert not spec.hold or run.job in self.released or run.job in self.amended, "it is held"
+        assert not spec.hold or run.job in self.released, "it is held"
         parents = [*spec.after_tasks, *((parent, run.task) for parent in spec.after_each)]
         parents += [
             key for key in self.by_task if key[0] in spec.after and key[0] not in self.extended

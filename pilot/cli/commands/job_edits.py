@@ -108,7 +108,7 @@ def hold(selectors: tuple[str, ...]) -> None:
     """
     done = _edit(lambda server: server.hold(resolved(server, selectors), True))
     told = f"Put {done['jobs']} on hold, with {counted(done['tasks'], 'waiting task')}."
-    _tell(done, told if done["jobs"] else "Each of these jobs has ended or is on hold already.")
+    _tell(done, told if done["jobs"] else "Each of these jobs has finished or is on hold already.")
 
 
 @command("pq release 12", "pq release @scan")

@@ -241,7 +241,7 @@ class Handlers:
 
     @_writes
     def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
-        self._state.submissions.extend(job, first, calls, self._now)
+        self._state.submissions.extend(job, first, calls)
 
     def select(self, pattern: str) -> list[tuple[int, str]]:
         return _sliced(self._state.lookup.matching(pattern))
@@ -293,7 +293,7 @@ class Handlers:
 
     @_writes
     def retry(self, selector: str, bodies: Sequence[tuple[int, bytes | None]] = ()) -> int:
-        steps = self._state.reruns.retry([(selector, None)], NO_CHANGES, False, bodies)
+        steps = self._state.reruns.retry([(selector, None)], NO_CHANGES, None, bodies)
         return _sliced(_tasks_of(steps))
 
     @_writes
@@ -301,7 +301,7 @@ class Handlers:
         self,
         targets: Sequence[tuple[str, int | None]],
         changes: Changes,
-        downstream: bool,
+        downstream: bool | None,
         bodies: Sequence[tuple[int, bytes | None]],
     ) -> views.Edited:
         return _sliced(self._state.reruns.retry(targets, changes, downstream, bodies))

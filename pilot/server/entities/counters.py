@@ -20,6 +20,7 @@ class Counters:
         self.totals: dict[str, int] = {}  # in parts
         self.used: Counter[str] = Counter()
         self.classes: dict[TaskClass, None] = {}  # those that need any
+        self.unprovided: set[TaskClass] = set()  # the last plan gave what is free to others
         self._could_run = could_run
         self._first: dict[str, TaskClass] | None = None
 

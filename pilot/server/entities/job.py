@@ -11,7 +11,14 @@ from pilot.protocol import features
 from pilot.server.entities.pace import Pace
 from pilot.server.entities.task_states import ASSIGNED
 from pilot.server.entities.throttle import Throttle
-from pilot.server.store.records import Doubt, JobRecord, LostRun, ProgressRecord, TaskRecord
+from pilot.server.store.records import (
+    Doubt,
+    JobRecord,
+    LostRun,
+    ProgressRecord,
+    Reopening,
+    TaskRecord,
+)
 from pilot.server.store.retried import RetriedTasks
 
 if TYPE_CHECKING:
@@ -90,7 +97,7 @@ class Job:
         self.blockers = 0  # unended jobs that it comes after
         self.awaited: set[AwaitedTask] | frozenset[AwaitedTask] = _NONE_AWAITED
         self.passed: tuple[TaskName, ...] = ()
-        self.reopened: float | None = None
+        self.reopened: Reopening | None = None
         self.on_hold = record.hold
         self.is_early = False  # its `--begin` has yet to come
         self.has_own_requests = False
@@ -142,6 +149,7 @@ class Job:
         """What a change to it costs in a slice: its row is written anew, and may be long."""
         record = self.record
         size = sum(map(len, record.command)) + 8 * (len(record.after) + len(record.after_any))
+        size += 16 * (len(record.after_tasks) + len(record.after_any_tasks))
         return 1 + size // 300 + len(self.tasks)
 
     @property

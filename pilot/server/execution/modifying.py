@@ -54,14 +54,17 @@ class Modifying:
         self._slicer = slicer
 
     def hold(self, selectors: Sequence[str], is_on: bool) -> Steps[Edited]:
+        """A hold outlasts the job's end, so that a retry does not get past it."""
         tasks, jobs, early = 0, [], []
-        spans = yield from self._lookup.resolve(selectors)
-        for job in filter(None, map(self._lookup.unended.get, self._lookup.unended_ids(spans))):
-            if job.on_hold != is_on:
+        for job in self._lookup.within((yield from self._lookup.resolve(selectors))):
+            if job.on_hold != is_on and _is_modified(job):
                 self._lifecycle.dequeue(job)
                 job.on_hold = is_on
                 self._recall_prefetched(job)
-                self._lifecycle.enqueue(job)
+                if job.ended is None:
+                    self._lifecycle.enqueue(job)
+                else:
+                    self._writer.put_progress(job.id, job.progress())
                 self._note_modified(job)
                 tasks += job.waiting
                 jobs.append(job.id)
@@ -116,7 +119,7 @@ class Modifying:
             self._lifecycle.touch(task)
         self._lifecycle.set_template(job, templates.share(job, changed_template, changes))
         self._recall_prefetched(job)
-        retimed = self._change_times(job, tally) if changes.time else 0
+        retimed = self._change_times(job, changes.time[0], tally) if changes.time else 0
         self._note_modified(job)
         tally.tasks += job.waiting + retimed
         tally.jobs.append(job.id)
@@ -124,7 +127,7 @@ class Modifying:
         if (job.failed or job.canceled) and not job.template.value.interpreter:
             tally.to_retry.append(job.id)
 
-    def _change_times(self, job: Job, tally: _Tally) -> int:
+    def _change_times(self, job: Job, time: float, tally: _Tally) -> int:
         """Returns how many running tasks have a new limit."""
         count = 0
         for task in job.tasks.values():
@@ -133,8 +136,9 @@ class Modifying:
             if not _can_change_time(run):
                 tally.on_outdated += run.started is not None
                 continue
-            self._dispatcher.change_time(run, task.requests[run.request.alternative])
-            if run.started is not None:
+            request = task.requests[run.request.alternative]
+            self._dispatcher.change_time(run, request)
+            if run.started is not None and request.time == time:
                 count += 1
                 ends = run.started + (run.request.time or 0.0)
                 deadlines = filter(None, (slot.worker.deadline for slot in run.slots))

@@ -51,11 +51,11 @@ class Downstream:
     def has_canceled(self, job: Job) -> bool:
         """Whether a job that comes right after this one has lost tasks for a dependency."""
         later = self._reader.jobs_not_finished(job.id + 1, job.id + 100 * _IDS_AT_ONCE)
-        children = filter(None, map(self._lookup.find, later[:_MOST_EXAMINED]))
-        reaches = (
-            each for each in children if each.canceled and scope_of(each, {job.id: None}) != ()
-        )
-        return any(map(self._has_lost_tasks, reaches)) or len(later) > _MOST_EXAMINED
+        unended = self._lookup.unended
+        later = [each for each in later if each not in unended or unended[each].canceled]
+        others = filter(None, map(self._lookup.find, later[:_MOST_EXAMINED]))
+        children = (each for each in others if scope_of(each, {job.id: None}) != ())
+        return any(each.canceled and self._has_lost_tasks(each) for each in children)
 
     def later_jobs(self, first: int, last: int) -> Iterator[list[int]]:
         """The ids of those that have not finished, in parts."""
@@ -85,10 +85,20 @@ class Downstream:
                 return f"job {parent_id}"
         return f"job {job.record.after_each[0]}"
 
+    def has_lost_a_parent(self, job: Job) -> bool:
+        """Whether an `--after-each` parent that did not finish has been forgotten."""
+        gone = (each for each in job.record.after_each if self._lookup.find(each) is None)
+        return any(map(self._never_finished, gone))
+
+    def may_be_doomed(self, job: Job) -> bool:
+        """False if no task of an `--after-each` parent has failed or was canceled."""
+        parents = filter(None, map(self._lookup.find, job.record.after_each))
+        return any(each.failed or each.canceled for each in parents) or self.has_lost_a_parent(job)
+
     def verdicts(
         self, job: Job, tasks: Mapping[int, Outcome | None], assumed: Assumed = NOTHING_ASSUMED
     ) -> dict[int, bool]:
-        """Of those whose own parents may yet finish: whether they all have."""
+        """For each task, whether it is ready. One whose parent will not finish is left out."""
         found = dict.fromkeys(tasks, True)
         for parent in job.record.after_each:
             asked = [n for n in found if not ((outcome := tasks[n]) and outcome.attempt)]
@@ -100,7 +110,7 @@ class Downstream:
         return found
 
     def rest_that_could_run(self, job: Job, assumed: Assumed | None = None) -> Steps[int]:
-        """How many of its canceled `rest`. With `assumed`, they are added to that."""
+        """Counts the tasks of its canceled `rest` that no parent dooms. `assumed` gets them."""
         if not job.record.after_each:
             if assumed:
                 assumed.jobs[job.id] = None

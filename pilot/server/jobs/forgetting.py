@@ -130,7 +130,7 @@ class Forgetting:
         self._events.add(self._slicer.now, JobForgotten(job.id))
         self._writer.drop_job(job.id, job.record.key)
         if job.state != FINISHED:
-            self._writer.put_never_finished(job.id)
+            self._writer.put_never_finished(job.id, job.state)
         if not self._has_dropped:
             self._has_dropped = True
             self._writer.put_meta("purging", True)

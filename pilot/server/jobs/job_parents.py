@@ -2,7 +2,6 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from pilot.model.job import FINISHED
 from pilot.server.entities.job import Job
@@ -28,11 +27,13 @@ class JobParents:
         """The jobs that wait for this one, each with whether it must finish."""
         return self._dependents.get(job, ())
 
-    def awaits(self, job: Job, parent_id: int) -> bool:
-        """Whether this parent has yet to end. One that did, and was retried later, has."""
-        parent = self._lookup.unended.get(parent_id)
-        opened = job.reopened or job.record.submitted
-        return parent is not None and (parent.reopened or 0.0) <= opened
+    def awaited(self, job: Job, must_finish: bool) -> list[int]:
+        """Its `--after` or `--after-any` parents that it has yet to see end."""
+        unended = self._lookup.unended
+        if must_finish:
+            return list(filter(unended.__contains__, job.record.after))
+        parents = filter(None, map(unended.get, job.record.after_any))
+        return [parent.id for parent in parents if not _has_seen_end(job, parent)]
 
     def is_releasing(self, job: int) -> bool:
         return job in self._releasing
@@ -41,18 +42,17 @@ class JobParents:
         """Counts the job's `blockers`."""
         job.blockers, record, unended = 0, job.record, self._lookup.unended
         ended = [parent for parent in record.after if parent not in unended]
-        if failed := next(self._reader.unfinished_among(ended), None):
+        if failed := next(self._reader.unfinished_among(ended, forgotten_too=False), None):
             job.blockers = 1
             self._release(failed, False, [(job, True)])
             return
-        is_awaited = partial(self.awaits, job)
-        for ids, must_finish in ((record.after, True), (record.after_any, False)):
+        for must_finish in True, False:
             dependent = (job, must_finish)
-            for parent in filter(is_awaited, ids):
+            for parent in (awaited := self.awaited(job, must_finish)):
                 job.blockers += 1
                 self._dependents.setdefault(parent, []).append(dependent)
-        for parent in record.after_any if self._ending_runs.runs else ():
-            if parent in self._ending_runs and not is_awaited(parent):
+        for parent in set(record.after_any).difference(awaited) if self._ending_runs.runs else ():
+            if parent in self._ending_runs:
                 job.blockers += 1
                 self._after_processes.setdefault(parent, []).append((job, False))
 
@@ -89,3 +89,11 @@ class JobParents:
     def _release(self, parent: int, has_finished: bool, dependents: list[tuple[Job, bool]]) -> None:
         self.releases.append((parent, has_finished, iter(dependents)))
         self._releasing[parent] += 1
+
+
+def _has_seen_end(job: Job, parent: Job) -> bool:
+    """True if the parent was an ended job at some time while this one waited."""
+    if parent.reopened is None:
+        return False
+    is_later = job.reopened is None or job.reopened.number < parent.reopened.number
+    return is_later and job.id <= parent.reopened.last_job

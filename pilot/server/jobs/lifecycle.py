@@ -9,6 +9,7 @@ from collections.abc import Container, Mapping, Sequence
 from heapq import heappop, heappush
 
 from pilot.model.job import CANCELED, DEPENDENCY, FAILED, FINISHED, RUNNING, WAITING
+from pilot.model.matching import Request
 from pilot.protocol.views import CallResult
 from pilot.server.entities.job import AwaitedTask, Job, SharedTemplate, Task
 from pilot.server.entities.run import Run, placed
@@ -21,7 +22,7 @@ from pilot.server.jobs.task_news import TaskNews
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, JobEnded, TaskEnded
 from pilot.server.store.reader import StoreReader
-from pilot.server.store.records import Doubt, EndingRun, Outcome
+from pilot.server.store.records import Doubt, EndingRun, Outcome, Reopening
 from pilot.server.store.retried import NEVER_RAN
 from pilot.server.store.writer import StoreWriter
 
@@ -44,12 +45,21 @@ class Lifecycle:
         self.running_jobs = self.running_tasks = 0
         self.voided: list[Run] = []  # runs of canceled tasks, which have yet to be killed
         self.ending_runs = EndingRuns(writer, reader)
+        # Of the ending runs of an earlier state, which have no slots in this one.
+        self.inherited_counters = {
+            number: Request(counters=run.counters)
+            for number, run in self.ending_runs.runs.items()
+            if run.counters
+        }
+        for request in self.inherited_counters.values():
+            backlog.count_run(request, 1)
         self.job_parents = JobParents(reader, lookup, self.ending_runs)
         self.task_news = TaskNews()
         # Over the whole store: ended jobs and ended tasks by state, and all tasks as "all".
         self._jobs: Counter[str] = Counter(reader.meta("job_totals", {}))
         self._tasks: Counter[str] = Counter(reader.meta("task_totals", {}))
         self._totals_changed = False
+        self._reopenings: int = reader.meta("reopenings", 0)
         self._writer = writer
         self._reader = reader
         self._slicer = slicer
@@ -150,10 +160,13 @@ class Lifecycle:
             job.blockers = 1
         self._opening += sorted(jobs, key=lambda job: -job.template.value.priority)
 
-    def reopen(self, job: Job, now: float) -> None:
+    def reopen(self, job: Job) -> None:
         """Makes an ended job unended again, as it is about to get waiting tasks."""
         self.count_job(job.state, -1)
-        job.ended, job.reopened, job.passed = None, now, ()
+        self._reopenings += 1
+        self._writer.put_meta("reopenings", self._reopenings)
+        job.reopened = Reopening(self._reopenings, self._lookup.last_job)
+        job.ended, job.passed = None, ()
         self._lookup.unended[job.id] = self.changed[job.id] = job
         self._writer.put_job_end(job.id, None, None)
         self.drop_recent(job.id)
@@ -295,6 +308,8 @@ class Lifecycle:
         """Nothing of it is left on this worker. What has waited for its processes may start."""
         if (ended := self.ending_runs.gone_from(worker, run)) is None:
             return
+        if request := self.inherited_counters.pop(run, None):
+            self._backlog.count_run(request, -1)
         if ended.job in self.task_news.children:
             self.task_news.add(ended.job, ended.task)
         job = self._lookup.unended.get(ended.job)
@@ -442,7 +457,8 @@ class Lifecycle:
             self.voided.append(run)
             holders = (slot.worker.id for slot in run.slots if run.id in slot.worker.runs)
             if workers := tuple(holders):
-                self.ending_runs.add(run.id, EndingRun(task.job.id, task.id, workers))
+                ending = EndingRun(task.job.id, task.id, workers, run.request.counters)
+                self.ending_runs.add(run.id, ending)
         self._end_task(task, outcome, now)
 
     def _end_task(
@@ -489,7 +505,7 @@ class Lifecycle:
         if job.tasks or job.waiting_rest or job.ended is not None:
             return
         job.ended = now
-        job.chunk, job.on_hold, job.is_early = (0, ()), False, False
+        job.chunk, job.is_early = (0, ()), False
         if job.has_task_parents:
             self.task_news.jobs.append(job)
         if job.canceling:

@@ -12,9 +12,9 @@ from pilot.model.changes import (
     changed_template,
 )
 from pilot.model.errors import Refused
-from pilot.model.job import Template
+from pilot.model.job import CANCELED, Template
 from pilot.model.matching import Request
-from pilot.model.selectors import named
+from pilot.model.selectors import as_typed, named
 from pilot.protocol import messages as m
 from pilot.protocol.views import Edited
 from pilot.server.entities.job import Job
@@ -47,6 +47,7 @@ class _Retry:
     scopes: dict[int, Scope] = field(default_factory=dict)  # the targets, and what follows them
     again: dict[int, int] = field(default_factory=dict)  # how many tasks, by job
     downstream: int = 0  # of those
+    on_hold: list[int] = field(default_factory=list)  # of those jobs
     left_out: dict[int, str] = field(default_factory=dict)  # jobs, each with a parent that failed
 
 
@@ -93,7 +94,7 @@ class Reruns:
         self,
         targets: Targets,
         changes: Changes,
-        with_downstream: bool,
+        downstream: bool | None,
         scripts: Sequence[tuple[int, bytes | None]],
     ) -> Steps[Edited]:
         bodies, last = {}, b""
@@ -101,7 +102,7 @@ class Reruns:
             bodies[job_id] = last = last if body is None else body
         scopes = yield from self._scopes(targets)
         retry = _Retry(
-            scopes, changes, bodies, with_downstream, TemplateChanger(self._lookup.templates)
+            scopes, changes, bodies, bool(downstream), TemplateChanger(self._lookup.templates)
         )
         yield from self._task_parents.settled()  # or it would miss what is about to be canceled
         yield from self._check(retry)
@@ -113,7 +114,10 @@ class Reruns:
         notes = [self._left_out(*each) for each in list(retry.left_out.items())[:3]]
         if notes and not retry.again:
             raise Refused(notes[0])
-        if not with_downstream:
+        if retry.on_hold:
+            typed = " ".join(as_typed(retry.on_hold))
+            notes.append(f"The hold on {named(retry.on_hold)} stays, until `pq release {typed}`.")
+        if downstream is False and self._lifecycle.task_totals()[CANCELED]:
             yield from self._task_parents.settled()
             retry.downstream = yield from self._downstream.count(retry.targets)
         return {
@@ -153,7 +157,7 @@ class Reruns:
             yield job.units
             if not (job.failed or job.canceled):
                 continue
-            if not _is_retried(job):  # which a range passes over
+            if not _is_retried(job):  # function calls: skipped, unless there is nothing else
                 of_calls = of_calls or job.id
                 continue
             tasks = next(self._downstream.in_scope(job.id, scope), (job, {}))[1] if scope else {}
@@ -196,28 +200,29 @@ class Reruns:
     def _retry_target(self, job: Job, scope: Scope, retry: _Retry) -> Steps[None]:
         if parent := self._downstream.failed_parent(job):
             retry.left_out[job.id] = parent
-            return
-        if job.id in retry.bodies and job.template.value.script:
-            self._lifecycle.set_template(
-                job, retry.templates.share(job, _with_body, retry.bodies[job.id])
-            )
-        if scope is None and (needed := self._time_it_lacked(job)):
-            self._lifecycle.set_template(job, retry.templates.share(job, _with_min_time, needed))
-        is_whole = scope is None and (retry.changes == NO_CHANGES or not job.waiting_rest)
-        if is_whole and retry.changes != NO_CHANGES:
-            self._change_all_but_live_tasks(job, retry)
-        if is_whole and not (job.record.after_each or job.has_own_requests):
-            self._count(job, self._reviver.all_at_once(job, self._slicer.now), retry)
+        elif _is_whole(job, scope, retry) and not (job.record.after_each or job.has_own_requests):
+            self._change_template(job, scope, retry, with_limits=True)
+            self._count(job, self._reviver.all_at_once(job), retry)
         else:
             yield from self._revive(job, scope, retry, is_target=True)
 
-    def _change_all_but_live_tasks(self, job: Job, retry: _Retry) -> None:
-        """So that the retried tasks need no objects, however many they are."""
-        for task in job.tasks.values():
-            task.own = task.requests
-            self._lifecycle.touch(task)
-        changed = retry.templates.share(job, changed_template, retry.changes)
-        self._lifecycle.set_template(job, changed)
+    def _change_template(self, job: Job, scope: Scope, retry: _Retry, with_limits: bool) -> None:
+        """Once it is certain that some of the job runs again.
+
+        With the new limits in the template, the retried tasks need no objects.
+        """
+        templates, set_template = retry.templates, self._lifecycle.set_template
+        if job.id in retry.again:
+            return
+        if job.id in retry.bodies and job.template.value.script:
+            set_template(job, templates.share(job, _with_body, retry.bodies[job.id]))
+        if scope is None and (needed := self._time_it_lacked(job)):
+            set_template(job, templates.share(job, _with_min_time, needed))
+        if with_limits and retry.changes != NO_CHANGES:
+            for task in job.tasks.values():
+                task.own = task.requests
+                self._lifecycle.touch(task)
+            set_template(job, templates.share(job, changed_template, retry.changes))
 
     def _revive(self, job: Job, scope: Scope, retry: _Retry, is_target: bool) -> Steps[None]:
         """Downstream it takes only what was canceled for a dependency, and changes no request."""
@@ -237,29 +242,36 @@ class Reruns:
             verdicts = self._downstream.verdicts(job, tasks)
             if is_target and len(verdicts) < len(tasks):
                 self._note_left_out(job, next(n for n in tasks if n not in verdicts), retry)
+            if is_target and verdicts:
+                is_all = _is_whole(job, scope, retry) and not self._downstream.may_be_doomed(job)
+                self._change_template(job, scope, retry, with_limits=is_all)
             changes = retry.changes if is_target else NO_CHANGES
             revivals: dict[int, Revival] = {
                 task: (tasks[task], self._requests(job, tasks[task], changes, scope), is_ready)
                 for task, is_ready in verdicts.items()
             }
             if revivals:
-                self._reviver.some(job, revivals, self._slicer.now)
+                self._reviver.some(job, revivals)
                 self._count(job, len(revivals), retry)
             yield len(found)
         if job_id in retry.again and (revived := self._lookup.unended.get(job_id)):
             self._reviver.review_reasons(revived)
 
     def _revive_rest(self, job: Job, retry: _Retry, is_target: bool) -> Steps[float | None]:
-        """When it was done, if it was."""
+        """Returns the time at which the rest was revived, or None if it was not."""
         count = yield from self._downstream.rest_that_could_run(job)
         current = self._lookup.find(job.id)
         if not (current and current.rest_canceled) or self._downstream.failed_parent(current):
             return None
+        if self._downstream.has_lost_a_parent(current):  # it may have been forgotten meanwhile
+            count = 0
         if is_target and count < current.rest:
             self._note_left_out(current, None, retry)
         if not count:
             return None
-        self._reviver.the_rest(current, self._slicer.now)
+        if is_target:
+            self._change_template(current, None, retry, with_limits=True)
+        self._reviver.the_rest(current)
         self._count(current, count, retry)
         return self._slicer.now
 
@@ -274,6 +286,7 @@ class Reruns:
     def _count(self, job: Job, tasks: int, retry: _Retry) -> None:
         if job.id not in retry.again:
             self._events.add(self._slicer.now, JobRetried(job.id))
+            retry.on_hold += [job.id] * job.on_hold
         retry.again[job.id] = retry.again.get(job.id, 0) + tasks
         self._slicer.is_repeatable = False
 
@@ -284,15 +297,15 @@ class Reruns:
     def _left_out(self, job_id: int, parent: str) -> str:
         """`parent` is such as `job 3` or `task 3.7`."""
         name = parent.partition(" ")[2]
-        if self._lookup.find(int(name.partition(".")[0])) is None:
+        if (found := self._lookup.find(int(name.partition(".")[0]))) is None:
             return (
                 f"Job {job_id} comes after {parent}, whose job did not finish and has been "
                 "forgotten. Submit what is left of it anew."
             )
-        return (
-            f"Job {job_id} comes after {parent}, which did not finish. "
-            f"First `pq retry {name}`, or see `pq why {job_id}`."
-        )
+        step = f"`pq why {name}` says what to retry first."
+        if not (found.record.after or found.has_task_parents):
+            step = f"First `pq retry {name}`."
+        return f"Job {job_id} comes after {parent}, which did not finish. {step}"
 
     def _time_it_lacked(self, job: Job) -> float | None:
         if job.fail_reason != m.WALLTIME:
@@ -305,6 +318,11 @@ class Reruns:
         if outcome.reason != m.WALLTIME or job.template.value.signal is not None:
             return None
         return self._router.beyond(job.template.value.request, outcome.alloc)
+
+
+def _is_whole(job: Job, scope: Scope, retry: _Retry) -> bool:
+    """True if it takes all of the job's tasks without objects, or changes no limit."""
+    return scope is None and (retry.changes == NO_CHANGES or not job.waiting_rest)
 
 
 def _is_retried(job: Job) -> bool:

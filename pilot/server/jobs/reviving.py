@@ -32,10 +32,10 @@ class Reviver:
         self._lifecycle = lifecycle
         self._task_parents = task_parents
 
-    def all_at_once(self, job: Job, now: float) -> int:
+    def all_at_once(self, job: Job) -> int:
         """By a new round. That suits only tasks with neither parents nor requests of their own."""
         again = job.failed + job.canceled
-        with self._reviving(job, job.failed, job.canceled, now):
+        with self._reviving(job, job.failed, job.canceled):
             job.rest_canceled = None
             job.round += 1
             job.retried = job.cursor + len(job.skipped) - job.finished - len(job.tasks)
@@ -43,19 +43,19 @@ class Reviver:
         self._hold_behind_their_processes(job)
         return again
 
-    def the_rest(self, job: Job, now: float) -> None:
+    def the_rest(self, job: Job) -> None:
         """Those that were canceled together, without outcomes of their own."""
-        with self._reviving(job, 0, job.rest, now):
+        with self._reviving(job, 0, job.rest):
             job.rest_canceled = None
         self._task_parents.sweep(job)
         self._hold_behind_their_processes(job)
 
-    def some(self, job: Job, tasks: Mapping[int, Revival], now: float) -> None:
+    def some(self, job: Job, tasks: Mapping[int, Revival]) -> None:
         """Only those become objects that need one."""
         failed = sum(bool(outcome and outcome.state == FAILED) for outcome, *_ in tasks.values())
         ending = set(self._lifecycle.ending_runs.tasks_of(job.id))
         usual, ready, objects = job.template.value.requests, {}, []
-        has_ended = self._reopen(job, failed, len(tasks) - failed, now)
+        has_ended = self._reopen(job, failed, len(tasks) - failed)
         for task_id, (outcome, requests, is_ready) in tasks.items():
             is_plain = requests == usual and not job.rest_canceled and task_id not in ending
             if outcome and is_plain and is_ready:
@@ -88,9 +88,9 @@ class Reviver:
         self._lifecycle.changed[job.id] = job
 
     @contextmanager
-    def _reviving(self, job: Job, failed: int, canceled: int, now: float) -> Iterator[None]:
+    def _reviving(self, job: Job, failed: int, canceled: int) -> Iterator[None]:
         """For a change to the job's `rest`, which must be out of the backlog meanwhile."""
-        has_ended = self._reopen(job, failed, canceled, now)
+        has_ended = self._reopen(job, failed, canceled)
         self._lifecycle.dequeue(job)
         yield
         if has_ended:
@@ -98,11 +98,11 @@ class Reviver:
         else:
             self._lifecycle.enqueue(job)
 
-    def _reopen(self, job: Job, failed: int, canceled: int, now: float) -> bool:
+    def _reopen(self, job: Job, failed: int, canceled: int) -> bool:
         """Counts so many tasks as waiting. Returns whether the job had ended."""
         has_ended = job.ended is not None
         if has_ended:
-            self._lifecycle.reopen(job, now)
+            self._lifecycle.reopen(job)
         self._lifecycle.changed[job.id] = job
         self._lifecycle.count_tasks(FAILED, -failed)
         self._lifecycle.count_tasks(CANCELED, -canceled)

@@ -169,7 +169,7 @@ class Submissions:
         self._lifecycle.count_tasks("all", batch.tasks)
         self._lifecycle.open_all(batch.jobs)
 
-    def extend(self, job_id: int, first: int, calls: Sequence[bytes], now: float) -> None:
+    def extend(self, job_id: int, first: int, calls: Sequence[bytes]) -> None:
         job = self._lookup.one(str(job_id))
         if job.template.value.interpreter is None or not 0 <= first <= job.count:
             raise Refused(f"Job {job_id} cannot take function calls from number {first} on.")
@@ -178,7 +178,7 @@ class Submissions:
             return
         check_entries(calls, job.template.value)
         if job.ended is not None:
-            self._lifecycle.reopen(job, now)
+            self._lifecycle.reopen(job)
         self._backlog.remove(job)
         self._writer.put_entries(job.id, job.count, calls)
         if not job.fresh:
@@ -246,7 +246,7 @@ class Submissions:
         new: Sequence[tuple[int, JobSpec]],
         subject: str,
     ) -> Steps[JobSpec]:
-        """With those as ids, and checked."""
+        """Checks its dependencies on single tasks, and gives their jobs as ids."""
 
         def ids_of(job_id: int) -> tuple[Span, ...]:
             if job_id > self._lookup.last_job:

@@ -7,7 +7,8 @@ from pilot.server.entities.job import Job
 
 class TaskNews:
     def __init__(self) -> None:
-        self.children: dict[int, set[int]] = {}  # by job: those that come after tasks of it
+        # By job and task, the jobs that come after it. Those under None come `--after-each`.
+        self.children: dict[int, dict[int | None, set[int]]] = {}
         self.jobs: deque[Job] = deque()  # that come after tasks, and have been opened or have ended
         self.ended: dict[int, list[int] | None] = {}  # tasks by job; None if they are too many
 

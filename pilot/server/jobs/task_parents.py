@@ -7,7 +7,7 @@ by a new server, a *sweep* reviews it against all that its parents have done.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from pilot.model.job import CANCELED, DEPENDENCY, FINISHED, WAITING
 from pilot.server.entities.job import Job
@@ -33,11 +33,14 @@ class TaskParents:
         self._news = lifecycle.task_news
         self._children = self._news.children
         self._reviews: deque[tuple[int, Sequence[int]]] = deque()  # of a job's tasks
+        self._singles: deque[tuple[int, int, int]] = deque()  # a job, and a task that it names
         self._sweeps: dict[int, Iterator[Sequence[int]]] = {}  # by job
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._news.ended or self._news.jobs or self._reviews or self._sweeps)
+        return bool(
+            self._news.ended or self._news.jobs or self._singles or self._reviews or self._sweeps
+        )
 
     def settled(self) -> Steps[None]:
         """Waits until each job and task knows of its parents' ends."""
@@ -54,12 +57,14 @@ class TaskParents:
         news, left = self._news, self._slicer.units * _REVIEWS_PER_UNIT
         while left > 0 and self.is_busy:
             if news.jobs:
-                left -= self._follow(news.jobs.popleft(), now)
+                left -= self._follow(news.jobs.popleft())
+            elif self._singles:
+                left -= self._review_single(*self._singles.popleft(), now)
             elif self._reviews:
                 left -= self._review(*self._reviews.popleft(), now)
             elif news.ended:
                 parent = next(iter(news.ended))
-                left -= self._pass_on(parent, news.ended.pop(parent), now)
+                left -= self._pass_on(parent, news.ended.pop(parent))
             else:
                 job_id = next(iter(self._sweeps))
                 if tasks := next(self._sweeps[job_id], None):
@@ -71,49 +76,53 @@ class TaskParents:
         if job.record.after_each:
             self._sweeps[job.id] = self._ended_in_parents(job.id)
 
-    def _follow(self, job: Job, now: float) -> int:
+    def _follow(self, job: Job) -> int:
         """The job has been opened, or has ended. Returns the work that this took."""
-        record = job.record
-        tasks = (*record.after_tasks, *record.after_any_tasks)
-        parents = {*record.after_each, *(parent for parent, _ in tasks)}
-        if opened := self._lookup.unended.get(job.id):
-            for parent in parents:
-                self._children.setdefault(parent, set()).add(job.id)
+        record, opened = job.record, self._lookup.unended.get(job.id)
+        parents: list[tuple[int, int | None]] = [(each, None) for each in record.after_each]
+        for parent, task in (*parents, *record.after_tasks, *record.after_any_tasks):
+            by_task = self._children.setdefault(parent, {})
+            children = by_task.setdefault(task, set())
+            if opened:
+                children.add(job.id)
+                self._singles += [(job.id, parent, task)] if task is not None else []
+            else:
+                children.discard(job.id)
+            if not children:
+                del by_task[task]
+            if not by_task:
+                del self._children[parent]
+        if opened:
             self.sweep(opened)
-            self._review_awaited(opened, list(opened.awaited), now)
         else:
             self._sweeps.pop(job.id, None)
-            for parent in parents & self._children.keys():
-                self._children[parent].discard(job.id)
-                if not self._children[parent]:
-                    del self._children[parent]
-        return _REVIEWS_PER_UNIT * (1 + len(parents) + len(tasks))
+        return _REVIEWS_PER_UNIT * job.units
 
-    def _pass_on(self, parent: int, tasks: list[int] | None, now: float) -> int:
-        children = sorted(self._children.get(parent, ()))
-        for job in filter(None, map(self._lookup.unended.get, children)):
-            if parent in job.record.after_each and tasks is None:
+    def _pass_on(self, parent: int, tasks: list[int] | None) -> int:
+        by_task = self._children.get(parent, {})
+        stages = sorted(by_task.get(None, ()))
+        for job in filter(None, map(self._lookup.unended.get, stages)):
+            if tasks is None:
                 self.sweep(job)
-            elif parent in job.record.after_each and tasks:
+            else:
                 self._reviews += ((job.id, some) for some in in_parts(sorted(set(tasks))))
-            if job.awaited and tasks is None:
-                self._review_awaited(job, [each for each in job.awaited if each[0] == parent], now)
-            elif job.awaited and tasks:
-                both = ((parent, task, must) for task in tasks for must in (True, False))
-                self._review_awaited(job, filter(job.awaited.__contains__, both), now)
-        return 1 + len(children)
+        for task in by_task if tasks is None else tasks:
+            if task is not None and task in by_task:
+                self._singles += ((child, parent, task) for child in sorted(by_task[task]))
+        return 1 + len(stages)
 
-    def _review_awaited(
-        self, job: Job, awaited: Iterable[tuple[int, int, bool]], now: float
-    ) -> None:
-        for parent, task, must_finish in sorted(awaited):
-            state = self._lookup.task_states(parent, [task]).get(task, FINISHED)
-            if state == WAITING or job.ended is not None:
+    def _review_single(self, job_id: int, parent: int, task: int, now: float) -> int:
+        for must_finish in True, False:
+            job = self._lookup.unended.get(job_id)
+            if job is None or (parent, task, must_finish) not in job.awaited:
                 continue
-            if must_finish and state != FINISHED:
+            state = self._lookup.task_states(parent, [task]).get(task, FINISHED)
+            is_ending = task in self._lifecycle.ending_runs.tasks_of(parent)
+            if must_finish and state not in (WAITING, FINISHED):
                 self._lifecycle.cancel_job(job, DEPENDENCY, now)
-            elif must_finish or task not in self._lifecycle.ending_runs.tasks_of(parent):
+            elif state != WAITING and (must_finish or not is_ending):
                 self._lifecycle.stop_awaiting(job, (parent, task, must_finish))
+        return _REVIEWS_PER_UNIT
 
     def _review(self, job_id: int, tasks: Sequence[int], now: float) -> int:
         job = self._lookup.unended.get(job_id)
@@ -166,9 +175,10 @@ class TaskParents:
             yield from all_tasks(job) if has_rest else in_parts(sorted(job.tasks))
 
     def _cancel_rest(self, job: Job, parent: Job) -> None:
-        """Spares a large job a row for each doomed task, if few others are left to be objects.
+        """Cancels a large job's doomed tasks as its `rest`, without a row for each.
 
         All outcomes of its one parent have been reviewed, and the `rest` of that is canceled.
+        The tasks that are not doomed must become objects, so it does nothing if they are many.
         """
         units, others = self._slicer.units, job.retried + len(parent.tasks)
         if job.rest_canceled or not (

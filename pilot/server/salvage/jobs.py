@@ -29,6 +29,7 @@ class JobRepair:
         self._skipped = frozenset(self._progress.skipped if self._progress else ())
         self._settled: set[int] = set()  # positions
         self._waiting: dict[int, TaskRecord] = {}  # or running; by position
+        self._objects: set[int] = set()  # those of them that had a row in `tasks`
 
     def has_its_entries(self) -> bool:
         """It also finds how many function calls there are."""
@@ -72,8 +73,13 @@ class JobRepair:
             job.rest_canceled = job.rest_canceled or ("dependency", self._now)
         if job.rest_canceled:
             reason, when = job.rest_canceled
+            # Tasks may live beside a canceled rest, if they were retried singly or were spared.
+            is_whole = has_ended or is_orphan or self._is_calls
             for position, record in list(self._waiting.items()):
-                self._end(position, Outcome(CANCELED, reason, attempt=record.attempt, ended=when))
+                if is_whole or position not in self._objects:
+                    self._end(
+                        position, Outcome(CANCELED, reason, attempt=record.attempt, ended=when)
+                    )
             if self._is_calls:
                 self._cancel_each_call(reason, when)
         self._settle_the_rest(has_ended, ended_as, has_environment)
@@ -108,6 +114,7 @@ class JobRepair:
             record = self._task_record(fields)
             if record and (record.run is None or can_go_on(record.run)):
                 self._waiting[position] = record
+                self._objects.add(position)
             else:
                 self._waiting.pop(position, None)
 

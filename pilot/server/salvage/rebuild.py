@@ -66,6 +66,7 @@ class Rebuild:
         self._template = lru_cache(64)(self._read_template)
         self._environment = lru_cache(64)(self._read_environment)
         self._findings = Findings()
+        self._reopenings = 0
         self._workers: dict[int, records.WorkerRecord] = {}
         self._submitted: set[int] = set()  # as the events tell
         self._forgotten: set[int] = set()
@@ -89,6 +90,7 @@ class Rebuild:
             writer.put_meta("store_id", store)
         if serial := self._meta("next_serial", int):
             writer.put_meta("next_serial", serial)
+        writer.put_meta("reopenings", self._reopenings)
         writer.commit()
         return findings
 
@@ -165,12 +167,16 @@ class Rebuild:
                 lost.add(number)
                 continue
             self._states[number] = None if job.ended is None else job.state
+            self._reopenings = max(self._reopenings, job.reopened.number if job.reopened else 0)
             if record.key is not None:
                 self._keys[record.key] = number, self._key_digest(job, record.key)
             jobs.update([] if job.ended is None else [job.state])
             tasks.update(task_totals(job))
             if len(self._states) % _JOBS_PER_COMMIT == 0:
                 self._writer.commit()
+        never_finished = dict(self._remains.each("never_finished")) | dict.fromkeys(lost, "unknown")
+        for number in never_finished.keys() - self._states.keys():
+            self._writer.put_never_finished(number, never_finished[number])
         findings.jobs, findings.missing = len(self._states), sorted(lost)
         self._writer.put_meta("job_totals", dict(jobs))
         self._writer.put_meta("task_totals", dict(tasks))
@@ -215,9 +221,6 @@ class Rebuild:
         of_tasks = (*record.after_each, *dict(record.after_tasks))
         is_orphan |= not lost.isdisjoint(of_tasks)
         repair.write(ended_as, has_environment, is_orphan, self._can_go_on)
-        for parent in (*record.after, *of_tasks) if job.canceled or job.failed else ():
-            if parent not in self._states:  # how it ended is unknown, so no retry counts on it
-                self._writer.put_never_finished(parent)
         if repair.unknown_tasks:
             findings.unknown_tasks[number] = repair.unknown_tasks
         if not has_environment and job.state != FINISHED:

@@ -99,6 +99,8 @@ def _numbered(number: int, values: list[Any]) -> _Sorted | None:
             parents = (*record.after, *record.after_any, *record.after_each, *dict(tasks))
             if "\0" not in "".join(record.command) and all(0 < n < number for n in parents):
                 return "job", number, 0, (template, state, record), state is not None
+        case [None, "failed" | "canceled" | "unknown" as state]:
+            return "never_finished", number, 0, state, 0
         case [None, bytes(body)]:
             with contextlib.suppress(Exception):
                 progress = read(records.ProgressRecord, unpack(body))

@@ -53,7 +53,7 @@ CREATE INDEX unfinished_outcomes ON outcomes (job, task, round) WHERE state != '
 CREATE TABLE attempts (
     job INTEGER, task INTEGER, attempt INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, task, attempt)
 ) WITHOUT ROWID;
-CREATE TABLE never_finished (job INTEGER PRIMARY KEY);
+CREATE TABLE never_finished (job INTEGER PRIMARY KEY, state TEXT NOT NULL);
 CREATE TABLE large_values (job INTEGER, task INTEGER, value BLOB, PRIMARY KEY (job, task));
 CREATE TABLE keys (key BLOB PRIMARY KEY, job INTEGER NOT NULL, digest BLOB NOT NULL) WITHOUT ROWID;
 CREATE TABLE submissions (id INTEGER PRIMARY KEY, nonce BLOB NOT NULL UNIQUE, body BLOB NOT NULL);

@@ -108,21 +108,40 @@ CREATE INDEX unfinished_outcomes ON outcomes (job, task, round) WHERE state != '
 CREATE TABLE attempts (
     job INTEGER, task INTEGER, attempt INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, task, attempt)
 ) WITHOUT ROWID;
-CREATE TABLE never_finished (job INTEGER PRIMARY KEY)
+CREATE TABLE never_finished (job INTEGER PRIMARY KEY, state TEXT NOT NULL)
 """
 
 
 def _from_version_4(database: sqlite3.Connection) -> None:
     for statement in _ADDED_IN_VERSION_5.split(";"):
         database.execute(statement)
-    # How a forgotten job ended was not kept. If its dependent was canceled for it, it counts.
-    statement = "SELECT jobs.body, progress.body FROM jobs JOIN progress ON job = id"
-    rows = database.execute(f"{statement} WHERE state = 'canceled'")
-    parents = {n for job, body in rows if unpack(body)[8] == "dependency" for n in unpack(job)[4]}
     database.executemany(
-        "INSERT INTO never_finished SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE id = ?1)",
-        [(parent,) for parent in parents],
+        "INSERT INTO never_finished VALUES (?, 'unknown')",
+        [(n,) for n in _forgotten_failures(database)],
     )
+
+
+def _forgotten_failures(database: sqlite3.Connection) -> set[int]:
+    """Version 4 did not keep how a forgotten job had ended, but its dependents may show it.
+
+    It is suspect if one was canceled for a dependency that no remaining parent explains, and
+    cleared if another has started or still waits.
+    """
+    states = dict(database.execute("SELECT id, state FROM jobs"))
+    suspect, cleared = set(), set()
+    statement = "SELECT state, jobs.body, progress.body FROM jobs LEFT JOIN progress ON job = id"
+    for state, record, progress in database.execute(statement):
+        parents = unpack(record)[4]
+        if not (forgotten := {each for each in parents if each not in states}):
+            continue
+        cancel_reason, started = unpack(progress)[8:10] if progress else (None, None)
+        if state is None or started is not None:
+            cleared |= forgotten
+        elif cancel_reason == "dependency" and {states.get(n, "finished") for n in parents} == {
+            "finished"
+        }:
+            suspect |= forgotten
+    return suspect - cleared
 
 
 # By the version that they start from.

@@ -75,14 +75,14 @@ class StoreReader:
         """The job that ended first, if that was before this time."""
         return self._number("SELECT id FROM jobs WHERE ended < ? ORDER BY ended LIMIT 1", time)
 
-    def unfinished_among(self, jobs: Sequence[int]) -> Iterator[int]:
-        """Those that have failed or were canceled, even if they have been forgotten since."""
+    def unfinished_among(self, jobs: Sequence[int], forgotten_too: bool = True) -> Iterator[int]:
+        """Those that have failed or were canceled."""
         for some, marks in _in_parts(jobs):
-            statement = (
-                f"SELECT id FROM jobs WHERE id IN ({marks}) AND state != 'finished'"
-                f" UNION SELECT job FROM never_finished WHERE job IN ({marks})"
-            )
-            yield from (job for (job,) in self._query(statement, *some, *some).fetchall())
+            statement = f"SELECT id FROM jobs WHERE id IN ({marks}) AND state != 'finished'"
+            if forgotten_too:
+                statement += f" UNION SELECT job FROM never_finished WHERE job IN ({marks})"
+                some = [*some, *some]
+            yield from (job for (job,) in self._query(statement, *some).fetchall())
 
     def jobs_not_finished(self, first: int, last: int) -> list[int]:
         statement = "SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND state IS NOT 'finished'"

@@ -45,6 +45,13 @@ class JobRecord(NamedTuple):
     notify: bool = False
 
 
+class Reopening(NamedTuple):
+    """When a job ceased to be ended. It holds no time, since servers' clocks may differ."""
+
+    number: int  # counted over the whole store
+    last_job: int
+
+
 class ProgressRecord(NamedTuple):
     count: int  # type: ignore[assignment]
     cursor: int
@@ -62,7 +69,7 @@ class ProgressRecord(NamedTuple):
     canceling: str | None = None  # the reason, while its function calls are canceled in slices
     unready: int = 0  # tasks without an object or a row, whose own parents have yet to finish
     on_hold: bool = False
-    reopened: float | None = None  # when it last ceased to be ended
+    reopened: Reopening | None = None  # the latest
     passed: tuple[TaskName, ...] = ()  # those of `after_any_tasks` that have ended
     has_own_requests: bool = False  # some unfinished outcome may have them
     ran: float | None = None  # for how long any task ran, apart from `stretch`; None if unknown
@@ -153,6 +160,7 @@ class EndingRun(NamedTuple):
     job: int
     task: int
     workers: tuple[int, ...]
+    counters: tuple[tuple[str, int], ...] = ()  # which it holds until it is gone
 
 
 class WorkerRecord(NamedTuple):

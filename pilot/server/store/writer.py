@@ -39,7 +39,7 @@ _STATEMENTS = {
     "outcome": "INSERT INTO outcomes VALUES (?, ?, ?, ?, ?, ?)",
     "large_value": "REPLACE INTO large_values VALUES (?, ?, ?)",
     "forgotten": "INSERT INTO forgotten VALUES (?)",
-    "never_finished": "REPLACE INTO never_finished VALUES (?)",
+    "never_finished": "REPLACE INTO never_finished VALUES (?, ?)",
     "job_gone": "DELETE FROM jobs WHERE id = ?",
     "progress_gone": "DELETE FROM progress WHERE job = ?",
     "ending_run": "REPLACE INTO ending_runs VALUES (?, ?)",
@@ -150,8 +150,8 @@ class StoreWriter:
     def put_ready(self, job: int, task: int, outcome: records.Outcome) -> None:
         self._rows["ready"].append((job, task, outcome.state, self.pack(outcome)))
 
-    def put_never_finished(self, job: int) -> None:
-        self._rows["never_finished"].append((job,))
+    def put_never_finished(self, job: int, state: str) -> None:
+        self._rows["never_finished"].append((job, state))
 
     def overrule_outcome(self, job: int, task: int, outcome: records.Outcome) -> None:
         """Its attempt stays on record."""

@@ -136,7 +136,7 @@ class Buyer:
         self._planned = now
         drain(self._registry, self._allocator, now)
         expected = forecast(self._backlog, self._lifecycle, self._supply, now)
-        demand = BacklogDemand(self._backlog, self._router, expected)
+        demand = BacklogDemand(self._backlog, self._router, self._supply, expected)
         self._allocator.buy_for(demand, now, self._on_hold())
         if demand.holds_until < math.inf:
             self._planning.hasten(demand.holds_until)

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from autoalloc.planner import Absorbed, Want
 from autoalloc.queue import Queue
+from autoalloc.supply import Supply
 from pilot.model.matching import Offer, mismatches
 from pilot.model.units import PARTS
 from pilot.server.entities.capacity import Capacity
@@ -25,10 +26,13 @@ _SHORTEST = 0.001
 class BacklogDemand:
     """The backlog as the planner's `Demand`. Each plan makes a new one."""
 
-    def __init__(self, backlog: Backlog, router: Router, expected: Sequence[Need]) -> None:
+    def __init__(
+        self, backlog: Backlog, router: Router, supply: Supply, expected: Sequence[Need]
+    ) -> None:
         self.holds_until = math.inf  # when it may differ, though nothing has happened
         self._backlog = backlog
         self._router = router
+        self._supply = supply
         self._expected = expected
         self._classes: dict[Want, Sequence[TaskClass]] = {}  # the ways that may buy
         self._allowed: dict[TaskClass, int] = {}  # how many tasks, for those that need counters
@@ -42,12 +46,12 @@ class BacklogDemand:
                 self._running.setdefault(each.line, []).append(each)
         waiting = (each for each in self._backlog.classes.values() if each.waiting)
         ways = [found for each in waiting if (found := self._buying_ways(each, now))]
-        self._share_out_counters(ways)
+        self._share_out_counters(ways, now)
         for own in sorted(ways, key=lambda each: _urgency(each[0])):
             task_class = own[0].first
             task_class.since = task_class.since or now
-            own = [way for way in own if self._headroom(way) > 0]
-            if own and (count := self._untaken(own[0], now)) > 0:
+            if (count := self._untaken(own[0], now)) > 0:
+                own = [way for way in own if self._headroom(way) > 0]
                 routes = list(dict.fromkeys(route for way in own for route in way.routes))
                 self._add(own, Want(count, routes, task_class.since))
         self._want_ahead(now)
@@ -63,7 +67,7 @@ class BacklogDemand:
             for way in ways:
                 is_own = len(ways) == 1 or (queue.name, nodes) in way.routes
                 count = wanted - taken
-                if way is not ways[0]:  # whose limits are in the want's count
+                if way is not ways[0]:  # the first way's headroom has already capped `wanted`
                     count = min(count, self._headroom(way))
                 if not count or not is_own or mismatches(way.request, offer):
                     continue
@@ -83,18 +87,44 @@ class BacklogDemand:
             return []
         return [way for way in ways if way.routes and not self._router.way_stuck(way, now)]
 
-    def _share_out_counters(self, ways: Sequence[Sequence[TaskClass]]) -> None:
-        """Each free unit counts for one waiting task, in the order in which they would start."""
+    def _share_out_counters(self, ways: Sequence[Sequence[TaskClass]], now: float) -> None:
+        """Each free unit counts for one waiting task, in the order in which they would start.
+
+        Tasks claim no more than their queues could give them nodes for.
+        """
         counters = self._backlog.counters
+        counters.unprovided.clear()
         if not counters.classes:
             return
-        left = {name: counters.free(name) for name in counters.totals}
-        for way in sorted((way for own in ways for way in own if way.counters), key=place_in_line):
-            needs = way.request.counters
-            most = min(way.headroom, *(left.get(name, 0) // amount for name, amount in needs))
-            self._allowed[way] = most = max(most, 0)
-            for name, amount in needs:
-                left[name] = left.get(name, 0) - most * amount
+        left = Counter({name: counters.free(name) for name in counters.totals})
+        needy = (own for own in ways if any(way.counters for way in own))
+        for own in sorted(needy, key=lambda each: place_in_line(each[0])):
+            claimed: Counter[str] = Counter()
+            room = sum(self._room_to_come(way, now) for way in own)
+            for way in (way for way in own if way.counters):
+                needs = way.request.counters
+                most = min(way.headroom, *(left[name] // amount for name, amount in needs))
+                self._allowed[way] = most = max(most, 0)
+                claimed |= Counter({name: min(most, room) * amount for name, amount in needs})
+                counters.unprovided.update([] if most else [way])
+            left.subtract(claimed)
+
+    def _room_to_come(self, way: TaskClass, now: float) -> int:
+        """How many of its tasks fit all the allocations that are coming, or may be bought."""
+        supply, room = self._supply, 0
+        for name, size in (route for route in way.routes if route[0] in supply.queues):
+            queue, live = supply.queues[name], supply.live_in(name)
+            count = sum(each.is_coming(now, supply.settings.startup_grace) for each in live)
+            if not (supply.account(name).paused or supply.over_budget(queue, size, now)):
+                count += max(queue.max_allocations - len(live), 0)
+            offer = self._router.offers[name]
+            if count and offer.cpus is None:
+                return way.waiting
+            if count:
+                room += count * pack(
+                    [(Capacity(offer), size)], way.request, way.waiting, way.waiting
+                )
+        return room
 
     def _headroom(self, task_class: TaskClass) -> int:
         return self._allowed.get(task_class, task_class.own_headroom)

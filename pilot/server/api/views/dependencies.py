@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from pilot.model.job import CANCELED, DEPENDENCY, FAILED, FINISHED, RUNNING, WAITING
+from pilot.model.selectors import as_typed
 from pilot.model.units import format_duration
 from pilot.protocol.views import Explanation
 from pilot.server.api.views import failures
@@ -16,7 +17,6 @@ Work = tuple[int, int | None]  # a job, and maybe one of its tasks
 
 _MOST_NAMED = 5
 _MOST_FOLLOWED = 2000
-_MOST_RETRIED = 20
 
 
 def reason_to_wait(
@@ -89,7 +89,7 @@ def cancel_cause(state: State, job: Job, task: int | None, answer: Explanation) 
     text = f"for its dependency: it comes after {_called(direct)}, which {_fate(state, direct)}"
     if root != direct:
         text += f". That goes back to {_called(root)}, which {fate}"
-    answer["hints"] += _repairs(state, list(roots), answer)
+    answer["hints"] += dict.fromkeys(_repairs(state, list(roots), answer))
     return text
 
 
@@ -99,21 +99,27 @@ def _repairs(state: State, roots: list[Work], answer: Explanation) -> Iterator[s
         yield "What it comes after cannot be retried, so submit both anew."
         return
     yield f"See `pq why {_typed(roots[0])}`."
-    job, task = jobs[0], roots[0][1]
-    assert job
-    of_root: Explanation = {**answer, "details": [], "hints": []}
-    if len(roots) == 1 and task is None and job.count > 1:
-        failures.of_array(state, job, of_root)
-    elif len(roots) == 1:
+    plain: list[Work] = []
+    for root, job in zip(roots, filter(None, jobs), strict=True):
+        own = _own_hints(state, job, root[1], answer) if len(roots) <= _MOST_NAMED else []
+        yield from own
+        plain += [root] * (not own)
+    if plain:
+        tasks = [_typed(root) for root in plain if root[1] is not None]
+        typed = " ".join([*as_typed(job for job, task in plain if task is None), *tasks])
+        yield f"`pq retry {typed} --downstream` runs that again, and revives what it had held up."
+
+
+def _own_hints(state: State, job: Job, task: int | None, answer: Explanation) -> list[str]:
+    """The advice for its failures, which knows of limits, and spares what a user has canceled."""
+    own: Explanation = {**answer, "details": [], "hints": []}
+    if task is None and job.count > 1:
+        failures.of_array(state, job, own)
+    else:
         task = job.id_at(0) if task is None else task
         if (outcome := outcome_now(state, job, task)).state == FAILED:
-            failures.of_task(state, job, task, outcome, of_root)
-    # Where it ran out of memory or time, a plain retry would only fail again.
-    if limits := [hint for hint in of_root["hints"] if "--mem" in hint or "--time" in hint]:
-        yield from (hint for hint in of_root["hints"] if "pq retry" in hint or hint in limits)
-    else:
-        typed = " ".join(map(_typed, roots[:_MOST_RETRIED]))
-        yield f"`pq retry {typed} --downstream` runs that again, and all that was canceled for it."
+            failures.of_task(state, job, task, outcome, own)
+    return [hint for hint in own["hints"] if "`pq logs" not in hint and "`pq why" not in hint]
 
 
 def _roots(state: State, parents: list[Work]) -> dict[Work, str]:
@@ -137,7 +143,7 @@ def _roots(state: State, parents: list[Work]) -> dict[Work, str]:
             roots[work] = _fate(state, work)
         left += (each for each in above if each not in seen)
         seen.update(above)
-    return roots | {work: _fate(state, work) for work in islice(left, _MOST_RETRIED)}
+    return roots | {work: _fate(state, work) for work in islice(left, _MOST_FOLLOWED)}
 
 
 def _unfinished_parents(state: State, work: Work) -> Iterator[Work]:
@@ -147,7 +153,7 @@ def _unfinished_parents(state: State, work: Work) -> Iterator[Work]:
         return
     record, reader = job.record, state.reader
     yield from (
-        (each, None) for each in islice(reader.unfinished_among(record.after), _MOST_RETRIED)
+        (each, None) for each in islice(reader.unfinished_among(record.after), _MOST_FOLLOWED)
     )
     each_of = [(parent, task) for parent in record.after_each]
     for parent_id, its_task in (*record.after_tasks[:_MOST_FOLLOWED], *each_of):

@@ -1,7 +1,6 @@
 """Jobs and tasks."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from itertools import islice
 
 from pilot.model import limits, placeholders
@@ -49,8 +48,7 @@ def waits_for(state: State, job: Job) -> list[int]:
         return []
     parents = {parent for parent, *_ in job.awaited}
     if job.blockers:
-        awaits = partial(state.lifecycle.job_parents.awaits, job)
-        parents.update(filter(awaits, job.record.after + job.record.after_any))
+        parents.update(*(state.lifecycle.job_parents.awaited(job, each) for each in (True, False)))
     if job.record.after_each and not (job.running or job.fresh):
         parents.update(job.record.after_each)
     return sorted(state.lookup.unended.keys() & parents)
@@ -115,7 +113,7 @@ def job_view(state: State, job: Job, now: float) -> JobView:
         "stuck": stuck(state, job, now),
         "campaign": record.campaign,
         "run_time": job.time_run(now),
-        "on_hold": job.on_hold,
+        "on_hold": job.on_hold and job.ended is None,
         "begin": record.begin,
     }
 

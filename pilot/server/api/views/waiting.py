@@ -118,6 +118,9 @@ def _counter_shortage(state: State, task_class: TaskClass) -> str | None:
                 kept = from_parts(dict(first.request.counters)[name])
                 text += f" and {kept} kept for job {first.first_job}, which is ahead in line"
             return f"{text}. pq buys nothing for it meanwhile."
+    if task_class in counters.unprovided:
+        names = " and ".join(name for name, _ in task_class.request.counters)
+        return f"waits for room, and pq buys none: the free {names} will go to jobs ahead in line."
     return None
 
 
