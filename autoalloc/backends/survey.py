@@ -34,6 +34,10 @@ def partition_traits(backend: str) -> dict[str, PartitionTraits]:
     return BATCH_SYSTEMS[backend].partition_traits(_ask) if backend in BATCH_SYSTEMS else {}
 
 
+def users_jobs(backend: str) -> set[str] | None:
+    return BATCH_SYSTEMS[backend].users_jobs(_ask)
+
+
 def _ask(*argv: str, timeout: float = COMMAND_TIMEOUT) -> str:
     try:
         done = subprocess.run(

@@ -153,6 +153,10 @@ class BatchSystem(ABC):
     def partition_traits(self, ask: "Ask") -> dict[str, PartitionTraits]:
         """By partition, with the default one under "" too. May raise `BackendError`."""
 
+    def users_jobs(self, ask: "Ask") -> set[str] | None:
+        """The ids of the user's jobs that a dependency could name; None if that is unknown."""
+        return None
+
     # A server that runs inside the user's own batch job, and uses that job's nodes.
 
     @abstractmethod

@@ -117,20 +117,32 @@ def _uncounted(
 
 
 def _check_parents(header: Header, needs: Needs, dialect: str, server: Api) -> None:
-    """Refuses a dependency's ids wherever the batch system could have given them too."""
+    """Refuses a dependency's ids if any of them could be a job of the batch system's too."""
     import shutil
 
     from autoalloc.backends.registry import BATCH_SYSTEMS
+    from autoalloc.backends.survey import users_jobs
 
     assert needs.parents
     command = BATCH_SYSTEMS[dialect].installation.submit_command
-    if shutil.which(command) or any(each.get("backend") == dialect for each in server.recipes()):
-        ours = (f"{spelled(k)} {n}" for k in PARENT_OPTIONS for n in needs.options.get(k, ()))
+    queues = [each for each in server.recipes() if each.get("backend") == dialect]
+    if not (shutil.which(command) or queues):
+        return
+    given = [
+        (keyword, each) for keyword in PARENT_OPTIONS for each in needs.options.get(keyword, ())
+    ]
+    ours = " ".join(f"{spelled(keyword)} {each}" for keyword, each in given)
+    theirs = None if any(each["is_remote"] for each in queues) else users_jobs(dialect)
+    alike = {each.partition(".")[0].lstrip("0") for _, each in given} & (theirs or set())
+    if alike:  # nobody means a job that pq has submitted
+        alike -= {a["batch_id"] for queue in server.queues(True) for a in queue["allocations"]}
+    if theirs is None or alike:
         with header.at(needs.parents.line):
             raise Refused(
                 f"{needs.parents.typed} could name jobs of pq's or of {command}'s, and pq can wait "
-                f"only for its own. If they are pq's, submit with `{' '.join(ours)}`."
+                f"only for its own. If they are pq's, submit with `{ours}`."
             )
+    header.remarks.append(f"{needs.parents.typed} is taken to name pq's jobs, as with `{ours}`.")
 
 
 def laid_over(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def _changes(way: Any, keyword_of: Callable[[str], str | None]) -> Changes:
 def changed(first: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """The options of one way. Resources change by name, so that a licence is not lost unseen."""
     options = {**first, **changes, "alternatives": None}
-    if first.get("resources") is not None and changes.get("resources") is not None:
+    if first.get("resources") is not None and changes.get("resources"):
         both = (values.pairs(each["resources"], "NAME=NUMBER") for each in (first, changes))
         options["resources"] = {name: amount for pairs in both for name, amount in pairs}
     return options

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pilot.model.errors import Refused
-from pilot.model.job import ENDED_STATES, RUNNING
+from pilot.model.job import ENDED_STATES, FAILED, RUNNING
 from pilot.model.placeholders import common_folder
 from pilot.model.units import counted
 from pilot.output import paths
-from pilot.output.attempts import NOBODY, UNKNOWN, Extent, Section, sections
+from pilot.output.attempts import NOBODY, UNKNOWN, Extent, Section, is_overwritten, sections
 from pilot.output.packed import Chunk
 from pilot.output.reader import TIME_TO_OPEN, Piece, Reader, passes
 from pilot.protocol.rpc import Api
@@ -66,6 +66,7 @@ class _AttemptReader(Reader):
         self._has_file_each = "{attempt}" in self._pattern
         self._has_history = "open_mode" in view  # an older server keeps none
         self._rerun: set[int] = set()  # tasks with packed output and several attempts
+        self._checksums: dict[int, int | None] = {}  # by attempt, of the task last asked about
         if attempt and self._is_shared and (task is not None or not self._has_file_each):
             raise Refused(
                 f"The tasks of job {view['job']} all write to {self._pattern}, so nobody can tell "
@@ -139,7 +140,7 @@ class _AttemptReader(Reader):
             return super()._paths(task)
         if task["attempt"] < attempt:
             return []
-        if self._is_shared or task["attempt"] == 1:
+        if self._is_shared or (task["attempt"] == 1 and task["state"] != FAILED):
             return [(attempt, self._path(task, attempt))]
         files = self._files(task)
         path = next(path for path, extents in files.items() if attempt in dict(extents))
@@ -147,7 +148,8 @@ class _AttemptReader(Reader):
             cause = "its script's --open-mode=truncate" if self._truncates else "someone"
             raise Refused(
                 f"The output of attempt {attempt} of {self._named(task['task'])} is gone, since "
-                f"{cause} has emptied {path}. {{attempt}} in a path gives each attempt a file."
+                f"{cause} has emptied or rewritten {path}. "
+                "{job} and {attempt} in a path give each attempt a file."
             )
         return [(attempt, path)]
 
@@ -167,6 +169,11 @@ class _AttemptReader(Reader):
         if self._has_history:
             rows = self.server.output_attempts(str(task["job"]), task["task"])
             known = {row["attempt"]: row for row in rows}
+        self._checksums = {
+            attempt: row["checksums"][self._stream]
+            for attempt, row in known.items()
+            if row["checksums"]
+        }
         files: dict[str, list[tuple[int, Extent]]] = {}
         for attempt in range(1, max([task["attempt"], *known]) + 1):
             row = known.get(attempt)
@@ -176,7 +183,14 @@ class _AttemptReader(Reader):
         return files
 
     def _sections(self, files: dict[str, list[tuple[int, Extent]]], path: str) -> list[Section]:
-        return sections(files[path], self._view.get("open_mode")) if path in files else []
+        """There are none once another job has written over the file."""
+        found = sections(files[path], self._view.get("open_mode")) if path in files else []
+        for each in found:
+            is_whole = each.end is not None and (each.last, (each.start, each.end)) in files[path]
+            expected = self._checksums.get(each.last) if is_whole else None
+            if expected is not None and is_overwritten(path, each, expected):
+                return []
+        return found
 
     def _mixed(self, task: TaskView, path: str, first: int, last: int) -> Refused:
         others = "the others" if first != NOBODY else "what the file held before"

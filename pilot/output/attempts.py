@@ -4,11 +4,15 @@ Nothing in the file marks them. A worker reports where its attempt's output bega
 what a lost worker could not report follows from the attempts before and after.
 """
 
+import os
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 Extent = tuple[int | None, int | None]  # the offsets at which an attempt's output begins and ends
 UNKNOWN: Extent = (None, None)
+
+CHECKED_BYTES = 512  # at an extent's end
 
 NOBODY = 0  # as an attempt's number: what the file held before the first, or got after the last
 
@@ -20,6 +24,21 @@ class Section(NamedTuple):
     end: int | None  # None is the end of the file
     first: int  # attempts
     last: int
+
+
+def checksum(data: bytes) -> int:
+    """Of an attempt's output, which shows later whether the file still holds that."""
+    return zlib.crc32(data[-CHECKED_BYTES:])
+
+
+def is_overwritten(path: str, section: Section, expected: int) -> bool:
+    assert section.end is not None
+    start = max(section.end - CHECKED_BYTES, section.start)
+    try:
+        with open(path, "rb") as file:
+            return checksum(os.pread(file.fileno(), section.end - start, start)) != expected
+    except OSError:
+        return False  # whoever reads it will say so
 
 
 def sections(extents: Sequence[tuple[int, Extent]], open_mode: str | None) -> list[Section]:

@@ -82,6 +82,7 @@ class Ended(NamedTuple):
     has_begun: bool = True  # a process of it was started on this node
     stdout_tail: str | None = None  # of a failure
     extents: tuple[tuple[int | None, int | None], ...] = ()  # by stream; see `output.attempts`
+    checksums: tuple[int | None, ...] = ()  # likewise
 
 
 class Hello(NamedTuple):

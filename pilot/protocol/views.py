@@ -191,7 +191,8 @@ class OutputView(TypedDict):
 class AttemptOutput(TypedDict):
     attempt: int
     node: str  # its first
-    extents: Sequence[Sequence[int | None]]  # as in `Ended`
+    extents: Sequence[Sequence[int | None]]  # these two are as in `Ended`
+    checksums: Sequence[int | None]
 
 
 class QueueVerdict(TypedDict):

@@ -98,3 +98,14 @@ def test_an_attempt_whose_end_nobody_reported(shared):
     (shared.cwd / "go").touch()
     shared("wait", job)
     assert together(shared, job, "--attempt", 1) == ["1"]
+
+
+def test_a_file_that_another_job_has_written_over(shared):
+    job = shared.submit(
+        "--retries", 1, "--stdout", "log", "sh", "-c", "echo try $PQ_ATTEMPT; false"
+    )
+    shared("wait", job, code=1)
+    shared("run", "--stdout", "log", "echo", "the longer words of another job")
+    for attempt in 1, 2:
+        assert "is gone" in shared("logs", job, "--attempt", attempt, code=2).stderr
+    assert "attempt" not in shared("logs", job).stderr

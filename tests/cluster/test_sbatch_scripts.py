@@ -63,3 +63,18 @@ def test_why_gives_slurms_reason_for_a_scripts_partition(pq):
     assert "PartitionDown" in pq("status").stdout
     (pq.cwd / "job.sh").write_text("#!/bin/sh\n#SBATCH -p short\n")
     assert "line 2: no queue has short" in pq("submit", "job.sh", code=2).stderr
+
+
+def test_a_dependency_names_pq_s_job_unless_slurm_has_one_with_that_id(lab, pq):
+    pq.start("queues: {}")
+    theirs = int(lab.as_user("sbatch", "--parsable", "--hold", "--wrap", "true", cwd=pq.cwd))
+    (pq.cwd / "job.sh").write_text(f"#!/bin/sh\n#SBATCH -a 1-2 -d aftercorr:{theirs}\n")
+    assert "could name jobs of pq's or of sbatch's" in pq("submit", "job.sh", code=2).stderr
+    lab.as_user("scancel", theirs)
+
+    known = lab.as_user("squeue", "--me", "-h", "-t", "all", "-o", "%A").split()
+    many = "from pilot import Client; Client().submit_many([['true']] * %d, array='1-2')"
+    pq.run_program("python", "-c", many % (ours := max(map(int, known)) + 1))
+    (pq.cwd / "job.sh").write_text(f"#!/bin/sh\n#SBATCH -a 1-2 -d aftercorr:{ours}\n")
+    (parent,) = pq.json("show", pq.submit("job.sh"))["parents"]
+    assert (parent["kind"], parent["job"]) == ("after_each", ours)

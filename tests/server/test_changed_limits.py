@@ -4,7 +4,7 @@ import pytest
 
 from pilot.model.errors import Refused
 from pilot.model.matching import Request
-from tests.server.helpers import bought, modify, queues, restart, retry, runs, states
+from tests.server.helpers import bought, hints, modify, queues, restart, retry, runs, states
 
 
 def had(world, job, limit="mem"):
@@ -200,3 +200,20 @@ def test_a_new_limit_reaches_an_alternative_that_has_less(site):
     retry(world, job, mem=(20,))
     user.wait()
     assert had(world, job) == {0: [10, 20]}
+
+
+def test_one_hint_covers_causes_that_are_too_many_to_name(site):
+    world, user = site(nodes=4, mem=1 << 34)
+    options = {"mem": 1 << 30, "time": 2.0, "uses": lambda run: run.task % 2 * 3 << 29}
+    job = user.submit(tasks=110, seconds=lambda run: 1 if run.task % 2 else 3, **options)
+    user.wait()
+    assert hints(world, job).count("pq retry") == 1
+    assert "--mem 2G" in hints(world, job) and "--time 4s" in hints(world, job)
+
+
+def test_the_hint_is_a_plain_retry_once_a_modify_has_raised_the_limit(site):
+    world, user = site(nodes=1)
+    job = user.submit(seconds=9, time=2.0)
+    user.wait()
+    modify(world, job, time=(60.0,))
+    assert hints(world, job) == "`pq retry 1` runs it again."

@@ -73,12 +73,14 @@ def test_one_retry_repairs_all_that_one_failure_canceled(site):
 def test_a_plain_retry_counts_what_stays_canceled_and_a_later_one_revives_it(site):
     world, user = site(nodes=1)
     pipeline(world, user, bad=(1, 2)).clear()
-    assert retry(world, (1, 2))["downstream"] == 3
+    assert retry(world, (1, 2))["downstream"] == 2
     user.wait()
     assert [states(user, job) for job in (1, 2)] == ["fxff", "fccf"]
-    assert retry(world, (1, 2), downstream=True)["tasks"] == 3
+    done = retry(world, (1, 2), downstream=True)
+    assert done["tasks"] == 2 and "Job 4 comes after job 3" in done["notes"][0]
     user.wait()
     assert [states(user, job) for job in (2, 3, 4)] == ["fcff", "fcff", "c"]
+    assert retry(world, (1, 1))["downstream"] == 3
 
 
 def test_downstream_leaves_what_the_user_canceled_or_another_failure_dooms(site):

@@ -113,6 +113,17 @@ class Slurm(BatchSystem):
 
         return survey.traits(ask)
 
+    def users_jobs(self, ask: Ask) -> set[str] | None:
+        from autoalloc.backends.base import BackendError
+
+        try:
+            return set(
+                ask("squeue", "--me", "--all", "-h", "-r", "-t", "all", "-o", "%A %F").split()
+            )
+        except BackendError as error:
+            # Slurm's programs are installed here, but no cluster is set up for them.
+            return set() if "establish a configuration source" in str(error) else None
+
     def reserved_by(self, word: str, previous: str) -> Reserved | None:
         # sbatch accepts any start of a long option, and short ones run together, as in -HN2.
         options = []

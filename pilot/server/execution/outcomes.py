@@ -202,6 +202,7 @@ def joint_report(run: Run) -> m.Ended:
         stderr_tail=cause.stderr_tail or first.stderr_tail,
         stdout_tail=cause.stdout_tail or first.stdout_tail,
         extents=first.extents,
+        checksums=first.checksums,
         warned=any(each.warned for each in reports),
         warned_of_limit=any(each.warned_of_limit for each in reports),
     )
@@ -244,4 +245,5 @@ def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: floa
         request=run.request,
         stdout_tail=ended.stdout_tail,
         extents=ended.extents,
+        checksums=ended.checksums,
     )

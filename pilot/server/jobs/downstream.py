@@ -4,6 +4,7 @@
 parents have lower ids than it has, so one pass in order of id finds all of that.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from pilot.model.job import CANCELED, DEPENDENCY, FINISHED, WAITING
@@ -27,6 +28,7 @@ class Assumed:
 
     def __init__(self) -> None:
         self.jobs: dict[int, bytearray | None] = {}  # marks by position; None for all
+        self.counts: Counter[int] = Counter()  # by job
 
     def add(self, job: Job, tasks: Collection[int]) -> None:
         if job.id not in self.jobs:
@@ -72,6 +74,18 @@ class Downstream:
         for parent, task in job.record.after_tasks:
             if self._states(parent, [task], assumed)[task] == CANCELED:
                 return f"task {parent}.{task}"
+        return None
+
+    def failing_parent(self, job: Job, assumed: Assumed = NOTHING_ASSUMED) -> str | None:
+        """Like `failed_parent`, or else one that goes on, but with tasks that will not finish."""
+        if found := self.failed_parent(job, assumed):
+            return found
+        for parent_id in job.record.after if job.started is None else ():
+            parent = self._lookup.unended.get(parent_id)
+            if parent is None and parent_id in assumed.jobs:
+                parent = self._lookup.find(parent_id)
+            if parent and parent.failed + parent.canceled > assumed.counts[parent_id]:
+                return f"job {parent_id}"
         return None
 
     def failed_own_parent(self, job: Job, task: int | None) -> str:
@@ -170,7 +184,7 @@ class Downstream:
 
     def _count_in(self, job: Job, scope: Scope, assumed: Assumed) -> Steps[int]:
         count = 0
-        if not job.canceled or self.failed_parent(job, assumed):
+        if not job.canceled or self.failing_parent(job, assumed):
             return count
         if scope is None and job.rest_canceled and is_dependency(job, None):
             count += yield from self.rest_that_could_run(job, assumed)
@@ -180,6 +194,7 @@ class Downstream:
                 assumed.add(now, able)
             count += len(able)
             yield len(tasks)
+        assumed.counts[job.id] = count
         return count
 
     def _has_lost_tasks(self, job: Job) -> bool:

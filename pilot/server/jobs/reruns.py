@@ -193,7 +193,10 @@ class Reruns:
             yield from self._retry_target(job, scope, retry)
         if lost != () and scope is not None and (job := self._lookup.find(job_id)) and job.canceled:
             before = retry.again.get(job_id, 0)
-            yield from self._revive(job, lost, retry, is_target=False)
+            if parent := self._downstream.failing_parent(job):
+                retry.left_out[job_id] = parent
+            else:
+                yield from self._revive(job, lost, retry, is_target=False)
             retry.downstream += retry.again.get(job_id, 0) - before
         yield 1 + retry.templates.take_units() + (job.units if job else 0)
 

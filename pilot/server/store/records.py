@@ -118,7 +118,8 @@ class Outcome(NamedTuple):
     request: Request | None = None  # of the last attempt; format version 1 did not keep it
     stdout_tail: str | None = None
     own: tuple[Request, ...] | None = None  # as in `TaskRecord`, for a retry
-    extents: tuple[tuple[int | None, int | None], ...] = ()  # as in `Ended`
+    extents: tuple[tuple[int | None, int | None], ...] = ()  # these two are as in `Ended`
+    checksums: tuple[int | None, ...] = ()
 
 
 class Doubt(NamedTuple):

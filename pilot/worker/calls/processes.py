@@ -131,7 +131,7 @@ class OwnProcess:
         self._socket.drain()
         self._socket.close()
         if self._answer and ended.reason == m.EXIT and not ended.shortage:
-            answer = self._answer._replace(extents=ended.extents)
+            answer = self._answer._replace(extents=ended.extents, checksums=ended.checksums)
             self._report(answer._replace(cpu_time=ended.cpu_time, peak_mem=ended.peak_mem))
         else:
             self._report(_unanswered(ended, self._was_told_to_end))

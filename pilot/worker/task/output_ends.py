@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pilot.output.attempts import UNKNOWN, Extent
+from pilot.output.attempts import UNKNOWN, Extent, checksum
 from pilot.output.causes import abridged
 from pilot.output.paths import STDERR, STDOUT
 from pilot.output.relay import ANYWHERE
@@ -62,7 +62,10 @@ class Ends:
 
     def with_extents(self, ended: Ended) -> Ended:
         extents = self._extent(STDOUT), self._extent(STDERR)
-        return ended if extents == (UNKNOWN, UNKNOWN) else ended._replace(extents=extents)
+        if extents == (UNKNOWN, UNKNOWN):
+            return ended
+        sums = (checksum(end.data) if end.size and end.is_final else None for end in self.found)
+        return ended._replace(extents=extents, checksums=tuple(sums))
 
     def _read(self, stream: int) -> End:
         target, kept = self._targets[stream], bytes(self._kept[stream][-_KEPT_BYTES:])

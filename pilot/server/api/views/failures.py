@@ -31,10 +31,12 @@ def of_array(state: State, job: Job, answer: Explanation) -> list[str]:
     lines = []
     if examined < job.failed:
         lines.append(f"In a sample of {examined:,} of the {job.failed:,} failures:")
-    hints: list[str] = []
+    is_all_shown = examined == job.failed and max(map(len, groups)) <= remedies.MOST_LISTED
+    hints = _remedies(
+        state, job, groups[:_MOST_GROUPS] if is_all_shown else groups, examined < job.failed
+    )
     for group in groups[:_MOST_GROUPS]:
         lines += _of_group(job, group)
-        hints += _remedy(state, job, group, is_sample=examined < job.failed)
     if rest := groups[_MOST_GROUPS:]:
         tasks, ways = sum(map(len, rest)), counted(len(rest), "other way")
         lines.append(f"{counted(tasks, 'more task')} failed in {ways}.")
@@ -65,7 +67,7 @@ def _of_one(state: State, job: Job, failure: Failure, answer: Explanation) -> st
             answer["details"].append("\n  ".join([f"The end of its {_name(job, stream)}:", *lines]))
     if not job.template.value.interpreter:
         answer["hints"] += _ways_to_read(job, failure)
-    answer["hints"] += _remedy(state, job, [failure])
+    answer["hints"] += _remedies(state, job, [[failure]])
     told = f"failed{where(outcome)} with {_how(outcome)}.{_sentence(job, outcome)}"
     if cause := failure.cause:
         name = _name(job, cause.stream)
@@ -84,11 +86,11 @@ def _of_group(job: Job, group: Sequence[Failure]) -> Iterator[str]:
         yield f"  {shortened(words.splitlines()[0])}"
 
 
-def _remedy(
-    state: State, job: Job, group: Sequence[Failure], is_sample: bool = False
-) -> Iterator[str]:
-    if not job.template.value.interpreter:  # only its program can submit a call again
-        yield remedies.for_group(state, job, group, is_sample)
+def _remedies(
+    state: State, job: Job, groups: Sequence[Sequence[Failure]], is_sample: bool = False
+) -> list[str]:
+    is_call = job.template.value.interpreter  # which only its program can submit again
+    return [] if is_call else remedies.for_groups(state, job, groups, is_sample)
 
 
 def _how(outcome: Outcome) -> str:

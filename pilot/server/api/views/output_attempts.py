@@ -20,6 +20,11 @@ def output_attempts(state: State, job: Job, task: int) -> list[AttemptOutput]:
     ]
     by_number = {each.attempt: each for each in outcomes if each.nodes}
     return [
-        {"attempt": number, "node": outcome.nodes[0], "extents": outcome.extents}
+        {
+            "attempt": number,
+            "node": outcome.nodes[0],
+            "extents": outcome.extents,
+            "checksums": outcome.checksums,
+        }
         for number, outcome in sorted(by_number.items())
     ]

@@ -13,7 +13,7 @@ from pilot.server.api.views.failure_groups import Failure
 from pilot.server.entities.job import Job
 from pilot.server.state import State
 
-_MOST_LISTED = 50  # tasks in one command
+MOST_LISTED = 50  # tasks in one command
 _LONGEST_QUOTED = 200
 _GIB = 1024 * MIB
 _USABLE_TIME = 0.9  # of what a worker has left, which shrinks while the user reads
@@ -30,26 +30,69 @@ class _Limit(NamedTuple):
     raised: Callable[[float], Request]
 
 
-def for_group(state: State, job: Job, group: Sequence[Failure], is_sample: bool) -> str:
-    """For tasks that failed alike. Of a sample, it must name the whole job."""
-    now, reason = state.slicer.now, group[0].outcome.reason
+def for_groups(
+    state: State, job: Job, groups: Sequence[Sequence[Failure]], is_sample: bool
+) -> list[str]:
+    """A hint for each group of tasks that failed alike.
+
+    If some are too many to name, one hint for the whole job takes their place. After a retry of
+    the whole job, another would find nothing left to change.
+    """
+    reason = groups[0][0].outcome.reason
     if reason == m.LAUNCH and (advice := _for_shell_code(job)):
-        return advice
-    if reason not in (m.MEMORY, m.TIMEOUT):
-        return _retry(state, job, group, is_sample) + "."
-    request = max(
-        (each.outcome.request or job.template.value.request for each in group),
-        key=lambda each: each.mem if reason == m.MEMORY else each.time or 0.0,
-    )
-    limit = _memory(state, request, group) if reason == m.MEMORY else _time(state, request, now)
+        return [advice]
+    if is_sample or any(len(group) > MOST_LISTED for group in groups):
+        groups = [[failure for group in groups for failure in group]]
+    return [hint for group in groups for hint in _for_group(state, job, group, is_sample)]
+
+
+def _for_group(state: State, job: Job, group: Sequence[Failure], is_sample: bool) -> Iterator[str]:
+    now, options, nouns, moved, is_hopeless = state.slicer.now, "", [], "", True
+    for reason in dict.fromkeys(each.outcome.reason for each in group):
+        alike = [each for each in group if each.outcome.reason == reason]
+        limit = _limit_reached(state, job, alike, now)
+        if limit and (found := _best_value(state, limit, moved, now)):
+            options, moved = f"{options} {limit.option} {limit.shown(found[0])}", found[1]
+            nouns.append(limit.noun)
+        elif limit:
+            yield (
+                f"No queue or live worker can give more than {limit.option} "
+                f"{limit.shown(limit.reached)}. Add one that can, or make the task need less."
+            )
+            continue
+        is_hopeless = False
+    if not is_hopeless:
+        more = f", with more {' and '.join(nouns)}" if nouns else ""
+        yield f"{_retry(state, job, group, is_sample, options + moved)}{more}."
+
+
+def _best_value(state: State, limit: _Limit, moved: str, now: float) -> tuple[float, str] | None:
+    """With the option that moves the tasks, if any. That must agree with an earlier `moved`."""
     for value in limit.candidates:
         for more in _ways_to_get(state, limit.raised(value), now):
-            options = f" {limit.option} {limit.shown(value)}{more}"
-            return f"{_retry(state, job, group, is_sample, options)}, with more {limit.noun}."
-    return (
-        f"No queue or live worker can give more than {limit.option} {limit.shown(limit.reached)}. "
-        "Add one that can, or make the task need less."
+            if moved in ("", more):
+                return value, more
+    return None
+
+
+def _limit_reached(state: State, job: Job, group: Sequence[Failure], now: float) -> _Limit | None:
+    """None if they failed for another reason, or `pq modify` has raised the limit since."""
+    reason, template = group[0].outcome.reason, job.template.value
+    if reason not in (m.MEMORY, m.TIMEOUT):
+        return None
+
+    def amount(request: Request) -> float:
+        return request.mem if reason == m.MEMORY else request.time or 0.0
+
+    had = [each.outcome.request or template.request for each in group]
+    planned = (
+        (each.outcome.own or template.requests)[request.alternative]
+        for each, request in zip(group, had, strict=True)
     )
+    request = max(had, key=amount)
+    if min(map(amount, planned)) > amount(request):
+        return None
+    return _memory(state, request, group) if reason == m.MEMORY else _time(state, request, now)
 
 
 def _retry(
@@ -57,7 +100,7 @@ def _retry(
 ) -> str:
     # Naming the job would also revive tasks that somebody canceled on purpose.
     is_all = len(group) == job.failed and (not job.canceled or job.cancel_reason == "max_fails")
-    if len(group) <= _MOST_LISTED and not (is_all or is_sample):
+    if len(group) <= MOST_LISTED and not (is_all or is_sample):
         targets = " ".join(f"{job.id}.{each.task}" for each in group)
         what = "that task" if len(group) == 1 else f"those {len(group)} tasks"
     else:
