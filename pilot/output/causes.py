@@ -54,13 +54,14 @@ _WEIGHTS = [
     for weight, pattern in (
         (_WARNING, r"^\W*(?i:warning)\b | Warning: | \bWARN(ING)?\b | ^\ +warnings\.warn"),
         (_LAST_LINE, r"^\W*(?i:note|info|debug)\b | \bINFO\b"),
-        # A program that passes on another's failure.
+        # A program that passes on another's failure, or a rank that cannot reach a dead one.
         (
             _ECHO,
             r"""^g?make\S*:\ \*\*\* | CalledProcessError | ChildFailedError | distributed.elastic
             | ^\*\*\*\ An\ error\ occurred\ in | ^(ERROR\ )?STOP\ *\d*$ | ^terminate\ called
             | noticed\ that\ process\ rank | ^YOUR\ APPLICATION\ TERM | KILLED\ BY\ SIGNAL
-            | ^srun:\ error:\ .*\ tasks?\ [\d,-]+: | ^ERROR\ conda""",
+            | ^srun:\ error:\ .*\ tasks?\ [\d,-]+: | ^ERROR\ conda
+            | \ UCX\ +ERROR\  | Fatal\ error\ in\ \w+:\ Other\ MPI\ error""",
         ),
         (
             _ERROR,

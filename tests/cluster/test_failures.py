@@ -10,18 +10,21 @@ from tests.cluster import mpi
 PROGRAM = r"""
 #include <mpi.h>
 #include <stdio.h>
+#include <unistd.h>
 
 int main(int count, char **words) {
     int rank;
     MPI_Init(&count, &words);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Barrier(MPI_COMM_WORLD);
     if (rank == 1 && words[1][0] == 's') *(volatile int *)0 = 1;
     if (rank == 1) {
         puts("The mesh has no cells");
         fflush(stdout);
+        usleep(300000); /* An abort may overtake the launcher's forwarding of this line. */
         MPI_Abort(MPI_COMM_WORLD, 3);
     }
-    MPI_Barrier(MPI_COMM_WORLD);
+    sleep(60); /* Whether this rank would notice the other's death first is a race. */
 }
 """
 

@@ -59,6 +59,11 @@ def test_real_failures(name, start):
             "1: \x1b[31mno atoms\x1b[0m\nsrun: error: n1: task 1: Exited with exit code 1\n",
             "no atoms",
         ),
+        (
+            "[1798610814.345125] [n1:66 :0] mm_ep.c:171  UCX  ERROR   mm ep failed to connect\n",
+            "Caught signal 11 (Segmentation fault)\n",
+            "Caught signal 11 (Segmentation fault)",
+        ),
     ],
 )
 def test_the_line_that_matters(stdout, stderr, line):

@@ -44,7 +44,7 @@ def test_a_later_limit_that_nothing_could_give_is_refused(site):
     _, user = site(queues(cpu="mem: 64B"))
     user.submit(mem=10, more_mem=(99,))
     user.submit(time=60.0, more_time=(7200.0,))
-    assert "later --mem 99B" in user.refusals[0] and "later --time 2h" in user.refusals[1]
+    assert "--mem 99B (a later" in user.refusals[0] and "--time 2h (a later" in user.refusals[1]
 
 
 @pytest.mark.parametrize("target", [(1, 0), 1])
@@ -94,7 +94,7 @@ def test_one_task_of_a_canceled_array_is_retried_alone(site):
         ({"time": (5.0,)}, "--min-time 10s is longer than --time 5s"),
         ({"cpus": 1}, "--ranks-per-node 2 cannot share 1 CPU"),
         ({"mem": (99,)}, "64B of memory"),
-        ({"mem": (9, 99)}, "later --mem 99B"),
+        ({"mem": (9, 99)}, "--mem 99B .a later value"),
         ({"allocs": ("cpi",)}, "Did you mean 'cpu'"),
     ],
 )

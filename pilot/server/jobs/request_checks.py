@@ -51,7 +51,7 @@ class RequestChecks:
             limit = f"--mem {format_size(later.mem)}"
             if later.mem not in later.more_mem:
                 limit = f"--time {format_duration(later.time or 0.0)}"
-            self._check_runnable(later, f"{subject}, for its later {limit}")
+            self._check_runnable(later, f"{subject}: {limit} (a later value)")
 
     def useless_ways(self, template: Template) -> Iterator[str]:
         for request in template.requests if template.alternatives else ():
