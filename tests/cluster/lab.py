@@ -85,6 +85,8 @@ class Lab:
         try:
             self("up")
         except BaseException:
+            for log in sorted(self.dir.glob("login/*.log")):  # `down` removes them
+                print(f"{log}:", *log.read_text(errors="replace").splitlines()[-10:], sep="\n  ")
             self("down")
             raise
         return self
