@@ -61,6 +61,15 @@ class Profile(NamedTuple):
     zones: tuple[int, ...] = ()  # with `pools`: the CPUs in each
 
 
+class Measured(NamedTuple):
+    """What the samples of a run have shown. None is unknown. A peak is that of one node."""
+
+    peak_cpus: float | None = None  # the most that it kept busy from one sample to the next
+    gpu_time: float | None = None  # busy GPU-seconds, over all nodes
+    peak_gpu_mem: int | None = None
+    gpu_mem: int | None = None  # what its GPUs on one node have, or its share of that
+
+
 class Ended(NamedTuple):
     """Nothing of this run is left on this worker."""
 
@@ -83,6 +92,7 @@ class Ended(NamedTuple):
     stdout_tail: str | None = None  # of a failure
     extents: tuple[tuple[int | None, int | None], ...] = ()  # by stream; see `output.attempts`
     checksums: tuple[int | None, ...] = ()  # likewise
+    measured: Measured | None = None  # None if it ended before its first sample
 
 
 class Hello(NamedTuple):

@@ -78,10 +78,19 @@ class JobView(TypedDict):
     begin: float | None
 
 
-class TaskView(TypedDict):
-    job: int
-    task: int
-    state: str
+class UseView(TypedDict):
+    """What is in use at present. None is unknown."""
+
+    cpus: float | None  # 1.0 is one busy CPU
+    mem: int | None
+    gpu: float | None  # 1.0 is one busy GPU
+    gpu_mem: int | None
+
+
+class OutcomeView(TypedDict):
+    """How an attempt went, or goes so far. Older servers lack `cpus` and what follows it."""
+
+    state: str  # that of an earlier attempt may also be continued
     reason: str | None
     exit_code: int | None
     signal: int | None
@@ -94,6 +103,16 @@ class TaskView(TypedDict):
     cpu_time: float | None
     peak_mem: int | None
     message: str | None
+    cpus: int | None  # these two are reserved, over all nodes
+    gpus: float | None
+    gpu_time: float | None  # these two are as in `Measured`
+    peak_gpu_mem: int | None
+    use: UseView | None  # over all nodes; None unless it runs
+
+
+class TaskView(OutcomeView):
+    job: int
+    task: int
     cwd: str
     entry: str | None
 
@@ -114,20 +133,7 @@ class RequestView(TypedDict):
     alternative: int
 
 
-class AttemptView(TypedDict):
-    attempt: int
-    state: str  # running, finished, failed, canceled or continued
-    reason: str | None
-    exit_code: int | None
-    signal: int | None
-    alloc: str | None
-    batch_id: str | None
-    nodes: Sequence[str]
-    started: float | None
-    ended: float | None
-    cpu_time: float | None
-    peak_mem: int | None
-    message: str | None
+class AttemptView(OutcomeView):
     request: RequestView | None
 
 
@@ -243,6 +249,7 @@ class WorkerView(TypedDict):
     version: str  # of its pq
     outdated: bool  # it is of an older release than the server
     pools: dict[str, PoolView]
+    use: UseView | None  # by its tasks; None once it is gone. Older servers lack it
 
 
 class AllocationView(TypedDict):

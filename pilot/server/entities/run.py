@@ -94,6 +94,15 @@ class Run:
         self.reports: dict[int, Ended] = {}  # of a multi-node run, by worker, in order of arrival
 
     @property
+    def cpus(self) -> int:
+        """Those reserved for it, over all nodes."""
+        return sum([slot.share.cpus for slot in self.slots])
+
+    @property
+    def gpus(self) -> float:
+        return sum([slot.gpus for slot in self.slots]) or 0  # a whole number is stored shorter
+
+    @property
     def is_being_killed(self) -> bool:
         return self.is_void or any(map(self.ends_all, self.reports.items()))
 
@@ -135,6 +144,8 @@ def placed(outcome: Outcome, run: Run) -> Outcome:
         nodes=nodes,
         started=run.started,
         request=run.request,
+        cpus=run.cpus,
+        gpus=run.gpus,
     )
 
 

@@ -246,4 +246,7 @@ def _outcome(run: Run, ended: m.Ended, state: str, reason: str | None, now: floa
         stdout_tail=ended.stdout_tail,
         extents=ended.extents,
         checksums=ended.checksums,
+        measured=ended.measured,
+        cpus=run.cpus,
+        gpus=run.gpus,
     )

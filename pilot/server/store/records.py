@@ -15,7 +15,7 @@ from autoalloc.queue import Queue
 from pilot.model.job import TaskName
 from pilot.model.matching import Request
 from pilot.model.ranges import Span
-from pilot.protocol.messages import Ended, Profile
+from pilot.protocol.messages import Ended, Measured, Profile
 from pilot.protocol.wire import unpack
 
 T = TypeVar("T")
@@ -120,6 +120,9 @@ class Outcome(NamedTuple):
     own: tuple[Request, ...] | None = None  # as in `TaskRecord`, for a retry
     extents: tuple[tuple[int | None, int | None], ...] = ()  # these two are as in `Ended`
     checksums: tuple[int | None, ...] = ()
+    measured: Measured | None = None
+    cpus: int | None = None  # these two were reserved for it, over all nodes
+    gpus: float | None = None
 
 
 class Doubt(NamedTuple):

@@ -10,6 +10,7 @@ from pilot.model.ranges import format_array
 from pilot.model.units import from_parts
 from pilot.protocol.views import AttemptView, Details, ParentView, RequestView
 from pilot.server.api.views.jobs import folder, outcome_now, text_entry
+from pilot.server.api.views.outcomes import outcome_view
 from pilot.server.entities.job import Job
 from pilot.server.jobs.lookup import position_or_refuse
 from pilot.server.state import State
@@ -114,19 +115,6 @@ def _request(request: Request) -> RequestView:
 
 
 def _attempt(outcome: Outcome) -> AttemptView:
-    return {
-        "attempt": outcome.attempt,
-        "state": outcome.state,
-        "reason": outcome.reason,
-        "exit_code": outcome.exit_code,
-        "signal": outcome.signal,
-        "alloc": outcome.alloc,
-        "batch_id": outcome.batch_id,
-        "nodes": outcome.nodes,
-        "started": outcome.started,
-        "ended": outcome.ended,
-        "cpu_time": outcome.cpu_time,
-        "peak_mem": outcome.peak_mem,
-        "message": None if outcome.state == RUNNING else outcome.message,
-        "request": outcome.request and _request(outcome.request),
-    }
+    if outcome.state == RUNNING:
+        outcome = outcome._replace(message=None)  # it tells of the attempt before
+    return {**outcome_view(outcome), "request": outcome.request and _request(outcome.request)}

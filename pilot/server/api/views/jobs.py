@@ -15,6 +15,7 @@ from pilot.protocol.views import (
     TaskPage,
     TaskView,
 )
+from pilot.server.api.views.outcomes import outcome_view
 from pilot.server.entities.job import Job, Task
 from pilot.server.entities.run import placed
 from pilot.server.jobs.lookup import position_or_refuse
@@ -204,25 +205,8 @@ def folder(job: Job, task: int, entry: str | None) -> str:
 
 
 def _task_view(job: Job, task: int, outcome: Outcome, entry: str | None) -> TaskView:
-    return {
-        "job": job.id,
-        "task": task,
-        "state": outcome.state,
-        "reason": outcome.reason,
-        "exit_code": outcome.exit_code,
-        "signal": outcome.signal,
-        "attempt": outcome.attempt,
-        "alloc": outcome.alloc,
-        "batch_id": outcome.batch_id,
-        "nodes": outcome.nodes,
-        "started": outcome.started,
-        "ended": outcome.ended,
-        "cpu_time": outcome.cpu_time,
-        "peak_mem": outcome.peak_mem,
-        "message": outcome.message,
-        "cwd": folder(job, task, entry),
-        "entry": entry,
-    }
+    cwd = folder(job, task, entry)
+    return {"job": job.id, "task": task, **outcome_view(outcome), "cwd": cwd, "entry": entry}
 
 
 def output_view(state: State, job: Job) -> OutputView:

@@ -59,6 +59,7 @@ def _worker(worker_id: int, record: WorkerRecord) -> WorkerView:
         "version": profile.version,
         "outdated": False,
         "pools": {pool.name: _pool(pool, profile) for pool in profile.pools},
+        "use": None,
     }
 
 
