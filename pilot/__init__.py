@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from pilot.client.asynchronous import AsyncClient, AsyncJob
     from pilot.client.blocking import Client, Job
     from pilot.client.errors import CallFailed, TimedOut
-    from pilot.client.records import Allocation, Queue, Task, Worker
+    from pilot.client.records import Allocation, Queue, Task, Use, Worker
     from pilot.model.errors import PilotError, Refused, ServerUnavailable
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "ServerUnavailable",
     "Task",
     "TimedOut",
+    "Use",
     "Worker",
 ]
 
@@ -31,7 +32,7 @@ _HOMES = {
     "client.asynchronous": ("AsyncClient", "AsyncJob"),
     "client.blocking": ("Client", "Job"),
     "client.errors": ("CallFailed", "TimedOut"),
-    "client.records": ("Allocation", "Queue", "Task", "Worker"),
+    "client.records": ("Allocation", "Queue", "Task", "Use", "Worker"),
     "model.errors": ("PilotError", "Refused", "ServerUnavailable"),
 }
 

@@ -5,8 +5,18 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
-_Record = TypeVar("_Record", "Task", "Worker", "Allocation", "Queue")
+_Record = TypeVar("_Record", "Task", "Worker", "Allocation", "Queue", "Use")
 _TIMES = ("submitted", "started", "ended")
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """What is in use at present. 1.0 is one busy CPU or GPU, and None is unknown."""
+
+    cpus: float | None
+    mem: int | None
+    gpu: float | None
+    gpu_mem: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +38,9 @@ class Task:
     cpu_time: float | None
     peak_mem: int | None
     entry: str | None = None
+    gpu_time: float | None = None
+    peak_gpu_mem: int | None = None
+    use: Use | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +55,7 @@ class Worker:
     mem: int
     tags: list[str]
     resources: dict[str, float]
+    use: Use | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +86,8 @@ def record(kind: type[_Record], view: Mapping[str, Any]) -> _Record:
 def _converted(name: str, value: Any) -> Any:
     if name == "allocations":
         return [record(Allocation, view) for view in value]
+    if name == "use":
+        return value and record(Use, value)
     if name in _TIMES and value is not None:
         return datetime.fromtimestamp(value, timezone.utc)
     return list(value) if type(value) is tuple else value

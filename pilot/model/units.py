@@ -3,12 +3,16 @@
 import re
 import signal
 import time
+from collections.abc import Iterable
+from typing import TypeVar
 
 from pilot.model import limits
 from pilot.model.errors import Refused
 
 # GPUs and numeric resources are counted in whole parts, so that sums never drift.
 PARTS = 10_000
+
+Amount = TypeVar("Amount", int, float)
 
 _NUMBER = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -113,3 +117,9 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def total(amounts: Iterable[Amount | None]) -> Amount | None:
+    """Their sum, unless one is unknown."""
+    listed = list(amounts)
+    return None if None in listed else sum(filter(None, listed))

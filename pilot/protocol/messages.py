@@ -9,6 +9,7 @@ A *slot* is a share of one worker, on which runs execute one after the other. Al
 are prefetched: the server may ask for them back.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pilot.model.job import Template
@@ -68,6 +69,31 @@ class Measured(NamedTuple):
     gpu_time: float | None = None  # busy GPU-seconds, over all nodes
     peak_gpu_mem: int | None = None
     gpu_mem: int | None = None  # what its GPUs on one node have, or its share of that
+    is_over_share: bool = False  # it was ended for holding more of a GPU than that
+
+
+class Present(NamedTuple):
+    """What is in use. 1.0 is one busy CPU or GPU, and None is unknown."""
+
+    cpus: float | None = None
+    mem: int | None = None
+    gpu: float | None = None
+    gpu_mem: int | None = None
+
+    @classmethod
+    def sum_of_known(cls, parts: Iterable["Present"]) -> "Present":
+        known = ([n for n in column if n is not None] for column in zip(*parts, strict=True))
+        return cls(*(round(sum(column), 2) if column else None for column in known))
+
+
+class Sample(NamedTuple):
+    """A run on one node, so far."""
+
+    run: int
+    cpu_time: float
+    peak_mem: int
+    present: Present
+    measured: Measured
 
 
 class Ended(NamedTuple):
@@ -79,7 +105,7 @@ class Ended(NamedTuple):
     signal: int | None = None
     duration: float = 0.0
     age: float = 0.0  # seconds since it ended; clocks are never compared
-    cpu_time: float = 0.0
+    cpu_time: float | None = 0.0  # the first node's includes the others'
     peak_mem: int = 0
     message: str | None = None  # the cause, where the reason does not say it all
     stderr_tail: str | None = None  # of a failure
@@ -93,6 +119,7 @@ class Ended(NamedTuple):
     extents: tuple[tuple[int | None, int | None], ...] = ()  # by stream; see `output.attempts`
     checksums: tuple[int | None, ...] = ()  # likewise
     measured: Measured | None = None  # None if it ended before its first sample
+    is_made_up: bool = False  # by the server, for a lost worker, from its last sample
 
 
 class Hello(NamedTuple):
@@ -108,6 +135,13 @@ class Stalled(NamedTuple):
     """All runs that wait for a file system now, each with its cause. A `Hello` clears the list."""
 
     runs: tuple[tuple[int, str], ...]
+
+
+class Use(NamedTuple):
+    """What the worker's runs use. It is sent only as often as `Welcome` allows."""
+
+    everything: Present
+    runs: bytes  # packed `Sample` rows
 
 
 class Leaving(NamedTuple):
@@ -141,6 +175,7 @@ class Welcome(NamedTuple):
     store: str = ""  # tells this store's jobs from an older one's with the same ids
     hears_stalls: bool = False
     knows_pools: bool = False
+    use_interval: float | None = None  # None if it does not hear `Use`
 
 
 class Define(NamedTuple):
@@ -219,7 +254,7 @@ class Resync(NamedTuple):
     """The server does not know this session, or missed a frame of it. Outside the numbering."""
 
 
-ToServer = Hello | Ended | Stalled | Leaving | Goodbye
+ToServer = Hello | Ended | Stalled | Use | Leaving | Goodbye
 ToWorker = Welcome | Define | Run | Kill | Revoke | ChangeTime | Acknowledge | Stop | Resync
 
 # A message's code on the wire. A code is never changed or given to another message.
@@ -238,6 +273,7 @@ _KINDS: dict[int, Any] = {
     11: Resync,
     12: Stalled,
     13: ChangeTime,
+    14: Use,
 }
 _CODES = {kind: code for code, kind in _KINDS.items()}
 

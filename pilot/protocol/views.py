@@ -76,6 +76,7 @@ class JobView(TypedDict):
     run_time: float | None  # for how long any of its tasks has run
     on_hold: bool
     begin: float | None
+    use: "UseView | None"  # by those running tasks of which it is known; None unless some run
 
 
 class UseView(TypedDict):
@@ -166,6 +167,7 @@ class Details(TypedDict):
     options: dict[str, Any]  # the others that are set, by their keywords
     parents: Sequence[ParentView]
     attempts: Sequence[AttemptView]
+    use: UseView | None  # as in `TaskView` or `JobView`
 
 
 class JobPage(TypedDict):

@@ -17,11 +17,12 @@ Rules:
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pilot.model.job import Template
-from pilot.model.matching import has_time
+from pilot.model.matching import Request, has_time
 from pilot.protocol import messages as m
 
 HOLD_SIGNALLED = 1.0
@@ -103,6 +104,8 @@ class WorkerMachine:
         self._stalled: dict[int, str] = {}  # as last told to the server
         self._stalls_reviewed = now
         self._hears_stalls = self._is_replaced = False
+        self._use_interval: float | None = None
+        self._use_sent = now
         self._leaving: str | None = None  # in words
         self._goodbye_at: float | None = None
         self._exited = False
@@ -112,6 +115,7 @@ class WorkerMachine:
         self._session += 1
         self._sent = self._received = self._unhurried = 0
         self._last_dial, self._stalled, self._hears_stalls = now, {}, False
+        self._use_interval = None
         ended = tuple(self._aged_results(now))
         left = None if self.deadline is None else self.deadline - now
         held = (*self._held, *self._doubtful)
@@ -158,6 +162,20 @@ class WorkerMachine:
     def time_limit(self, run: int) -> float | None:
         held = self._held.get(run)
         return held.template.request.time if held else None
+
+    def started_as(self, run: int) -> tuple[m.Run, Request, float]:
+        """The run, its request, and when it was started."""
+        held = self._held[run]
+        assert held.started is not None
+        return held.run, held.template.request, held.started
+
+    def tell_use(self, use: Callable[[float], m.Use | None], now: float) -> None:
+        """Sends what `use` gives for this time, if a report is due."""
+        if self._use_interval is None or now - self._use_sent < self._use_interval:
+            return
+        if now - self._heard <= m.suspect_after(self._timeout):
+            self._use_sent = now
+            self._outbox += filter(None, [use(now)])
 
     def stalled(self, runs: dict[int, str], now: float) -> None:
         """All runs that wait for a file system, with the causes. Call it before each `tick`."""
@@ -290,6 +308,7 @@ class WorkerMachine:
             case m.Welcome():
                 self.id, self._epoch, self._store = message.worker, message.epoch, message.store
                 self._timeout, self._hears_stalls = message.worker_timeout, message.hears_stalls
+                self._use_interval = message.use_interval
                 if self.profile.pools and message.worker and not message.knows_pools:
                     self._leave("the server is older, and would ignore pools", m.WORKER_LOST, now)
             case m.Stop():

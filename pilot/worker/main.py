@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import zmq
 
-from pilot.hardware import gpus
+from pilot.hardware import gpus, nvidia, nvml
 from pilot.hardware.limits import soft_limits
 from pilot.model.errors import NO_SPACE, PilotError, Refused, ServerUnavailable
 from pilot.model.job import GRACE
@@ -59,6 +59,7 @@ from pilot.worker.runtime import SIGNALS, Runtime
 from pilot.worker.task.agent_server import AgentServer
 from pilot.worker.task.output_files import Outputs
 from pilot.worker.task.services import Services
+from pilot.worker.usage.gpu_reader import GpuReader
 
 _FIRST_PATIENCE, _LAST_PATIENCE = 4.0, 16.0
 _PREDECESSOR_PATIENCE = 20.0  # beyond the grace of its tasks
@@ -229,10 +230,11 @@ def _work(plan: _Plan, lifeline: int) -> int:
     log(f"Offering {', '.join(offered)} and {format_size(profile.mem)} of memory.")
     for line in plan.division.described(profile.gpus):
         log(line)
+    gpu_reader = _gpu_reader(plan.resources)
     machine = WorkerMachine(profile, time.monotonic(), plan.deadline)
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    runtime = Runtime(services, machine, plan.locate, bool(options.access))
+    runtime = Runtime(services, machine, plan.locate, bool(options.access), gpu_reader)
     left = runtime.run(connection, lifeline)
     if left.farewell:
         _save(left.farewell, plan)
@@ -304,6 +306,17 @@ def _services(plan: _Plan, uid: str, limits: TaskLimits) -> Services:
         loop, supervisor, cores, environments, outputs, peers, limits,
         has_folders=not options.access, grace=_grace(options), ends_at=ends_at,
     )  # fmt: skip
+
+
+def _gpu_reader(resources: NodeResources) -> GpuReader | None:
+    found = resources.found_gpus
+    if not resources.gpus or found.variable != gpus.NVIDIA:
+        return None
+    try:
+        return GpuReader(nvml.Driver((nvidia.ORDER, "PCI_BUS_ID") in found.numbered_by))
+    except nvml.NoDriver as error:
+        log(f"The use of GPUs will show as unknown: {error}.")
+        return None
 
 
 def _grace(options: WorkerOptions) -> float:

@@ -24,6 +24,9 @@ from pilot.worker.task.first_node import FirstNode
 from pilot.worker.task.other_node import OtherNode
 from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
+from pilot.worker.usage.gpu_reader import GpuReader
+from pilot.worker.usage.gpu_watch import GpuWatch
+from pilot.worker.usage.meters import Meters
 
 SIGNALS = (*ENDING_SIGNALS, signal.SIGCONT, signal.SIGCHLD)  # all that the loop handles
 
@@ -35,7 +38,12 @@ _LAST_WRITES = 5.0  # seconds
 
 class Runtime:
     def __init__(
-        self, services: Services, machine: WorkerMachine, locate: Callable[[], Access], relays: bool
+        self,
+        services: Services,
+        machine: WorkerMachine,
+        locate: Callable[[], Access],
+        relays: bool,
+        gpu_reader: GpuReader | None,
     ) -> None:
         self._services, self._machine, self._loop = services, machine, services.loop
         self._link = ServerLink(services.loop, locate, self)
@@ -50,6 +58,10 @@ class Runtime:
             services.outputs.senders = self._senders
         self._running: dict[int, FirstNode | OtherNode] = {}
         self._calls = CallProcesses(services, self._ended)
+        self._meters = Meters(services.supervisor)
+        self._gpus = gpu_reader and GpuWatch(
+            gpu_reader, services.supervisor, self._meters, self._exited
+        )
         self._exit: decisions.Exit | None = None
         self._alarm = 0.0
         self._last_tick = time.monotonic()
@@ -177,6 +189,10 @@ class Runtime:
         self._machine.tick(now)
         self._carry_out()  # a `Redial` must come before stale frames are read
         self._services.supervisor.tick(now)
+        self._meters.tick(now)
+        if self._gpus:
+            self._gpus.tick(now)
+        self._machine.tell_use(self._meters.report, now)
         self._services.outputs.writers.tick(now)
         self._calls.tick(now)
 
@@ -238,4 +254,12 @@ class Runtime:
 
     def _ended(self, ended: m.Ended) -> None:
         self._running.pop(ended.run, None)
+        now = time.monotonic()
+        ended = self._meters.finish(ended, now)
+        if self._gpus:
+            self._gpus.ended(ended, *self._machine.started_as(ended.run), now)
+        else:
+            self._machine.exited(ended, now)
+
+    def _exited(self, ended: m.Ended) -> None:
         self._machine.exited(ended, time.monotonic())

@@ -7,7 +7,7 @@ import click
 
 from pilot.cli.base import command, json_option
 from pilot.cli.connection import connect
-from pilot.cli.render.rows import brief_duration, one_line
+from pilot.cli.render.rows import USE_HEADERS, brief_duration, one_line, use_cells
 from pilot.cli.render.table import print_table, state_cell
 from pilot.cli.render.terminal import note, print_json_rows
 from pilot.model.errors import Refused
@@ -17,7 +17,7 @@ from pilot.worker.node.ids import listed_devices
 
 _HEADERS = (
     *(">WORKER", "HOST", "STATE", "ALLOC"),
-    *(">TASKS", ">CPUS", ">GPUS", ">MEM", ">LEFT", "NOTE"),
+    *(">TASKS", ">CPUS", ">GPUS", ">MEM", *USE_HEADERS, ">LEFT", "NOTE"),
 )
 
 
@@ -25,7 +25,7 @@ _HEADERS = (
 @click.option("--all", "everything", is_flag=True, help="Include the lost and the stopped.")
 @json_option
 def list_workers(everything: bool, as_json: bool) -> None:
-    """List workers, with what is in use of what they offer."""
+    """List workers, with what is reserved of what they offer, and what is in use."""
     workers = connect().api.workers(everything)
     if as_json:
         print_json_rows(workers)
@@ -40,8 +40,9 @@ def _row(worker: WorkerView) -> list[object]:
         worker["host"],
         state_cell(worker["state"]),
         worker["allocation"] or (None if worker.get("pools") else ",".join(worker["allocs"])),
-        *_use(worker),
+        *_reserved(worker),
         format_size(worker["mem"]),
+        *use_cells(worker.get("use"), bool(worker["gpus"])),
         None if worker["time_left"] is None else brief_duration(max(worker["time_left"], 0)),
         one_line(worker["reason"]) or " ".join(offers) or None,
     ]
@@ -50,10 +51,11 @@ def _row(worker: WorkerView) -> list[object]:
 def _pool_rows(worker: WorkerView) -> Iterator[list[object]]:
     for name, pool in worker.get("pools", {}).items():  # an older server lists none
         devices = listed_devices(pool["gpu_ids"], pool["cpu_ids"] or ())
-        yield [worker["id"], None, "pool", name, *_use(pool), None, None, devices or None]
+        blank = [None] * (len(USE_HEADERS) + 2)
+        yield [worker["id"], None, "pool", name, *_reserved(pool), *blank, devices or None]
 
 
-def _use(part: WorkerView | PoolView) -> list[object]:
+def _reserved(part: WorkerView | PoolView) -> list[object]:
     gpus = f"{part['gpus_used']:g}/{part['gpus']}" if part["gpus"] else None
     return [part["tasks"], f"{part['cpus_used']}/{part['cpus']}", gpus]
 

@@ -4,7 +4,14 @@ import shlex
 import time
 from collections.abc import Iterator
 
-from pilot.cli.render.rows import brief_duration, counts_line, elapsed, one_line
+from pilot.cli.render.rows import (
+    brief_duration,
+    brief_size,
+    counts_line,
+    elapsed,
+    one_line,
+    use_cells,
+)
 from pilot.cli.render.table import BOLD, Line, Styled, state_cell, table_lines
 from pilot.cli.render.terminal import printable
 from pilot.model.options import spelled
@@ -21,9 +28,8 @@ _HEADERS = (
     ">TIME",
     ">CPU TIME",
     ">PEAK MEM",
-    "HAD",
-    "REASON",
 )
+_GPU_HEADERS = (">GPU TIME", ">GPU MEM")
 _MOST_PARENTS = 12
 
 
@@ -37,7 +43,9 @@ def details_lines(view: Details) -> list[Line]:
         if value
     ]
     if view["attempts"]:
-        lines += [[], *table_lines(_HEADERS, map(_attempt_row, view["attempts"]), None)]
+        has_gpus = any(attempt.get("gpus") for attempt in view["attempts"])
+        headers = (*_HEADERS, *(_GPU_HEADERS if has_gpus else ()), "HAD", "REASON")
+        lines += [[], *table_lines(headers, (_attempt_row(a, has_gpus) for a in view["attempts"]))]
     return lines
 
 
@@ -58,6 +66,7 @@ def _fields(view: Details) -> Iterator[tuple[str, str | Line | None]]:
     yield "Folder", view["cwd"]
     yield "Request", _as_options(view["request"])
     yield from (("Or", _as_options(request)) for request in view["alternatives"])
+    yield "Using", _use(view)
     yield "Options", " ".join(word for each in view["options"].items() for word in _option(*each))
     for parent in view["parents"][:_MOST_PARENTS]:
         name = (
@@ -68,6 +77,16 @@ def _fields(view: Details) -> Iterator[tuple[str, str | Line | None]]:
         yield parent["kind"].replace("_", " ").capitalize(), f"{name} ({parent['state']})"
     if len(view["parents"]) > _MOST_PARENTS:
         yield "", "and more: see --json"
+
+
+def _use(view: Details) -> str | None:
+    latest = view["attempts"][-1] if view["attempts"] else None
+    if (use := view.get("use")) is None:
+        return None
+    has_gpus = latest["gpus"] if latest else view["request"]["gpus"] or use["gpu_mem"] is not None
+    labels = ("CPUs", "memory", "GPU", "GPU memory")
+    cells = zip(labels, use_cells(use, bool(has_gpus)), strict=True)
+    return ", ".join(f"{label} {cell.replace('?', 'unknown')}" for label, cell in cells if cell)
 
 
 def _as_options(request: RequestView) -> str:
@@ -96,7 +115,7 @@ def _option(keyword: str, value: object) -> list[str]:
     return [spelled(keyword)] if value is True else [spelled(keyword), shlex.quote(str(value))]
 
 
-def _attempt_row(attempt: AttemptView) -> list[object]:
+def _attempt_row(attempt: AttemptView, has_gpus: bool) -> list[object]:
     reason = None if attempt["reason"] == "continue" else attempt["reason"]
     return [
         attempt["attempt"],
@@ -108,8 +127,19 @@ def _attempt_row(attempt: AttemptView) -> list[object]:
         elapsed(attempt["started"], attempt["ended"]),
         None if attempt["cpu_time"] is None else brief_duration(attempt["cpu_time"]),
         format_size(attempt["peak_mem"]) if attempt["peak_mem"] else None,
+        *(_gpu_cells(attempt) if has_gpus else ()),
         _had(attempt["request"]),
         ": ".join(filter(None, (reason, one_line(attempt["message"])))) or None,
+    ]
+
+
+def _gpu_cells(attempt: AttemptView) -> list[str | None]:
+    if not attempt["gpus"]:
+        return [None, None]
+    seconds = attempt["gpu_time"]
+    return [
+        "?" if seconds is None else brief_duration(seconds),
+        brief_size(attempt["peak_gpu_mem"]),
     ]
 
 

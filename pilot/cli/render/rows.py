@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from pilot.cli.render.bars import task_bar
 from pilot.cli.render.table import RED, Line, Styled, state_cell
 from pilot.model.job import ENDED_STATES, FAILED, RUNNING, STATES
-from pilot.model.units import format_duration, signal_name
-from pilot.protocol.views import AllocationView, JobView, TaskView
+from pilot.model.units import format_duration, format_size, signal_name
+from pilot.protocol.views import AllocationView, JobView, TaskView, UseView
 
 _BAR_WIDTH = 14
 _ENTRY_WIDTH = 60
+_UNKNOWN = "?"
 _PROGRESS = 3  # the bar's column
 
 
@@ -87,7 +88,33 @@ def _job_note(job: JobView) -> object:
     return ", ".join(counts) or job["reason"]
 
 
-TASK_HEADERS = ("TASK", "STATE", ">EXIT", ">ATTEMPT", "ALLOC", "NODES", ">TIME", "ENTRY?", "REASON")
+USE_HEADERS = (">CPU USE?", ">MEM USE?", ">GPU USE?", ">GPU MEM?")
+
+
+def use_cells(use: UseView | None, has_gpus: bool) -> list[str | None]:
+    """Empty where nothing runs, and `?` for what is unknown."""
+    if use is None:
+        return [None] * len(USE_HEADERS)
+    cpus, mem, gpu, gpu_mem = use["cpus"], use["mem"], use["gpu"], use["gpu_mem"]
+    cells = [_UNKNOWN if cpus is None else f"{cpus:.1f}", brief_size(mem)]
+    gpu_cells = [_UNKNOWN if gpu is None else f"{gpu:.0%}", brief_size(gpu_mem)]
+    return [*cells, *(gpu_cells if has_gpus else (None, None))]
+
+
+def brief_size(size: int | None) -> str:
+    """A size in two or three digits, such as `2.1G` or `340M`."""
+    if size is None:
+        return _UNKNOWN
+    unit = 1024 ** max((size.bit_length() - 1) // 10, 0)
+    return (
+        format_size(round(round(size / unit, 1 if size < 10 * unit else 0) * unit)) if size else "0"
+    )
+
+
+TASK_HEADERS = (
+    *("TASK", "STATE", ">EXIT", ">ATTEMPT", "ALLOC", "NODES", ">TIME"),
+    *(*USE_HEADERS, "ENTRY?", "REASON"),
+)
 
 
 def task_row(task: TaskView) -> list[object]:
@@ -100,6 +127,7 @@ def task_row(task: TaskView) -> list[object]:
         task["alloc"],
         ",".join(task["nodes"]),
         elapsed(task["started"], task["ended"]),
+        *use_cells(task.get("use"), bool(task.get("gpus"))),  # an older server has neither
         _shortened(task.get("entry")),
         reason or None,
     ]

@@ -2,10 +2,11 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pilot.model.units import PARTS
-from pilot.protocol.messages import Ended
+from pilot.model.units import PARTS, total
+from pilot.protocol.messages import Ended, Measured, Present, Sample
 from pilot.server.entities.capacity import Share, parts_of_each_gpu
 from pilot.server.entities.job import Task
 from pilot.server.entities.worker import NEARLY_ALL, Worker
@@ -112,6 +113,16 @@ class Run:
         causes = (slot.worker.stalled.get(self.id) for slot in self.slots)
         return next(filter(None, causes), None)
 
+    def samples(self, now: float | None = None) -> list[Sample] | None:
+        """The latest from each of its nodes, if each has sent one."""
+        found = [slot.worker.sample(self.id, now) for slot in self.slots]
+        return list(filter(None, found)) if all(found) else None
+
+    def use(self, now: float) -> Present:
+        """Over all its nodes."""
+        parts = [sample.present for sample in self.samples(now) or ()]
+        return Present(*(total(column) for column in zip(*parts, strict=True)))
+
     def ends_all(self, report: tuple[int, Ended]) -> bool:
         """True if this node's report means that the run must be killed on its other nodes.
 
@@ -135,9 +146,29 @@ def succeeded(ended: Ended) -> bool:
     return ended.exit_code == 0 and ended.reason == "exit"
 
 
+def over_nodes(each_node: Sequence[Measured | None]) -> Measured | None:
+    """What one node does not know is unknown."""
+    if not any(each_node):
+        return None
+    cpus, times, peaks, shares, excesses = zip(*(e or Measured() for e in each_node), strict=True)
+    return Measured(
+        peak_cpus=None if None in cpus else max(cpus),
+        gpu_time=total(times),
+        peak_gpu_mem=None if None in peaks else max(peaks),
+        gpu_mem=None if None in shares else min(shares),
+        is_over_share=any(excesses),
+    )
+
+
 def placed(outcome: Outcome, run: Run) -> Outcome:
-    """The outcome, with where the run is, since when, and what it asked for."""
+    """The outcome, with where the run is, since when, what it asked for, and its use so far."""
     nodes = tuple(slot.worker.profile.host for slot in run.slots)
+    if samples := run.samples():
+        outcome = outcome._replace(
+            cpu_time=sum(sample.cpu_time for sample in samples),
+            peak_mem=max(sample.peak_mem for sample in samples),
+            measured=over_nodes([sample.measured for sample in samples]),
+        )
     return outcome._replace(
         alloc=queue_name(run),
         batch_id=batch_id(run),

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from autoalloc.allocation import Allocation, Route
 from pilot.model.matching import Offer, Request, has_time
 from pilot.protocol import features
-from pilot.protocol.messages import Profile, ToWorker
+from pilot.protocol.messages import Profile, Sample, ToWorker
 from pilot.server.entities.capacity import Capacity
 from pilot.server.entities.lane import Lane
 from pilot.server.entities.pace import Pace
+from pilot.server.entities.samples import Samples
 from pilot.server.entities.throttle import Throttle
 from pilot.server.store.records import WorkerRecord
 from pilot.version import __version__
@@ -97,6 +98,7 @@ class Worker:
         self.is_suspect = self.is_gone = self.is_usable = self.is_open = False
         self.throttle: Throttle | None = None
         self.stalled: dict[int, str] = {}  # runs that wait for a file system, with the causes
+        self.samples: Samples | None = None
         self.heard = record.joined
         self.idle_since: float | None = None  # as seen once a second
 
@@ -167,6 +169,10 @@ class Worker:
     @property
     def label(self) -> str:
         return f"worker {self.id} on {self.profile.host}"
+
+    def sample(self, run: int, now: float | None = None) -> Sample | None:
+        """As in `Samples.of_run`."""
+        return self.samples.of_run(run, now) if self.samples else None
 
     def record(self, state: str | None = None, reason: str | None = None) -> WorkerRecord:
         allocation = self.group.allocation

@@ -38,7 +38,7 @@ def _check(message: object, is_first: bool) -> None:
             raise Malformed("its pools are not parts of what it offers")
         for ended in message.ended:
             _check(ended, is_first=False)
-    elif type(message) not in (m.Stalled, m.Leaving, m.Goodbye):
+    elif type(message) not in (m.Stalled, m.Use, m.Leaving, m.Goodbye):
         raise Malformed(f"an unexpected {type(message).__name__}")
 
 

@@ -3,9 +3,9 @@
 from pilot.model.changes import Requests, grown
 from pilot.model.job import CANCELED, CONTINUE_EXIT_CODE, FAILED, FINISHED
 from pilot.model.matching import Request
-from pilot.model.units import format_duration, format_size
+from pilot.model.units import format_duration, format_size, total
 from pilot.protocol import messages as m
-from pilot.server.entities.run import Run, batch_id, queue_name, succeeded
+from pilot.server.entities.run import Run, batch_id, over_nodes, queue_name, succeeded
 from pilot.server.execution import bounces
 from pilot.server.execution.node_health import NodeHealth
 from pilot.server.execution.throttles import Throttles
@@ -76,6 +76,8 @@ class Outcomes:
         elif reason == m.TIMEOUT and run.has_new_time and ended.duration < (run.request.time or 0):
             late = ended._replace(message="it timed out before its new --time had reached it")
             self._restart(run, late, now)
+        elif ended.measured and ended.measured.is_over_share and reason == m.MEMORY:
+            self._fail(run, ended, now)  # a larger --mem would not help
         elif reason in _LIMITS and (requests := grown(task.requests, run.request, _LIMITS[reason])):
             task.requests = requests
             self._requeue(run, ended, _outgrew(run.request, requests, reason), reason, now)
@@ -188,15 +190,20 @@ def joint_report(run: Run) -> m.Ended:
     """One report for all the nodes of a run."""
     first = run.reports[run.slots[0].worker.id]
     reports = list(run.reports.values())
+    # The other nodes tell the first their CPU time at the end, unless either side was lost.
+    untold = [each for each in reports if each is first or first.is_made_up or each.is_made_up]
+    cpu_time = total(each.cpu_time for each in untold)
+    measured = over_nodes([each.measured for each in reports])
     if succeeded(first) and not any(each.reason in (m.CANCELED, m.REQUEUED) for each in reports):
-        return first
+        return first._replace(cpu_time=cpu_time, measured=measured)
     causes = [each for reason in _ROOT_CAUSES for each in reports if each.reason == reason]
     causes += [each._replace(reason=m.LAUNCH) for each in reports if each.shortage]
     causes += [each for each in reports if each.reason != m.KILLED and not succeeded(each)]
     cause = causes[0] if causes else first
     return cause._replace(
         duration=max(first.duration, cause.duration),
-        cpu_time=first.cpu_time,
+        cpu_time=cpu_time,
+        measured=measured,
         has_begun=first.has_begun,
         peak_mem=max(each.peak_mem for each in reports),
         stderr_tail=cause.stderr_tail or first.stderr_tail,

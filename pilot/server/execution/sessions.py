@@ -7,6 +7,7 @@ from autoalloc.allocator import Allocator
 from pilot.model.units import format_duration
 from pilot.protocol import features, legacy
 from pilot.protocol import messages as m
+from pilot.server.entities.samples import Samples, report_interval
 from pilot.server.entities.worker import Worker
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.frames import bounded, encode_run_by_run, encoded
@@ -37,6 +38,7 @@ class Sessions:
         self.closed: str | None = None  # why no worker may stay
         self.has_joined = False  # since the machine last looked
         self._epoch, self._store = identity
+        self._use_interval = report_interval(0, 0.0)
         self._reader = reader
         self._lifecycle = lifecycle
         self._late = LateWorkers(lifecycle, registry, dispatcher)
@@ -83,6 +85,8 @@ class Sessions:
                 if self._late.is_awaited(message.run):
                     self._late.came_back(worker, (), [message], now)
                 self._dispatcher.report(worker, message, now)
+            elif type(message) is m.Use:
+                worker.samples = Samples(message, now, self._use_interval)
             elif type(message) is m.Stalled:
                 worker.stalled = dict(message.runs)
             elif type(message) is m.Leaving:
@@ -110,6 +114,7 @@ class Sessions:
     def tick(self, now: float) -> bool:
         """Applies the workers' time limits. Returns whether any worker is overdue."""
         self._late.tick(now)
+        self._pace_reports()
         patience, overdue = m.suspect_after(self.worker_timeout), False
         for worker in list(self._registry.workers.values()):
             if worker.set_aside_until is not None and now >= worker.set_aside_until:
@@ -157,6 +162,14 @@ class Sessions:
                 yield worker.peer, data
                 worker.sent += 1
         self._registry.addressed.clear()
+
+    def _pace_reports(self) -> None:
+        workers = self._registry.workers.values()
+        interval = report_interval(len(workers), self._use_interval)
+        if interval != self._use_interval:
+            self._use_interval = interval
+            for worker in workers:
+                self._welcome(worker)
 
     def _stop_if_idle(self, worker: Worker, now: float) -> None:
         """`--idle-timeout` of a worker that was started by hand. Allocations are released whole."""
@@ -312,6 +325,7 @@ class Sessions:
             store=self._store,
             hears_stalls=True,
             knows_pools=True,
+            use_interval=self._use_interval,
         )
         self._registry.send(worker, welcome)
 
@@ -367,7 +381,17 @@ class Sessions:
             else:
                 why = m.WALLTIME if at_walltime else m.WORKER_LOST
                 duration = max(worker.heard - run.started, 0.0)
-                ended = m.Ended(run.id, why, duration=duration, message=message)
+                last = worker.sample(run.id)
+                ended = m.Ended(
+                    run.id,
+                    why,
+                    duration=duration,
+                    message=message,
+                    cpu_time=last.cpu_time if last else None,
+                    peak_mem=last.peak_mem if last else 0,
+                    measured=last.measured if last else None,
+                    is_made_up=True,
+                )
             self._dispatcher.report(worker, ended, now)
         self._lifecycle.worker_holds_only(worker.id, ())
         if worker.group.allocation:

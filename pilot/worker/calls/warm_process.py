@@ -58,6 +58,7 @@ class LongLivedProcess:
         """
         self._run = run
         self._resources.take_cpus()
+        self._resources.processes.serve(run)
         self._services.outputs.open(run, self._template, partial(self._opened, ready))
 
     def finish(self, ended: m.Ended) -> None:
@@ -69,6 +70,7 @@ class LongLivedProcess:
             self._unblock()
         output, self._output = self._output, None
         self._resources.free_cpus()
+        self._resources.processes.rest(ended.cpu_time or 0.0)
         if output is None:
             self._report(ended)
         else:

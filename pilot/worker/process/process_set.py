@@ -9,15 +9,17 @@ from typing import Any, Protocol
 
 from pilot.model.job import GRACE
 from pilot.model.units import format_size
-from pilot.protocol.messages import MEMORY
+from pilot.protocol.messages import MEMORY, Run
 from pilot.worker.io.log import log
 from pilot.worker.process import procfs
+from pilot.worker.process.memory_size import MemorySize
 from pilot.worker.process.procfs import Process
 
 _SETTLE = 0.2  # for what the command left behind to finish by itself, such as a `tee`
 _KILL_PATIENCE = 60.0
 _WITNESS_PATIENCE = 2.0
 _SAMPLE_LIMITED, _SAMPLE_OTHERS = 0.2, 1.0
+_NO_RUN = Run(0, 0, 0, 0, 0, 0, "", (), None, None, None, 0, ())
 
 
 class Owner(Protocol):
@@ -26,6 +28,8 @@ class Owner(Protocol):
 
     def forget(self, processes: "ProcessSet") -> None: ...
 
+    def marked(self, mark: int) -> list[int]: ...
+
 
 class ProcessSet:
     """All the processes of one run on this node. They bear the same mark; see `procfs`."""
@@ -33,17 +37,20 @@ class ProcessSet:
     __slots__ = (
         *("_on_gone", "_sampled", "_sizes", "_supervisor", "_term_at", "_terminated", "cpu_time"),
         *("cpus", "grace", "is_ending_elsewhere", "mark", "mem_limit", "on_request", "on_trouble"),
-        *("peak", "roots", "starting", "step_times"),
+        *("peak", "roots", "starting", "step_times", "_cpu_before", "_cpu_so_far", "_memory"),
+        *("gpu_parts", "run", "since", "size"),
     )
 
-    def __init__(self, supervisor: Owner, mark: int) -> None:
+    def __init__(self, supervisor: Owner, mark: int, run: Run | None) -> None:
         self._supervisor = supervisor
         self.mark = mark
+        self.run = run or _NO_RUN  # the present one, or the last
         self.roots: set[int] = set()  # those that are the worker's own children
         self.starting: list[int] = []  # the threads that are starting one, or have just done so
         self.cpu_time = 0.0
         self.step_times: dict[int, float] = {}  # CPU time of srun's ranks, by pid
-        self.peak = 0
+        self.size = self.peak = 0
+        self.gpu_parts = 0  # as requested
         self.mem_limit = 0
         self.is_ending_elsewhere = False  # other nodes still have processes of the run
         self.cpus = 1
@@ -51,7 +58,10 @@ class ProcessSet:
         self.on_trouble: Callable[[str, str | None], object] | None = None  # a reason, a message
         self.on_request: Callable[[Any], object] | None = None  # from the agent or a wrapper
         self._sizes: dict[int, int] = {}  # of each process, at the last sample
+        self._memory: MemorySize | None = None
+        self._cpu_so_far = self._cpu_before = 0.0  # at the last sample; of earlier runs
         self._sampled = time.monotonic()
+        self.since = self._sampled if run else None  # None while it serves no run
         self._on_gone: Callable[[], object] | None = None
         self._term_at = 0.0
         self._terminated: set[int] = set()  # already sent SIGTERM; a group is negative
@@ -96,28 +106,43 @@ class ProcessSet:
         self._supervisor.forget(self)
         on_gone()
 
-    def sample(self, now: float) -> None:
-        """Measures the memory in use, if that is due, and checks it against the limit."""
+    def serve(self, run: Run) -> None:
+        """For a warm process: this is its next run."""
+        self.run, self.since = run, time.monotonic()
+
+    def rest(self, cpu_time: float) -> None:
+        """For a warm process: its run has ended, and has reported so much CPU time."""
+        self.since, self._cpu_before = None, max(self._cpu_before + cpu_time, self._cpu_so_far)
+
+    @property
+    def cpu_time_of_run(self) -> float:
+        """That of the present run, as of the last sample."""
+        return max(self._cpu_so_far - self._cpu_before, 0.0)
+
+    def sample(self, now: float, load: float) -> bool:
+        """Measures, if that is due, and checks the memory against the limit."""
         if now - self._sampled < (_SAMPLE_LIMITED if self.mem_limit else _SAMPLE_OTHERS):
-            return
+            return False
         self._sampled = now
-        size = self.measure(only_new_peak=True)  # also without a limit, for the peak and for kills
-        if 0 < self.mem_limit < size:
+        if self.measure(load) > self.mem_limit > 0:
             self.report(
                 MEMORY,
                 f"It used {format_size(self.peak)} of memory on {os.uname().nodename}; "
                 f"--mem allows {format_size(self.mem_limit)}.",
             )
+        return True
 
-    def measure(self, only_new_peak: bool = False) -> int:
-        """The memory in use. With `only_new_peak`, shared pages may count twice below the peak."""
-        found = self.scan()
+    def measure(self, load: float | None = None) -> int:
+        """The memory in use. `load` is as in `MemorySize.of`."""
+        own = procfs.trees(self.roots)
+        found = [*own, *self._steps()]
+        live = sum(process.cpu_time for process in own) + sum(self.step_times.values())
+        self._cpu_so_far = self.cpu_time + live
         self._sizes = {process.pid: process.rss for process in found}
-        size = sum(self._sizes.values())
-        if len(found) > 1 and (size > self.peak or not only_new_peak):
-            size = sum(map(procfs.proportional_size, found))
-        self.peak = max(self.peak, size)
-        return size
+        self._memory = self._memory or MemorySize()
+        self.size = self._memory.of(found, self.mem_limit, load)
+        self.peak = max(self.peak, self.size)
+        return self.size
 
     def largest_gone(self) -> int:
         """The size of the largest process that has ended since the last measurement."""
@@ -175,10 +200,9 @@ class ProcessSet:
             return []
         ours = {process.pid for process in procfs.trees(self.roots)}
         ours.add(os.getpid())  # the worker bears the mark while it starts a process
-        marked = (pid for pid, mark in procfs.all_marked() if mark == self.mark)
         found = {
             pid: process
-            for pid in marked
+            for pid in self._supervisor.marked(self.mark)
             if pid not in ours and (process := procfs.describe(pid)) and not process.is_zombie
         }
         # Slurm reaps them, so their CPU time is known only as of the last scan.

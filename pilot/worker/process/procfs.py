@@ -26,6 +26,7 @@ class Process(NamedTuple):
     cpu_time: float  # with that of the children it has waited for
     rss: int
     is_zombie: bool
+    has_threads: bool  # beside its first
 
 
 def become_subreaper() -> None:
@@ -37,11 +38,14 @@ def describe(pid: int) -> Process | None:
     head, _, tail = _read(f"/proc/{pid}/stat").rpartition(b")")
     if not head:
         return None
-    fields = tail.split()
+    fields = tail.split(None, 22)
     cpu_time = sum(map(int, fields[11:15])) / _TICKS
-    is_zombie = fields[0] in b"ZX" and fields[17] == b"1"  # its other threads may live on
+    has_threads = fields[17] != b"1"
+    is_zombie = fields[0] in b"ZX" and not has_threads  # which may live on
     parent, group, rss = int(fields[1]), int(fields[2]), int(fields[21]) * _PAGE
-    return Process(pid, head.partition(b"(")[2], parent, group, cpu_time, rss, is_zombie)
+    return Process(
+        pid, head.partition(b"(")[2], parent, group, cpu_time, rss, is_zombie, has_threads
+    )
 
 
 def is_in_our_session(pid: int) -> bool:
@@ -51,10 +55,11 @@ def is_in_our_session(pid: int) -> bool:
         return False
 
 
-def children(pid: int) -> list[int]:
+def children(pid: int, has_threads: bool = True) -> list[int]:
     if not LISTS_CHILDREN:
         return [found.pid for found in map(describe, _all()) if found and found.parent == pid]
-    lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in threads(pid))
+    parents = threads(pid) if has_threads else [pid]
+    lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in parents)
     return [int(word) for listed in lists for word in listed.split()]
 
 
@@ -95,7 +100,7 @@ def trees(roots: Iterable[int]) -> list[Process]:
         pid = waiting.pop()
         if pid not in found and (process := describe(pid)):
             found[pid] = process
-            waiting += children(pid)
+            waiting += children(pid, process.has_threads)
     return list(found.values())
 
 
@@ -139,8 +144,17 @@ def _all() -> Iterator[int]:
 
 
 def _read(path: str) -> bytes:
+    """`open` would take twice as long."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError:
         return b""
+    try:
+        data = part = os.read(descriptor, _PAGE)
+        while len(part) > _PAGE // 2:  # /proc fills most of a page, if it has that much to say
+            data += (part := os.read(descriptor, _PAGE))
+        return data
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # or each task would evaluate those of inner functions
 
+import contextlib
 import itertools
 import os
 import resource
@@ -9,9 +10,10 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from pilot.protocol.messages import Run
 from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.waits import Waits
@@ -21,8 +23,6 @@ from pilot.worker.process.process_set import ProcessSet
 from pilot.worker.process.spawn import Spawner
 from pilot.worker.wrappers.calling import MARK_BITS
 
-_SAMPLING_LOAD = 0.02  # of one CPU, at most
-_LONGEST_PAUSE = 2.0  # between samples, however much they cost
 _ONE_PAGE = 4000  # /proc answers a read with about a page at most
 _MOST_UNCLAIMED = 4096
 # From Linux 4.0 on, orphans become the main thread's children, whichever thread started the task.
@@ -53,7 +53,7 @@ class Supervisor:
         self._memory_kills = MemoryKills(mem)
         self._just_started: list[int] = []
         self._started_before: list[int] = []  # before the last tick
-        self._next_sample = 0.0
+        self._looks: list[dict[int, list[int]]] | None = None  # see `one_look_at_marks`
         self._own_peak = 0
         self._children_file = None
         if _MAIN_THREAD_ADOPTS:
@@ -64,8 +64,13 @@ class Supervisor:
     def is_busy(self) -> bool:
         return bool(self._process_sets)
 
-    def new_process_set(self) -> ProcessSet:
-        processes = ProcessSet(self, next(self._marks))
+    @property
+    def process_sets(self) -> list[ProcessSet]:
+        return list(self._process_sets.values())
+
+    def new_process_set(self, run: Run | None = None) -> ProcessSet:
+        """Without a run, it is for a process of the worker's own."""
+        processes = ProcessSet(self, next(self._marks), run)
         self._process_sets[processes.mark] = processes
         return processes
 
@@ -128,11 +133,29 @@ class Supervisor:
                     return self._process_sets[mark]
         return None
 
+    def marked(self, mark: int) -> list[int]:
+        """The processes on this host that bear the mark. Slow."""
+        looks = [] if self._looks is None else self._looks
+        if not looks:
+            looks.append({})
+            for pid, found in procfs.all_marked():
+                looks[0].setdefault(found, []).append(pid)
+        return looks[0].get(mark, [])
+
+    @contextlib.contextmanager
+    def one_look_at_marks(self) -> Iterator[None]:
+        """Meanwhile, `marked` reads all processes once, and not once for each run."""
+        self._looks = []
+        try:
+            yield
+        finally:
+            self._looks = None
+
     def tick(self, now: float) -> None:
         if self._children_file is not None:
             self._adopt()
         self._score_early_children()
-        process_sets = list(self._process_sets.values())
+        process_sets = self.process_sets
         self.spawner.limits.take_from_hung_thread()
         for processes in process_sets:
             if processes.starting and processes.is_ending:
@@ -140,13 +163,6 @@ class Supervisor:
             processes.advance(now)
         if process_sets:
             self._memory_kills.look(process_sets, {}, now)
-        if now >= self._next_sample:
-            began = time.thread_time()  # on a loaded node, the time that passes says nothing
-            for processes in process_sets:
-                processes.sample(now)
-            self._next_sample = now + min(
-                (time.thread_time() - began) / _SAMPLING_LOAD, _LONGEST_PAUSE
-            )
 
     def _register(
         self, processes: ProcessSet, pid: int, thread: int, on_exit: Callable[[int], object]
@@ -212,7 +228,7 @@ class Supervisor:
         self._adopt()  # their orphans are ours by now
         now = time.monotonic()
         if ends := {each: code for each, _, _, code in reaped if code or each.peak}:
-            self._memory_kills.look(list(self._process_sets.values()), ends, now)
+            self._memory_kills.look(self.process_sets, ends, now)
         for processes, pid, on_exit, code in reaped:
             processes.roots.remove(pid)
             if on_exit:

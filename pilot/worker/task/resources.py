@@ -29,6 +29,7 @@ from pilot.worker.io.waits import touch
 from pilot.worker.node.cores import thread_ids
 from pilot.worker.node.ports import Port
 from pilot.worker.process import procfs
+from pilot.worker.process.process_set import ProcessSet
 from pilot.worker.process.spawn import Environment, Launch
 from pilot.worker.task.agent_server import AgentRequest, launcher_s_limits
 from pilot.worker.task.children import ChildLaunch, start_child
@@ -76,8 +77,9 @@ class RunResources:
         self._waiter = run.id  # under which its waits go
         self._steps: Counter[str] | None = None  # see `OwnRequests.steps`
         self._services, self._run, self._template, self._moves = services, run, template, moves
-        processes = self._processes = services.supervisor.new_process_set()
+        processes = self._processes = services.supervisor.new_process_set(run)
         processes.mem_limit, processes.cpus = template.request.mem, run.cpus
+        processes.gpu_parts = template.request.gpus
         processes.grace = services.grace if template.grace is None else template.grace
         self._cwd = template.cwd
         if template.placeholders:
@@ -92,6 +94,10 @@ class RunResources:
         self._setting: Setting | None = None
         self._variables: Environment = {}
         self._command: Child | None = None
+
+    @property
+    def processes(self) -> ProcessSet:
+        return self._processes
 
     @property
     def port(self) -> int:

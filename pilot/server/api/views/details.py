@@ -8,9 +8,9 @@ from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING, Templa
 from pilot.model.matching import Request
 from pilot.model.ranges import format_array
 from pilot.model.units import from_parts
-from pilot.protocol.views import AttemptView, Details, ParentView, RequestView
+from pilot.protocol.views import AttemptView, Details, ParentView, RequestView, UseView
 from pilot.server.api.views.jobs import folder, outcome_now, text_entry
-from pilot.server.api.views.outcomes import outcome_view
+from pilot.server.api.views.outcomes import outcome_view, use_of_job, use_of_task
 from pilot.server.entities.job import Job
 from pilot.server.jobs.lookup import position_or_refuse
 from pilot.server.state import State
@@ -51,6 +51,7 @@ def details(state: State, job: Job, task: int | None) -> Details:
         "options": _options(job),
         "parents": list(_parents(state, job, task)),
         "attempts": [],
+        "use": use_of_job(job, state.slicer.now) if task is None else None,
     }
     if task is not None:
         _add_task(state, job, task, found)
@@ -68,7 +69,8 @@ def _add_task(state: State, job: Job, task: int, found: Details) -> None:
     stored = state.reader.outcomes(job.id, task, task).values()
     attempts = (*state.reader.attempts(job.id, task, _MOST_ATTEMPTS), *stored, outcome)
     by_number = {each.attempt: each for each in attempts if each.started is not None}
-    found["attempts"] = [_attempt(by_number[number]) for number in sorted(by_number)]
+    use = found["use"] = use_of_task(live, state.slicer.now)
+    found["attempts"] = [_attempt(by_number[number], use) for number in sorted(by_number)]
 
 
 def _options(job: Job) -> dict[str, Any]:
@@ -114,7 +116,8 @@ def _request(request: Request) -> RequestView:
     }
 
 
-def _attempt(outcome: Outcome) -> AttemptView:
+def _attempt(outcome: Outcome, use: UseView | None) -> AttemptView:
     if outcome.state == RUNNING:
         outcome = outcome._replace(message=None)  # it tells of the attempt before
-    return {**outcome_view(outcome), "request": outcome.request and _request(outcome.request)}
+    view = outcome_view(outcome, use if outcome.state == RUNNING else None)
+    return {**view, "request": outcome.request and _request(outcome.request)}

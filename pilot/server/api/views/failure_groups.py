@@ -35,6 +35,13 @@ def failure_of(state: State, job: Job, task: int, outcome: Outcome) -> Failure:
     return Failure(task, outcome, entry if isinstance(entry, str) else None, cause)
 
 
+def reached_limit(outcome: Outcome) -> str | None:
+    """The option whose limit has ended the attempt, if any."""
+    if outcome.reason == m.MEMORY:
+        return "gpus" if outcome.measured and outcome.measured.is_over_share else "mem"
+    return "time" if outcome.reason == m.TIMEOUT else None
+
+
 def grouped(state: State, job: Job) -> list[list[Failure]]:
     """The largest group first."""
     groups: dict[object, list[Failure]] = {}
@@ -47,8 +54,8 @@ def grouped(state: State, job: Job) -> list[list[Failure]]:
 
 def _key(failure: Failure) -> object:
     outcome, entry = failure.outcome, failure.entry or ""
-    if outcome.reason in (m.MEMORY, m.TIMEOUT):
-        return outcome.reason  # the exit code only tells how the task took being ended
+    if limit := reached_limit(outcome):
+        return limit  # the exit code only tells how the task took being ended
     words = failure.cause.line if failure.cause else outcome.message or ""
     for host in outcome.nodes[:4]:
         words = words.replace(host, "0") if len(host) > 1 else words

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 from pilot.model.limits import MIB
 from pilot.model.matching import Request
-from pilot.model.units import format_duration, format_size, parse_size
+from pilot.model.units import PARTS, format_duration, format_size, parse_size
 from pilot.protocol import messages as m
-from pilot.server.api.views.failure_groups import Failure
+from pilot.server.api.views.failure_groups import Failure, reached_limit
 from pilot.server.entities.job import Job
 from pilot.server.state import State
 
 MOST_LISTED = 50  # tasks in one command
 _LONGEST_QUOTED = 200
 _GIB = 1024 * MIB
+_GPU_MARGIN = 1.1
 _USABLE_TIME = 0.9  # of what a worker has left, which shrinks while the user reads
 
 
@@ -48,8 +49,8 @@ def for_groups(
 
 def _for_group(state: State, job: Job, group: Sequence[Failure], is_sample: bool) -> Iterator[str]:
     now, options, nouns, moved, is_hopeless = state.slicer.now, "", [], "", True
-    for reason in dict.fromkeys(each.outcome.reason for each in group):
-        alike = [each for each in group if each.outcome.reason == reason]
+    for name in dict.fromkeys(reached_limit(each.outcome) for each in group):
+        alike = [each for each in group if reached_limit(each.outcome) == name]
         limit = _limit_reached(state, job, alike, now)
         if limit and (found := _best_value(state, limit, moved, now)):
             options, moved = f"{options} {limit.option} {limit.shown(found[0])}", found[1]
@@ -77,12 +78,12 @@ def _best_value(state: State, limit: _Limit, moved: str, now: float) -> tuple[fl
 
 def _limit_reached(state: State, job: Job, group: Sequence[Failure], now: float) -> _Limit | None:
     """None if they failed for another reason, or `pq modify` has raised the limit since."""
-    reason, template = group[0].outcome.reason, job.template.value
-    if reason not in (m.MEMORY, m.TIMEOUT):
+    name, template = reached_limit(group[0].outcome), job.template.value
+    if name is None:
         return None
 
     def amount(request: Request) -> float:
-        return request.mem if reason == m.MEMORY else request.time or 0.0
+        return getattr(request, name) or 0.0
 
     had = [each.outcome.request or template.request for each in group]
     planned = (
@@ -92,7 +93,9 @@ def _limit_reached(state: State, job: Job, group: Sequence[Failure], now: float)
     request = max(had, key=amount)
     if min(map(amount, planned)) > amount(request):
         return None
-    return _memory(state, request, group) if reason == m.MEMORY else _time(state, request, now)
+    if name == "gpus":
+        return _gpu_share(request, group)
+    return _memory(state, request, group) if name == "mem" else _time(state, request, now)
 
 
 def _retry(
@@ -142,6 +145,21 @@ def _memory(state: State, request: Request, group: Sequence[Failure]) -> _Limit:
         _candidates(reached, math.ceil(wanted / unit) * unit, sizes),
         _exact_size,
         lambda size: request._replace(mem=int(size)),
+    )
+
+
+def _gpu_share(request: Request, group: Sequence[Failure]) -> _Limit:
+    found = filter(None, (each.outcome.measured for each in group))
+    excess = max((each.peak_gpu_mem or 0) / (each.gpu_mem or 1) for each in found)
+    # A share that is no whole part of a GPU would leave the rest unused.
+    parts = PARTS // max(int(PARTS / (request.gpus * max(excess, 1.0) * _GPU_MARGIN)), 1)
+    return _Limit(
+        "--gpus",
+        "GPU memory",
+        request.gpus,
+        [parts],
+        lambda parts: f"{parts / PARTS:g}",
+        lambda parts: request._replace(gpus=int(parts)),
     )
 
 

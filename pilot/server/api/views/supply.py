@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from autoalloc.allocation import Allocation
 from pilot.model.matching import Pool
 from pilot.model.units import PARTS, from_parts
-from pilot.protocol.messages import Profile
+from pilot.protocol.messages import Present, Profile
 from pilot.protocol.views import (
     AllocationUse,
     AllocationView,
@@ -18,6 +18,7 @@ from pilot.protocol.views import (
     WorkerView,
     total_hours,
 )
+from pilot.server.api.views.outcomes import use_view
 from pilot.server.entities.worker import Worker
 from pilot.server.state import State
 from pilot.server.store.records import WorkerRecord
@@ -89,12 +90,22 @@ def _live_worker(worker: Worker, now: float) -> WorkerView:
     view["cpus_used"] = worker.profile.cpus - worker.free.cpus
     view["gpus_used"] = from_parts(len(worker.free.gpus) * PARTS - sum(worker.free.gpus))
     view["time_left"] = None if worker.deadline is None else max(worker.deadline - now, 0.0)
+    view["use"] = use_view(_present_use(worker, now))
     for pool in worker.profile.pools:
         shown, free = view["pools"][pool.name], worker.free.within(pool)
         shown["tasks"] = sum(slot.share.pool == pool.name for slot in worker.slots.values())
         shown["cpus_used"] = free.total_cpus - free.cpus
         shown["gpus_used"] = from_parts(len(free.gpus) * PARTS - sum(free.gpus))
     return view
+
+
+def _present_use(worker: Worker, now: float) -> Present:
+    use = worker.samples.of_worker(now) if worker.samples else Present()
+    if not worker.slots:
+        use = use._replace(cpus=0.0, mem=0)
+    if worker.profile.gpus and not any(slot.gpus for slot in worker.slots.values()):
+        use = use._replace(gpu=0.0, gpu_mem=0)
+    return use
 
 
 def allocation_view(allocation: Allocation) -> AllocationView:

@@ -1,0 +1,1 @@
+"""What runs really use: samples of their CPU time, memory and GPUs."""

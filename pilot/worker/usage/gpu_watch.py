@@ -1,0 +1,134 @@
+"""Follows the runs' use of GPUs, and acts when one has taken memory that another needed."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pilot.hardware.nvml import Card
+from pilot.model.matching import Request
+from pilot.model.units import PARTS, total
+from pilot.protocol import messages as m
+from pilot.worker.process.process_set import ProcessSet
+from pilot.worker.process.supervisor import Supervisor
+from pilot.worker.usage.gpu_blame import GpuBlame, Holder, named, says_out_of_memory
+from pilot.worker.usage.gpu_owners import Part, divide
+from pilot.worker.usage.gpu_reader import GpuReader, Reading
+from pilot.worker.usage.meters import SHORTEST_RUN, Meters
+
+_READING_PATIENCE = 5.0
+
+
+@dataclass(slots=True)
+class _Suspect:
+    """A run that has failed for lack of memory, and whose report waits."""
+
+    ended: m.Ended
+    run: m.Run
+    fraction: float
+    since: float
+    failed: float
+    is_judged: bool = False
+    awaited: ProcessSet | None = None  # the culprit, which a rerun must not meet again
+
+
+class GpuWatch:
+    def __init__(
+        self,
+        reader: GpuReader,
+        supervisor: Supervisor,
+        meters: Meters,
+        report: Callable[[m.Ended], None],
+    ) -> None:
+        self._reader, self._supervisor, self._meters = reader, supervisor, meters
+        self._report = report
+        self._blame = GpuBlame()
+        self._suspects: list[_Suspect] = []
+        self._last_read = 0.0
+
+    def tick(self, now: float) -> None:
+        if reading := self._reader.take(now):
+            self._note(reading)
+        if self._suspects:
+            self._review_suspects(now)
+        unjudged = [each.run for each in self._suspects if not each.is_judged]
+        if (unjudged or now >= self._reader.due) and not self._reader.has_failed:
+            sets = self._supervisor.process_sets
+            runs = [p.run for p in sets if p.since is not None and now - p.since >= SHORTEST_RUN]
+            if gpus := {gpu for run in (*runs, *unjudged) for gpu in run.gpus}:
+                self._reader.ask(gpus, now)
+
+    def ended(self, ended: m.Ended, run: m.Run, request: Request, since: float, now: float) -> None:
+        """Passes the report on, at once or when it is clear who is to blame."""
+        fraction = _fraction(request.gpus)
+        measured = ended.measured or m.Measured()
+        own = Holder(run, measured.peak_gpu_mem or 0, measured.gpu_mem or 0)
+        has_failed = ended.reason == m.EXIT and ended.exit_code and not ended.shortage
+        if fraction == 1 or not run.gpus:
+            pass
+        elif own.share and own.excess > 0:
+            ended = ended._replace(message=ended.message or f"it held {own.described}")
+        elif has_failed and says_out_of_memory(ended):
+            self._suspects.append(_Suspect(ended, run, fraction, since, now))
+            return
+        elif has_failed and (found := self._blame.culprit(run, fraction, since)):
+            remark = f"meanwhile {named(found[0].run)} held {found[0].described}"
+            ended = ended._replace(message=ended.message or remark)
+        self._report(ended)
+
+    def _note(self, reading: Reading) -> None:
+        self._last_read = reading.time
+        users = [each for each in self._supervisor.process_sets if each.run.gpus]
+        parts: dict[ProcessSet, list[tuple[Part, int | None]]] = defaultdict(list)
+        for gpu, card in reading.cards.items():
+            owners = [each for each in users if gpu in each.run.gpus]
+            holders = []
+            for owner, part in divide(card, owners, self._supervisor.process_set_of).items():
+                share = _share(card, owner)
+                parts[owner].append((part, share))
+                holders += [Holder(owner.run, part.mem, share)] if part.mem and share else []
+            if card.total:
+                self._blame.note(gpu, card.total, card.used or 0, holders, reading.time)
+        for owner, found in parts.items():
+            meter = self._meters.of(owner, reading.time)
+            if meter and len(found) == len(owner.run.gpus) and not owner.is_ending:
+                busy, mem = total(p.busy for p, _ in found), total(p.mem for p, _ in found)
+                meter.add_gpus(busy, mem, total(share for _, share in found), reading.time)
+
+    def _review_suspects(self, now: float) -> None:
+        for suspect in list(self._suspects):
+            is_hopeless = self._reader.has_failed or now - suspect.failed > _READING_PATIENCE
+            if not suspect.is_judged and (self._last_read >= suspect.failed or is_hopeless):
+                self._judge(suspect, now)
+            if suspect.is_judged and suspect.awaited not in self._supervisor.process_sets:
+                self._suspects.remove(suspect)
+                self._report(suspect.ended)
+
+    def _judge(self, suspect: _Suspect, now: float) -> None:
+        suspect.is_judged = True
+        if not (found := self._blame.culprit(suspect.run, suspect.fraction, suspect.since)):
+            return
+        culprit, seen = found
+        host = os.uname().nodename
+        suspect.ended = suspect.ended._replace(
+            reason=m.WORKER_LOST,  # as for a victim of the kernel's, so it costs no retry
+            message=f"its GPU on {host} ran out of memory, since {named(culprit.run)} held "
+            f"{culprit.described}",
+        )
+        sets = (each for each in self._supervisor.process_sets if each.run.id == culprit.run.id)
+        if seen >= suspect.failed and (processes := next(sets, None)):  # it is still over
+            suspect.awaited = processes
+            if not processes.is_ending and (meter := self._meters.of(processes, now, at_once=True)):
+                meter.is_over_share = True
+                meter.add_gpus(None, culprit.mem, culprit.share, now)
+            harm = f"{named(suspect.run)} ran out of it on {host}"
+            processes.report(m.MEMORY, f"It held {culprit.described}, and so {harm}.")
+
+
+def _fraction(parts: int) -> float:
+    """Of each of its GPUs. A request for all of a node's has 0 parts."""
+    return min(parts or PARTS, PARTS) / PARTS
+
+
+def _share(card: Card, owner: ProcessSet) -> int | None:
+    return card.total and int(card.total * _fraction(owner.gpu_parts))
