@@ -39,27 +39,27 @@ class Driver:
     def open(self) -> None:
         try:
             self._nvml.nvmlInit()
-        except self._nvml.NVMLError as error:
+        except Exception as error:
             raise NoDriver(str(error)) from None
 
     def read(self, gpu: str) -> Card:
         """`gpu` is as in CUDA_VISIBLE_DEVICES."""
-        nvml, ask = self._nvml, self._ask
+        nvml = self._nvml
         if self._handles.get(gpu) is None:
-            self._handles[gpu] = ask(lambda: self._find(gpu))
+            self._handles[gpu] = _ask(self._find, gpu)
         if (handle := self._handles[gpu]) is None:
             return Card()
-        memory = ask(lambda: nvml.nvmlDeviceGetMemoryInfo(handle))
-        busy = ask(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
+        memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+        rates = _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
+        busy = None if rates is None else rates.gpu / 100
+        samples = _ask(nvml.nvmlDeviceGetProcessUtilization, handle, 0) if busy else None
         return Card(
-            total=memory and memory.total,
-            used=memory and memory.used,
+            total=None if memory is None else memory.total,
+            used=None if memory is None else memory.used,
             busy=busy,
-            computing=ask(lambda: _sizes(nvml.nvmlDeviceGetComputeRunningProcesses(handle))),
-            drawing=ask(lambda: _sizes(nvml.nvmlDeviceGetGraphicsRunningProcesses(handle))),
-            activity=ask(lambda: _recent(nvml.nvmlDeviceGetProcessUtilization(handle, 0)))
-            if busy
-            else None,
+            computing=_ask(lambda: _sizes(nvml.nvmlDeviceGetComputeRunningProcesses(handle))),
+            drawing=_ask(lambda: _sizes(nvml.nvmlDeviceGetGraphicsRunningProcesses(handle))),
+            activity=_recent(samples) if samples else None,
         )
 
     def _find(self, gpu: str) -> Any:
@@ -68,7 +68,7 @@ class Driver:
             return nvml.nvmlDeviceGetHandleByUUID(gpu)
         numbers = range(nvml.nvmlDeviceGetCount())
         # As in CUDA, the GPUs that a control group denies have no number.
-        found = (self._ask(lambda n=n: nvml.nvmlDeviceGetHandleByIndex(n)) for n in numbers)  # type: ignore[misc]
+        found = (_ask(nvml.nvmlDeviceGetHandleByIndex, number) for number in numbers)
         handles = [handle for handle in found if handle is not None]
         if not gpu.isdecimal():  # CUDA takes a UUID's beginning too
             return next((h for h in handles if nvml.nvmlDeviceGetUUID(h).startswith(gpu)), None)
@@ -78,11 +78,13 @@ class Driver:
             handles = handles if len(models) == 1 else []
         return handles[int(gpu)] if int(gpu) < len(handles) else None
 
-    def _ask(self, question: Callable[[], T]) -> T | None:
-        # Some drivers answer with text that is not UTF-8, and older libraries lack functions.
-        with contextlib.suppress(self._nvml.NVMLError, UnicodeError, AttributeError):
-            return question()
-        return None
+
+def _ask(question: Callable[..., T], *arguments: object) -> T | None:
+    # Beside NVMLError, the library raises other kinds for a function that an older driver lacks,
+    # and for text that is not UTF-8.
+    with contextlib.suppress(Exception):
+        return question(*arguments)
+    return None
 
 
 def _sizes(processes: list[Any]) -> dict[int, int | None]:

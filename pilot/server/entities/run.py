@@ -113,14 +113,14 @@ class Run:
         causes = (slot.worker.stalled.get(self.id) for slot in self.slots)
         return next(filter(None, causes), None)
 
-    def samples(self, now: float | None = None) -> list[Sample] | None:
+    def samples(self) -> list[Sample] | None:
         """The latest from each of its nodes, if each has sent one."""
-        found = [slot.worker.sample(self.id, now) for slot in self.slots]
+        found = [slot.worker.sample(self.id) for slot in self.slots]
         return list(filter(None, found)) if all(found) else None
 
-    def use(self, now: float) -> Present:
+    def use(self) -> Present:
         """Over all its nodes."""
-        parts = [sample.present for sample in self.samples(now) or ()]
+        parts = [sample.present for sample in self.samples() or ()]
         return Present(*(total(column) for column in zip(*parts, strict=True)))
 
     def ends_all(self, report: tuple[int, Ended]) -> bool:

@@ -18,18 +18,21 @@ def report_interval(workers: int, so_far: float) -> float:
 class Samples:
     """One report. Its runs stay packed until somebody asks, so their number costs nothing."""
 
-    __slots__ = ("_by_run", "_fresh_until", "_use")
+    __slots__ = ("_by_run", "_fresh_until", "_is_stale", "_use")
 
     def __init__(self, use: Use, now: float, interval: float) -> None:
         self._use = use
-        self._fresh_until = now + 2 * interval + 3
+        self._fresh_until, self._is_stale = now + 2 * interval + 3, False
         self._by_run: dict[int, Sample] | None = None
 
-    def of_worker(self, now: float) -> Present:
-        return self._use.everything if now < self._fresh_until else Present()
+    def tick(self, now: float) -> None:
+        """Once the next report is overdue, present values are unknown. Totals stay."""
+        self._is_stale = now >= self._fresh_until
 
-    def of_run(self, run: int, now: float | None = None) -> Sample | None:
-        """With `now`, present values that are too old are unknown."""
+    def of_worker(self) -> Present:
+        return Present() if self._is_stale else self._use.everything
+
+    def of_run(self, run: int) -> Sample | None:
         if self._by_run is None:
             try:
                 samples = reader(tuple[Sample, ...])(wire.unpack(self._use.runs))
@@ -37,5 +40,4 @@ class Samples:
                 samples = ()
             self._by_run = {sample.run: sample for sample in samples}
         sample = self._by_run.get(run)
-        is_stale = now is not None and now >= self._fresh_until
-        return sample._replace(present=Present()) if sample and is_stale else sample
+        return sample._replace(present=Present()) if sample and self._is_stale else sample

@@ -170,9 +170,8 @@ class Worker:
     def label(self) -> str:
         return f"worker {self.id} on {self.profile.host}"
 
-    def sample(self, run: int, now: float | None = None) -> Sample | None:
-        """As in `Samples.of_run`."""
-        return self.samples.of_run(run, now) if self.samples else None
+    def sample(self, run: int) -> Sample | None:
+        return self.samples.of_run(run) if self.samples else None
 
     def record(self, state: str | None = None, reason: str | None = None) -> WorkerRecord:
         allocation = self.group.allocation

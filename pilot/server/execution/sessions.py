@@ -120,6 +120,8 @@ class Sessions:
             if worker.set_aside_until is not None and now >= worker.set_aside_until:
                 self._registry.take_back(worker)
             self._stop_if_idle(worker, now)
+            if worker.samples:
+                worker.samples.tick(now)
             silence, allocation = now - worker.heard, worker.group.allocation
             overdue |= (
                 worker.peer is None or silence > m.heartbeat_interval(self.worker_timeout) * 2

@@ -51,7 +51,7 @@ def details(state: State, job: Job, task: int | None) -> Details:
         "options": _options(job),
         "parents": list(_parents(state, job, task)),
         "attempts": [],
-        "use": use_of_job(job, state.slicer.now) if task is None else None,
+        "use": use_of_job(job) if task is None else None,
     }
     if task is not None:
         _add_task(state, job, task, found)
@@ -69,7 +69,7 @@ def _add_task(state: State, job: Job, task: int, found: Details) -> None:
     stored = state.reader.outcomes(job.id, task, task).values()
     attempts = (*state.reader.attempts(job.id, task, _MOST_ATTEMPTS), *stored, outcome)
     by_number = {each.attempt: each for each in attempts if each.started is not None}
-    use = found["use"] = use_of_task(live, state.slicer.now)
+    use = found["use"] = use_of_task(live)
     found["attempts"] = [_attempt(by_number[number], use) for number in sorted(by_number)]
 
 

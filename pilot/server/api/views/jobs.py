@@ -116,7 +116,7 @@ def job_view(state: State, job: Job, now: float) -> JobView:
         "run_time": job.time_run(now),
         "on_hold": job.on_hold and job.ended is None,
         "begin": record.begin,
-        "use": use_of_job(job, now),
+        "use": use_of_job(job),
     }
 
 
@@ -159,7 +159,7 @@ def tasks_page(
         outcome = so_far(live) if live else outcomes.get(task_id, rest)
         if not states or outcome.state in states:
             entry = text_entry(state, job, position)
-            rows.append(_task_view(job, task_id, outcome, entry, state.slicer.now))
+            rows.append(_task_view(job, task_id, outcome, entry))
             size += len(entry or "")
     return {"rows": rows, "cursor": first + _PAGE if first + _PAGE < stop else None}
 
@@ -205,8 +205,8 @@ def folder(job: Job, task: int, entry: str | None) -> str:
     return placeholders.folder(template.cwd, task, entry) if template.placeholders else template.cwd
 
 
-def _task_view(job: Job, task: int, outcome: Outcome, entry: str | None, now: float) -> TaskView:
-    view = outcome_view(outcome, use_of_task(job.tasks.get(task), now))
+def _task_view(job: Job, task: int, outcome: Outcome, entry: str | None) -> TaskView:
+    view = outcome_view(outcome, use_of_task(job.tasks.get(task)))
     return {"job": job.id, "task": task, **view, "cwd": folder(job, task, entry), "entry": entry}
 
 

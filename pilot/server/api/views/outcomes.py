@@ -20,15 +20,15 @@ def use_view(use: Present) -> UseView:
     }
 
 
-def use_of_task(task: Task | None, now: float) -> UseView | None:
-    return use_view(task.run.use(now)) if task and task.run and task.state == RUNNING else None
+def use_of_task(task: Task | None) -> UseView | None:
+    return use_view(task.run.use()) if task and task.run and task.state == RUNNING else None
 
 
-def use_of_job(job: Job, now: float) -> UseView | None:
+def use_of_job(job: Job) -> UseView | None:
     if not job.running:
         return None
     tasks = job.tasks.values() if len(job.tasks) <= _MOST_SUMMED else ()
-    return use_view(Present.sum_of_known(task.run.use(now) for task in tasks if task.run))
+    return use_view(Present.sum_of_known(task.run.use() for task in tasks if task.run))
 
 
 def outcome_view(outcome: Outcome, use: UseView | None) -> OutcomeView:

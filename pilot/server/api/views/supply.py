@@ -90,7 +90,7 @@ def _live_worker(worker: Worker, now: float) -> WorkerView:
     view["cpus_used"] = worker.profile.cpus - worker.free.cpus
     view["gpus_used"] = from_parts(len(worker.free.gpus) * PARTS - sum(worker.free.gpus))
     view["time_left"] = None if worker.deadline is None else max(worker.deadline - now, 0.0)
-    view["use"] = use_view(_present_use(worker, now))
+    view["use"] = use_view(_present_use(worker))
     for pool in worker.profile.pools:
         shown, free = view["pools"][pool.name], worker.free.within(pool)
         shown["tasks"] = sum(slot.share.pool == pool.name for slot in worker.slots.values())
@@ -99,8 +99,8 @@ def _live_worker(worker: Worker, now: float) -> WorkerView:
     return view
 
 
-def _present_use(worker: Worker, now: float) -> Present:
-    use = worker.samples.of_worker(now) if worker.samples else Present()
+def _present_use(worker: Worker) -> Present:
+    use = worker.samples.of_worker() if worker.samples else Present()
     if not worker.slots:
         use = use._replace(cpus=0.0, mem=0)
     if worker.profile.gpus and not any(slot.gpus for slot in worker.slots.values()):
