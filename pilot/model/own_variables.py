@@ -4,6 +4,9 @@ from collections.abc import Mapping
 
 BASH_ENV_FILE = "bash-env"  # among the worker's programs
 USER_S_BASH_ENV = "PQ_BASH_ENV"
+# What pq told frameworks of a share of a GPU, as NAME=VALUE words. A value may be one item of the
+# user's own comma-separated list.
+GPU_DEFAULTS = "PQ_GPU_DEFAULTS"
 
 
 def without_pq_s(environment: Mapping[str, str]) -> dict[str, str]:
@@ -15,6 +18,12 @@ def without_pq_s(environment: Mapping[str, str]) -> dict[str, str]:
         del found["BASH_ENV"]
         if own := found.get(USER_S_BASH_ENV):
             found["BASH_ENV"] = own
+    for word in found.pop(GPU_DEFAULTS, "").split():
+        name, _, value = word.partition("=")
+        if value in (items := found.get(name, "").split(",")):
+            found.pop(name, None)
+            if others := [item for item in items if item != value]:
+                found[name] = ",".join(others)
     return found
 
 

@@ -15,7 +15,7 @@ from pilot.hardware import gpus
 from pilot.model import placeholders
 from pilot.model.job import Template
 from pilot.protocol.messages import Run
-from pilot.worker.environment import mpi_variables, topology
+from pilot.worker.environment import gpu_share, mpi_variables, topology
 from pilot.worker.environment.batch_variables import BatchVariables
 from pilot.worker.environment.hostfiles import HostFiles, Part, parts_of, write_host_files
 from pilot.worker.environment.setup_diff import Changes, apply_changes, parse_environment
@@ -57,6 +57,7 @@ class NodeEnvironment(NamedTuple):
     changes: Changes  # by the queue's `setup`
     fixed: Mapping[str, str]
     first_task_id: int | None  # the job ids of batch scripts count from it
+    gpu_memory: Mapping[str, int] = {}  # each GPU's bytes, where that is known
 
     @property
     def no_gpus(self) -> str:
@@ -97,7 +98,8 @@ class Environments:
 
     def setting(self, run: Run, template: Template) -> Setting:
         """The run's variables and host files. A multi-node run must remove the latter."""
-        key = (template, run.cpus, run.gpus, run.alloc)
+        sets_jax = bool(run.gpus) and gpu_share.sets_jax_fraction(run.command)
+        key = (template, run.cpus, run.gpus, run.alloc, sets_jax)
         if not run.nodes and (known := self._settings.get(key)):
             return known
         parts = parts_of(run, template, self.node.host)
@@ -176,6 +178,9 @@ class Environments:
         scratch = {name: path for name, path in here.site.scratch.items() if name in of_the_site}
         if not self._finds_its_threads(template):
             found.setdefault("OMP_NUM_THREADS", str(own.cpus_per_rank))
+        if own.gpus and gpu_share.is_shared(template):
+            card = here.gpu_memory.get(own.gpus[0])
+            found |= gpu_share.for_frameworks(template, run.command, parts, card, found)
         needs_port = template.nodes_given or bool(run.gpus) or own.ranks > 1
         advice = self._advice(run, template, parts, files, needs_port, bool(of_the_site))
         prelude = ""
