@@ -38,9 +38,10 @@ class WarmProcess:
         self.idle_since = 0.0
         self._on_gone, self._loop = on_gone, services.loop
         self._run: m.Run | None = None  # the call in progress
+        self._last_answer: m.Ended | None = None  # of the call that poisoned the process
         self._was_told_to_end = False
         self._socket = RunnerSocket(
-            services.loop, template.interpreter, self._answered, self._hung_up
+            services.loop, template.interpreter, bool(run.gpus), self._answered, self._hung_up
         )
         self._process = LongLivedProcess(
             services, run, template, command, self._socket, report, self._gone
@@ -72,7 +73,14 @@ class WarmProcess:
             self._answered(EndCause(m.LAUNCH).with_error(error).ended(self._run.id, 0.0, 0))
 
     def _answered(self, ended: m.Ended) -> None:
-        if not self._was_told_to_end:  # a call that is being ended is reported from `_gone`
+        if self._was_told_to_end:  # a call that is being ended is reported from `_gone`
+            return
+        if self._socket.is_poisoned:
+            # This one is too, since the next process needs the GPU memory that this one holds.
+            self._last_answer = ended
+            self._socket.close()
+            self._process.end()
+        else:
             self._run = None
             self._process.finish(ended)
 
@@ -86,7 +94,9 @@ class WarmProcess:
         self._socket.drain()
         self._socket.close()
         run, self._run = self._run, None
-        if run:
+        if self._last_answer:
+            self._process.finish(self._last_answer)
+        elif run:
             self._process.finish(_unanswered(ended._replace(run=run.id), self._was_told_to_end))
 
 
@@ -106,7 +116,7 @@ class OwnProcess:
         self._answer: m.Ended | None = None
         self._was_told_to_end = False
         self._socket = RunnerSocket(
-            services.loop, template.interpreter, self._answered, lambda: None
+            services.loop, template.interpreter, bool(run.gpus), self._answered, lambda: None
         )
         descriptor = self._socket.far_end.fileno()
         resources = RunResources(services, run, template, find_command=command)

@@ -5,7 +5,7 @@ it imports nothing of pq's, and keeps to the syntax of Python 3.6, to be able to
 `pilot.client.pickling` describes calls and values.
 
 Running workers of earlier releases start this file by its path, so its place and what it reads and
-writes on the descriptor must not change.
+writes on the descriptor must not change, unless the worker's first line asks for it.
 """
 
 import json
@@ -16,18 +16,29 @@ import struct
 import sys
 import traceback
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from pilot.worker.calls import runner_gpus
+
+    _Answer = tuple[int, str, str, bytes]  # the status and the three parts
 
 DESCRIPTOR = 3
 # First comes a line of JSON: the submitter's version and `sys.path`, and the largest result.
+# A worker that knows `POISONED` adds whether the calls have GPUs.
 CALL = struct.Struct("<QQQI")  # job, task, attempt, and the length of the call that follows
 # The status, CPU seconds, peak bytes, and the lengths of the three parts that follow.
 ANSWER = struct.Struct("<BdQIII")  # the parts: a message, a traceback and a value
-RETURNED, FAILED, UNFIT = range(3)
+# `POISONED` is a failure after which the process can no longer use its GPUs.
+RETURNED, FAILED, UNFIT, POISONED = range(4)
 
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 _MESSAGE_CHARACTERS = 500
 _TRACEBACK_CHARACTERS = 100_000
+_TAIL_CHARACTERS = 2000  # of the traceback, for the server to keep
+_HEADLINE_CHARACTERS, _HEADLINES = 200, 4
 
 _kept_function = lru_cache(maxsize=64)(pickle.loads)
 
@@ -35,10 +46,11 @@ _kept_function = lru_cache(maxsize=64)(pickle.loads)
 def main() -> None:
     os.set_inheritable(DESCRIPTOR, False)
     calls = os.fdopen(DESCRIPTOR, "rb", closefd=False)
-    version, path, limit = json.loads(calls.readline())
+    version, path, limit, *has_gpus = json.loads(calls.readline())
     # The submitter's path comes first, then this Python's own without this file's folder.
     sys.path[:] = path + [entry for entry in sys.path[1:] if entry not in path]
     problem = _problem(version)
+    watch = _GpuWatch(has_gpus[0]) if has_gpus and not problem else None
     pid, spent = os.getpid(), 0.0
     named = (-1, -1)
     while True:
@@ -51,16 +63,17 @@ def main() -> None:
             named = (job, attempt)
             os.environ.update(PQ_JOB_ID=str(job), PQ_ATTEMPT=str(attempt))
         call = calls.read(size)
-        status, message, trace, value = (UNFIT, problem, "", b"") if problem else _run(call, limit)
+        answer, texts = ((UNFIT, problem, "", b""), ()) if problem else _run(call, limit)
         if os.getpid() != pid:  # the function forked, and its child returned too
             os._exit(0)
+        status, message, trace, value = watch.checked(answer, texts) if watch else answer
         own = resource.getrusage(resource.RUSAGE_SELF)
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         before, spent = spent, own[0] + own[1] + children[0] + children[1]
         parts = (message.encode(errors="replace"), trace.encode(errors="replace"), value)
         header = ANSWER.pack(status, spent - before, own.ru_maxrss * 1024, *map(len, parts))
         _send(b"".join((header, *parts)))
-        del call, value, parts
+        del call, answer, value, parts
 
 
 def _problem(version: str) -> str:
@@ -78,30 +91,88 @@ def _problem(version: str) -> str:
     return ""
 
 
-def _run(call: bytes, limit: int) -> "tuple[int, str, str, bytes]":
+class _GpuWatch:
+    """Turns an answer into `POISONED` if the call has left a GPU's context unusable."""
+
+    def __init__(self, has_gpus: bool) -> None:
+        self._has_gpus = has_gpus
+        # Loaded now, since a cleaner may remove the file, and not as a module that calls can see.
+        path = os.path.join(os.path.dirname(__file__), "runner_gpus.py")
+        names: dict[str, Any] = {"__name__": "pq_runner_gpus"}
+        with open(path, "rb") as file:
+            exec(compile(file.read(), path, "exec"), names)
+        self._tells_of_poison = names["tells_of_poison"]
+        self._driver: runner_gpus.Driver = names["Driver"]()
+        names["ShareSetter"].install()
+
+    def checked(self, answer: "_Answer", texts: "Sequence[str]") -> "_Answer":
+        status, message, trace, value = answer
+        if texts and self._tells_of_poison(texts):
+            return POISONED, message, trace, value
+        fault = self._has_gpus and self._driver.fault()
+        if not fault:
+            return answer
+        if status == RETURNED:
+            return POISONED, f"a GPU kernel failed with {fault}, so its result is void", "", b""
+        return POISONED, message, f"{trace}pq: a GPU kernel also failed, with {fault}.\n", value
+
+
+def _run(call: bytes, limit: int) -> "tuple[_Answer, Sequence[str]]":
+    """The answer, and the texts of the exception and of those that it holds."""
     try:
         pickled, may_keep, arguments, keywords = pickle.loads(call)
         function = _kept_function(pickled) if may_keep else pickle.loads(pickled)
         value = _pickled(function(*arguments, **keywords))
     except BaseException as error:
-        return _failure(error, limit)
+        texts = _texts(error)
+        return _failure(error, texts, limit), texts
     if len(value) > limit:
         message = (
             f"its result is too large: {len(value) / 2**20:.1f}M when pickled, and the limit is "
             f"{limit >> 20}M. Write it to a file, and return the path."
         )
-        return FAILED, message, "", b""
-    return RETURNED, "", "", value
+        return (FAILED, message, "", b""), ()
+    return (RETURNED, "", "", value), ()
 
 
-def _failure(error: BaseException, limit: int) -> "tuple[int, str, str, bytes]":
+def _texts(error: BaseException) -> "list[str]":
+    """Of an exception, its causes, those that it was raised during, and the members of groups."""
+    errors, seen, texts = [error], {id(error)}, []
+    for each in errors:
+        texts.append(_text(each))
+        members = getattr(each, "exceptions", None) if hasattr(type(each), "subgroup") else None
+        for other in (each.__cause__, each.__context__, *(members or ())):
+            if isinstance(other, BaseException) and id(other) not in seen:
+                seen.add(id(other))
+                errors.append(other)
+    return texts
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"[:_TRACEBACK_CHARACTERS]
+    except Exception:
+        return type(error).__name__
+
+
+def _failure(error: BaseException, texts: "Sequence[str]", limit: int) -> "_Answer":
     frames = error.__traceback__ and error.__traceback__.tb_next  # without `_run`
     trace = "".join(traceback.format_exception(type(error), error, frames))
     trace = trace[-_TRACEBACK_CHARACTERS:]
     message = "".join(traceback.format_exception_only(type(error), error)).strip()
     pickled = _pickled_exception(error)
     value = pickle.dumps((pickled if pickled and len(pickled) < limit // 2 else None, trace))
-    return FAILED, message[:_MESSAGE_CHARACTERS], trace[-4 * _MESSAGE_CHARACTERS :], value
+    return FAILED, message[:_MESSAGE_CHARACTERS], _tail(trace, texts[1:]), value
+
+
+def _tail(trace: str, causes: "Sequence[str]") -> str:
+    """The traceback's end, after the first lines of the deepest causes, which it may cut off."""
+    if len(trace) <= _TAIL_CHARACTERS:
+        return trace
+    lines = dict.fromkeys(text.partition("\n")[0][:_HEADLINE_CHARACTERS] for text in causes[::-1])
+    head = "".join(line + "\n" for line in list(lines)[:_HEADLINES])
+    head += "[...]\n" if head else ""
+    return head + trace[len(head) - _TAIL_CHARACTERS :]
 
 
 def _pickled_exception(error: BaseException) -> "bytes | None":

@@ -1,4 +1,4 @@
-"""The worker's own copy of `runner.py`, which no upgrade of the installation can change."""
+"""The worker's own copy of the runner's files, which no upgrade of the installation can change."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ import sys
 import threading
 
 from pilot.model.job import Interpreter
-from pilot.worker.calls import runner
+from pilot.worker.calls import runner, runner_gpus
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.waits import touch
 
@@ -15,8 +15,10 @@ class RunnerFile:
     """Reads the runner when the worker starts, and writes it to the scratch folder when needed."""
 
     def __init__(self, scratch: str) -> None:
-        with open(runner.__file__, "rb") as file:
-            self._source = file.read()
+        self._sources = {}
+        for source in runner_gpus.__file__, runner.__file__:
+            with open(source, "rb") as file:
+                self._sources[f"{scratch}/{os.path.basename(source)}"] = file.read()
         self._scratch = scratch
         self._owner = os.lstat(scratch).st_uid, os.stat(scratch).st_uid
         self._path = f"{scratch}/runner.py"
@@ -45,7 +47,8 @@ class RunnerFile:
             os.mkdir(os.path.realpath(self._scratch), 0o700)
         if (os.lstat(self._scratch).st_uid, os.stat(self._scratch).st_uid) != self._owner:
             raise OSError(errno.EPERM, "its folder now belongs to another user")
-        if not os.path.isfile(self._path):
-            with open(draft := f"{self._path}.draft", "wb") as file:
-                file.write(self._source)
-            os.replace(draft, self._path)  # so that a full disk leaves no half of it
+        for path, source in self._sources.items():
+            if not os.path.isfile(path):
+                with open(draft := f"{path}.draft", "wb") as file:
+                    file.write(source)
+                os.replace(draft, path)  # so that a full disk leaves no half of it

@@ -12,6 +12,7 @@ from pilot.worker.calls import runner
 from pilot.worker.io.event_loop import EventLoop
 
 _READ_BYTES = 1 << 16
+_EXIT_CODES = {runner.RETURNED: 0, runner.FAILED: 1, runner.UNFIT: None, runner.POISONED: 1}
 
 
 class RunnerSocket:
@@ -21,15 +22,17 @@ class RunnerSocket:
         self,
         loop: EventLoop,
         interpreter: Interpreter,
+        has_gpus: bool,
         on_answer: Callable[[m.Ended], None],
         on_hangup: Callable[[], None],
     ) -> None:
+        self.is_poisoned = False  # the runner can no longer use its GPUs; set before `on_answer`
         self._socket, self.far_end = socket.socketpair()
         self._socket.setblocking(False)
         self._loop = loop
         self._on_answer = on_answer
         self._on_hangup = on_hangup
-        greeting = [interpreter.version, interpreter.path, limits.RESULT_BYTES]
+        greeting = [interpreter.version, interpreter.path, limits.RESULT_BYTES, has_gpus]
         self._greeting = json.dumps(greeting).encode() + b"\n"
         self._unsent: memoryview | None = None
         self._received = bytearray()
@@ -102,7 +105,7 @@ class RunnerSocket:
             return True
         status, cpu_time, peak_mem, *sizes = runner.ANSWER.unpack_from(received)
         end = start + sum(sizes)
-        is_valid = status <= runner.UNFIT and 0 <= cpu_time < 1e15 and peak_mem < limits.SIZE_BYTES
+        is_valid = status in _EXIT_CODES and 0 <= cpu_time < 1e15 and peak_mem < limits.SIZE_BYTES
         if self._run is None or not is_valid or not len(received) <= end < 2 * limits.RESULT_BYTES:
             return False
         if len(received) < end:
@@ -110,7 +113,7 @@ class RunnerSocket:
         ended = m.Ended(
             self._run,
             m.LAUNCH if status == runner.UNFIT else m.EXIT,
-            (0, 1, None)[status],
+            _EXIT_CODES[status],
             cpu_time=cpu_time,
             peak_mem=peak_mem,
             value=bytes(memoryview(received)[end - sizes[2] :]) or None,
@@ -122,5 +125,6 @@ class RunnerSocket:
                 stderr_tail=texts[sizes[0] :].decode(errors="replace") or None,
             )
         self._run, self._received = None, bytearray()
+        self.is_poisoned = status == runner.POISONED
         self._on_answer(ended)
         return True
