@@ -6,7 +6,7 @@ from pilot.model.errors import ServerUnavailable
 from pilot.model.job import CANCELED
 from pilot.server.jobs.faults import BUG, Faults
 from pilot.server.jobs.lifecycle import Lifecycle
-from pilot.server.jobs.lookup import JobLookup, position_or_refuse
+from pilot.server.jobs.lookup import JobLookup, Targets
 from pilot.server.jobs.slices import Slicer, Steps
 from pilot.server.jobs.task_parents import TaskParents
 from pilot.server.store.reader import StoreReader
@@ -32,16 +32,10 @@ class Canceling:
         self._task_parents = task_parents
         self._faults = faults
 
-    def cancel(self, targets: Sequence[tuple[str, int | None]]) -> Steps[int]:
+    def cancel(self, targets: Targets) -> Steps[int]:
         lookup = self._lookup
         spans = yield from lookup.resolve([job for job, task in targets if task is None])
-        singles: dict[int, list[int]] = {}
-        for selector, task in targets:
-            if task is not None:
-                job = lookup.one(selector)
-                position_or_refuse(job, task)
-                singles.setdefault(job.id, []).append(task)
-                yield 1
+        singles = yield from lookup.single_tasks(targets)
         whole = lookup.unended_ids(spans)
         resisting = sorted(set(filter(self._faults.resists_cancel, (*singles, *whole))))
         canceled, has_put_off = 0, False

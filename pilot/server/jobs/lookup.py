@@ -16,6 +16,7 @@ from pilot.server.store.writer import StoreWriter
 _BATCH = 250
 
 Spans = list[tuple[int, int]]
+Targets = Sequence[tuple[str, int | None]]  # selectors, each with one of its job's tasks or None
 
 
 class JobLookup:
@@ -117,6 +118,16 @@ class JobLookup:
             spans.append((first, min(last, self.last_job)))
             yield 1
         return _merged(spans)
+
+    def single_tasks(self, targets: Targets) -> Steps[dict[int, list[int]]]:
+        """The tasks that the `JOB.TASK` targets name, by job. It refuses any that do not exist."""
+        found: dict[int, list[int]] = {}
+        for selector, task in targets:
+            if task is not None:
+                position_or_refuse(job := self.one(selector), task)
+                found.setdefault(job.id, []).append(task)
+                yield 1
+        return found
 
     def matching(self, pattern: str) -> Steps[list[tuple[int, str]]]:
         """The ids and states of the jobs that `@CAMPAIGN` or `name:PATTERN` names."""

@@ -20,7 +20,7 @@ from pilot.protocol.views import Edited
 from pilot.server.entities.job import Job
 from pilot.server.jobs.downstream import Assumed, Downstream, Scope, is_dependency, joined, scope_of
 from pilot.server.jobs.lifecycle import Lifecycle
-from pilot.server.jobs.lookup import JobLookup, position_or_refuse
+from pilot.server.jobs.lookup import JobLookup, Targets
 from pilot.server.jobs.range_checks import check_template
 from pilot.server.jobs.request_checks import RequestChecks
 from pilot.server.jobs.reviving import Revival, Reviver
@@ -31,8 +31,6 @@ from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import EventLog, JobRetried
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import Outcome
-
-Targets = Sequence[tuple[str, int | None]]
 
 
 @dataclass
@@ -128,13 +126,9 @@ class Reruns:
         }
 
     def _scopes(self, targets: Targets) -> Steps[dict[int, Scope]]:
-        lookup, singles = self._lookup, dict[int, set[int]]()
-        for selector, task in targets:
-            if task is not None:
-                position_or_refuse(job := lookup.one(selector), task)
-                singles.setdefault(job.id, set()).add(task)
-                yield 1
-        found: dict[int, Scope] = dict(singles)
+        lookup = self._lookup
+        singles = yield from lookup.single_tasks(targets)
+        found: dict[int, Scope] = {job: set(tasks) for job, tasks in singles.items()}
         for job in lookup.within((yield from lookup.resolve([n for n, t in targets if t is None]))):
             found[job.id] = None
             yield 1
