@@ -61,7 +61,6 @@ class Lifecycle:
         self._totals_changed = False
         self._reopenings: int = reader.meta("reopenings", 0)
         self._writer = writer
-        self._reader = reader
         self._slicer = slicer
         self._lookup = lookup
         self._backlog = backlog
@@ -345,7 +344,7 @@ class Lifecycle:
                 self._record(job, task_id, Outcome(CANCELED, reason, ended=now), now)
             elif task := job.issue_retried(task_id):
                 self._cancel(task, reason, now)
-            elif position is not None and self._is_unready(job, task_id):
+            elif position is not None and self._lookup.unready_without_objects(job, [task_id]):
                 self._cancel_unready(job, task_id, reason, now)
         if was_waiting:
             self._backlog.add_job(job)
@@ -433,11 +432,6 @@ class Lifecycle:
         assert job.canceling
         self._cancel(job.issue(), job.canceling, now)
         self._end_if_done(job, now)
-
-    def _is_unready(self, job: Job, task: int) -> bool:
-        """For a task without an object."""
-        may_be = bool(job.unready) and not job.rest_canceled
-        return may_be and not self._reader.task_states(job.id, [task])
 
     def _cancel_unready(self, job: Job, task_id: int, reason: str, now: float) -> None:
         if task := job.tasks.get(task_id):

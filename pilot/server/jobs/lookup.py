@@ -1,6 +1,6 @@
 """Finds jobs, whether they are in memory or only on disk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pilot.model import selectors
 from pilot.model.errors import Refused, did_you_mean
@@ -51,6 +51,14 @@ class JobLookup:
             if state == FINISHED or in_round == job.round:
                 found[task] = state
         return found | {task: WAITING for task in tasks if task in job.tasks}
+
+    def unready_without_objects(self, job: Job, tasks: Iterable[int]) -> list[int]:
+        """Those of these tasks that have neither an object nor a row, and wait for parents."""
+        if not job.unready or job.rest_canceled:
+            return []
+        without_objects = [task for task in tasks if task not in job.tasks]
+        with_rows = self._reader.task_states(job.id, without_objects)
+        return [task for task in without_objects if task not in with_rows]
 
     def is_gone(self, selector: str) -> bool:
         """Whether it is the id of a job that has been forgotten or lost."""

@@ -128,11 +128,8 @@ class TaskParents:
         job = self._lookup.unended.get(job_id)
         if job is None:
             return 1
-        may_have_rows = [task for task in tasks if task not in job.tasks]
         unready = [task for task in tasks if task in job.tasks and job.tasks[task].is_unready]
-        if job.unready and not job.rest_canceled:
-            with_rows = self._reader.task_states(job.id, may_have_rows)
-            unready += (task for task in may_have_rows if task not in with_rows)
+        unready += self._lookup.unready_without_objects(job, tasks)
         if unready:
             verdicts = self.verdicts(job, unready)
             self._lifecycle.make_ready(job, [n for n in verdicts if verdicts[n] == FINISHED])
@@ -185,9 +182,7 @@ class TaskParents:
             job.unready > max(units, others) and others <= _SPARED * units
         ):
             return
-        without_objects = [task for task in parent.tasks if task not in job.tasks]
-        with_rows = self._reader.task_states(job.id, without_objects)
-        spared = [task for task in without_objects if task not in with_rows]
+        spared = self._lookup.unready_without_objects(job, parent.tasks)
         self._lifecycle.cancel_unready_rest(job, spared, self._slicer.now)
 
 
