@@ -6,6 +6,7 @@ parents have lower ids than it has, so one pass in order of id finds all of that
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from pilot.model.job import CANCELED, DEPENDENCY, FINISHED, WAITING
 from pilot.server.entities.job import Job
@@ -21,6 +22,13 @@ Scope = Collection[int] | None  # the ids of some of a job's tasks; None is all 
 _READY = (CANCELED, READY)
 _IDS_AT_ONCE = 2000
 _MOST_EXAMINED = 500  # jobs, where no slices are possible
+
+
+class Parent(NamedTuple):
+    """A job, or one task of it."""
+
+    job: int
+    task: int | None = None
 
 
 class Assumed:
@@ -64,19 +72,19 @@ class Downstream:
         for start in range(first, last + 1, _IDS_AT_ONCE):
             yield self._reader.jobs_not_finished(start, min(start + _IDS_AT_ONCE - 1, last))
 
-    def failed_parent(self, job: Job, assumed: Assumed = NOTHING_ASSUMED) -> str | None:
-        """A parent of the whole job that will not finish: `job 3` or `task 3.7`."""
+    def failed_parent(self, job: Job, assumed: Assumed = NOTHING_ASSUMED) -> Parent | None:
+        """A parent of the whole job that will not finish."""
         if job.started is not None:
             return None
         for parent in self._reader.unfinished_among(job.record.after):
             if parent not in assumed.jobs:
-                return f"job {parent}"
+                return Parent(parent)
         for parent, task in job.record.after_tasks:
             if self._states(parent, [task], assumed)[task] == CANCELED:
-                return f"task {parent}.{task}"
+                return Parent(parent, task)
         return None
 
-    def failing_parent(self, job: Job, assumed: Assumed = NOTHING_ASSUMED) -> str | None:
+    def failing_parent(self, job: Job, assumed: Assumed = NOTHING_ASSUMED) -> Parent | None:
         """Like `failed_parent`, or else one that goes on, but with tasks that will not finish."""
         if found := self.failed_parent(job, assumed):
             return found
@@ -85,19 +93,19 @@ class Downstream:
             if parent is None and parent_id in assumed.jobs:
                 parent = self._lookup.find(parent_id)
             if parent and parent.failed + parent.canceled > assumed.counts[parent_id]:
-                return f"job {parent_id}"
+                return Parent(parent_id)
         return None
 
-    def failed_own_parent(self, job: Job, task: int | None) -> str:
+    def failed_own_parent(self, job: Job, task: int | None) -> Parent:
         """Likewise for `--after-each`, where there is one. Without a task, it names a job."""
         for parent_id in job.record.after_each:
             parent = self._lookup.find(parent_id)
             if task is not None:
                 if self._states(parent_id, [task], NOTHING_ASSUMED)[task] == CANCELED:
-                    return f"task {parent_id}.{task}"
+                    return Parent(parent_id, task)
             elif parent.failed + parent.canceled if parent else self._never_finished(parent_id):
-                return f"job {parent_id}"
-        return f"job {job.record.after_each[0]}"
+                return Parent(parent_id)
+        return Parent(job.record.after_each[0])
 
     def has_lost_a_parent(self, job: Job) -> bool:
         """Whether an `--after-each` parent that did not finish has been forgotten."""

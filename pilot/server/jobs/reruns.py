@@ -18,7 +18,15 @@ from pilot.model.selectors import as_typed, named
 from pilot.protocol import messages as m
 from pilot.protocol.views import Edited
 from pilot.server.entities.job import Job
-from pilot.server.jobs.downstream import Assumed, Downstream, Scope, is_dependency, joined, scope_of
+from pilot.server.jobs.downstream import (
+    Assumed,
+    Downstream,
+    Parent,
+    Scope,
+    is_dependency,
+    joined,
+    scope_of,
+)
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup, Targets
 from pilot.server.jobs.range_checks import check_template
@@ -46,7 +54,7 @@ class _Retry:
     again: dict[int, int] = field(default_factory=dict)  # how many tasks, by job
     downstream: int = 0  # of those
     on_hold: list[int] = field(default_factory=list)  # of those jobs
-    left_out: dict[int, str] = field(default_factory=dict)  # jobs, each with a parent that failed
+    left_out: dict[int, Parent] = field(default_factory=dict)  # jobs, each with a failed parent
 
 
 class Reruns:
@@ -291,18 +299,18 @@ class Reruns:
         if job.id not in retry.left_out:
             retry.left_out[job.id] = self._downstream.failed_own_parent(job, task)
 
-    def _left_out(self, job_id: int, parent: str) -> str:
-        """`parent` is such as `job 3` or `task 3.7`."""
-        name = parent.partition(" ")[2]
-        if (found := self._lookup.find(int(name.partition(".")[0]))) is None:
+    def _left_out(self, job_id: int, parent: Parent) -> str:
+        name = str(parent.job) if parent.task is None else f"{parent.job}.{parent.task}"
+        what = f"job {name}" if parent.task is None else f"task {name}"
+        if (found := self._lookup.find(parent.job)) is None:
             return (
-                f"Job {job_id} comes after {parent}, whose job did not finish and has been "
+                f"Job {job_id} comes after {what}, whose job did not finish and has been "
                 "forgotten. Submit what is left of it anew."
             )
         step = f"`pq why {name}` says what to retry first."
         if not (found.record.after or found.has_task_parents):
             step = f"First `pq retry {name}`."
-        return f"Job {job_id} comes after {parent}, which did not finish. {step}"
+        return f"Job {job_id} comes after {what}, which did not finish. {step}"
 
     def _time_it_lacked(self, job: Job) -> float | None:
         if job.fail_reason != m.WALLTIME:
