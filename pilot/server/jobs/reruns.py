@@ -221,7 +221,7 @@ class Reruns:
             return
         if job.id in retry.bodies and job.template.value.script:
             set_template(job, templates.share(job, _with_body, retry.bodies[job.id]))
-        if scope is None and (needed := self._time_it_lacked(job)):
+        if scope is None and (needed := self._time_it_lacked(job, retry.changes, with_limits)):
             set_template(job, templates.share(job, _with_min_time, needed))
         if with_limits and retry.changes != NO_CHANGES:
             for task in job.tasks.values():
@@ -284,9 +284,11 @@ class Reruns:
         self, job: Job, outcome: Outcome | None, changes: Changes, scope: Scope
     ) -> Requests:
         requests = (outcome and outcome.own) or job.template.value.requests
-        if scope and outcome and (needed := self._lacked(job, outcome)):
-            requests = (_with_min_time_of(requests[0], needed), *requests[1:])
-        return requests if changes == NO_CHANGES else changed_requests(requests, changes)
+        if changes != NO_CHANGES:
+            requests = changed_requests(requests, changes)
+        # The other tasks of a job that is retried whole have their `min_time` from its template.
+        needed = outcome and (scope or outcome.own) and self._lacked(job, requests[0], outcome)
+        return (_with_min_time_of(requests[0], needed), *requests[1:]) if needed else requests
 
     def _count(self, job: Job, tasks: int, retry: _Retry) -> None:
         if job.id not in retry.again:
@@ -312,17 +314,21 @@ class Reruns:
             step = f"First `pq retry {name}`."
         return f"Job {job_id} comes after {what}, which did not finish. {step}"
 
-    def _time_it_lacked(self, job: Job) -> float | None:
+    def _time_it_lacked(self, job: Job, changes: Changes, with_limits: bool) -> float | None:
+        """For the template, which takes the changes only `with_limits`."""
         if job.fail_reason != m.WALLTIME:
             return None
-        first = self._reader.first_failure(job.id, job.round)
-        return next((self._lacked(job, outcome) for outcome in first.values()), None)
+        request = job.template.value.request
+        for outcome in self._reader.first_failure(job.id, job.round).values():
+            if with_limits or self._lacked(job, request, outcome):
+                return self._lacked(job, changed_requests((request,), changes)[0], outcome)
+        return None
 
-    def _lacked(self, job: Job, outcome: Outcome) -> float | None:
+    def _lacked(self, job: Job, request: Request, outcome: Outcome) -> float | None:
         """What sends a task that outlasted one queue's allocations to a longer queue of its own."""
         if outcome.reason != m.WALLTIME or job.template.value.signal is not None:
             return None
-        return self._router.beyond(job.template.value.request, outcome.alloc)
+        return self._router.beyond(request, outcome.alloc)
 
 
 def _is_whole(job: Job, scope: Scope, retry: _Retry) -> bool:
