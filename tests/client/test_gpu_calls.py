@@ -270,8 +270,12 @@ def test_only_a_pytorch_that_takes_the_key_gets_it(client, tmp_path, version, fo
     assert (seen, passed_on) == (JAX | own | added, own)
 
 
-def test_a_call_that_gives_jax_a_fraction_by_its_other_name_gets_only_that(client, tmp_path):
-    (tmp_path / "jax.py").touch()
+@pytest.mark.parametrize("module", ["jax", "jax_plugins.xla_cuda12"])
+def test_a_call_that_gives_jax_a_fraction_by_its_other_name_gets_only_that(
+    client, tmp_path, module
+):
+    (tmp_path / module.replace(".", "/")).mkdir(parents=True)
+    (tmp_path / module.replace(".", "/") / "__init__.py").touch()
     own = {"XLA_CLIENT_MEM_FRACTION": "0.1"}
     with client.executor(gpus=0.25) as pool:
-        assert pool.submit(import_with, str(tmp_path), "jax", own).result() == [own, own]
+        assert pool.submit(import_with, str(tmp_path), module, own).result() == [own, own]

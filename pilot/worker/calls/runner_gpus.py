@@ -133,7 +133,7 @@ class ShareSetter:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
         if name == "torch" and _torch_takes_key():
             _limit_torch()
-        elif name in ("jax", "jax_plugins"):  # the latter loads at the first use of a device
+        elif name == "jax" or name.startswith("jax_plugins."):  # these load at a device's first use
             _yield_to_own_jax_fraction()
 
 
