@@ -1,7 +1,11 @@
 """What frameworks are told of a task's fraction of a GPU."""
 
+import threading
+
 import pytest
 
+from pilot.hardware.nvml import Card, NoDriver
+from pilot.worker.environment.card_sizes import CardSizes
 from pilot.worker.environment.gpu_share import memory_fraction
 
 JAX, JAX_NEW = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
@@ -46,6 +50,31 @@ def test_limits_and_contexts_together_fit_the_share(gigabytes, share, ranks):
     card, context = gigabytes << 30, 800 << 20
     limit = memory_fraction(share, ranks, card) * card
     assert share * card / 2 <= ranks * limit <= share * card - ranks * context
+
+
+class Driver:
+    def __init__(self, open=lambda: None):
+        self.open, self.asked = open, []
+
+    def read(self, gpu):
+        self.asked.append(gpu)
+        return Card(total=16 << 30 if gpu == "0" else None)
+
+
+def test_a_card_s_size_is_asked_for_once():
+    sizes = CardSizes(driver := Driver(), patience=60)
+    assert [sizes.of(gpu) for gpu in "0101"] == [16 << 30, None] * 2
+    assert driver.asked == ["0", "1"]
+
+
+def test_a_driver_that_hangs_or_fails_tells_no_size():
+    def fail():
+        raise NoDriver("it is not loaded")
+
+    gate = threading.Event()
+    assert CardSizes(Driver(gate.wait), patience=0.01).of("0") is None
+    gate.set()
+    assert CardSizes(Driver(fail), patience=60).of("0") is None
 
 
 def test_the_least_share_still_has_a_limit_above_zero():

@@ -17,6 +17,7 @@ from pilot.model.job import Template
 from pilot.protocol.messages import Run
 from pilot.worker.environment import gpu_share, mpi_variables, topology
 from pilot.worker.environment.batch_variables import BatchVariables
+from pilot.worker.environment.card_sizes import CardSizes
 from pilot.worker.environment.hostfiles import HostFiles, Part, parts_of, write_host_files
 from pilot.worker.environment.setup_diff import Changes, apply_changes, parse_environment
 from pilot.worker.environment.site import Site
@@ -57,7 +58,7 @@ class NodeEnvironment(NamedTuple):
     changes: Changes  # by the queue's `setup`
     fixed: Mapping[str, str]
     first_task_id: int | None  # the job ids of batch scripts count from it
-    gpu_memory: Mapping[str, int] = {}  # each GPU's bytes, where that is known
+    card_sizes: CardSizes | None = None
 
     @property
     def no_gpus(self) -> str:
@@ -179,7 +180,7 @@ class Environments:
         if not self._finds_its_threads(template):
             found.setdefault("OMP_NUM_THREADS", str(own.cpus_per_rank))
         if own.gpus and gpu_share.is_shared(template):
-            card = here.gpu_memory.get(own.gpus[0])
+            card = here.card_sizes.of(own.gpus[0]) if here.card_sizes else None
             found |= gpu_share.for_frameworks(template, run.command, parts, card, found)
         needs_port = template.nodes_given or bool(run.gpus) or own.ranks > 1
         advice = self._advice(run, template, parts, files, needs_port, bool(of_the_site))
