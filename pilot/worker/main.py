@@ -25,6 +25,7 @@ from pilot.protocol.connection import Connection, Crowded, dial
 from pilot.protocol.folder import Folder, write_private
 from pilot.protocol.messages import Farewell, Profile
 from pilot.version import __version__
+from pilot.worker.environment.card_sizes import CardSizes
 from pilot.worker.environment.setup_diff import Changes, find_changes, parse_environment
 from pilot.worker.environment.site import Site, find_site
 from pilot.worker.environment.variables import Environments, NodeEnvironment
@@ -221,7 +222,8 @@ def _work(plan: _Plan, lifeline: int) -> int:
         connection = None if options.allocation else _first_connection(plan.locate)
         if connection and options.pools:
             _require_pools(connection)
-        services = _services(plan, uid, limits)
+        driver = _gpu_driver(plan.resources)
+        services = _services(plan, uid, limits, driver)
     except PilotError as error:
         log(str(error))
         return _EXIT_NO_SERVER if isinstance(error, ServerUnavailable) else _EXIT_REFUSED
@@ -230,7 +232,7 @@ def _work(plan: _Plan, lifeline: int) -> int:
     log(f"Offering {', '.join(offered)} and {format_size(profile.mem)} of memory.")
     for line in plan.division.described(profile.gpus):
         log(line)
-    gpu_reader = _gpu_reader(plan.resources)
+    gpu_reader = GpuReader(driver) if driver else None
     machine = WorkerMachine(profile, time.monotonic(), plan.deadline)
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
@@ -273,7 +275,7 @@ def _answer(access: Access, patience: float) -> Connection | None:
         return None
 
 
-def _services(plan: _Plan, uid: str, limits: TaskLimits) -> Services:
+def _services(plan: _Plan, uid: str, limits: TaskLimits, driver: nvml.Driver | None) -> Services:
     options, loop = plan.options, EventLoop(SIGNALS)
     steps = make_local_folder(plan.scratch) if plan.batch_job.has_srun else None
     supervisor = Supervisor(loop, plan.mark_prefix, steps, plan.resources.mem)
@@ -297,6 +299,7 @@ def _services(plan: _Plan, uid: str, limits: TaskLimits) -> Services:
         changes=plan.changes,
         fixed=fixed | gpus.numbering(found, ids),
         first_task_id=plan.first_task_id,
+        card_sizes=CardSizes(driver) if driver else None,
     )
     cores = FreeCores(plan.resources.cores, plan.division.cpu_ids, plan.division.pools)
     outputs = Outputs(loop, uid)
@@ -308,12 +311,12 @@ def _services(plan: _Plan, uid: str, limits: TaskLimits) -> Services:
     )  # fmt: skip
 
 
-def _gpu_reader(resources: NodeResources) -> GpuReader | None:
+def _gpu_driver(resources: NodeResources) -> nvml.Driver | None:
     found = resources.found_gpus
     if not resources.gpus or found.variable != gpus.NVIDIA:
         return None
     try:
-        return GpuReader(nvml.Driver((nvidia.ORDER, "PCI_BUS_ID") in found.numbered_by))
+        return nvml.Driver((nvidia.ORDER, "PCI_BUS_ID") in found.numbered_by)
     except nvml.NoDriver as error:
         log(f"The use of GPUs will show as unknown: {error}.")
         return None
