@@ -79,6 +79,10 @@ class MemoryKills:
         self._until = self._blamed_until = 0.0
         self._unexplained = 0  # kills that surely were in this job, and have no victim yet
 
+    def has_just_seen_one(self, now: float) -> bool:
+        """True while the victim of a kill may still be dying."""
+        return now < self._until
+
     def look(
         self, running: Sequence[ProcessSet], ends: Mapping[ProcessSet, int], now: float
     ) -> None:

@@ -19,6 +19,7 @@ _SETTLE = 0.2  # for what the command left behind to finish by itself, such as a
 _KILL_PATIENCE = 60.0
 _WITNESS_PATIENCE = 2.0
 _SAMPLE_LIMITED, _SAMPLE_OTHERS = 0.2, 1.0
+_SAMPLES_AHEAD = 20
 _NO_RUN = Run(0, 0, 0, 0, 0, 0, "", (), None, None, None, 0, ())
 
 
@@ -38,7 +39,7 @@ class ProcessSet:
         *("_on_gone", "_sampled", "_sizes", "_supervisor", "_term_at", "_terminated", "cpu_time"),
         *("cpus", "grace", "is_ending_elsewhere", "mark", "mem_limit", "on_request", "on_trouble"),
         *("peak", "roots", "starting", "step_times", "_cpu_before", "_cpu_so_far", "_memory"),
-        *("gpu_parts", "run", "since", "size"),
+        *("gpu_parts", "is_near_limit", "run", "since", "size"),
     )
 
     def __init__(self, supervisor: Owner, mark: int, run: Run | None) -> None:
@@ -52,6 +53,7 @@ class ProcessSet:
         self.size = self.peak = 0
         self.gpu_parts = 0  # as requested
         self.mem_limit = 0
+        self.is_near_limit = False  # it has half of it, or is growing towards it
         self.is_ending_elsewhere = False  # other nodes still have processes of the run
         self.cpus = 1
         self.grace = GRACE
@@ -119,18 +121,20 @@ class ProcessSet:
         """That of the present run, as of the last sample."""
         return max(self._cpu_so_far - self._cpu_before, 0.0)
 
-    def sample(self, now: float, load: float) -> bool:
-        """Measures, if that is due, and checks the memory against the limit."""
-        if now - self._sampled < (_SAMPLE_LIMITED if self.mem_limit else _SAMPLE_OTHERS):
-            return False
-        self._sampled = now
-        if self.measure(load) > self.mem_limit > 0:
+    def is_due(self, now: float) -> bool:
+        return now - self._sampled >= (_SAMPLE_LIMITED if self.mem_limit else _SAMPLE_OTHERS)
+
+    def sample(self, now: float, load: float) -> None:
+        """Measures, and checks the memory against the limit."""
+        before, self._sampled = self.size, now
+        size = self.measure(load)
+        self.is_near_limit = 0 < self.mem_limit < 2 * size + _SAMPLES_AHEAD * (size - before)
+        if size > self.mem_limit > 0:
             self.report(
                 MEMORY,
                 f"It used {format_size(self.peak)} of memory on {os.uname().nodename}; "
                 f"--mem allows {format_size(self.mem_limit)}.",
             )
-        return True
 
     def measure(self, load: float | None = None) -> int:
         """The memory in use. `load` is as in `MemorySize.of`."""

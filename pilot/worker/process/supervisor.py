@@ -53,7 +53,7 @@ class Supervisor:
         self._memory_kills = MemoryKills(mem)
         self._just_started: list[int] = []
         self._started_before: list[int] = []  # before the last tick
-        self._looks: list[dict[int, list[int]]] | None = None  # see `one_look_at_marks`
+        self._looks: list[dict[int, list[int]]] | None = None  # see `sampling`
         self._own_peak = 0
         self._children_file = None
         if _MAIN_THREAD_ADOPTS:
@@ -143,8 +143,10 @@ class Supervisor:
         return looks[0].get(mark, [])
 
     @contextlib.contextmanager
-    def one_look_at_marks(self) -> Iterator[None]:
+    def sampling(self, now: float) -> Iterator[None]:
         """Meanwhile, `marked` reads all processes once, and not once for each run."""
+        # First, since it goes by the processes that have gone since their last sample.
+        self._memory_kills.look(self.process_sets, {}, now)
         self._looks = []
         try:
             yield
@@ -161,7 +163,7 @@ class Supervisor:
             if processes.starting and processes.is_ending:
                 self._kill_unloaded(processes)
             processes.advance(now)
-        if process_sets:
+        if self._memory_kills.has_just_seen_one(now):
             self._memory_kills.look(process_sets, {}, now)
 
     def _register(

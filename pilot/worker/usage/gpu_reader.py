@@ -10,7 +10,7 @@ from pilot.protocol.process_limit import start_thread
 from pilot.worker.io.log import log
 
 _INTERVAL, _LONGEST_INTERVAL = 1.0, 15.0
-_LOAD = 0.003  # of one CPU
+_LOAD = 0.002  # of one CPU
 _PATIENCE = 10.0
 
 

@@ -10,8 +10,9 @@ from pilot.worker.usage.meter import Meter
 
 SHORTEST_RUN = 1.0  # that gets a meter; also the least time over which CPU use is taken
 
-_LOAD = 0.005  # of one CPU, for all sampling
-_COUNTING_LOAD = 0.002  # the part of that for exact counts of shared memory that nothing calls for
+# The runs that are near their --mem have a budget of their own, so the rest cannot delay them.
+_LOAD = 0.0025  # of one CPU, for each of the two groups
+_COUNTING_LOAD = 0.001  # within that, for exact counts of shared memory that nothing calls for
 _LONGEST_PAUSE = 10.0  # between samples, however much they cost
 
 
@@ -19,7 +20,7 @@ class Meters:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._meters: dict[int, Meter] = {}  # by run
-        self._next_sample = 0.0
+        self._due = {True: 0.0, False: 0.0}  # the next samples, by `is_near_limit`
         self._ended_cpu_time = 0.0  # of all runs so far
         self._reported = (time.monotonic(), 0.0)  # when, and the CPU time by then
 
@@ -33,17 +34,24 @@ class Meters:
         return self._meters[run]
 
     def tick(self, now: float) -> None:
-        if now < self._next_sample:
+        for is_near_limit, due in self._due.items():
+            if now >= due:
+                began = time.thread_time()  # on a loaded node, the time that passes says nothing
+                self._sample(is_near_limit, now)
+                pause = (time.thread_time() - began) / _LOAD
+                self._due[is_near_limit] = now + min(pause, _LONGEST_PAUSE)
+
+    def _sample(self, is_near_limit: bool, now: float) -> None:
+        everyone = self._supervisor.process_sets
+        due = [p for p in everyone if p.is_due(now) and p.is_near_limit == is_near_limit]
+        if not due:
             return
-        began = time.thread_time()  # on a loaded node, the time that passes says nothing
-        process_sets = self._supervisor.process_sets
-        with self._supervisor.one_look_at_marks():
-            for processes in process_sets:
-                if processes.sample(now, _COUNTING_LOAD / len(process_sets)):
-                    meter = self.of(processes, now)
-                    if meter and now - meter.sampled >= SHORTEST_RUN:
-                        meter.add(processes.cpu_time_of_run, processes.size, processes.peak, now)
-        self._next_sample = now + min((time.thread_time() - began) / _LOAD, _LONGEST_PAUSE)
+        with self._supervisor.sampling(now):
+            for processes in due:
+                processes.sample(now, _COUNTING_LOAD / len(everyone))
+                meter = self.of(processes, now)
+                if meter and now - meter.sampled >= SHORTEST_RUN:
+                    meter.add(processes.cpu_time_of_run, processes.size, processes.peak, now)
 
     def finish(self, ended: m.Ended, now: float) -> m.Ended:
         """The report, with what the samples add to it."""
