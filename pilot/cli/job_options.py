@@ -136,6 +136,8 @@ class JobCommand(click.Command):
                     f"{ctx.command_path} follows one job, so it has no --file. "
                     "Use `pq submit --file FLOW.yaml`, and then `pq wait @FLOW`."
                 )
+            if error.option_name == "--pty":
+                ctx.fail("A terminal needs a command that waits for the task. Use `pq run --pty`.")
             raise
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -148,5 +150,5 @@ class JobCommand(click.Command):
                     ]
                 )
         if rows := [row for each in self._own if (row := each.get_help_record(ctx))]:
-            with formatter.section("Workflows"):
+            with formatter.section("Terminal" if self.name == "run" else "Workflows"):
                 formatter.write_dl([(option.ljust(22), text) for option, text in rows])

@@ -58,6 +58,7 @@ pq = LazyGroup(
     {
         "submit": "submit:submit",
         "run": "run:run",
+        "exec": "exec:exec_",
         "wait": "wait:wait",
         "jobs": "jobs:jobs",
         "tasks": "jobs:tasks",

@@ -86,6 +86,11 @@ class Channel:
             self._link = self._open(start, deadline, self._patience)
         return self._link.connection.info
 
+    def reconnect(self, start: bool = False) -> None:
+        """After `Lost`: it also waits a moment for the next server."""
+        self.close()
+        self._link = self._open(start, math.inf, max(self._patience, _SUCCESSOR_PATIENCE))
+
     def call(self, method: str, *arguments: object, start: bool = False) -> Any:
         """Makes an RPC, and repeats it if the connection breaks. `api` is its typed form."""
         if method in edits.METHODS:
@@ -113,8 +118,7 @@ class Channel:
             arguments = (arguments[0], True)
         try:
             for _ in range(_MOST_RESENDS):
-                self.close()
-                self._link = self._open(start, math.inf, max(self._patience, _SUCCESSOR_PATIENCE))
+                self.reconnect(start)
                 with contextlib.suppress(Lost):
                     return self.call_once(method, *arguments)
             raise self._keeps_dropping()
@@ -166,6 +170,19 @@ class Channel:
                 found.append(frame[1])
             frame = link.connection.receive()
         return found
+
+    def send(self, kind: str, *fields: object) -> None:
+        """Sends a frame that is no RPC, on the present connection."""
+        self._connected().connection.send(kind, *fields)
+
+    def frame(self, deadline: float, wake: int) -> tuple[str, tuple[Any, ...]] | None:
+        """The next frame of any kind; none if the deadline comes or `wake` is readable first."""
+        return self._receive(self._connected(), deadline, wake)
+
+    def post(self, method: str, *arguments: object) -> None:
+        """Makes an RPC on the present connection, and does not wait for its answer."""
+        self._last_rpc += 1
+        self._connected().connection.send_rpc(self._last_rpc, method, arguments)
 
     def _connected(self) -> "_Link":
         if self._link is None:

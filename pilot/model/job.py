@@ -15,6 +15,7 @@ WAITING, RUNNING, FINISHED, FAILED, CANCELED = STATES = (
 )
 ENDED_STATES = (FINISHED, FAILED, CANCELED)
 DEPENDENCY = "dependency"  # why a task is canceled if a parent of its does not finish
+HANGUP = "hangup"  # why a job with --pty is canceled if its client is gone
 
 DISCARD = "none"  # as `stdout` or `stderr`
 GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the job or the queue says otherwise
@@ -63,6 +64,7 @@ class Template(NamedTuple):
     scratch_used: tuple[str, ...] = ()  # scratch variables that the command expects of the site
     shared_limits: tuple[int, ...] = ()  # the resources in `limits` where the server had the same
     alternatives: tuple[Request, ...] = ()  # from `--or`, each whole, and numbered from 1
+    pty: bool = False  # the task gets the terminal of `pq run`
 
     @property
     def requests(self) -> tuple[Request, ...]:

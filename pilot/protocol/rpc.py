@@ -10,7 +10,7 @@ while a range skips its gaps. A *cursor* starts at 0, and each page gives the ne
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from pilot.model.changes import Changes
 from pilot.model.job import JobSpec, Template
@@ -25,6 +25,19 @@ Send = Callable[..., Any]  # takes a method's name and its arguments, and return
 
 # Indexes of specs, with their entries as 0.1.0 read them: to match the keys that it stored.
 OlderEntries = Sequence[tuple[int, tuple[str, ...]]]
+
+
+class Place(NamedTuple):
+    """One node of a running task."""
+
+    job: int
+    task: int
+    attempt: int
+    run: int
+    worker: int
+    host: str
+    name: str  # as the user would type it
+    patience: float  # the seconds of silence after which either end gives the other up
 
 
 class Api(Protocol):
@@ -84,6 +97,12 @@ class Api(Protocol):
 
     def show(self, selector: str, task: int | None) -> views.Details:
         """All about a job or task. A job of one task stands for that."""
+
+    def locate(self, selector: str, task: int | None, node: int) -> Place:
+        """Where `pq exec` is to go. No task means the job's only running one."""
+
+    def attend(self, job: int) -> Place | None:
+        """Where a job with `--pty` runs, if it does. It is canceled if this RPC stops coming."""
 
     def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:
         """A target is a selector and maybe a task. Returns how many tasks were canceled."""

@@ -23,6 +23,9 @@ REPLY = "reply"  # [RPC id, value]
 ERROR = "error"  # [RPC id, "refused" or "unavailable", message]
 PUSH = "push"  # [topic, value]
 LINK = "link"  # between server and worker: [session, sequence number, messages]
+# The server relays these two; see `interactive`. No packet means that the other end is gone.
+TO_TASK = "to_task"  # from a client to a worker: [token, place, packet]
+FROM_TASK = "from_task"  # [token, packet]
 
 
 class Incompatible(Exception):

@@ -28,6 +28,7 @@ from pilot.protocol import edits, legacy, wire
 from pilot.protocol import messages as m
 from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
+from pilot.server.api.attachments import Attachments
 from pilot.server.api.handlers import AnsweredLater, ClientEffect, Rpc, answer
 from pilot.server.api.notifier import Notifier, Notify
 from pilot.server.api.subscriptions import Sent, Subscriptions
@@ -94,6 +95,7 @@ class ServerMachine:
     ) -> None:
         self.info = info
         self.subscriptions = Subscriptions()
+        self.attachments = Attachments(lambda frame: self._frames.append(frame))
         self.trouble: str | None = None  # why nothing can be stored
         self.untold_losses = info.get("losses", ())  # for the first submit
         self.client_effects: list[ClientEffect] = []
@@ -155,6 +157,10 @@ class ServerMachine:
                 self._hear_worker(peer, m.read_frame(fields), now)
             elif kind == wire.RPC:
                 self._hear_client(Rpc.read(peer, fields), now)
+            elif kind == wire.TO_TASK:
+                self.attachments.from_client(self.state, peer, fields, now)
+            elif kind == wire.FROM_TASK:
+                self.attachments.from_worker(fields)
             else:
                 raise Malformed("a frame of an unknown kind")
         except wire.Incompatible as error:
@@ -341,6 +347,7 @@ class ServerMachine:
         if not self._shutdown:
             state.alerts.tick(now)
         self.subscriptions.tick(state, now)
+        self.attachments.tick(state, self.subscriptions.dropped, now)
         if now >= self._next_trim:
             self._next_trim = now + _TRIM_INTERVAL
             self._writer.trim(state.events.last)
@@ -349,6 +356,7 @@ class ServerMachine:
         state = self.state
         state.health.judge(now)
         if self._shutdown:
+            self.attachments.cancel_all(state, now)
             return
         if state.sessions.has_joined:
             state.sessions.has_joined = False
@@ -450,6 +458,7 @@ class ServerMachine:
 
     def _rebuild(self, now: float) -> None:
         self._writer.roll_back()
+        self.attachments.forget_jobs()
         self._build(self.state.dispatcher.last_run, now)
 
     def _build(self, last_run: int, now: float) -> None:

@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TextIO
 
-from pilot.cli.base import EXIT_FAILED, EXIT_INTERRUPTED, command
+import click
+
+from pilot.cli.base import EXIT_INTERRUPTED, command
+from pilot.cli.commands.run_ends import cancel, exit_code
 from pilot.cli.commands.submit import prepared, send
-from pilot.cli.commands.wait import report_failures
 from pilot.cli.connection import connect, outlasting
 from pilot.cli.follow import ProgressDisplay
 from pilot.cli.interrupts import interrupts_held
@@ -17,11 +19,9 @@ from pilot.cli.job_options import JobCommand, given
 from pilot.cli.render.terminal import drop_output, is_terminal, note
 from pilot.cli.wait_notes import WaitNotes
 from pilot.model.errors import ServerUnavailable
-from pilot.model.job import FAILED, FINISHED
-from pilot.model.units import signal_name
 from pilot.output.reader import Reader
-from pilot.protocol.rpc import Api, list_tasks
-from pilot.protocol.views import OutputView, Progress
+from pilot.protocol.rpc import Api
+from pilot.protocol.views import OutputView
 
 if TYPE_CHECKING:
     from pilot.client.channel import Channel
@@ -33,14 +33,20 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
     "pq run -- hostname",
     "pq run --alloc gpu --nodes 2 -- mpirun ./app",
     "pq run --array 1-100 -- ./simulate {task}",
+    "pq run --gpus 1 --time 1h --pty bash",
     cls=JobCommand,
 )
-def run(words: tuple[str, ...], **values: Any) -> None:
+@click.option("--pty", is_flag=True, help="Give the task this terminal, as for a shell.")
+def run(words: tuple[str, ...], pty: bool, **values: Any) -> None:
     """Submit, stream the output, and exit with the task's code.
 
     An array exits with 0 or 1. Ctrl-C cancels the job. While the job waits, stderr says why. The
     options are those of submit.
     """
+    if pty:
+        from pilot.cli.commands.run_pty import run_on_terminal
+
+        sys.exit(run_on_terminal(words, given(values)))
     channel, job = connect(), None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -54,7 +60,7 @@ def run(words: tuple[str, ...], **values: Any) -> None:
         sys.exit(code)
     except KeyboardInterrupt:
         if job is not None:
-            _cancel(channel, job)
+            cancel(channel, job)
         sys.exit(EXIT_INTERRUPTED)
 
 
@@ -76,7 +82,7 @@ def _see_through(channel: "Channel", job: int) -> int:
                 follower.draw()
     streams.use(patient)
     streams.copy(lambda: None)
-    return _exit_code(patient, view, follower.jobs[job])
+    return exit_code(patient, follower.jobs[job], bool(view["array"]))
 
 
 class _Streams:
@@ -113,28 +119,3 @@ class _Streams:
             drop_output(stream)
             del self._readers[stream]
         return stream in self._readers
-
-
-def _exit_code(server: Api, view: OutputView, job: Progress) -> int:
-    if job.state == FINISHED:
-        return 0
-    if view["array"] or job.state != FAILED:
-        report_failures([job])
-        return EXIT_FAILED
-    task = next(list_tasks(server, str(job.job)))
-    if task["reason"] != "exit" or task["signal"]:
-        cause = signal_name(task["signal"]) if task["reason"] == "exit" and task["signal"] else None
-        said = task["message"]
-        detail = f" {said[0].upper()}{said[1:].rstrip('.')}." if said else ""
-        note(f"Job {job.job} failed ({cause or task['reason']}).{detail} See `pq why {job.job}`.")
-    return task["exit_code"] or EXIT_FAILED
-
-
-def _cancel(channel: "Channel", job: int) -> None:
-    channel.close()  # it may have been interrupted in the middle of an RPC
-    try:
-        channel.api.cancel([(str(job), None)])
-    except ServerUnavailable as error:
-        note(f"Job {job} is not canceled. {error} Then run `pq cancel {job}`.")
-    else:
-        note(f"Canceled job {job}.")

@@ -13,9 +13,10 @@ from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import RUNNING, WAITING, JobSpec, Template
 from pilot.model.units import counted
 from pilot.protocol import views
-from pilot.protocol.rpc import Api, OlderEntries
+from pilot.protocol.rpc import Api, OlderEntries, Place
 from pilot.protocol.schema import Malformed, Reader, read, reader
-from pilot.server.api import admin
+from pilot.server.api import admin, places
+from pilot.server.api.attachments import Attachments
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
 from pilot.server.api.views import details, jobs, status, supply, why
 from pilot.server.api.views.output_attempts import output_attempts
@@ -88,6 +89,7 @@ class Server(Protocol):
 
     state: State
     subscriptions: Subscriptions
+    attachments: Attachments
     info: views.ServerInfo
     trouble: str | None
     untold_losses: Sequence[str]
@@ -277,6 +279,16 @@ class Handlers:
 
     def show(self, selector: str, task: int | None) -> views.Details:
         return details.details(self._state, self._state.lookup.one(selector), task)
+
+    def locate(self, selector: str, task: int | None, node: int) -> Place:
+        return places.locate(self._state, self._state.lookup.one(selector), task, node)
+
+    def attend(self, job: int) -> Place | None:
+        found = self._state.lookup.unended.get(job)
+        if not (found and found.template.value.pty):
+            return None
+        self._server.attachments.attend(job, self._rpc.peer, self._now)
+        return places.place_of_terminal(self._state, found)
 
     @_writes
     def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from autoalloc.queue import BATCH_BACKENDS
 from pilot.hardware.limits import soft_limits
 from pilot.model.errors import Refused
+from pilot.model.interactive import check_interactive
 from pilot.model.job import JobSpec, TaskName, Template
 from pilot.model.ranges import Span, format_array, have_same_ids
 from pilot.model.scratch import unset_scratch_warning
@@ -207,6 +208,8 @@ class Submissions:
                 raise Refused("A job names a template that the submission does not have.")
             template = templates[spec.template]
             check_spec(spec, template)
+            if template.pty:
+                check_interactive(template, spec)
             if spec.after or spec.after_any:
                 after = yield from self._ids(spec.after, ids)
                 after_any = yield from self._ids(spec.after_any, ids)

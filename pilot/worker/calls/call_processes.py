@@ -58,6 +58,12 @@ class CallProcesses:
         if process := self._busy.get(run):
             process.signal(number)
 
+    def first_run_of(self, run: int) -> int | None:
+        """The run with which this call's process began. None if the call is not running."""
+        if (process := self._busy.get(run)) is None:
+            return None
+        return process.first_run.id if isinstance(process, WarmProcess) else run
+
     def tick(self, now: float) -> None:
         if self._idle:
             self._end_idle(lambda process: now - process.idle_since > _IDLE_SECONDS)
@@ -96,7 +102,14 @@ class CallProcesses:
         return WarmProcess(self._services, run, template, command, self._ended, self._forget)
 
     def _ended(self, ended: m.Ended) -> None:
-        process = self._busy.pop(ended.run)
+        process, visits = self._busy.pop(ended.run), self._services.visits
+        if visits.by_run and isinstance(process, WarmProcess):  # the next call must not meet them
+            visits.end(process.first_run.id)
+            visits.when_gone(process.first_run.id, partial(self._put_aside, process, ended))
+        else:
+            self._put_aside(process, ended)
+
+    def _put_aside(self, process: WarmProcess | OwnProcess, ended: m.Ended) -> None:
         if type(process) is WarmProcess and process.is_usable:
             process.idle_since = time.monotonic()
             self._idle.setdefault(_key(process.first_run, process.request), []).append(process)

@@ -81,6 +81,12 @@ class EventLoop:
             self._epoll.register(descriptor, events)
         self._watchers[descriptor] = callback
 
+    def watch_for_room(self, descriptor: int, callback: Callback) -> None:
+        """Like `watch`, but only for writing, and only if it is not watched yet."""
+        if descriptor not in self._watchers:
+            self._epoll.register(descriptor, select.EPOLLOUT)
+            self._watchers[descriptor] = callback
+
     def unwatch(self, descriptor: int) -> None:
         if self._watchers.pop(descriptor, None):
             self._epoll.unregister(descriptor)

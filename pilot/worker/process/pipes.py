@@ -15,9 +15,16 @@ class Pipe:
 
     __slots__ = ("_inlet", "_loop", "_outlet", "_sink", "_stream")
 
-    def __init__(self, loop: EventLoop, stream: int, sink: Callable[[int, bytes], object]) -> None:
+    def __init__(
+        self,
+        loop: EventLoop,
+        stream: int,
+        sink: Callable[[int, bytes], object],
+        ends: tuple[int, int] | None = None,
+    ) -> None:
+        """It takes over `ends`, such as a terminal's, in place of a new pipe's."""
         self._loop, self._stream, self._sink = loop, stream, sink
-        self._outlet, self._inlet = os.pipe()
+        self._outlet, self._inlet = ends or os.pipe()
         os.set_blocking(self._outlet, False)
 
     @property

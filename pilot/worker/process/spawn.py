@@ -32,6 +32,11 @@ class Launch(NamedTuple):
     stdin: int | None = None
     umask: int | None = None
     limits: Plan = Plan()
+    terminal: str | None = None  # the path of its controlling terminal, which is also its stdin
+
+
+class NoSuchProgram(LaunchError):
+    pass
 
 
 def folder_error(cwd: str, error: OSError) -> LaunchError:
@@ -119,7 +124,7 @@ class Spawner:
             processes.starting.append(turn.thread)
             touch(shown)
             return self._posix_spawn(
-                path, argv, launch.environment, launch.stdin, launch.descriptors
+                path, argv, launch.environment, launch.stdin, launch.descriptors, launch.terminal
             )
         except BaseException:
             processes.has_started(turn.thread)
@@ -134,7 +139,7 @@ class Spawner:
         if not (path := which(name, os.fsdecode(environment.get(b"PATH", os.defpath.encode())))):
             touch(cwd)
             if not os.path.isfile(path := f"./{name}"):
-                raise LaunchError(f"run {name}", "there is no such command on the task's PATH")
+                raise NoSuchProgram(f"run {name}", "there is no such command on the task's PATH")
         if len(self._programs) >= _REMEMBERED_PROGRAMS:
             self._programs.clear()
         self._programs[job, name] = path

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pilot.output.paths import STDERR, STDOUT, STREAMS
 from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.process.attached import AttachedProcess
 from pilot.worker.process.child import ChildProcess
 from pilot.worker.process.pipes import Pipe, open_pipes
 from pilot.worker.process.process_set import ProcessSet
@@ -62,6 +63,38 @@ def start_child(
             launch.clean_up_late()
 
     start = partial(launch.start, streams)
+    services.supervisor.spawn(launch.waiter, launch.processes, start, started, exited, undo)
+
+
+def start_attached(
+    services: Services,
+    launch: ChildLaunch,
+    process: AttachedProcess,
+    on_exit: OnExit,
+    then: Callable[[AttachedProcess | LaunchError], object],
+) -> None:
+    """Like `start_child`, for a process whose input and output belong to a client."""
+
+    def start() -> int:
+        services.supervisor.spawner.check_descriptors(process.descriptors)
+        return launch.start(process.descriptors)
+
+    def started(pid: int | LaunchError) -> None:
+        if isinstance(pid, LaunchError):
+            then(pid)
+        else:
+            process.started(pid)
+            then(process)
+
+    def exited(status: int) -> None:
+        process.has_exited = True
+        on_exit(status)
+
+    def undo(is_late: bool) -> None:
+        process.close()
+        if is_late:
+            launch.clean_up_late()
+
     services.supervisor.spawn(launch.waiter, launch.processes, start, started, exited, undo)
 
 

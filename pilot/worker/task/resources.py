@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from autoalloc.backends.slurm.system import node_list_variables
 from autoalloc.backends.system import Period
@@ -17,9 +18,10 @@ from pilot.model.job import Template
 from pilot.model.scratch import unset_scratch_warning
 from pilot.model.script import TO_ALL, TO_GROUP, TO_SHELL, TO_STEPS
 from pilot.output.paths import STDERR
+from pilot.protocol.interactive import Terminal
 from pilot.protocol.messages import Run
 from pilot.worker.environment import mpi_variables
-from pilot.worker.environment.hostfiles import parts_of
+from pilot.worker.environment.hostfiles import alias, parts_of
 from pilot.worker.environment.login_shell import with_prelude
 from pilot.worker.environment.script_start import start_for
 from pilot.worker.environment.variables import Setting, arguments_for, carried_over, encoded
@@ -29,10 +31,11 @@ from pilot.worker.io.waits import touch
 from pilot.worker.node.cores import thread_ids
 from pilot.worker.node.ports import Port
 from pilot.worker.process import procfs
+from pilot.worker.process.attached import AttachedProcess
 from pilot.worker.process.process_set import ProcessSet
 from pilot.worker.process.spawn import Environment, Launch
 from pilot.worker.task.agent_server import AgentRequest, launcher_s_limits
-from pilot.worker.task.children import ChildLaunch, start_child
+from pilot.worker.task.children import ChildLaunch, start_attached, start_child
 from pilot.worker.task.files import RunFiles, make_job_id_folders
 from pilot.worker.task.interfaces import (
     Child,
@@ -46,6 +49,7 @@ from pilot.worker.task.interfaces import (
 from pilot.worker.task.output import Output
 from pilot.worker.task.output_files import path_for
 from pilot.worker.task.own_requests import OwnRequests
+from pilot.worker.task.remote_nodes import refuse_host
 from pilot.worker.task.services import Services
 from pilot.worker.wrappers.shares import ELSEWHERE, UNDER_SLURM, Share
 
@@ -115,6 +119,10 @@ class RunResources:
     def grace(self) -> float:
         return self._processes.grace
 
+    @property
+    def mem_limit(self) -> int:
+        return self._processes.mem_limit
+
     def take_cpus(self) -> None:
         """Takes cores for the run. A warm process gets its last ones again, or moves to others."""
         free, run = self._services.cores, self._run
@@ -156,7 +164,12 @@ class RunResources:
         self._waits.work(self._waiter, self._prepare, then, self._clean_up_late)
 
     def make_folders(self, then: Done) -> None:
-        self._waits.work(self._waiter, self._make_folders, then, self._clean_up_late)
+        def made(error: LaunchError | None) -> None:
+            if not error:
+                self._services.visits.open_runs[self._run.id] = self
+            then(error)
+
+        self._waits.work(self._waiter, self._make_folders, made, self._clean_up_late)
 
     def set_port(self, port: int) -> None:
         given = dict(self._template.env)
@@ -218,9 +231,7 @@ class RunResources:
         template = self._template
         limits = self._services.limits.plan(template.limits, template.shared_limits)
         if output and (limits.warnings or template.scratch_used):
-            unset = (n for n in template.scratch_used if not self._variables.get(n.encode()))
-            for warning in (*limits.warnings, *map(unset_scratch_warning, unset)):
-                on_output(STDERR, f"pq: {warning}\n".encode())
+            self._warn(on_output)
 
         def start(streams: Sequence[int]) -> int:
             argv, stdin = self._arguments(), self._open_input()
@@ -234,14 +245,69 @@ class RunResources:
                 if stdin is not None:
                     os.close(stdin)
 
-        def started(command: Child | LaunchError) -> None:
-            self._command = None if isinstance(command, LaunchError) else command
-            then(command)
-
+        started = partial(self._command_started, then)
         if output and (limits.warnings or template.scratch_used):  # these are to come first
             output.when_written(partial(self._start, start, output, on_output, on_exit, started))
         else:
             self._start(start, output, on_output, on_exit, started)
+
+    def start_on_terminal(
+        self,
+        process: AttachedProcess,
+        terminal: Terminal | None,
+        on_output: OnOutput,
+        on_exit: OnExit,
+        then: Callable[[AttachedProcess | LaunchError], object],
+    ) -> None:
+        """`start_command`, for a task with `--pty`."""
+        self._warn(on_output)
+        variables = self.variables_on(terminal) | encoded(
+            {name: value for name, value in self._template.env if name == "TERM"}
+        )
+
+        def start(_: Sequence[int]) -> int:
+            return self.spawn_attached(process, variables, None, self._processes)
+
+        launch = ChildLaunch(self._waiter, self._processes, start, self._clean_up_late)
+        started = partial(self._command_started, then)
+        start_attached(self._services, launch, process, on_exit, started)
+
+    def variables_on(self, terminal: Terminal | None) -> Environment:
+        """A copy of the run's variables, for a process on this terminal."""
+        stale = (b"LINES", b"COLUMNS") if terminal else ()
+        found = {name: value for name, value in self._variables.items() if name not in stale}
+        return found | encoded(terminal.variables if terminal else {})
+
+    def spawn_attached(
+        self,
+        process: AttachedProcess,
+        variables: Environment,
+        argv: Sequence[str] | None,
+        processes: ProcessSet,
+    ) -> int:
+        """Starts `argv`, or else the run's command, where the run is. It may block."""
+        assert self._setting
+        template, prelude = self._template, self._setting.prelude
+        if argv is None:
+            argv = self._arguments()
+        elif prelude:
+            argv = with_prelude(argv, self._cwd, prelude)
+        limits = self._services.limits.plan(template.limits, template.shared_limits)
+        launch = Launch(argv, variables, self._cwd, (), None, template.umask, limits)
+        return self._spawn(process.given_to(launch), processes)
+
+    def requested_by_visit(self, request: AgentRequest) -> None:
+        """From a command of `pq exec`, whose wrong host must not fail the task."""
+        hosts = [node.host for node in self._run.nodes] or [self._services.name]
+        others = {
+            name for n, host in enumerate(hosts) if n for name in (alias(n), host.partition(".")[0])
+        }
+        if request.host and others.isdisjoint((request.host, request.host.partition(".")[0])):
+            refuse_host(request, hosts)
+        elif self._processes.on_request:
+            self._processes.on_request(request)
+        else:
+            request.answer(1, "this process belongs to no running task.")
 
     def start_for_launcher(
         self, launch: peer_messages.Launch, on_output: OnOutput, on_exit: OnExit, then: Started
@@ -301,7 +367,12 @@ class RunResources:
 
     def release(self, then: Callable[[], object], gently: bool = False) -> None:
         self._waits.drop(self._waiter)
-        self._processes.end(partial(self._give_back, then), gently)
+        visits, released = self._services.visits, partial(self._give_back, then)
+        visits.open_runs.pop(self._run.id, None)
+        if self._run.id in visits.by_run:  # at once, since a debugger may be holding the task
+            visits.end(self._run.id)
+            released = partial(visits.when_gone, self._run.id, released)
+        self._processes.end(released, gently)
 
     def remove_files(self, then: Callable[[], object]) -> None:
         self._files.remove(self._waits, self._waiter, then)
@@ -340,6 +411,19 @@ class RunResources:
             self._files.make_folder(self._tmpdir)
         if script and self._template.dialect and environments.node.system:
             make_job_id_folders(script.body, self._variables, environments.node.own)
+
+    def _warn(self, on_output: OnOutput) -> None:
+        template = self._template
+        limits = self._services.limits.plan(template.limits, template.shared_limits)
+        unset = (n for n in template.scratch_used if not self._variables.get(n.encode()))
+        for warning in (*limits.warnings, *map(unset_scratch_warning, unset)):
+            on_output(STDERR, f"pq: {warning}\n".encode())
+
+    def _command_started(self, then: Callable[[Any], object], command: Child | LaunchError) -> None:
+        if not isinstance(command, LaunchError):
+            self._command = command
+            self._services.visits.open_runs[self._run.id] = self
+        then(command)
 
     def _clean_up_late(self, _: object = None) -> None:
         """After work that has outlasted the run."""
@@ -414,7 +498,7 @@ class RunResources:
         launch = ChildLaunch(self._waiter, self._processes, start, self._clean_up_late)
         start_child(self._services, launch, output, on_output, on_exit, then)
 
-    def _spawn(self, launch: Launch) -> int:
+    def _spawn(self, launch: Launch, processes: ProcessSet | None = None) -> int:
         services = self._services
         if not services.has_folders and not self._template.placeholders:
             touch(launch.cwd)
@@ -422,7 +506,8 @@ class RunResources:
                 home = os.path.expanduser("~")
                 launch = launch._replace(cwd=home if os.path.isdir(home) else "/")
                 launch.environment[b"PWD"] = os.fsencode(launch.cwd)
-        return services.supervisor.spawner.spawn(launch, self._run.job, self._processes, self._cpus)
+        processes = processes or self._processes
+        return services.supervisor.spawner.spawn(launch, self._run.job, processes, self._cpus)
 
     def _give_back(self, then: Callable[[], object]) -> None:
         self.free_cpus()

@@ -11,6 +11,7 @@ from pilot.worker.process.supervisor import Supervisor
 from pilot.worker.task.interfaces import Progress
 from pilot.worker.task.output_files import Outputs
 from pilot.worker.task.shortages import ProcessLimit, StepLimit
+from pilot.worker.task.visits import Visits
 
 
 @dataclass(slots=True)
@@ -28,6 +29,7 @@ class Services:
     grace: float  # for a task without its own
     ends_at: float | None  # the worker's deadline, in seconds since the epoch
     worker_timeout: float = 120.0
+    visits: Visits = field(default_factory=Visits)
     progress: Progress = field(init=False)  # the runtime sets it
     process_limit: ProcessLimit = field(init=False)
     step_limit: StepLimit = field(init=False)

@@ -1,0 +1,1 @@
+"""The client's end of `pq exec` and `pq run --pty`."""

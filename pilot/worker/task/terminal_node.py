@@ -1,0 +1,89 @@
+"""The first node of a run with `--pty`, whose command starts once its client has attached."""
+
+import signal
+from collections.abc import Callable
+
+from pilot.model.job import Template
+from pilot.protocol import interactive as talk
+from pilot.protocol import messages as m
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.process.attached import AttachedProcess
+from pilot.worker.task.attachment import Attachment
+from pilot.worker.task.first_node import EndCause, FirstNode
+from pilot.worker.task.resources import RunResources
+from pilot.worker.task.services import Services
+
+_LOST = EndCause(m.EXIT, -signal.SIGHUP, "its terminal was lost")
+
+
+class TerminalNode(FirstNode):
+    def __init__(
+        self,
+        services: Services,
+        resources: RunResources,
+        run: m.Run,
+        template: Template,
+        report: Callable[[m.Ended], object],
+    ) -> None:
+        def ended(result: m.Ended) -> None:
+            if self._attachment:
+                self._attachment.end(result.exit_code)
+            report(result)
+
+        super().__init__(services, resources, run, template, ended)
+        self._own_resources = resources
+        self._attachment: Attachment | None = None
+        self._terminal: talk.Terminal | None = None
+        self._process: AttachedProcess | None = None  # once it has started
+        self._is_due = False  # only the client is missing
+        services.loop.after(services.worker_timeout, self._give_up_unless_attached)
+
+    def attach(self, attachment: Attachment, asked: talk.Open) -> bool:
+        """False if it is too late for that."""
+        if self._attachment or self._cause:
+            return False
+        self._attachment, self._terminal = attachment, asked.terminal
+        attachment.on_hang_up = self._hang_up
+        if self._is_due:
+            self.start_command()
+        return True
+
+    def start_command(self) -> None:
+        self._is_due = True
+        if self._cause or not self._attachment:
+            return
+        try:
+            process = self._attachment.new_process(self._terminal)
+        except LaunchError as error:
+            self._started(error)
+            return
+        self._own_resources.start_on_terminal(
+            process, self._terminal, self.write, self._exited, self._attached
+        )
+
+    def write(self, stream: int, data: bytes) -> None:
+        """Warnings, and what a launcher's helpers print on the other nodes."""
+        if self._attachment:
+            self._attachment.write(talk.STDOUT, data.replace(b"\n", b"\r\n"))
+
+    def when_writable(self, then: Callable[[], object]) -> None:
+        if self._attachment:
+            self._attachment.when_writable(then)
+        else:
+            then()
+
+    def _attached(self, process: AttachedProcess | LaunchError) -> None:
+        assert self._attachment
+        if not isinstance(process, LaunchError):
+            self._process = process
+            self._attachment.started(process)
+        self._started(process)
+
+    def _hang_up(self) -> None:
+        if self._process:
+            self._process.hang_up()
+        self._begin_ending(_LOST)
+
+    def _give_up_unless_attached(self) -> None:
+        if not self._attachment:
+            self._begin_ending(_LOST)

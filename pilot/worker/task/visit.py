@@ -1,0 +1,124 @@
+"""One command of `pq exec`, with all that it starts.
+
+Its processes are a set of their own. So they can end with a call whose process stays warm, and
+neither their exit codes nor their memory count as the task's.
+"""
+
+import errno
+import os
+import signal
+from collections.abc import Sequence
+from functools import partial
+
+from pilot.protocol import interactive as talk
+from pilot.protocol.rpc import Place
+from pilot.worker.environment.variables import encoded
+from pilot.worker.io.launch_error import LaunchError
+from pilot.worker.io.waits import touch
+from pilot.worker.process.attached import AttachedProcess
+from pilot.worker.process.ptrace import ptrace_note
+from pilot.worker.process.spawn import Environment, NoSuchProgram
+from pilot.worker.task.attachment import Attachment
+from pilot.worker.task.children import ChildLaunch, start_attached
+from pilot.worker.task.resources import RunResources
+from pilot.worker.task.services import Services
+
+_SETTLE = 0.2  # for output that is on its way, or a command such as `kill` that has ended the task
+_GRACE = 1.0  # from SIGTERM to SIGKILL. It is short, since the task's end waits for it
+_HANG_UP_GRACE = 3.0
+_CANNOT_RUN, _NOT_FOUND = 126, 127  # as a shell
+
+
+class Visit:
+    def __init__(self, services: Services, resources: RunResources, attachment: Attachment) -> None:
+        self._services, self._resources, self._attachment = services, resources, attachment
+        processes = self._processes = services.supervisor.new_process_set()
+        processes.cpus, processes.grace, processes.mem_limit = 0, _GRACE, resources.mem_limit
+        processes.on_trouble = self._troubled
+        processes.on_request = resources.requested_by_visit
+        attachment.on_hang_up = self._hang_up
+        self._run = 0
+        self._waiter = -processes.mark  # its waits do not stall the run
+        self._process: AttachedProcess | None = None  # once it has started
+        self._code: int | None = None
+        self._is_stopping = False
+
+    def start(self, run: int, place: Place, asked: talk.Open) -> None:
+        self._run = run
+        self._services.visits.add(run, self)
+        variables = self._resources.variables_on(asked.terminal)
+        # A warm process has those of its first call.
+        variables |= encoded({"PQ_TASK_ID": str(place.task), "PQ_ATTEMPT": str(place.attempt)})
+
+        def spawn(process: AttachedProcess) -> int:
+            argv = asked.command or [_shell(asked.shell, variables)]
+            return self._resources.spawn_attached(process, variables, argv, self._processes)
+
+        try:
+            process = self._attachment.new_process(asked.terminal)
+        except LaunchError as error:
+            self._started(asked.command, error)
+            return
+        launch = ChildLaunch(self._waiter, self._processes, lambda _: spawn(process), lambda: None)
+        started = partial(self._started, asked.command)
+        start_attached(self._services, launch, process, self._exited, started)
+
+    def end(self) -> None:
+        """The task is ending."""
+        if self._process and self._code is None:
+            self._services.loop.after(_SETTLE, self._stop)
+        else:
+            self._stop()
+
+    def _started(self, command: Sequence[str], process: AttachedProcess | LaunchError) -> None:
+        if isinstance(process, LaunchError):
+            is_missing = isinstance(process, NoSuchProgram) or process.errno == errno.ENOENT
+            self._attachment.end(_NOT_FOUND if is_missing else _CANNOT_RUN, str(process))
+            self._stop()
+            return
+        self._process = process
+        self._attachment.started(process, ptrace_note(command))
+        if self._attachment.has_ended:
+            self._hang_up()
+
+    def _exited(self, status: int) -> None:
+        assert self._process
+        self._code = status if status >= 0 else 128 - status
+        if self._process.has_terminal or not self._processes.roots:
+            self._report()
+        else:
+            self._services.loop.after(_SETTLE, self._report)
+
+    def _report(self) -> None:
+        assert self._process
+        self._process.close()
+        self._attachment.end(self._code)
+        if not self._processes.roots:  # what it left in the background may stay until the end
+            self._stop()
+
+    def _troubled(self, _reason: str, message: str | None) -> None:
+        self._stop(f"The command was ended, and the task left alone. {message or ''}".rstrip())
+
+    def _hang_up(self) -> None:
+        if process := self._process:
+            process.hang_up()
+            self._services.loop.after(_HANG_UP_GRACE, partial(process.signal, signal.SIGKILL))
+
+    def _stop(self, message: str | None = None) -> None:
+        if self._is_stopping:
+            return
+        self._is_stopping = True
+        self._services.supervisor.waits.drop(self._waiter)
+        if self._process:
+            self._process.hang_up()
+        self._attachment.end(self._code, message)
+        self._processes.end(partial(self._services.visits.remove, self._run, self))
+
+
+def _shell(users: str, variables: Environment) -> str:
+    for path in (users, os.fsdecode(variables.get(b"SHELL", b"")), "/bin/bash"):
+        if path.startswith("/") and os.path.basename(path) not in ("nologin", "false"):
+            touch(path)
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return path
+    return "/bin/sh"
