@@ -27,6 +27,9 @@ class Console(Terminal):
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
         )
 
+    def __str__(self):
+        return f"the end of the command, which has shown {self.text[-2000:]!r}"
+
     @property
     def is_restored(self):
         return termios.tcgetattr(self._slave) == self._modes
@@ -63,7 +66,7 @@ class Console(Terminal):
         assert self.process.wait(60) == 128 + signal.SIGHUP
 
     def finish(self, code=0):
-        until(lambda: self.text is not None and self.process.poll() is not None, what="its end")
+        until(lambda: self.text is not None and self.process.poll() is not None, what=self)
         assert self.is_restored
         text = super().finish(code)
         os.close(self._slave)

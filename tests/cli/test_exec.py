@@ -189,8 +189,8 @@ def test_a_debugger_attaches_and_does_not_hold_the_task(shared):
     until(lambda: has_ended(pid))
 
 
-def test_it_outlasts_a_restart_but_not_a_lost_worker(pq):
-    pq.start("server: {worker_timeout: 6s}\nqueues: {}")
+def test_it_outlasts_a_restart_but_not_its_workers(pq):
+    pq.start()
     workers = [pq.worker("--cpus", 1, "--group", "g") for _ in range(2)]
     job = running(pq, "--nodes", 2, "--tmpdir", "--max-restarts", 0)
     script = 'echo $PQ_NODE_RANK; ls -d "$TMPDIR" >/dev/null && seq 1000000'

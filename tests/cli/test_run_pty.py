@@ -68,12 +68,12 @@ def test_a_client_that_vanishes_leaves_nothing(shared):
 def test_it_outlasts_a_restart_and_is_not_run_again(pq):
     pq.start()
     worker, _ = pq.worker("--cpus", 1), pq.worker("--cpus", 1)
-    console = Console(pq, "run", "--pty", "--grace", "0s", "bash", "--norc")
+    console = Console(pq, "run", "--pty", "--grace", "1h", "bash", "--norc")
     shell = console.ask("echo $$")
     pq("server", "restart")
     assert console.ask("echo $$") == shell
     worker.terminate()
-    assert "worker_lost" in console.finish(128 + signal.SIGKILL)
+    assert "worker_lost" in console.finish(128 + signal.SIGHUP)
     assert (pq.task(1)["state"], pq.task(1)["attempt"]) == ("failed", 1)
 
 

@@ -11,7 +11,7 @@ from pilot.cli.commands.submit import send
 from pilot.cli.connection import connect, outlasting
 from pilot.cli.follow import ProgressDisplay
 from pilot.cli.interactive import own_terminal
-from pilot.cli.interactive.session import Left, Result, Session, leaving_on_signals
+from pilot.cli.interactive.session import Left, Session, leaving_on_signals
 from pilot.cli.interactive.streams import Streams
 from pilot.cli.interrupts import interrupts_held
 from pilot.cli.render.terminal import complain, note
@@ -69,19 +69,20 @@ def _prepared(channel: Channel, words: tuple[str, ...], options: dict[str, Any])
 
 
 def _see_through(channel: Channel, job: int) -> int:
-    streams, tried, result = Streams(), None, None
+    streams, ran = Streams(), None
     with ProgressDisplay(connect()) as follower:
         follower.watch.add([job])
         pause, notes = _FIRST_PAUSE, WaitNotes(channel.api, follower.note)
         while follower.watch.unended:
             place = _attend(channel, job)
             progress = follower.jobs.get(job)
-            if result and result.has_started:
-                if (place and place.run != tried) or (not place and _waits(channel, job)):
+            if ran is not None:
+                if place.run != ran if place else _waits(channel, job):
                     raise Left(EXIT_FAILED, "The task was requeued, but --pty runs it only once.")
-            elif place and place.run != tried:
+            elif place:
                 follower.bar.clear()
-                tried, result, pause = place.run, _attach(channel, streams, place), _FIRST_PAUSE
+                if _attach(channel, streams, place):
+                    ran, pause = place.run, _FIRST_PAUSE
             elif progress:
                 notes.update(progress, time.monotonic())
                 follower.draw()
@@ -104,10 +105,11 @@ def _waits(channel: Channel, job: int) -> bool:
     return False
 
 
-def _attach(channel: Channel, streams: Streams, place: Place) -> Result:
+def _attach(channel: Channel, streams: Streams, place: Place) -> bool:
+    """False if the command did not start. The task has then failed, or will be placed anew."""
     terminal = own_terminal.OwnTerminal(has_stderr=True)
     asked = talk.Open((), terminal.described(), is_own=True)
     result = Session(channel, streams, place, terminal).run(asked)
     if result.ended.message:  # the worker is out of reach
         raise Left(EXIT_FAILED, result.ended.message)
-    return result
+    return result.has_started

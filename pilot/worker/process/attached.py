@@ -63,6 +63,10 @@ class AttachedProcess:
         return self._device is not None
 
     @property
+    def has_children(self) -> bool:
+        return not self.has_exited and bool(procfs.children(self._pid))
+
+    @property
     def descriptors(self) -> tuple[int, int]:
         """The process's stdout and stderr."""
         out = self._pipes[STDOUT]

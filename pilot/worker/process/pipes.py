@@ -70,6 +70,8 @@ class Pipe:
             data = os.read(self._outlet, _CHUNK)
         except BlockingIOError:
             return False
+        except OSError:  # a terminal tells of its end so
+            data = b""
         if data:
             self._sink(self._stream, data)
         else:

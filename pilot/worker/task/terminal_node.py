@@ -1,7 +1,8 @@
 """The first node of a run with `--pty`, whose command starts once its client has attached."""
 
+import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pilot.model.job import Template
 from pilot.protocol import interactive as talk
@@ -14,6 +15,8 @@ from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
 
 _LOST = EndCause(m.EXIT, -signal.SIGHUP, "its terminal was lost")
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "fish")
+_LOOK_INTERVAL = 0.1
 
 
 class TerminalNode(FirstNode):
@@ -79,6 +82,18 @@ class TerminalNode(FirstNode):
             self._attachment.started(process)
         self._started(process)
 
+    def _begin_ending(self, cause: EndCause) -> None:
+        if not self._cause and _is_at_a_prompt(self._run.command):
+            self._host.loop.soon(self._dismiss_shell)
+        super()._begin_ending(cause)
+
+    def _dismiss_shell(self) -> None:
+        """It ignores SIGTERM. It would pass SIGHUP on, so that waits until its jobs have ended."""
+        if self._process and self._process.has_children:
+            self._host.loop.after(_LOOK_INTERVAL, self._dismiss_shell)
+        elif self._process:
+            self._process.signal(signal.SIGHUP)
+
     def _hang_up(self) -> None:
         if self._process:
             self._process.hang_up()
@@ -87,3 +102,8 @@ class TerminalNode(FirstNode):
     def _give_up_unless_attached(self) -> None:
         if not self._attachment:
             self._begin_ending(_LOST)
+
+
+def _is_at_a_prompt(command: Sequence[str]) -> bool:
+    program, *words = command
+    return os.path.basename(program) in _SHELLS and all(word.startswith("-") for word in words)
