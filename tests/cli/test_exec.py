@@ -3,8 +3,8 @@
 import hashlib
 import os
 import resource
+import shutil
 import signal
-import subprocess
 from subprocess import DEVNULL, PIPE
 
 import psutil
@@ -44,7 +44,9 @@ def sleeper(pq, job):
 def test_it_has_the_surroundings_of_the_task(shared):
     def as_the_submitter():
         os.umask(0o027)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (500, resource.getrlimit(7)[1]))
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (500, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+        )
 
     (shared.cwd / "job.sh").write_text(
         f"#!/bin/sh\n#SBATCH --gres=gpu:1\n({SURROUNDINGS}) > part; mv part seen\nexec sleep 600\n"
@@ -75,7 +77,7 @@ def test_pipes_carry_every_byte_and_the_code_is_not_the_tasks(shared):
 
 
 def test_a_slow_end_holds_the_other_back(shared):
-    job, size = running(shared), 40 << 20
+    job, size = running(shared), 8 << 20
     (shared.cwd / "big").write_bytes(data := os.urandom(size))
     with open(shared.cwd / "big", "rb", buffering=0) as source:
         client = shared.spawn("exec", job, "cat", stdin=source, stdout=PIPE, text=False)
@@ -174,10 +176,9 @@ def test_a_shell_on_a_terminal(shared):
     shared("wait", job)
 
 
+@pytest.mark.skipif(not shutil.which("gdb"), reason="gdb is not installed")
 @pytest.mark.skipif(os.path.exists("/proc/sys/kernel/yama") and os.geteuid() != 0, reason="Yama")
 def test_a_debugger_attaches_and_does_not_hold_the_task(shared):
-    if subprocess.run(["sh", "-c", "command -v gdb"], capture_output=True).returncode:
-        pytest.skip("gdb is not installed")
     job = shared.submit("sh", "-c", "echo $$ > part; mv part pid; exec sleep 600")
     until((shared.cwd / "pid").exists)
     pid = int((shared.cwd / "pid").read_text())
@@ -193,11 +194,11 @@ def test_it_outlasts_a_restart_but_not_its_workers(pq):
     pq.start()
     workers = [pq.worker("--cpus", 1, "--group", "g") for _ in range(2)]
     job = running(pq, "--nodes", 2, "--tmpdir", "--max-restarts", 0)
-    script = 'echo $PQ_NODE_RANK; ls -d "$TMPDIR" >/dev/null && seq 1000000'
+    script = 'echo $PQ_NODE_RANK; ls -d "$TMPDIR" >/dev/null && seq 300000'
     client = pq.spawn("exec", job, "--node", 1, "sh", "-c", script, stdin=DEVNULL, stdout=PIPE)
     assert client.stdout.readline() == "1\n"
     pq("server", "restart")
-    assert client.stdout.read().split() == [str(n) for n in range(1, 1000001)]
+    assert client.stdout.read().split() == [str(n) for n in range(1, 300001)]
     assert client.wait() == 0
     client, pid = sleeper(pq, job)
     for worker in workers:

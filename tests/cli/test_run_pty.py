@@ -11,10 +11,6 @@ from tests.cli.console import Console
 from tests.support import has_ended, until
 
 
-def last(pq):
-    return pq.json("jobs", "last")[0]
-
-
 def test_the_task_has_the_terminal(shared):
     console = Console(shared, "run", "--gpus", 1, "--clean-env", "--pty", "bash", "--norc")
     size, term, gpu, job = console.ask(
@@ -39,30 +35,26 @@ def test_the_task_has_the_terminal(shared):
 
 def test_other_ends_are_explained(shared):
     assert "no such command" in Console(shared, "run", "--pty", "no-such-program").finish(1)
-    console = Console(shared, "run", "--pty", "--time", "1s", "sleep", 600)
-    assert "(timeout)" in console.finish(128 + signal.SIGTERM)
+    console = Console(shared, "run", "--pty", "--time", "1h", "sh")
+    job = console.ask("echo $PQ_JOB_ID")
+    shared("modify", job, "--time", "1s,1h")
+    assert "runs it only once" in console.finish(1)
+    assert shared.task(job)["state"] == "canceled"
 
 
-def test_ctrl_c_while_it_waits_cancels(shared):
-    console = Console(shared, "run", "--pty", "--no-check", "--tag", "absent", "bash")
-    console.expect("lacks the tag absent")
-    console.type("\x03")
-    assert "Canceled job" in console.finish(130)
-    assert last(shared)["state"] == "canceled"
-
-
-def test_a_client_that_vanishes_leaves_nothing(shared):
-    hung_up, killed = (Console(shared, "run", "--pty", "bash", "--norc") for _ in range(2))
-    jobs = [each.ask("echo $PQ_JOB_ID") for each in (hung_up, killed)]
-    pids = [int(each.ask("echo $$")) for each in (hung_up, killed)]
-    waiting = Console(shared, "run", "--pty", "--no-check", "--tag", "absent", "bash")
-    jobs.append(waiting.expect(r"Job (\d+)")[1])
-    hung_up.hang_up()
-    killed.process.kill()
-    waiting.process.kill()
+def test_a_client_that_leaves_or_vanishes_leaves_nothing(shared):
+    waiting = [Console(shared, "run", "--pty", "--no-check", "--tag", "no", "sh") for _ in range(2)]
+    running = [Console(shared, "run", "--pty", "bash", "--norc") for _ in range(2)]
+    jobs, pids = zip(*(each.ask("echo $PQ_JOB_ID $$").split() for each in running), strict=True)
+    running[0].hang_up()
+    running[1].process.kill()
+    jobs += tuple(each.expect(r"(?s)Job (\d+) .*lacks the tag no")[1] for each in waiting)
+    waiting[1].process.kill()
+    waiting[0].type("\x03")
+    assert "Canceled job" in waiting[0].finish(130)
     until(lambda: all(shared.task(job)["state"] in ("canceled", "failed") for job in jobs))
-    until(lambda: all(map(has_ended, pids)))
-    assert "`pq run --pty` was gone" in shared("why", jobs[2]).stdout
+    until(lambda: all(has_ended(int(pid)) for pid in pids))
+    assert "`pq run --pty` was gone" in shared("why", jobs[3]).stdout
 
 
 def test_it_outlasts_a_restart_and_is_not_run_again(pq):

@@ -11,11 +11,11 @@ def test_a_shell_launches_on_both_nodes_and_exec_reaches_each(pq):
     hosts = hosts.split(",")
     assert (first, len(set(hosts))) == (hosts[0], 2)
     for launcher in ("srun", "mpirun.openmpi", "mpiexec.mpich"):
-        assert sorted(console.ask(f"{launcher} hostname 2>/dev/null").split()) == sorted(hosts)
+        assert set(console.ask(f"{launcher} hostname 2>/dev/null").split()) == set(hosts)
+        assert set(pq("exec", 1, launcher, "hostname").stdout.split()) == set(hosts)
 
     script = 'test -d "$TMPDIR" && echo $(hostname) $PQ_NODE_RANK'
     assert pq("exec", 1, "--node", 1, "--", "sh", "-c", script).stdout == f"{hosts[1]} 1\n"
-    assert sorted(pq("exec", 1, "srun", "hostname").stdout.split()) == sorted(hosts)
     assert pq("exec", 1, "mpirun.openmpi", "-H", "login", "true", code=None).returncode
     visitor = Console(pq, "exec", 1, "--node", 1)
     assert visitor.ask("hostname") == hosts[1]

@@ -68,7 +68,7 @@ def test_a_stop_leaves_no_such_job_for_the_next_server(site):
 
 def test_it_is_not_revived_downstream(site):
     world, user = site(nodes=1)
-    parent = user.submit(code=lambda run: run.attempt == 1)
+    parent = user.submit(code=lambda run: int(run.attempt == 1))
     child = user.submit(after=(parent,), **PTY)
     world.run_for(5)
     retry(world, parent, downstream=True)

@@ -221,6 +221,6 @@ class ServerHost:
             self.pushes.append(fields)
         elif kind == wire.REPLY:
             self._answers.pop(fields[0])(fields[1])
-        else:
+        elif kind == wire.ERROR:
             error = Refused if fields[1] == "refused" else ServerUnavailable
             self._answers.pop(fields[0])(error(fields[2]))

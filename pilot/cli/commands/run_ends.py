@@ -33,8 +33,9 @@ def exit_code(server: Api, job: Progress, is_array: bool) -> int:
 def cancel(channel: "Channel", job: int) -> None:
     channel.close()  # it may have been interrupted in the middle of an RPC
     try:
-        channel.api.cancel([(str(job), None)])
+        count = channel.api.cancel([(str(job), None)])
     except ServerUnavailable as error:
         note(f"Job {job} is not canceled. {error} Then run `pq cancel {job}`.")
     else:
-        note(f"Canceled job {job}.")
+        had_ended = not (count or channel.has_repeated_edit)
+        note(f"Job {job} has ended. See `pq why {job}`." if had_ended else f"Canceled job {job}.")

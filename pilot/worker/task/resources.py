@@ -21,7 +21,7 @@ from pilot.output.paths import STDERR
 from pilot.protocol.interactive import Terminal
 from pilot.protocol.messages import Run
 from pilot.worker.environment import mpi_variables
-from pilot.worker.environment.hostfiles import alias, parts_of
+from pilot.worker.environment.hostfiles import parts_of
 from pilot.worker.environment.login_shell import with_prelude
 from pilot.worker.environment.script_start import start_for
 from pilot.worker.environment.variables import Setting, arguments_for, carried_over, encoded
@@ -49,7 +49,6 @@ from pilot.worker.task.interfaces import (
 from pilot.worker.task.output import Output
 from pilot.worker.task.output_files import path_for
 from pilot.worker.task.own_requests import OwnRequests
-from pilot.worker.task.remote_nodes import refuse_host
 from pilot.worker.task.services import Services
 from pilot.worker.wrappers.shares import ELSEWHERE, UNDER_SLURM, Share
 
@@ -118,10 +117,6 @@ class RunResources:
     @property
     def grace(self) -> float:
         return self._processes.grace
-
-    @property
-    def mem_limit(self) -> int:
-        return self._processes.mem_limit
 
     def take_cpus(self) -> None:
         """Takes cores for the run. A warm process gets its last ones again, or moves to others."""
@@ -295,19 +290,6 @@ class RunResources:
         limits = self._services.limits.plan(template.limits, template.shared_limits)
         launch = Launch(argv, variables, self._cwd, (), None, template.umask, limits)
         return self._spawn(process.given_to(launch), processes)
-
-    def requested_by_visit(self, request: AgentRequest) -> None:
-        """From a command of `pq exec`, whose wrong host must not fail the task."""
-        hosts = [node.host for node in self._run.nodes] or [self._services.name]
-        others = {
-            name for n, host in enumerate(hosts) if n for name in (alias(n), host.partition(".")[0])
-        }
-        if request.host and others.isdisjoint((request.host, request.host.partition(".")[0])):
-            refuse_host(request, hosts)
-        elif self._processes.on_request:
-            self._processes.on_request(request)
-        else:
-            request.answer(1, "this process belongs to no running task.")
 
     def start_for_launcher(
         self, launch: peer_messages.Launch, on_output: OnOutput, on_exit: OnExit, then: Started

@@ -12,14 +12,17 @@ from functools import partial
 
 from pilot.protocol import interactive as talk
 from pilot.protocol.rpc import Place
+from pilot.worker.environment.hostfiles import alias
 from pilot.worker.environment.variables import encoded
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.waits import touch
 from pilot.worker.process.attached import AttachedProcess
 from pilot.worker.process.ptrace import ptrace_note
 from pilot.worker.process.spawn import Environment, NoSuchProgram
+from pilot.worker.task.agent_server import AgentRequest
 from pilot.worker.task.attachment import Attachment
 from pilot.worker.task.children import ChildLaunch, start_attached
+from pilot.worker.task.remote_nodes import refuse_host
 from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
 
@@ -33,9 +36,9 @@ class Visit:
     def __init__(self, services: Services, resources: RunResources, attachment: Attachment) -> None:
         self._services, self._resources, self._attachment = services, resources, attachment
         processes = self._processes = services.supervisor.new_process_set()
-        processes.cpus, processes.grace, processes.mem_limit = 0, _GRACE, resources.mem_limit
-        processes.on_trouble = self._troubled
-        processes.on_request = resources.requested_by_visit
+        processes.cpus, processes.grace = 0, _GRACE
+        processes.mem_limit = resources.processes.mem_limit
+        processes.on_trouble, processes.on_request = self._troubled, self._requested
         attachment.on_hang_up = self._hang_up
         self._run = 0
         self._waiter = -processes.mark  # its waits do not stall the run
@@ -77,7 +80,7 @@ class Visit:
             self._stop()
             return
         self._process = process
-        self._attachment.started(process, ptrace_note(command))
+        self._attachment.started(process, ptrace_note(command) if os.geteuid() else None)
         if self._attachment.has_ended:
             self._hang_up()
 
@@ -95,6 +98,20 @@ class Visit:
         self._attachment.end(self._code)
         if not self._processes.roots:  # what it left in the background may stay until the end
             self._stop()
+
+    def _requested(self, request: AgentRequest) -> None:
+        """It counts as the task's, except that a wrong host does not fail the task."""
+        tasks = self._resources.processes
+        hosts = [node.host for node in tasks.run.nodes] or [self._services.name]
+        others = {
+            name for n, host in enumerate(hosts) if n for name in (alias(n), host.partition(".")[0])
+        }
+        if request.host and others.isdisjoint((request.host, request.host.partition(".")[0])):
+            refuse_host(request, hosts)
+        elif tasks.on_request:
+            tasks.on_request(request)
+        else:
+            request.answer(1, "this process belongs to no running task.")
 
     def _troubled(self, _reason: str, message: str | None) -> None:
         self._stop(f"The command was ended, and the task left alone. {message or ''}".rstrip())
