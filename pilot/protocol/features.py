@@ -19,6 +19,7 @@ OWN_REQUEST = "attempts with a request of their own"
 SHARED_ENVIRONMENTS = "templates that share an environment"
 CHANGED_TIME = "a new time limit for a running task"
 POOLS = "pools"
+EXEC = "pq exec"
 
 # Every job has these without asking, so requiring them would leave older peers no work at all.
 CAPTURED = ("umask", "limits", "shared_limits")
@@ -37,7 +38,7 @@ def _of_field(name: str) -> str:
 
 
 OF_OPTIONS = frozenset(_of_field(name) for names in _ADDED_FIELDS.values() for name in names)
-OF_THIS_RELEASE = OF_OPTIONS | {CALLS, OWN_REQUEST, SHARED_ENVIRONMENTS, CHANGED_TIME, POOLS}
+OF_THIS_RELEASE = OF_OPTIONS | {CALLS, OWN_REQUEST, SHARED_ENVIRONMENTS, CHANGED_TIME, POOLS, EXEC}
 
 
 def options_in(value: Any) -> Iterator[str]:

@@ -20,10 +20,12 @@ from pilot.worker.io.server_link import ServerLink
 from pilot.worker.machine import WorkerMachine
 from pilot.worker.process import procfs
 from pilot.worker.process.watchdog import ENDING_SIGNALS
+from pilot.worker.task.attachments import Attachments
 from pilot.worker.task.first_node import FirstNode
 from pilot.worker.task.other_node import OtherNode
 from pilot.worker.task.resources import RunResources
 from pilot.worker.task.services import Services
+from pilot.worker.task.terminal_node import TerminalNode
 from pilot.worker.usage.gpu_reader import GpuReader
 from pilot.worker.usage.gpu_watch import GpuWatch
 from pilot.worker.usage.meters import Meters
@@ -61,6 +63,9 @@ class Runtime:
         self._meters = Meters(services.supervisor)
         self._gpus = gpu_reader and GpuWatch(
             gpu_reader, services.supervisor, self._meters, self._exited
+        )
+        self._attachments = Attachments(
+            services, self._link.send, self._running, self._calls.first_run_of
         )
         self._exit: decisions.Exit | None = None
         self._alarm = 0.0
@@ -128,6 +133,9 @@ class Runtime:
             self._machine.received(frame, time.monotonic())
             if frame.number == 0 and frame.messages and type(frame.messages[0]) is m.Welcome:
                 self._welcomed(frame.messages[0])
+        elif kind == wire.TO_TASK:
+            self._carry_out()  # its run may have come with the frame before
+            self._attachments.received(fields)
         elif self._senders and kind in (wire.REPLY, wire.ERROR):
             answers = fields[1] if kind == wire.REPLY else str(error_of(fields))
             self._senders.answered(fields[0], answers)
@@ -249,7 +257,8 @@ class Runtime:
         if run.node_rank:
             self._running[run.id] = OtherNode(self._services, resources, run, self._ended)
         else:
-            self._running[run.id] = FirstNode(self._services, resources, run, template, self._ended)
+            node = TerminalNode if template.pty else FirstNode
+            self._running[run.id] = node(self._services, resources, run, template, self._ended)
         self._running[run.id].start()
 
     def _ended(self, ended: m.Ended) -> None:

@@ -94,6 +94,8 @@ class NodeHealth:
             return False
         if len(run.slots) > 1 or (task.job.template.value.interpreter and ended.reason == m.EXIT):
             return False  # on several nodes any may be to blame, and a call's exception is a result
+        if task.job.template.value.pty:
+            return False  # a shell exits with whatever its user typed last
         if len(self._registry.workers) < 2 and not task.victim_of:
             return False
         streak = self._grow(task, run.attempt, worker, run.slots[0].task_class, ended.duration, now)

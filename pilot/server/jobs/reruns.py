@@ -152,15 +152,15 @@ class Reruns:
             yield ids
 
     def _check(self, retry: _Retry) -> Steps[None]:
-        assumed, of_calls, checked = Assumed(), None, None
+        assumed, skipped, checked = Assumed(), None, None
         first = next(iter(retry.targets), 0)
         for job in filter(None, map(self._lookup.find, retry.targets)):
             scope = retry.targets[job.id]
             yield job.units
             if not (job.failed or job.canceled):
                 continue
-            if not _is_retried(job):  # function calls: skipped, unless there is nothing else
-                of_calls = of_calls or job.id
+            if not _is_retried(job):  # it is skipped, unless there is nothing else
+                skipped = skipped or job
                 continue
             tasks = next(self._downstream.in_scope(job.id, scope), (job, {}))[1] if scope else {}
             if scope and not tasks:
@@ -176,8 +176,10 @@ class Reruns:
                 for own in {None, *(outcome.own for outcome in tasks.values() if outcome)}:
                     subject = f"Job {job.id} was not retried"
                     self._checks.check_changes(checked.value, own, retry.changes, subject)
-        if of_calls and not assumed.jobs:
-            raise Refused(f"Job {of_calls} holds function calls. Submit those again from Python.")
+        if skipped and not assumed.jobs:
+            if skipped.template.value.pty:
+                raise Refused(f"Job {skipped.id} needs a terminal. Start anew with `pq run --pty`.")
+            raise Refused(f"Job {skipped.id} holds function calls. Submit those again from Python.")
         if retry.changes != NO_CHANGES and not assumed.jobs:
             raise Refused(
                 "None of these tasks has failed or was canceled, so the new limits would reach "
@@ -185,7 +187,7 @@ class Reruns:
             )
 
     def _retry_job(self, job_id: int, retry: _Retry) -> Steps[None]:
-        if (job := self._lookup.find(job_id)) is None:
+        if (job := self._lookup.find(job_id)) is None or job.template.value.pty:
             return
         lost = scope_of(job, retry.scopes) if retry.with_downstream else ()
         scope = retry.targets.get(job_id, ())
@@ -337,8 +339,9 @@ def _is_whole(job: Job, scope: Scope, retry: _Retry) -> bool:
 
 
 def _is_retried(job: Job) -> bool:
-    """Nobody would read a function call's second result."""
-    return bool(job.failed or job.canceled) and not job.template.value.interpreter
+    """Nobody would read a function call's second result, or sit at a task's terminal."""
+    template = job.template.value
+    return bool(job.failed or job.canceled) and not (template.interpreter or template.pty)
 
 
 def _with_body(template: Template, body: bytes) -> Template:

@@ -19,7 +19,7 @@ from pilot.server.store.records import Outcome
 _MOST_ATTEMPTS = _MOST_PARENTS = 1000
 _OPTIONS = (
     *("priority", "ranks_per_node", "each_node", "tmpdir", "stdin", "stdout", "stderr", "grace"),
-    *("retries", "max_restarts", "max_parallel", "max_per_node", "max_fails"),
+    *("retries", "max_restarts", "max_parallel", "max_per_node", "max_fails", "pty"),
 )
 
 

@@ -42,6 +42,8 @@ def for_groups(
     reason = groups[0][0].outcome.reason
     if reason == m.LAUNCH and (advice := _for_shell_code(job)):
         return [advice]
+    if job.template.value.pty:  # it cannot be retried
+        return []
     if is_sample or any(len(group) > MOST_LISTED for group in groups):
         groups = [[failure for group in groups for failure in group]]
     return [hint for group in groups for hint in _for_group(state, job, group, is_sample)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pilot.model.job import CANCELED, DEPENDENCY, FAILED, FINISHED, RUNNING, WAITING
+from pilot.model.job import CANCELED, DEPENDENCY, FAILED, FINISHED, HANGUP, RUNNING, WAITING
 from pilot.model.units import counted, format_duration
 from pilot.protocol.views import Explanation
 from pilot.server.api.views import dependencies, failures, held_back
@@ -121,6 +121,8 @@ def _cancel_cause(
     if reason == BUG:
         answer["hints"].append(f"After `pq server restart`, `pq retry {job.id}` tries again.")
         return "to get past a bug in pq; see server.log"
+    if reason == HANGUP:
+        return "because its `pq run --pty` was gone, or the server was stopped"
     if reason == DEPENDENCY:
         return dependencies.cancel_cause(state, job, task, answer)
     return "by `pq cancel`"
