@@ -240,6 +240,7 @@ class ServerMachine:
                 raise ServerUnavailable(self.trouble or "")
             if steps is None and self.shortage and not self.trouble and self._adds_work(rpc):
                 raise ServerUnavailable(self.shortage)
+            self._slicer.now = now
             value = steps or answer(self, rpc, now)
             if isinstance(value, GeneratorType):
                 steps = value

@@ -39,6 +39,15 @@ def test_the_next_limit_is_one_that_a_worker_can_give(site, reason, options, hin
     assert hint in hints(world, job)
 
 
+def test_the_next_limit_goes_by_the_time_that_a_worker_has_left_now(site):
+    world, user = site(nodes=1, walltime=3600)
+    ending(world, m.TIMEOUT)
+    job = user.submit(code=1, time=1500)
+    user.wait()
+    world.run_for(1200)
+    assert "`pq retry 1 --time 35m`" in hints(world, job)
+
+
 def test_a_pinned_task_is_sent_to_the_queue_that_has_more(site):
     world, user = site(queues(short="", long="walltime: 1d"))
     job = user.submit(seconds=4000, time=3000, allocs=("short",))
