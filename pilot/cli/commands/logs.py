@@ -8,11 +8,10 @@ import click
 from pilot.cli.arguments import TARGET
 from pilot.cli.base import command, json_option
 from pilot.cli.connection import connect, each_job, names_several, outlasting
+from pilot.cli.render.log_notes import discard_note, origin_mark
 from pilot.cli.render.terminal import note, print_json
 from pilot.model.errors import Refused
-from pilot.model.job import DISCARD
-from pilot.output.attempt_reader import Marked, Origin, is_shared, read_attempts
-from pilot.output.attempts import NOBODY
+from pilot.output.attempt_reader import Marked, is_shared, read_attempts
 from pilot.protocol.views import OutputView
 
 
@@ -34,13 +33,13 @@ def logs(
     selector, task = target
     channel = connect()
     server = outlasting(channel) if follow else channel.api
-    stream, texts = "stderr" if stderr else "stdout", []
+    texts = []
     for job in each_job(channel, selector, task):
         view = channel.api.output(job)
         pattern = view["stderr"] if stderr else view["stdout"]
         is_mixed = is_shared(view, stderr) and "{attempt}" not in (pattern or "")
-        if pattern == DISCARD:
-            note(f"Job {view['job']} has `--{stream} {DISCARD}`, so that output is not kept.")
+        if discarded := discard_note(view, stderr):
+            note(discarded)
         elif is_mixed and view.get("has_reruns") and not attempt:
             note(f"Some tasks of job {view['job']} ran again. {pattern} mixes their attempts.")
         pieces = read_attempts(server, view, task, stderr=stderr, follow=follow, attempt=attempt)
@@ -59,22 +58,9 @@ def _print(view: OutputView, pieces: Iterable[Marked], follow: bool, has_marks: 
     for origin, data in pieces:
         if has_marks and origin != marked:
             sys.stdout.buffer.flush()  # both streams may go to one place
-            note("\n" * (not at_line_start) + f"--- {_label(view, origin)} ---")
+            note("\n" * (not at_line_start) + origin_mark(view, origin))
             marked = origin
         sys.stdout.buffer.write(data)
         at_line_start = data.endswith(b"\n")
         if follow:
             sys.stdout.buffer.flush()
-
-
-def _label(view: OutputView, origin: Origin | None) -> str:
-    job = view["job"]
-    if origin is None:
-        return f"Other tasks of job {job}"
-    task, first, last = origin
-    who = f"Task {job}.{task}" if view["array"] and task is not None else f"Job {job}"
-    if last == NOBODY:
-        return f"Not from {who.lower()}, but in its file"
-    if first in (last, NOBODY) and (first or last == 1):
-        return f"{who}, attempt {last}"
-    return f"{who}, attempts {max(first, 1)} to {last}"

@@ -1,4 +1,4 @@
-"""The one screen that `pq status` prints and `pq top` keeps fresh."""
+"""The one screen that `pq status` prints, and with whose parts `pq top` opens."""
 
 import time
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from pilot.cli.render.terminal import printable
 from pilot.model.job import FAILED
 from pilot.protocol.views import JobView, QueueView, Status
 
+NO_JOBS = "No jobs yet. Try `pq submit -- hostname`."
+
 _MOST_WARNINGS = 4
 _QUEUE_HEADERS = ("QUEUE", "STATE", "BACKEND", ">RUNNING", ">PENDING", ">NODES", "NOTE")
 _TABLE_FRAME = 2  # a blank line and the headers
@@ -26,15 +28,15 @@ _TABLE_FRAME = 2  # a blank line and the headers
 
 def overview(status: Status, height: int, width: int | None) -> list[Line]:
     """The screen's lines. Without a terminal's `width`, nothing is cut and no bar is drawn."""
-    lines = _summary(status, bars=width is not None) + _warnings(status["warnings"], width)
+    lines = summary_lines(status, bars=width is not None) + warning_lines(status["warnings"], width)
     room = height - len(lines)
     jobs_want = _TABLE_FRAME + len(status["recent"])
-    lines += _queues(status["queues"], max(room // 2, room - jobs_want), width)
+    lines += queue_lines(status["queues"], max(room // 2, room - jobs_want), width)
     lines += _jobs(status, height - len(lines), width)
     return lines if width is None else [cropped(line, width) for line in lines]
 
 
-def _summary(status: Status, bars: bool) -> list[Line]:
+def summary_lines(status: Status, bars: bool) -> list[Line]:
     server, workers = status["server"], status["workers"]
     up = brief_duration(max(time.time() - server["started"], 1))
     capacity = [Styled(f"{workers['count']:,.0f}" if workers["count"] else "none")]
@@ -53,7 +55,7 @@ def _summary(status: Status, bars: bool) -> list[Line]:
     return [[Styled(label.ljust(9), BOLD), *line] for label, line in rows.items()]
 
 
-def _queues(queues: Sequence[QueueView], room: int, width: int | None) -> list[Line]:
+def queue_lines(queues: Sequence[QueueView], room: int, width: int | None) -> list[Line]:
     if not queues:
         return []
     shown = list(queues)
@@ -83,7 +85,7 @@ def _queue_row(queue: QueueView) -> list[object]:
 def _jobs(status: Status, room: int, width: int | None) -> list[Line]:
     total, shown = sum(status["jobs"].values()), status["recent"]
     if not shown:
-        return [[], [Styled("No jobs yet. Try `pq submit -- hostname`.", DIM)]]
+        return [[], [Styled(NO_JOBS, DIM)]]
     if total > min(len(shown), room - _TABLE_FRAME):
         shown = _most_telling(shown, max(room - _TABLE_FRAME - 1, 1))
     bars = width is not None and width >= 80
@@ -110,7 +112,7 @@ def _more(count: int, command: str) -> list[Line]:
     return [[Styled(f"and {count:,} more: see `{command}`", DIM)]] if count > 0 else []
 
 
-def _warnings(warnings: Sequence[str], width: int | None) -> list[Line]:
+def warning_lines(warnings: Sequence[str], width: int | None) -> list[Line]:
     """The warnings' lines. They are wrapped, not cut, since each ends with what to do next."""
     import textwrap
 

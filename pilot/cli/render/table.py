@@ -2,8 +2,8 @@
 
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice, pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -62,6 +62,29 @@ def cropped(line: Line, width: int) -> Line:
     return kept
 
 
+def wrapped(line: Line, width: int) -> list[Line]:
+    """The line as rows of at most `width` cells. They end at a space, where one is near."""
+    text = "".join(piece.text for piece in line)
+    if width_of(text) <= width:
+        return [line]
+    ends, start, room = [], 0, width
+    for index, character in enumerate(text):
+        room -= _character_width(character)
+        if room < 0 and index > start:
+            start = text.rfind(" ", (start + index) // 2, index) + 1 or index
+            ends.append(start)
+            room = width - width_of(text[start : index + 1])
+    return [_part(line, *span) for span in pairwise([0, *ends, len(text)])]
+
+
+def _part(line: Line, start: int, end: int) -> Line:
+    found = []
+    for text, style in line:
+        found.append(Styled(text[max(start, 0) : max(end, 0)], style))
+        start, end = start - len(text), end - len(text)
+    return found
+
+
 def can_draw() -> bool:
     """True if stdout can take characters beyond ASCII."""
     return sys.stdout.encoding.lower().startswith("utf")
@@ -97,6 +120,17 @@ def table_lines(
     if width is not None:
         widths = _narrowed(widths, width - len(_GAP) * (len(widths) - 1))
     return [_aligned(row, headers, widths) for row in grid]
+
+
+def columns_of(widths: Mapping[str, int], rows: Iterable[Sequence[object]]) -> list[Line]:
+    """As `table_lines`, with a given width for each header."""
+    headers = list(widths)
+    grid = [[Styled(header.lstrip(">"), BOLD) for header in headers], *rows]
+    return [_aligned([*map(_line_of, row)], headers, [*widths.values()]) for row in grid]
+
+
+def cell_width(cell: object) -> int:
+    return _line_width(_line_of(cell))
 
 
 def _line_width(line: Line) -> int:

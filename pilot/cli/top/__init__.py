@@ -1,0 +1,1 @@
+"""The screens of `pq top`. They are lines of text; only `app` knows the terminal's library."""
