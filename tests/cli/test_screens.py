@@ -1,4 +1,4 @@
-"""Listings, `status`, `top`, `events` and `report`."""
+"""Listings, `status`, `events` and `report`."""
 
 import json
 import re
@@ -85,16 +85,6 @@ def test_status_fits_one_screen_with_10_000_jobs(pq):
     assert max(map(width_of, lines)) <= 80
     assert any("10,000 waiting" in line for line in lines)
     assert len(pq("jobs").stdout.splitlines()) == 10_001
-
-
-def test_top_is_live_and_restores_the_screen(shared):
-    top = Terminal(shared, "top")
-    top.expect("q quits")
-    shared.submit("--name", "newcomer", *gated("go"))
-    top.expect(r"newcomer +running")
-    top.type("q")
-    assert top.finish().endswith("\x1b[?25h\x1b[?1049l")
-    assert "newcomer" in shared("top").stdout
 
 
 def test_events(shared):

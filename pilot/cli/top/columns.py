@@ -14,9 +14,11 @@ Cells = dict[str, object]  # by header; the last is the note
 
 _UNKNOWN = "?"
 _USE_HEADERS = {"cpus": ">CPUS", "mem": ">MEM", "gpu": ">GPUS", "gpu_mem": ">GPU MEM"}
-_GO_FIRST = (
-    *(">ATTEMPT", "PROGRESS", "BATCH_ID", "ALLOC", ">WORKERS", "NODES", ">EXIT", ">LEFT"),
-    *(">TIME", ">ENDED", "ENTRY", ">TASKS", ">GPU MEM", ">MEM", ">GPUS", ">CPUS"),
+# The columns that a narrow screen may leave out, the most wanted first.
+_OPTIONAL = (
+    *(">CPUS", ">GPUS", ">MEM", ">ENDED", ">GPU MEM", ">TASKS", "ENTRY", ">TIME", ">LEFT"),
+    *(">EXIT", "NODES", ">NODES", ">WORKERS", "ALLOC", "BATCH_ID", "PROGRESS", ">ATTEMPT"),
+    "CAMPAIGN",
 )
 _ENOUGH = 14  # cells of a long name, before another column has to go
 _ENOUGH_OF_NOTE = 14
@@ -53,7 +55,9 @@ def _with_use(headers: Sequence[str], row: Sequence[object], use: Cells | None) 
 
 def job_cells(job: JobView, reserved: UseView | None) -> Cells:
     use = use_cells(job.get("use"), reserved or {}) if job["tasks"][RUNNING] else None
-    return _with_use(rows.job_headers(True), rows.job_row(job, True), use)
+    *headers, notes = rows.job_headers(True)
+    *cells, note = rows.job_row(job, True)
+    return _with_use([*headers, "CAMPAIGN", notes], [*cells, job.get("campaign"), note], use)
 
 
 def task_cells(task: FoundTask, has_name: bool) -> Cells:
@@ -130,10 +134,7 @@ class Table:
         is_alarm = any(isinstance(row[note], Styled) for row in cells)
         for_note = min(self._widths.get(note, 0), 30 if is_alarm else _ENOUGH_OF_NOTE)
         room = width - for_note + _GAP * (not for_note)
-        for header in _GO_FIRST:
-            if sum(_least(*each) + _GAP for each in widths.items()) > room:
-                widths.pop(header, None)
-        widths = _narrowed(widths, room)
+        widths = _narrowed(_chosen(widths, room), room)
         if note in self._widths:
             widths[note] = max(width - sum(widths.values()) - _GAP * len(widths), len(note))
         grid = (
@@ -141,6 +142,15 @@ class Table:
             for row in cells
         )
         return columns_of(widths, grid)
+
+
+def _chosen(widths: Mapping[str, int], room: int) -> dict[str, int]:
+    needs = {header: _least(header, width) + _GAP for header, width in widths.items()}
+    kept = set(widths).difference(_OPTIONAL)
+    for header in _OPTIONAL:
+        if header in widths and sum(needs[each] for each in (*kept, header)) <= room:
+            kept.add(header)
+    return {header: width for header, width in widths.items() if header in kept}
 
 
 def _least(header: str, width: int) -> int:

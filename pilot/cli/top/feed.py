@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from pilot.cli.render.rows import brief_duration
 from pilot.client.channel import Channel
-from pilot.model.errors import PilotError
+from pilot.model.errors import PilotError, ServerUnavailable
 from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 
@@ -88,13 +88,12 @@ class Feed(Generic[T]):
     def trouble(self) -> str | None:
         """Why the last answer cannot be trusted to be the present state."""
         now, calling, fetching = time.monotonic(), self._calling_since, self._fetching_since
-        lead = "" if self._answered is None else "Out of date. "
         if calling is not None and now - calling > _PATIENCE:
-            return f"{lead}The server has not answered for {_seconds(now - calling)}."
+            return f"Out of date. The server has not answered for {_seconds(now - calling)}."
         if self._error:
-            return f"{lead}{self._error}"
+            return "Out of date. " * isinstance(self._error, ServerUnavailable) + str(self._error)
         if fetching is not None and now - fetching > _PATIENCE:
-            return f"{lead}{self._slow_note} for {_seconds(now - fetching)}."
+            return f"{self._slow_note} for {_seconds(now - fetching)}."
         return None
 
     def age(self) -> str | None:

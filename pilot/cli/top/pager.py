@@ -9,13 +9,19 @@ from pilot.cli.top.view import FIRST, motion
 
 Place = tuple[int, int]  # a line, and one of its rows
 
+_LONGEST_TEXT = 10_000  # a command may have megabytes, which would take long to wrap
+
 
 def text_lines(text: str, style: str = "") -> list[Line]:
     return [[Styled(line, style)] for line in text.split("\n")]
 
 
 def rows_of(line: Line, width: int) -> list[Line]:
-    return wrapped([Styled(printable(text.expandtabs()), style) for text, style in line], width)
+    return wrapped([Styled(_safe(text), style) for text, style in line], width)
+
+
+def _safe(text: str) -> str:
+    return printable(text[:_LONGEST_TEXT].expandtabs()) + " ..." * (len(text) > _LONGEST_TEXT)
 
 
 class Pager:

@@ -20,7 +20,7 @@ _MOST_ROWS = 500
 _MOST_EXAMINED = 2000
 _BLOCK = 250  # tasks that are looked up together
 _EMPTY_BLOCK_COST = 2  # in examined tasks
-_LONGEST_TEXT = 1000  # of a command or an entry in a row; no screen shows more
+_LONGEST_ENTRY = 1000  # no screen shows more
 
 
 def find_jobs(
@@ -39,7 +39,7 @@ def find_jobs(
         is_taken = search.takes_job(number, word, record.name, record.campaign, record.command)
         if is_taken and (job := job or state.lookup.find(number)):
             view = jobs.job_view(state, job, now)
-            rows.append({**view, "command": [" ".join(record.command)[:_LONGEST_TEXT]]})
+            rows.append({**view, "command": ()})  # it may be long, and no row shows it
     return {"rows": rows, "cursor": None}
 
 
@@ -146,7 +146,7 @@ def _row(
         return None
     live = job.tasks.get(task)
     return {
-        **jobs.task_view(job, task, outcome, entry and entry[-_LONGEST_TEXT:]),
+        **jobs.task_view(job, task, outcome, entry and entry[-_LONGEST_ENTRY:]),
         "name": name,
         "reserved": _reserved([live]) if live else None,
     }
