@@ -87,7 +87,7 @@ def test_a_confirmation_stays_with_its_job_while_rows_move(shared):
 
 def test_a_retry_takes_the_script_as_it_is_and_shows_a_refusal(shared):
     script = shared.cwd / "job.sh"
-    script.write_text("#!/bin/sh\necho before; echo boom >&2; exit 3\n")
+    script.write_text("#!/bin/sh\n#PQ --cpus 1\necho before; echo boom >&2; exit 3\n")
     job = shared.submit("job.sh")
     shared("wait", job, code=None)
     top = opened(shared, job)
@@ -97,7 +97,7 @@ def test_a_retry_takes_the_script_as_it_is_and_shows_a_refusal(shared):
     top.press("w", "pq retry")
     script.write_bytes(b"#!/bin/sh\r\n")
     top.press("ory", f"Could not retry job {job}. (?s:.*)dos2unix")
-    script.write_text("#!/bin/sh\necho after\n")
+    script.write_text("#!/bin/sh\n#PQ --cpus 1\necho after\n")
     top.press("ry", f"1 task of job {job} will run again. Job {job} takes")
     top.expect(r"attempt 1 ---\nbefore\n--- .* attempt 2 ---\nafter")
     top.press("q", "All jobs")

@@ -17,7 +17,7 @@ T = TypeVar("T")
 Post = Callable[[Callable[[], None]], None]  # runs a function in the screen's thread, then draws
 
 _PATIENCE = 2.0  # seconds, after which the user is told of a wait
-_REST_FACTOR = 10  # a slow fetch is repeated less often, so that it takes a tenth of the time
+_REST_FACTOR = 10  # a costly fetch is repeated less often, to take a tenth of the server's time
 _LONGEST_REST = 60.0
 
 
@@ -102,16 +102,17 @@ class Feed(Generic[T]):
         return _seconds(seconds) if seconds > 2 * _PATIENCE else None
 
     def _run(self, channel: Channel) -> None:
-        question, took_before = self._question, 0.0
+        question, took_before, calls = self._question, 0.0, list[float]()
 
         def call(method: str, *arguments: object) -> Any:
             if question != self._question:
                 raise _Abandoned
-            self._calling_since = time.monotonic()
+            self._calling_since = began = time.monotonic()
             try:
                 return channel.call(method, *arguments)
             finally:
                 self._calling_since = None
+                calls.append(time.monotonic() - began)
 
         server = rpc.api(call)
         while True:
@@ -119,7 +120,8 @@ class Feed(Generic[T]):
             question, rest = self._question, self._interval
             if self._is_stopped:
                 return
-            self._fetching_since = began = time.monotonic()
+            self._fetching_since = time.monotonic()
+            calls.clear()
             try:
                 self._threads.post(partial(self._deliver, question, self._fetch(server)))
             except _Abandoned:
@@ -127,10 +129,10 @@ class Feed(Generic[T]):
             except PilotError as error:
                 self._threads.post(partial(self._fail, question, error))
             else:
-                # One slow answer may be a hiccup of the server's; two tell what the fetch costs.
-                took = time.monotonic() - began
-                rest = max(rest, min(_REST_FACTOR * min(took, took_before), _LONGEST_REST))
-                took_before = took
+                # The slowest call may be a hiccup of the server's, unless the last fetch had one.
+                took = sum(calls)
+                cost = max(took - max(calls, default=0.0), min(took, took_before))
+                rest, took_before = max(rest, min(_REST_FACTOR * cost, _LONGEST_REST)), took
             finally:
                 self._fetching_since = None
             self._wake.wait(rest)

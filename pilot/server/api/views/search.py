@@ -93,7 +93,7 @@ def find_tasks(
     counts = (job.waiting, job.running, job.finished, job.failed, job.canceled)
     by_state = zip((WAITING, RUNNING, FINISHED, FAILED, CANCELED), counts, strict=True)
     search.states &= {word for word, count in by_state if count}
-    everything = range(job.count if search.states else 0)
+    everything = _possible(job, search.states)
     if backward:
         positions = everything[: bisect_right(everything, start, key=job.id_at)][::-1]
     else:
@@ -113,6 +113,14 @@ def find_tasks(
             if row := _row(state, job, position, outcome, search):
                 rows.append(row)
     return {"rows": rows, "cursor": None}
+
+
+def _possible(job: Job, states: frozenset[str]) -> range:
+    """The positions outside of which no task is in these states."""
+    if states <= {RUNNING}:
+        found = [task.position for task in job.tasks.values() if task.state in states]
+        return range(min(found, default=0), max(found, default=-1) + 1)
+    return range(job.count if job.skipped or jobs.untouched(job).state in states else job.cursor)
 
 
 def _candidates(
