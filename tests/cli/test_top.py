@@ -1,5 +1,6 @@
 """`pq top`, on a pseudo-terminal."""
 
+import contextlib
 import os
 import re
 import signal
@@ -8,11 +9,22 @@ import subprocess
 import pytest
 
 from pilot import Client
+from pilot.cli.top.columns import workers_use
 from tests.cli.emulator import DOWN, END, ENTER, ESCAPE, HOME, PAGE_DOWN, PAGE_UP, Top
 from tests.cli.helpers import HOSTILE, counts, gated, until_counts
 from tests.support import until
 
 COLOUR = re.compile(rb"\x1b\[(\d+;)*[349]\d[;m]")
+
+
+@contextlib.contextmanager
+def frozen(pq):
+    pid = pq.json("server", "status")["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def opened(pq, job, **options):
@@ -87,7 +99,8 @@ def test_a_confirmation_stays_with_its_job_while_rows_move(shared):
 
 def test_a_retry_takes_the_script_as_it_is_and_shows_a_refusal(shared):
     script = shared.cwd / "job.sh"
-    script.write_text("#!/bin/sh\n#PQ --cpus 1\necho before; echo boom >&2; exit 3\n")
+    header = "#!/bin/sh\n#SBATCH -o out -e err --open-mode=append\n"
+    script.write_text(header + "echo before; echo boom >&2; exit 3\n")
     job = shared.submit("job.sh")
     shared("wait", job, code=None)
     top = opened(shared, job)
@@ -97,7 +110,7 @@ def test_a_retry_takes_the_script_as_it_is_and_shows_a_refusal(shared):
     top.press("w", "pq retry")
     script.write_bytes(b"#!/bin/sh\r\n")
     top.press("ory", f"Could not retry job {job}. (?s:.*)dos2unix")
-    script.write_text("#!/bin/sh\n#PQ --cpus 1\necho after\n")
+    script.write_text(header + "echo after\n")
     top.press("ry", f"1 task of job {job} will run again. Job {job} takes")
     top.expect(r"attempt 1 ---\nbefore\n--- .* attempt 2 ---\nafter")
     top.press("q", "All jobs")
@@ -162,14 +175,10 @@ def test_it_goes_on_while_the_server_is_frozen_or_away(pq):
     top.press(f"/n7{ENTER}", "^> +79 +n79x")
     top.press(ESCAPE, "^> *500 ")
     top.press(PAGE_DOWN, "^> *474 ")
-    pid = pq.json("server", "status")["pid"]
-    os.kill(pid, signal.SIGSTOP)
-    try:
+    with frozen(pq):
         top.expect("Out of date. The server has not answered")
         top.press(DOWN, "^> *473 ")
         top.press("cy", "Waiting for the server to cancel job 473")
-    finally:
-        os.kill(pid, signal.SIGCONT)
     top.expect("^> *473 +n473x +canceled", absent="Out of date")
     pq.kill_server()
     top.expect("Out of date. .*server")
@@ -181,3 +190,24 @@ def test_it_goes_on_while_the_server_is_frozen_or_away(pq):
     top.press("o", "has bought no allocation")
     top.press("?", "Keys and figures")
     top.finish()
+
+
+def test_it_quits_at_once_from_a_frozen_server_and_tells_what_is_unanswered(shared):
+    job = shared.submit(*gated("go"))
+    top = opened(shared, job)
+    with frozen(shared):
+        top.press("cy", f"Waiting for the server to cancel job {job}")
+        top.finish("q")
+    assert f"had not answered the cancel of job {job}".encode() in top.raw
+
+
+def test_the_figures_of_use_are_never_a_guess():
+    def shown(*uses):
+        offer = {"tasks": 1, "cpus": 8, "cpus_used": 2, "gpus": 1, "gpus_used": 0.5, "mem": 4 << 30}
+        cells = workers_use([offer | {"use": use} for use in uses]).values()
+        return ["".join(piece.text for piece in cell) for cell in cells]
+
+    use = {"cpus": 1.5, "mem": 1 << 30, "gpu": 0.0, "gpu_mem": None}
+    assert shown(use) == ["1.5/2/8", "1G/4G", "0%/50%/100%", "?"]
+    assert shown(None) == ["?/2/8", "?/4G", "?/50%/100%", "?"]
+    assert shown(use, None) == ["1.5+/4/16", "1G+/8G", "0%+/100%/200%", "?"]

@@ -1,19 +1,25 @@
 """The cells of each sort of row, and which columns a narrow screen does without."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from typing import Literal
 
 from pilot.cli.render import rows
 from pilot.cli.render.allocations import ALLOCATION_HEADERS, allocation_row
 from pilot.cli.render.table import BOLD, DIM, Line, Styled, cell_width, columns_of, state_cell
 from pilot.model.job import RUNNING
-from pilot.model.units import format_size
 from pilot.protocol.views import AllocationView, FoundTask, JobView, QueueView, UseView, WorkerView
 
 Cells = dict[str, object]  # by header; the last is the note
 
-_UNKNOWN = "?"
-_USE_HEADERS = {"cpus": ">CPUS", "mem": ">MEM", "gpu": ">GPUS", "gpu_mem": ">GPU MEM"}
+_Figure = Literal["cpus", "mem", "gpu", "gpu_mem"]
+
+_UNKNOWN = UseView(cpus=None, mem=None, gpu=None, gpu_mem=None)
+_USE_HEADERS: dict[_Figure, str] = {
+    "cpus": ">CPUS",
+    "mem": ">MEM",
+    "gpu": ">GPUS",
+    "gpu_mem": ">GPU MEM",
+}
 # The columns that a narrow screen may leave out, the most wanted first.
 _OPTIONAL = (
     *(">CPUS", ">GPUS", ">MEM", ">ENDED", ">GPU MEM", ">TASKS", "ENTRY", ">TIME", ">LEFT"),
@@ -25,68 +31,65 @@ _ENOUGH_OF_NOTE = 14
 _GAP = 2
 
 
-def use_cells(use: Mapping[str, Any] | None, *wholes: Mapping[str, Any]) -> Cells:
-    """Each as `USED/WHOLE`. What has no GPU has no cells for one."""
-    use = use or {}
-    has_gpu = any(each.get("gpu") for each in (use, *wholes)) or use.get("gpu_mem")
+def _use_cells(use: UseView | None, *wholes: UseView | None, partly: Container[str] = ()) -> Cells:
+    """Each as `USED/WHOLE`. The figures named in `partly` lack some of their parts."""
+    use, known = use or _UNKNOWN, list(filter(None, wholes))
+    has_gpus = any(each["gpu"] or each["gpu_mem"] for each in (use, *known))
     cells: Cells = dict.fromkeys(_USE_HEADERS.values())
-    for key, header in _USE_HEADERS.items():
-        if has_gpu or not key.startswith("gpu"):
-            used = _UNKNOWN if use.get(key) is None else _figure(key, use[key], is_measured=True)
-            rest = [f"/{_figure(key, each[key])}" for each in wholes if each.get(key) is not None]
-            cells[header] = [Styled(used), Styled("".join(rest), DIM)]
+    for key, used in zip(_USE_HEADERS, rows.use_cells(use, has_gpus), strict=True):
+        if used:
+            rest = (f"/{_whole(key, value)}" for each in known if (value := each[key]) is not None)
+            cells[_USE_HEADERS[key]] = [
+                Styled(used + "+" * (key in partly)),
+                Styled("".join(rest), DIM),
+            ]
     return cells
 
 
-def _figure(key: str, value: float, is_measured: bool = False) -> str:
-    if key.endswith("mem"):
-        text = format_size(int(value))
-        number = float(text[:-1])
-        return f"{round(number, 1 if number < 100 else 0):g}{text[-1]}"
-    if not is_measured:
-        return f"{round(value, 2):g}"
-    return f"{value:.{0 if value >= 100 else 2 if key == 'gpu' else 1}f}"
+def _whole(key: _Figure, value: float) -> str:
+    return {"cpus": f"{value:.0f}", "gpu": f"{value:.0%}"}.get(key) or rows.brief_size(int(value))
 
 
 def _with_use(headers: Sequence[str], row: Sequence[object], use: Cells | None) -> Cells:
-    *cells, note = zip((header.rstrip("?") for header in headers), row, strict=True)
+    """A row of another command's table, with these cells of use in place of its own."""
+    pairs = zip(headers, row, strict=True)
+    *cells, note = (
+        (name.rstrip("?"), cell) for name, cell in pairs if name not in rows.USE_HEADERS
+    )
     return dict([*cells, *(use or dict.fromkeys(_USE_HEADERS.values())).items(), note])
 
 
 def job_cells(job: JobView, reserved: UseView | None) -> Cells:
-    use = use_cells(job.get("use"), reserved or {}) if job["tasks"][RUNNING] else None
+    use = _use_cells(job.get("use"), reserved) if job["tasks"][RUNNING] else None
     *headers, notes = rows.job_headers(True)
     *cells, note = rows.job_row(job, True)
     return _with_use([*headers, "CAMPAIGN", notes], [*cells, job.get("campaign"), note], use)
 
 
 def task_cells(task: FoundTask, has_name: bool) -> Cells:
-    use = use_cells(task.get("use"), task["reserved"] or {}) if task["state"] == RUNNING else None
+    use = _use_cells(task.get("use"), task["reserved"]) if task["state"] == RUNNING else None
+    if task["state"] == RUNNING:
+        task = {**task, "message": None}  # it tells of the attempt before, as its `why` does
     cells = _with_use(rows.TASK_HEADERS, rows.task_row(task), use)
     return {"TASK": cells["TASK"], "NAME": task["name"], **cells} if has_name else cells
 
 
 def workers_use(workers: Sequence[WorkerView]) -> Cells:
-    """Used, reserved and offered, over these workers. A sum with an unknown part is unknown."""
-    used: dict[str, float | None] = {}
+    """Used, reserved and offered, over these workers."""
+    used, partly = _UNKNOWN.copy(), []
     for key in _USE_HEADERS:
-        parts = [
-            (
-                dict(worker.get("use") or {}).get(key),
-                worker["gpus_used" if "gpu" in key else "tasks"],
-            )
-            for worker in workers
-        ]
-        known = [value for value, _ in parts if isinstance(value, int | float)]
-        is_unknown = any(value is None and is_busy for value, is_busy in parts)
-        used[key] = None if is_unknown else sum(known)
-    reserved = {"cpus": _sum(workers, "cpus_used"), "gpu": _sum(workers, "gpus_used")}
-    offered = {"cpus": _sum(workers, "cpus"), "mem": _sum(workers, "mem")}
-    return use_cells(used, reserved, offered | {"gpu": _sum(workers, "gpus")})
-
-
-def _sum(workers: Iterable[Mapping[str, Any]], key: str) -> float:
-    return float(sum(worker[key] for worker in workers))
+        busy = [w for w in workers if (w["gpus_used"] if "gpu" in key else w["tasks"])]
+        known = [part for w in busy if (part := (w.get("use") or _UNKNOWN)[key]) is not None]
+        if known or not busy:
+            used[key] = sum(known)
+            partly += [key] * (len(known) < len(busy))
+    reserved, offered = _UNKNOWN.copy(), _UNKNOWN.copy()
+    reserved["cpus"] = sum(worker["cpus_used"] for worker in workers)
+    reserved["gpu"] = sum(worker["gpus_used"] for worker in workers)
+    offered["cpus"] = sum(worker["cpus"] for worker in workers)
+    offered["gpu"] = sum(worker["gpus"] for worker in workers)
+    offered["mem"] = sum(worker["mem"] for worker in workers)
+    return _use_cells(used, reserved, offered, partly=partly)
 
 
 def worker_cells(worker: WorkerView) -> Cells:

@@ -15,9 +15,9 @@ _KEYS = {
     "q": "Quit from a listing, or close a page. Ctrl-C always quits",
 }
 _FIGURES = {
-    "3.9/4": "In use now, of what is reserved. 1.0 is one busy CPU or GPU",
+    "3.9/4": "In use now, of what is reserved. 1.0 is one CPU, 100% one GPU",
     "3.9/4/8": "For workers and queues: in use, reserved and offered",
-    "?": "Unknown: not measured yet, or the driver or worker does not say",
+    "?, 3.9+": "Unknown, or partly so: too new, or the driver does not say",
 }
 
 
