@@ -40,7 +40,7 @@ def read_attempts(
     """As `read_output`. With `attempt`, it gives only that of each task, or refuses."""
     if attempt is not None and (type(attempt) is not int or attempt < 1):
         raise Refused(f"There is no attempt {attempt!r}: attempts count from 1.")
-    reader = _AttemptReader(server, view, task, stderr, attempt)
+    reader = AttemptReader(server, view, task, stderr, attempt)
     if not follow:
         reader.check_attempt()
     yield from passes(reader.marked, reader.has_ended if follow else None)
@@ -55,7 +55,7 @@ def is_shared(view: OutputView, stderr: bool) -> bool:
     return pattern is not None and paths.is_shared(pattern, view["array"], own_folders)
 
 
-class _AttemptReader(Reader):
+class AttemptReader(Reader):
     def __init__(
         self, server: Api, view: OutputView, task: int | None, stderr: bool, attempt: int | None
     ) -> None:

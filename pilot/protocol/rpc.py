@@ -86,6 +86,23 @@ class Api(Protocol):
     ) -> views.TaskPage:
         """One job's tasks, or one of them."""
 
+    def find_jobs(self, text: str, start: int, most: int, backward: bool) -> views.JobPage:
+        """The jobs that match a `Search`, from the id `start` up or down."""
+
+    def find_tasks(
+        self,
+        job: int | None,
+        worker: int | None,
+        text: str,
+        start: tuple[int, int],
+        most: int,
+        backward: bool,
+    ) -> views.FoundTasks:
+        """Likewise, among a job's tasks. Without a job, among those that run, maybe on a worker."""
+
+    def reserved(self, jobs: Sequence[int]) -> Sequence[views.UseView | None]:
+        """What the running tasks of each job have reserved."""
+
     def output(self, selector: str) -> views.OutputView:
         """Where a job's output goes."""
 

@@ -180,6 +180,16 @@ class TaskPage(TypedDict):
     cursor: int | None
 
 
+class FoundTask(TaskView):
+    name: str  # its job's
+    reserved: UseView | None  # None unless it runs
+
+
+class FoundTasks(TypedDict):
+    rows: Sequence[FoundTask]
+    cursor: tuple[int, int] | None  # a job and a task
+
+
 class OutputView(TypedDict):
     """All that is needed to find a job's output."""
 

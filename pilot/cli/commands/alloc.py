@@ -7,13 +7,12 @@ import click
 
 from pilot.cli.base import command, json_option
 from pilot.cli.connection import connect
-from pilot.cli.render.rows import allocation_note, elapsed, first_line
+from pilot.cli.render.allocations import ALLOCATION_HEADERS, allocation_row
+from pilot.cli.render.rows import first_line
 from pilot.cli.render.table import BOLD, Styled, print_table, state_cell
 from pilot.cli.render.terminal import note, print_json, print_json_rows, say
 from pilot.model.units import counted
 from pilot.protocol.views import QueueView
-
-_HEADERS = ("QUEUE", "STATE", "BATCH_ID", ">NODES", ">WORKERS", ">TIME", "NOTE")
 
 
 @command("pq alloc load queues.yaml")
@@ -49,23 +48,14 @@ def list_queues(everything: bool, as_json: bool) -> None:
     if as_json:
         print_json_rows(queues)
     else:
-        print_table(_HEADERS, (row for queue in queues for row in _rows(queue)))
+        print_table(ALLOCATION_HEADERS, (row for queue in queues for row in _rows(queue)))
 
 
 def _rows(queue: QueueView) -> Iterator[list[object]]:
     blanks = [" "] * 4
     name = Styled(queue["name"], BOLD)
     yield [name, state_cell(queue["state"]), *blanks, first_line(queue["reason"])]
-    for allocation in queue["allocations"]:
-        yield [
-            f"  {allocation['id']}",
-            state_cell(allocation["state"]),
-            allocation["batch_id"],
-            allocation["nodes"],
-            allocation["workers"] or None,
-            elapsed(allocation["started"] or allocation["submitted"], allocation["ended"]),
-            allocation_note(allocation),
-        ]
+    yield from map(allocation_row, queue["allocations"])
 
 
 @command("pq alloc pause gpu")

@@ -18,7 +18,7 @@ from pilot.protocol.schema import Malformed, Reader, read, reader
 from pilot.server.api import admin, places
 from pilot.server.api.attachments import Attachments
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
-from pilot.server.api.views import details, jobs, status, supply, why
+from pilot.server.api.views import details, jobs, search, status, supply, why
 from pilot.server.api.views.output_attempts import output_attempts
 from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
@@ -264,6 +264,26 @@ class Handlers:
         self, selector: str, task: int | None, states: Sequence[str], cursor: int
     ) -> views.TaskPage:
         return jobs.tasks_page(self._state, self._state.lookup.one(selector), task, states, cursor)
+
+    def find_jobs(self, text: str, start: int, most: int, backward: bool) -> views.JobPage:
+        return search.find_jobs(self._state, text, start, most, backward, self._now)
+
+    def find_tasks(
+        self,
+        job: int | None,
+        worker: int | None,
+        text: str,
+        start: tuple[int, int],
+        most: int,
+        backward: bool,
+    ) -> views.FoundTasks:
+        if job is None:
+            return search.find_running(self._state, worker, text, start, most, backward)
+        found = self._state.lookup.one(str(job))
+        return search.find_tasks(self._state, found, text, start[1], most, backward)
+
+    def reserved(self, jobs: Sequence[int]) -> Sequence[views.UseView | None]:
+        return search.reserved(self._state, jobs)
 
     def output(self, selector: str) -> views.OutputView:
         return jobs.output_view(self._state, self._state.lookup.one(selector))

@@ -59,9 +59,12 @@ class StoreReader:
     def jobs(self, first: int, last: int, most: int = -1) -> list[StoredJob]:
         return list(self._jobs("", "id BETWEEN ? AND ? ORDER BY id LIMIT ?", first, last, most))
 
-    def job_records(self, first: int, most: int) -> list[tuple[int, str | None, JobRecord]]:
+    def job_records(
+        self, first: int, most: int, backward: bool = False
+    ) -> list[tuple[int, str | None, JobRecord]]:
         """Of the jobs from the id `first` on: the id, the state if it has ended, and the record."""
-        statement = "SELECT id, state, body FROM jobs WHERE id >= ? ORDER BY id LIMIT ?"
+        order = "id <= ? ORDER BY id DESC" if backward else "id >= ? ORDER BY id"
+        statement = f"SELECT id, state, body FROM jobs WHERE {order} LIMIT ?"
         rows = self._query(statement, first, most).fetchall()
         return [(job, state, trusted(JobRecord, unpack(body))) for job, state, body in rows]
 
@@ -133,6 +136,14 @@ class StoreReader:
         """The failed and canceled tasks that have an outcome, from the id `first` on."""
         condition = "job = ? AND task >= ? AND round = ? ORDER BY task LIMIT ?"
         return self._unfinished(condition, job, first, in_round, most)
+
+    def ended_badly(
+        self, job: int, in_round: int, first: int, last: int, states: frozenset[str]
+    ) -> dict[int, Outcome]:
+        """Those of the failed and canceled tasks with an outcome that are in these states."""
+        marks = ",".join("?" * len(states))
+        condition = f"job = ? AND task BETWEEN ? AND ? AND round = ? AND state IN ({marks})"
+        return self._unfinished(condition, job, first, last, in_round, *states)
 
     def retried(
         self, job: int, in_round: int, first: int, last: int = limits.TASK_ID, most: int = -1

@@ -159,7 +159,7 @@ def tasks_page(
         outcome = so_far(live) if live else outcomes.get(task_id, rest)
         if not states or outcome.state in states:
             entry = text_entry(state, job, position)
-            rows.append(_task_view(job, task_id, outcome, entry))
+            rows.append(task_view(job, task_id, outcome, entry))
             size += len(entry or "")
     return {"rows": rows, "cursor": first + _PAGE if first + _PAGE < stop else None}
 
@@ -205,7 +205,7 @@ def folder(job: Job, task: int, entry: str | None) -> str:
     return placeholders.folder(template.cwd, task, entry) if template.placeholders else template.cwd
 
 
-def _task_view(job: Job, task: int, outcome: Outcome, entry: str | None) -> TaskView:
+def task_view(job: Job, task: int, outcome: Outcome, entry: str | None) -> TaskView:
     view = outcome_view(outcome, use_of_task(job.tasks.get(task)))
     return {"job": job.id, "task": task, **view, "cwd": folder(job, task, entry), "entry": entry}
 
