@@ -87,6 +87,8 @@ class RunDispatcher:
         run.reports = {report.worker: report.ended for report in record.reports}
         self.last_run = max(self.last_run, run.id)
         self._attach(run)
+        for slot in slots if record.counted else ():  # its end will count all of its time
+            self._count_use(slot, -record.counted)
         if not known:
             self._open_slots(slots)
             self._lifecycle.start(run, record.assigned)
@@ -263,11 +265,7 @@ class RunDispatcher:
             self._begin(run, now)  # its report has overtaken that of the run before it
         for slot in run.slots:
             slot.runs.remove(run)
-            if allocation := slot.worker.group.allocation:
-                allocation.usage.node_seconds += ended.duration * slot.node_share
-                allocation.usage.gpu_seconds += ended.duration * slot.gpus
-                if ended.duration > _WORTH_SAVING:
-                    self._allocator.changed[allocation] = None
+            self._count_use(slot, ended.duration)
             if not slot.runs:
                 self._close_slot(slot, now)
         if first.runs:
@@ -289,8 +287,16 @@ class RunDispatcher:
             self.revoke(islice(first.runs, 1, None))
         self._outcomes.settle(run, ended, now)
         if run.losses == len(run.slots) and task.state == WAITING:
-            task.lost_run = LostRun(run.record()._replace(reports=()), restarts)
+            record = run.record()._replace(reports=(), counted=ended.duration)
+            task.lost_run = LostRun(record, restarts)
             self.lost[run.id] = task
+
+    def _count_use(self, slot: Slot, seconds: float) -> None:
+        if allocation := slot.worker.group.allocation:
+            allocation.usage.node_seconds += seconds * slot.node_share
+            allocation.usage.gpu_seconds += seconds * slot.gpus
+            if abs(seconds) > _WORTH_SAVING:
+                self._allocator.changed[allocation] = None
 
     def _close_slot(self, slot: Slot, now: float) -> None:
         worker, group = slot.worker, slot.worker.group

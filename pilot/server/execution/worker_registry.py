@@ -39,6 +39,7 @@ class WorkerRegistry:
             name = allocation.order.id if allocation else str(key)
             self.groups[key] = Group(name, allocation)
         worker = Worker(worker_id, record, self.kinds[traits], self.groups[key])
+        worker.heard = record.left or worker.heard
         self.workers[worker_id] = self.by_uid[profile.uid] = worker
         worker.kind.workers[worker_id] = worker.group.workers[worker_id] = worker
         self._count(worker, 1)
@@ -58,7 +59,7 @@ class WorkerRegistry:
         if not kind.workers:
             del self.kinds[kind.traits]
             self._backlog.remove_kind(kind)
-        self._writer.put_worker(worker.id, worker.record(state, reason))
+        self._writer.put_worker(worker.id, worker.record(state, reason)._replace(left=worker.heard))
 
     def save(self, worker: Worker) -> None:
         self._writer.put_worker(worker.id, worker.record())

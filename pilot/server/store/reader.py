@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from autoalloc.allocation import Account, Allocation
 from pilot.model import limits
 from pilot.model.job import Template
-from pilot.protocol.schema import read, trusted
+from pilot.protocol.schema import read, trusted, trusted_rows
 from pilot.protocol.wire import unpack
 from pilot.server.store import records
 from pilot.server.store.records import JobRecord, Outcome, ProgressRecord, TaskRecord, WorkerRecord
 from pilot.server.store.writer import StoreWriter
 
 _JOBS = "SELECT id, template, jobs.body, progress.body FROM jobs LEFT JOIN progress ON job = id"
+_OF_TASKS = "WHERE job = ? AND task BETWEEN ? AND ?"
 _MOST_VALUES = 400  # in one statement
 
 
@@ -67,6 +68,17 @@ class StoreReader:
         statement = f"SELECT id, state, body FROM jobs WHERE {order} LIMIT ?"
         rows = self._query(statement, first, most).fetchall()
         return [(job, state, trusted(JobRecord, unpack(body))) for job, state, body in rows]
+
+    def jobs_alive_since(
+        self, time: float, first: int, last: int
+    ) -> list[tuple[int, JobRecord, float | None]]:
+        """Those with these ids that had not ended by then: the id, the record and the end."""
+        statement = "SELECT id, body, ended FROM jobs WHERE id BETWEEN ? AND ?"
+        rows = self._query(f"{statement} AND ifnull(ended >= ?, 1)", first, last, time)
+        return [(job, trusted(JobRecord, unpack(body)), ended) for job, body, ended in rows]
+
+    def job_count(self) -> int:
+        return self._number("SELECT count(*) FROM jobs") or 0
 
     def latest_ended_jobs(self, most: int) -> list[StoredJob]:
         return list(self._jobs("", "state IS NOT NULL ORDER BY id DESC LIMIT ?", most))
@@ -158,6 +170,37 @@ class StoreReader:
         rows = self._query(f"{statement} LIMIT ?", job, task, most).fetchall()
         return [trusted(Outcome, unpack(body)) for (body,) in reversed(rows)]
 
+    def end_of_page(self, job: int, first: int, size: int) -> int | None:
+        """The task by which the outcomes or the attempts from `first` on number `size`, if any."""
+        rest = "WHERE job = ? AND task >= ? ORDER BY task LIMIT 1 OFFSET ?"
+        ends = [
+            self._number(f"SELECT task FROM {table} {rest}", job, first, size - 1)
+            for table in ("outcomes", "attempts")
+        ]
+        return min((end for end in ends if end is not None), default=None)
+
+    def earlier_attempts(self, job: int, first: int, last: int | None) -> list[tuple[int, Outcome]]:
+        """Those of these tasks that are not their outcomes."""
+        rows = self._query(f"SELECT task, body FROM attempts {_OF_TASKS}", *_span(job, first, last))
+        return [(task, trusted(Outcome, unpack(body))) for task, body in rows]
+
+    def last_attempts(
+        self, job: int, first: int, last: int | None
+    ) -> list[tuple[int, int, Outcome]]:
+        """The outcomes of these tasks, each after its task and its round."""
+        statement = f"SELECT task, round, body FROM outcomes {_OF_TASKS}"
+        rows = self._query(statement, *_span(job, first, last))
+        return [(task, in_round, trusted(Outcome, unpack(body))) for task, in_round, body in rows]
+
+    def forgotten_rows(self, after: str, most: int) -> list[str]:
+        """The keys of the forgotten costs that follow this one."""
+        end = f"{records.FORGOTTEN_COSTS}~"
+        statement = "SELECT key FROM meta WHERE key > ? AND key < ? ORDER BY key LIMIT ?"
+        return [key for (key,) in self._query(statement, after, end, most)]
+
+    def forgotten_costs(self, key: str) -> list[records.ForgottenCost]:
+        return trusted_rows(records.ForgottenCost, self.meta(key, ()))
+
     def has_attempts(self, job: int) -> bool:
         return bool(self._number("SELECT 1 FROM attempts WHERE job = ? LIMIT 1", job))
 
@@ -189,6 +232,12 @@ class StoreReader:
         rows = self._query(f"SELECT id, body FROM workers WHERE {'' if live else 'NOT'} live")
         return [(worker, read(WorkerRecord, unpack(body))) for worker, body in rows]
 
+    def workers_after(self, worker: int, most: int) -> list[tuple[int, WorkerRecord]]:
+        """Live or gone, in order of id."""
+        statement = "SELECT id, body FROM workers WHERE id > ? ORDER BY id LIMIT ?"
+        rows = self._query(statement, worker, most)
+        return [(worker, trusted(WorkerRecord, unpack(body))) for worker, body in rows]
+
     def worker_with(self, uid: str) -> tuple[int, WorkerRecord] | None:
         row = self._query("SELECT id, body FROM workers WHERE uid = ?", self._pack(uid)).fetchone()
         return row and (row[0], read(WorkerRecord, unpack(row[1])))
@@ -206,6 +255,12 @@ class StoreReader:
         rows = self._query(statement, live, most)
         found = [records.read_allocation(unpack(body)) for (body,) in rows]
         return sorted(found, key=lambda each: (each.submitted, each.order.number))
+
+    def allocations_after(self, token: str, most: int) -> list[Allocation]:
+        """Live or ended, in order of token."""
+        statement = "SELECT body FROM allocations WHERE token > ? ORDER BY token LIMIT ?"
+        rows = self._query(statement, token, most)
+        return [records.read_allocation(unpack(body)) for (body,) in rows]
 
     def allocation_with(self, token: str) -> Allocation | None:
         row = self._query("SELECT body FROM allocations WHERE token = ?", token).fetchone()
@@ -248,6 +303,10 @@ class StoreReader:
     def _number(self, statement: str, *values: object) -> int | None:
         row = self._query(statement, *values).fetchone()
         return row[0] if row else None
+
+
+def _span(job: int, first: int, last: int | None) -> tuple[int, int, int]:
+    return job, first, limits.TASK_ID if last is None else last
 
 
 def _in_parts(values: Sequence[int]) -> Iterator[tuple[Sequence[int], str]]:

@@ -20,6 +20,8 @@ from pilot.protocol.wire import unpack
 
 T = TypeVar("T")
 
+FORGOTTEN_COSTS = "forgotten_costs "  # with an hour's number, the key in `meta` of such a list
+
 _COMPRESSED_FROM = 8192  # bytes of events: bulk calls write that much in a turn, and tasks seldom
 _ZLIB_MARK = b"x"  # with which no msgpack list begins
 
@@ -98,6 +100,7 @@ class RunRecord(NamedTuple):
     reports: tuple[NodeReport, ...]  # from those nodes of a multi-node run that have ended
     request: Request  # the job's may have been modified since
     has_new_time: bool = False  # its `time` was changed after it was sent
+    counted: float = 0.0  # of a lost run: the seconds that its allocation has counted as used
 
 
 class Outcome(NamedTuple):
@@ -178,6 +181,17 @@ class WorkerRecord(NamedTuple):
     state: str | None = None  # once it is gone: lost or stopped
     reason: str | None = None
     set_aside_until: float | None = None
+    left: float | None = None  # once it is gone: when it was last heard. Older releases lack it
+
+
+class ForgottenCost(NamedTuple):
+    """Some attempts of forgotten jobs; see `jobs/costs.py`."""
+
+    alloc: str | None
+    batch_id: str | None
+    start: float
+    end: float
+    amounts: tuple[float, ...]
 
 
 _ALLOCATION_FIELDS = (

@@ -1,0 +1,1 @@
+"""`pq report`, for the terminal and as a page."""

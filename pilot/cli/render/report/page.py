@@ -1,0 +1,244 @@
+"""The report as one HTML page, without scripts and without anything to fetch."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
+
+from pilot.cli.render.report import hours, markup
+from pilot.cli.render.report.markup import faint, text
+from pilot.cli.render.report.timeline import timeline_of
+from pilot.cli.render.rows import brief_duration
+from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
+from pilot.model.units import counted
+from pilot.protocol import report as r
+
+_STATES = (FINISHED, FAILED, CANCELED, RUNNING, WAITING)
+_COSTS = (">Core-hours", ">Busy", ">GPU-hours", ">Busy")
+_PHASES = {"queued": "batch queue", "starting": "start-up", "running": "running", "idle": "idle"}
+
+
+def report_page(answer: r.Answer, selectors: Sequence[str]) -> str:
+    page = answer["page"]
+    assert page
+    span = f"From {_date(answer['since'])} to" if answer["since"] else "Up to"
+    scope = f"{span} {_date(answer['time'])}"
+    scope += f", for {' '.join(selectors)[:200]} alone" if selectors else ""
+    sections = {
+        "What finished": _finished(answer, page),
+        "What failed, and why": _failed(page),
+        "Jobs on nodes": [timeline_of(page["timeline"])] if page["timeline"] else [],
+        "What it cost": _cost(answer, page),
+        "What to ask for next time": map(_advice, answer["advice"]),
+        "Where the time went": _time(page),
+    }
+    bodies = {title: "\n".join(parts) for title, parts in sections.items()}
+    body = "\n".join(f"<h2>{title}</h2>\n{body}" for title, body in bodies.items() if body)
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>pq report</title>
+<style>{files(__package__).joinpath("page.css").read_text("utf-8")}</style>
+<h1>pq report</h1>
+{faint(text(scope))}
+<div class="figures">{"".join(_figures(answer))}</div>
+{body}
+</html>
+"""
+
+
+def _date(moment: float) -> str:
+    return time.strftime("%a %Y-%m-%d %H:%M %Z", time.localtime(max(moment, 0)))
+
+
+def _figures(answer: r.Answer) -> Iterator[str]:
+    def figure(value: str, label: str, kind: str = "") -> str:
+        return f'<div class="{kind}"><b>{value}</b><small>{label}</small></div>'
+
+    tasks, total = answer["tasks"], answer["total"]
+    yield figure(f"{tasks[FINISHED]:,}", "tasks finished")
+    yield figure(f"{tasks[FAILED]:,}", "tasks failed", "bad" if tasks[FAILED] else "")
+    if (nodes := total["node_hours"]) and nodes["paid"]:
+        yield figure(_brief(nodes["paid"]), f"node-hours paid, {hours.use(nodes)} used")
+    for unit, each in (("core", total["core_hours"]), ("GPU", total["gpu_hours"])):
+        if each["used"]:
+            busy = "" if each["busy"] is None else f", {hours.busy_share(each)} busy"
+            yield figure(_brief(each["used"]), f"{unit}-hours used{busy}")
+
+
+def _brief(amount: float) -> str:
+    return f"{amount:,.0f}" if amount >= 100 else hours.amount(amount, amount * 10)
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{counts[state]:,} {state}" for state in _STATES if counts[state])
+
+
+def _task_bar(tasks: Mapping[str, int]) -> str:
+    return markup.bar((state, tasks[state], f"{tasks[state]:,} {state}") for state in _STATES)
+
+
+def _name(kind: str, name: str | None) -> str:
+    shown = markup.name(hours.name_of(kind, name).strip())
+    return f'<span class="name{" part" * (kind == r.PART)}" title="{shown}">{shown}</span>'
+
+
+def _finished(answer: r.Answer, page: r.Page) -> Iterator[str]:
+    jobs, tasks = answer["jobs"], answer["tasks"]
+    if not any(jobs.values()):
+        yield "<p>There is no job to report on.</p>"
+    else:
+        yield f"<p>Jobs: {_counts(jobs)}.</p>"
+        yield markup.legend((s, f"{counted(tasks[s], 'task')} {s}") for s in _STATES if tasks[s])
+    if any(row["kind"] == r.CAMPAIGN and row["name"] for row in page["campaigns"]):
+        rows = [_campaign_cells(row, answer["total"]) for row in page["campaigns"]]
+        yield markup.table(("Campaign", ">Jobs", "Tasks", ">Finished", ">Failed", *_COSTS), rows)
+    if page["jobs"]:
+        headers = (">Job", "Name", "Tasks", ">Finished", ">Failed", *_COSTS, ">Waited", ">Ran")
+        yield markup.table(headers, [_job_cells(row, answer["total"]) for row in page["jobs"]])
+    if any(row["kind"] == r.MORE for row in page["jobs"]):
+        yield faint("These cost most. <code>pq report --by job</code> lists more.")
+
+
+def _number(count: int) -> str | None:
+    return f"{count:,}" if count else None
+
+
+def _duration(seconds: float | None) -> str | None:
+    return None if seconds is None else brief_duration(seconds)
+
+
+def _campaign_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:
+    jobs = _number(sum(row["jobs"].values()))
+    return [_name(row["kind"], row["name"]), jobs, *_work_cells(row, total)]
+
+
+def _job_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:
+    job = row["job"]
+    times = [_duration(job["waited"]), _duration(job["run_time"])] if job else [None, None]
+    name = _name(row["kind"], row["name"])
+    return [str(job["id"]) if job else None, name, *_work_cells(row, total), *times]
+
+
+def _work_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:
+    tasks = row["tasks"]
+    failed = f'<b class="failed">{tasks[FAILED]:,}</b>' if tasks[FAILED] else None
+    cells = [_task_bar(tasks), _number(tasks[FINISHED]), failed]
+    for unit in ("core_hours", "gpu_hours"):
+        used = row[unit]["used"]
+        cells += [hours.amount(used, total[unit]["used"]) if used else None]
+        cells += [hours.busy_share(row[unit])]
+    return cells
+
+
+def _failed(page: r.Page) -> Iterator[str]:
+    yield from map(_cause, page["failures"])
+    if page["other_failures"]:
+        yield f"<p>{counted(page['other_failures'], 'more task')} failed in other ways.</p>"
+    if not page["failures"]:
+        yield "<p>No task failed.</p>"
+    if reruns := page["reruns"]:
+        count, cost = sum(e["attempts"] for e in reruns), sum(e["core_hours"] for e in reruns)
+        reasons = ", ".join(f"{each['attempts']:,} {each['reason']}" for each in reruns)
+        yield (
+            f"<p>{counted(count, 'attempt')} ended without ending the task ({text(reasons)}), "
+            f"and used {_brief(cost)} core-hours.</p>"
+        )
+
+
+def _cause(group: r.FailureGroup) -> str:
+    count = f"{'About ' * group['is_estimate']}{counted(group['tasks'], 'task')}"
+    host = f" on {markup.name(group['host'])}" if group["host"] else ""
+    words = f"<p><code>{text(group['words'])}</code></p>" if group["words"] else ""
+    return (
+        f'<div class="card cause"><p><b>{count}</b> failed{host} with {text(group["how"])} '
+        f"<small>{text(group['jobs'])}; {_brief(group['core_hours'])} core-hours; see "
+        f'<code class="paste">pq why {text(group["examples"][0])}</code></small></p>{words}</div>'
+    )
+
+
+def _cost(answer: r.Answer, page: r.Page) -> Iterator[str]:
+    left = hours.budgets(answer["queues"], answer["since"] is None)
+    rows, kinds, last = [], set[str](), None
+    for line in hours.queue_lines(page["queues"], answer["total"], left):
+        name, (_, unit, *cells) = line.name, line.cells()
+        parts = [part for part in _cost_parts(line) if part[1] > 0]
+        kinds.update(kind for kind, *_ in parts)
+        shown = None if name == last else _name(r.PART if name[0] == " " else r.QUEUE, name.strip())
+        rows.append([shown, unit, markup.bar(parts), *map(text, cells)])
+        last = name
+    if rows:
+        keys = {"busy": "busy", "used": "used", "unmeasured": "used, not measured", "idle": "idle"}
+        yield markup.legend(each for each in keys.items() if each[0] in kinds)
+        headers = (">Paid", ">Used", ">Idle", ">Use", ">Busy", ">Of used", "Budget")
+        yield markup.table(("Queue", "Unit", "", *headers), rows)
+    shown_rows = [*page["queues"], *page["campaigns"], *page["jobs"]]
+    for note in (hours.unmeasured_note(shown_rows, answer["total"]), *answer["notes"]):
+        yield faint(text(note)) if note else ""
+
+
+def _cost_parts(line: hours.Line) -> Iterator[tuple[str, float, str]]:
+    used = measured = line.hours["used"]
+    busy = 0.0
+    if line.busy:
+        measured = line.busy["measured"]
+        busy = min(line.busy["busy"] or 0.0, measured)
+    yield "busy", busy, "busy"
+    yield "used", measured - busy, "used"
+    if line.busy and hours.is_partial(line.busy):
+        yield "unmeasured", used - measured, "not measured"
+    yield "idle", line.hours["idle"] or 0.0, "idle"
+
+
+def _advice(advice: r.Advice) -> str:
+    return (
+        f'<div class="card"><p><b>{markup.name(advice["name"])}</b> '
+        f"<small>{text(hours.advice_heading(advice))}</small> "
+        f"{text('; '.join(advice['findings']))}.</p>"
+        f'<p>Try <code class="paste">{text(advice["options"])}</code> '
+        f"<small>{text(hours.saving(advice))}</small></p></div>"
+    )
+
+
+def _time(page: r.Page) -> Iterator[str]:
+    if page["phases"]:
+        yield markup.legend(_PHASES.items())
+        names = (f">{name.capitalize()}" for name in _PHASES.values())
+        headers = ("Queue", "Unit", "", *names, ">Usual wait", ">Usual start-up")
+        yield markup.table(headers, list(map(_phase_cells, page["phases"])))
+    if allocations := page["allocations"]:
+        count = page["allocation_count"]
+        which = f" <small>the {len(allocations)} of {count:,} that idled most</small>"
+        yield f"<h3>Allocations{which if count > len(allocations) else ''}</h3>"
+        headers = ("Allocation", "Batch id", ">Nodes", ">Waited", ">Node-hours", ">Use", "State")
+        yield markup.table(headers, list(map(_allocation_cells, allocations)))
+
+
+def _phase_cells(phases: r.Phases) -> list[str | None]:
+    amounts = (phases["queued"], phases["starting"], phases["running"], phases["idle"])
+    parts = zip(_PHASES, amounts, _PHASES.values(), strict=True)
+    is_bought = phases["kind"] == r.QUEUE
+    cells = [hours.amount(each, sum(amounts)) for each in amounts]
+    return [
+        _name(phases["kind"], phases["name"]),
+        "node-hours" if is_bought else "core-hours",
+        markup.bar(parts),
+        *(cells if is_bought else [None, None, *cells[2:]]),
+        _duration(phases["usual_wait"]),
+        _duration(phases["usual_start"]),
+    ]
+
+
+def _allocation_cells(allocation: r.AllocationRow) -> list[str | None]:
+    paid, reason = allocation["node_hours"]["paid"], (allocation["reason"] or "").partition("\n")[0]
+    state = allocation["state"] + (f": {reason[:200]}" if reason else "")
+    return [
+        _name(r.QUEUE, allocation["id"]),
+        markup.name(allocation["batch_id"]),
+        str(allocation["nodes"]),
+        _duration(allocation["waited"]),
+        hours.amount(paid, paid) if paid else None,
+        hours.use(allocation["node_hours"]),
+        f'<span class="words">{text(state)}</span>',
+    ]

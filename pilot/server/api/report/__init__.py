@@ -1,0 +1,1 @@
+"""The server's side of `pq report`. `answers` puts it together, in slices."""
