@@ -6,6 +6,7 @@ The keys that `pq report --json` prints are explained in `docs/report.md`.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypedDict
 
+from pilot.model.units import total
 from pilot.protocol.views import Hours, Report
 
 QUEUE, CAMPAIGN, JOB = GROUPINGS = ("queue", "campaign", "job")
@@ -14,6 +15,7 @@ QUEUE, CAMPAIGN, JOB = GROUPINGS = ("queue", "campaign", "job")
 WORKERS = "workers"  # started by hand
 PART = "part"  # one `--alloc` name of the workers in the row above, whose sums include it
 MORE = "more"  # the cheapest jobs or campaigns, if there are too many to list
+NAME = "name"  # on the page, if there are many jobs: all that have one name
 FORGOTTEN = "forgotten"
 NO_JOB = "no_job"  # what allocations have counted as used, and no attempt accounts for
 TOTAL = "total"
@@ -161,18 +163,17 @@ class Answer(Report):
     by: str
     rows: Sequence[Row]
     total: Row
-    advice: Sequence[Advice]
+    advice: Sequence[Advice]  # that which saves most comes first
     notes: Sequence[str]
     page: Page | None
 
 
 def total_busy_hours(parts: Iterable[BusyHours]) -> BusyHours:
     listed = list(parts)
-    paid, idle = [each["paid"] for each in listed], [each["idle"] for each in listed]
     busy = [each["busy"] for each in listed if each["busy"] is not None]
     return {
-        "paid": None if None in paid else sum(filter(None, paid)),
-        "idle": None if None in idle else sum(filter(None, idle)),
+        "paid": total(each["paid"] for each in listed),
+        "idle": total(each["idle"] for each in listed),
         "used": sum(each["used"] for each in listed),
         "measured": sum(each["measured"] for each in listed),
         "busy": sum(busy) if busy else None,

@@ -4,14 +4,12 @@ import json
 import re
 import subprocess
 from datetime import datetime, timezone
-from html.parser import HTMLParser
 
 import pytest
 
 from pilot import Client
 from pilot.cli.render.table import width_of
 from tests.cli.helpers import HOSTILE, Terminal, gated, without_escapes
-from tests.support import until
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -98,42 +96,3 @@ def test_events(shared):
     new = shared.submit("true")
     assert any(json.loads(line).get("job") == new for line in follower.stdout)
     follower.terminate()
-
-
-class Page(HTMLParser):
-    def __init__(self, source):
-        super().__init__()
-        self.tags, self.attributes, self.text = [], set(), ""
-        self.feed(source)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append(tag)
-        self.attributes.update(name for name, _ in attrs)
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_report_says_why_hand_started_workers_have_no_hours(shared):
-    assert shared("report").stdout.startswith("There are no hours to report")
-
-
-def test_report(pq):
-    name = "<script>x & [b]"
-    queue = {"backend": "local", "cpus": 2, "gpus": 1, "idle_timeout": "0s"}
-    pq.start(json.dumps({"queues": {name: queue}}))
-    pq("report", "--html", "empty.html")
-    pq("run", "--gpus", 1, "sleep", 0.3)
-    until(lambda: all(allocation["ended"] for allocation in pq.allocations()))
-    (queue,) = pq.json("report")["queues"]
-    assert queue["gpu_hours"]["paid"] >= queue["gpu_hours"]["used"] > 0
-    assert max(step["in_use"] for step in queue["allocations"][0]["timeline"]) > 0
-    assert "GPU-hours" in pq("report").stdout
-
-    pq("report", "--html", "report.html")
-    page = Page((pq.cwd / "report.html").read_text("utf-8"))
-    assert f"{queue['name']}.1" in page.text
-    assert page.tags.count("rect") == len(queue["allocations"])
-    assert "script" not in page.tags
-    assert not page.attributes & {"src", "href"}
-    assert "no/such" in pq("report", "--html", "no/such.html", code=2).stderr

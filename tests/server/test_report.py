@@ -307,4 +307,4 @@ def test_the_timeline_merges_many_nodes_and_jobs(site):
     (chart,) = timeline["charts"]
     assert (len(chart["lanes"]), sum(lane["hosts"] for lane in chart["lanes"])) == (32, 40)
     assert (chart["lanes"][0]["first"], chart["lanes"][-1]["last"]) == ("n1", "n40")
-    assert timeline["series"] == (*(f"n{n}" for n in range(19, 11, -1)), None)
+    assert timeline["series"] == (*(f"n{n}" for n in range(12, 20)), None)

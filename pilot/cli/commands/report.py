@@ -16,7 +16,7 @@ from pilot.protocol.report import GROUPINGS, QUEUE, Question
 from pilot.protocol.rpc import Api, resolved
 from pilot.protocol.views import Report
 
-_UNKNOWN_TO_OLDER_SERVERS = "does not know the request 'full_report'"
+_FROM_OLDER_SERVERS = ("does not know the request 'full_report'", "has no call 'full_report'")
 
 
 def _read_since(text: str) -> Question:
@@ -70,7 +70,7 @@ def report(
     try:
         answer = api.full_report(question)
     except Refused as error:
-        if _UNKNOWN_TO_OLDER_SERVERS not in str(error):
+        if not any(words in str(error) for words in _FROM_OLDER_SERVERS):
             raise
         _report_of_older_server(api, question)
         return

@@ -9,6 +9,7 @@ from pilot.protocol.views import Hours, QueueUse
 
 HEADERS = ("QUEUE", "UNIT", ">PAID", ">USED", ">IDLE", ">USE", ">BUSY?", ">OF USED?", "BUDGET")
 UNKNOWN = "?"
+FIRST_ADVICE = 5  # pieces that are shown at once
 
 _ALL = 0.995  # of the used hours; where fewer were measured, the busy ones are a lower bound
 _NAMES = {r.FORGOTTEN: "(forgotten jobs)", r.NO_JOB: "(no job)", r.TOTAL: "(all)"}
@@ -67,6 +68,10 @@ def amount(hours: float, whole: float) -> str:
     return f"{hours:.4f}" if 0 < whole < 1 else f"{hours:,.2f}"
 
 
+def brief(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else amount(hours, hours * 10)
+
+
 def use(hours: Hours | r.BusyHours) -> str | None:
     return f"{hours['used'] / hours['paid']:.0%}" if hours["paid"] else None
 
@@ -119,5 +124,5 @@ def advice_heading(advice: r.Advice) -> str:
 
 def saving(advice: r.Advice) -> str | None:
     units = (("core", advice["core_hours"]), ("GPU", advice["gpu_hours"]))
-    saved = [f"{amount(hours, hours)} {unit}-hours" for unit, hours in units if hours > 0]
+    saved = [f"{brief(hours)} {unit}-hours" for unit, hours in units if hours > 0]
     return f"That would have reserved {' and '.join(saved)} fewer." if saved else None

@@ -26,9 +26,9 @@ def report_page(answer: r.Answer, selectors: Sequence[str]) -> str:
     sections = {
         "What finished": _finished(answer, page),
         "What failed, and why": _failed(page),
-        "Jobs on nodes": [timeline_of(page["timeline"])] if page["timeline"] else [],
+        "Jobs on nodes": _timeline(page["timeline"]),
         "What it cost": _cost(answer, page),
-        "What to ask for next time": map(_advice, answer["advice"]),
+        "What to ask for next time": _all_advice(answer["advice"]),
         "Where the time went": _time(page),
     }
     bodies = {title: "\n".join(parts) for title, parts in sections.items()}
@@ -60,15 +60,11 @@ def _figures(answer: r.Answer) -> Iterator[str]:
     yield figure(f"{tasks[FINISHED]:,}", "tasks finished")
     yield figure(f"{tasks[FAILED]:,}", "tasks failed", "bad" if tasks[FAILED] else "")
     if (nodes := total["node_hours"]) and nodes["paid"]:
-        yield figure(_brief(nodes["paid"]), f"node-hours paid, {hours.use(nodes)} used")
+        yield figure(hours.brief(nodes["paid"]), f"node-hours paid, {hours.use(nodes)} used")
     for unit, each in (("core", total["core_hours"]), ("GPU", total["gpu_hours"])):
         if each["used"]:
             busy = "" if each["busy"] is None else f", {hours.busy_share(each)} busy"
-            yield figure(_brief(each["used"]), f"{unit}-hours used{busy}")
-
-
-def _brief(amount: float) -> str:
-    return f"{amount:,.0f}" if amount >= 100 else hours.amount(amount, amount * 10)
+            yield figure(hours.brief(each["used"]), f"{unit}-hours used{busy}")
 
 
 def _counts(counts: Mapping[str, int]) -> str:
@@ -93,12 +89,13 @@ def _finished(answer: r.Answer, page: r.Page) -> Iterator[str]:
         yield markup.legend((s, f"{counted(tasks[s], 'task')} {s}") for s in _STATES if tasks[s])
     if any(row["kind"] == r.CAMPAIGN and row["name"] for row in page["campaigns"]):
         rows = [_campaign_cells(row, answer["total"]) for row in page["campaigns"]]
-        yield markup.table(("Campaign", ">Jobs", "Tasks", ">Finished", ">Failed", *_COSTS), rows)
-    if page["jobs"]:
-        headers = (">Job", "Name", "Tasks", ">Finished", ">Failed", *_COSTS, ">Waited", ">Ran")
-        yield markup.table(headers, [_job_cells(row, answer["total"]) for row in page["jobs"]])
-    if any(row["kind"] == r.MORE for row in page["jobs"]):
-        yield faint("These cost most. <code>pq report --by job</code> lists more.")
+        yield markup.table(("Campaign", "", "Tasks", ">Finished", ">Failed", *_COSTS), rows)
+    if jobs_shown := page["jobs"]:
+        is_pooled = jobs_shown[0]["kind"] == r.NAME
+        headers = ("Name", "", "Tasks", ">Finished", ">Failed", *_COSTS, ">Waited", ">Ran")
+        yield markup.table(headers, [_job_cells(row, answer["total"]) for row in jobs_shown])
+        if is_pooled:
+            yield faint("Jobs are summed by name. <code>pq report --by job</code> lists them.")
 
 
 def _number(count: int) -> str | None:
@@ -110,7 +107,8 @@ def _duration(seconds: float | None) -> str | None:
 
 
 def _campaign_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:
-    jobs = _number(sum(row["jobs"].values()))
+    count = sum(row["jobs"].values())
+    jobs = f"<small>{counted(count, 'job')}</small>" if count else None
     return [_name(row["kind"], row["name"]), jobs, *_work_cells(row, total)]
 
 
@@ -118,7 +116,9 @@ def _job_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:
     job = row["job"]
     times = [_duration(job["waited"]), _duration(job["run_time"])] if job else [None, None]
     name = _name(row["kind"], row["name"])
-    return [str(job["id"]) if job else None, name, *_work_cells(row, total), *times]
+    count = sum(row["jobs"].values())
+    which = f"job {job['id']}" if job else counted(count, "job") if count else None
+    return [name, which and f"<small>{which}</small>", *_work_cells(row, total), *times]
 
 
 def _work_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:
@@ -143,7 +143,7 @@ def _failed(page: r.Page) -> Iterator[str]:
         reasons = ", ".join(f"{each['attempts']:,} {each['reason']}" for each in reruns)
         yield (
             f"<p>{counted(count, 'attempt')} ended without ending the task ({text(reasons)}), "
-            f"and used {_brief(cost)} core-hours.</p>"
+            f"and used {hours.brief(cost)} core-hours.</p>"
         )
 
 
@@ -153,9 +153,16 @@ def _cause(group: r.FailureGroup) -> str:
     words = f"<p><code>{text(group['words'])}</code></p>" if group["words"] else ""
     return (
         f'<div class="card cause"><p><b>{count}</b> failed{host} with {text(group["how"])} '
-        f"<small>{text(group['jobs'])}; {_brief(group['core_hours'])} core-hours; see "
+        f"<small>{text(group['jobs'])}; {hours.brief(group['core_hours'])} core-hours; see "
         f'<code class="paste">pq why {text(group["examples"][0])}</code></small></p>{words}</div>'
     )
+
+
+def _timeline(timeline: r.Timeline | None) -> Iterator[str]:
+    if timeline:
+        yield timeline_of(timeline)
+        span = f"From {_date(timeline['start'])} to {_date(timeline['end'])}."
+        yield faint(f"{text(span)} A lane is full when tasks have reserved all of its hosts.")
 
 
 def _cost(answer: r.Answer, page: r.Page) -> Iterator[str]:
@@ -189,6 +196,13 @@ def _cost_parts(line: hours.Line) -> Iterator[tuple[str, float, str]]:
     if line.busy and hours.is_partial(line.busy):
         yield "unmeasured", used - measured, "not measured"
     yield "idle", line.hours["idle"] or 0.0, "idle"
+
+
+def _all_advice(advice: Sequence[r.Advice]) -> Iterator[str]:
+    yield from map(_advice, advice[: hours.FIRST_ADVICE])
+    if rest := advice[hours.FIRST_ADVICE :]:
+        cards = "".join(map(_advice, rest))
+        yield f"<details><summary>{len(rest)} more</summary>{cards}</details>"
 
 
 def _advice(advice: r.Advice) -> str:

@@ -34,13 +34,15 @@ def print_report(answer: r.Answer, is_narrowed: bool) -> None:
         )
     if notes := list(filter(None, (hours.unmeasured_note(rows, total), *answer["notes"]))):
         say("\n" + "\n".join(notes))
-    for advice in answer["advice"]:
+    for advice in answer["advice"][: hours.FIRST_ADVICE]:
         say(f"\n{printable(advice['name'])} ({hours.advice_heading(advice)})")
         for line in advice["findings"]:
             say(f"  {line}")
         say(f"  Try: {advice['options']}")
         if saving := hours.saving(advice):
             say(f"  {saving}")
+    if len(answer["advice"]) > hours.FIRST_ADVICE:
+        say("\n--json and --html have more advice, and `pq report JOB` has that for one job.")
 
 
 def print_older_report(view: Report) -> None:

@@ -93,7 +93,7 @@ def _usual(peaks: Peaks) -> float:
 def _cpus(evidence: Evidence, had: int, ranks: int) -> tuple[int, _Cut | None]:
     request, peaks = evidence.request, evidence.cpus
     is_mpi = request.nodes > 1 and not ranks  # fewer CPUs would be fewer ranks: another run
-    if is_mpi or evidence.timeouts or not _is_known(evidence, peaks):
+    if is_mpi or "time" in evidence.reached or not _is_known(evidence, peaks):
         return had, None
     # With too few CPUs a task is only slower, unless that takes it past its --time.
     used = _usual(peaks) if request.time is None else peaks.most
@@ -108,7 +108,7 @@ def _cpus(evidence: Evidence, had: int, ranks: int) -> tuple[int, _Cut | None]:
 
 def _memory(evidence: Evidence) -> _Cut | None:
     request, peaks = evidence.request, evidence.mem
-    if not request.mem or evidence.out_of_memory or not _is_known(evidence, peaks):
+    if not request.mem or "mem" in evidence.reached or not _is_known(evidence, peaks):
         return None
     used = _usual(peaks)
     limit = _round_size(used * _HEADROOM)
@@ -142,7 +142,8 @@ def _gpus(evidence: Evidence, had: float) -> tuple[float, str | None]:
     if not load.most and not mem.most:
         return 0, f"held {held} and never used {'them' if had > 1 else 'it'}"
     request = evidence.request
-    if request.nodes > 1 or request.all_gpus or request.gpus > PARTS or evidence.timeouts:
+    has_several = request.nodes > 1 or request.all_gpus or request.gpus > PARTS
+    if has_several or evidence.reached & {"time", "gpus"}:
         return had, None
     # A task that outgrows its share of a GPU's memory fails, so the largest decides.
     needed = had * max(mem.most * _HEADROOM, _usual(load))

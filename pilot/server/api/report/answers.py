@@ -24,7 +24,7 @@ from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
 
 _MOST_ROWS = 10_000
-_ROWS_ON_PAGE = 15
+_ROWS_ON_PAGE = 12
 _ROUNDING = 0.01  # seconds
 
 
@@ -55,9 +55,9 @@ class _Builder:
         self._is_whole = not question.selectors
         self._window = Window(max(since or 0.0, 0.0), state.slicer.now)
         self._holdings = Holdings(state, self._window)
-        sizes = [_MOST_ROWS] * (question.by == r.JOB) + [_ROWS_ON_PAGE] * question.with_page
-        self._jobs = {size: Ranking(r.JOB, size) for size in sizes}
-        self._survey = Survey(state, self._window, self._holdings, list(self._jobs.values()))
+        self._survey = Survey(state, self._window, self._holdings)
+        self._jobs = Ranking(r.JOB, _MOST_ROWS)
+        self._jobs_on_page = Ranking(r.JOB, _ROWS_ON_PAGE)
         self._of_no_listed_job: list[r.WorkRow] = []
 
     def run(self, spans: Spans) -> Steps[r.Answer]:
@@ -65,7 +65,13 @@ class _Builder:
         yield from holdings.read_allocations(question.with_allocations)
         yield from holdings.read_workers()
         chosen = yield from choose(self._state, spans, self._window)
+        if question.by == r.JOB:
+            survey.jobs.append(self._jobs)
         if question.with_page:
+            if chosen.jobs > _ROWS_ON_PAGE:
+                survey.names = self._jobs_on_page = Ranking(r.NAME, _ROWS_ON_PAGE)
+            else:
+                survey.jobs.append(self._jobs_on_page)
             survey.failures = Failures(self._state)
             survey.timeline = TimelineBuilder(holdings, *self._span(chosen))
             yield from survey.timeline.lay_out()
@@ -75,8 +81,10 @@ class _Builder:
         table = QueueRows(holdings, survey.costs, self._window)
         queues = self._queue_rows(table)
         rows: Sequence[r.Row] = queues
-        if question.by != r.QUEUE:
-            rows = yield from self._work_rows(question.by, _MOST_ROWS)
+        if question.by == r.JOB:
+            rows = yield from self._rows(self._jobs)
+        elif question.by == r.CAMPAIGN:
+            rows = yield from self._campaign_rows(_MOST_ROWS)
         uses = holdings.queue_uses() if self._is_whole else []
         for use in [] if question.with_allocations else uses:
             use["allocations"] = []
@@ -122,10 +130,12 @@ class _Builder:
             self._of_no_listed_job.append(Work(cost=cost).row(r.NO_JOB))
         return rows
 
-    def _work_rows(self, kind: str, most: int) -> Steps[list[r.WorkRow]]:
-        ranking = self._jobs[most] if kind == r.JOB else Ranking(kind, most)
-        if kind == r.CAMPAIGN:
-            yield from ranking.add_all(self._survey.campaigns.values())
+    def _campaign_rows(self, most: int) -> Steps[list[r.WorkRow]]:
+        ranking = Ranking(r.CAMPAIGN, most)
+        yield from ranking.add_all(self._survey.campaigns.values())
+        return (yield from self._rows(ranking))
+
+    def _rows(self, ranking: Ranking) -> Steps[list[r.WorkRow]]:
         return [*(yield from ranking.rows()), *self._of_no_listed_job]
 
     def _page(self, queues: Sequence[r.Row]) -> Steps[r.Page]:
@@ -135,8 +145,8 @@ class _Builder:
         failures, others = survey.failures.groups()
         return {
             "queues": queues,
-            "campaigns": (yield from self._work_rows(r.CAMPAIGN, _ROWS_ON_PAGE)),
-            "jobs": (yield from self._work_rows(r.JOB, _ROWS_ON_PAGE)),
+            "campaigns": (yield from self._campaign_rows(_ROWS_ON_PAGE)),
+            "jobs": (yield from self._rows(self._jobs_on_page)),
             "failures": failures,
             "other_failures": others,
             "reruns": list(survey.reruns()),

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 
 from pilot.model.job import FINISHED, RUNNING
 from pilot.model.matching import Request
-from pilot.protocol import messages as m
 from pilot.server.api.report.spread import Spread
+from pilot.server.api.views.failure_groups import reached_limit
 from pilot.server.entities.job import Job
 from pilot.server.store.records import Outcome
 
@@ -45,7 +45,7 @@ class Evidence:
         self.cpus, self.mem = Peaks(), Peaks()
         self.gpu_load, self.gpu_mem = Peaks(), Peaks()  # as shares of what the task had
         self.gpu_bytes = 0  # the highest peak
-        self.timeouts = self.out_of_memory = 0
+        self.reached: set[str] = set()  # the options whose limits have ended some attempt
         self.outgrown = 0  # finished only with a later value of --mem
         self._shape = _shape(self.request)
 
@@ -56,8 +56,8 @@ class Evidence:
         if request.alternative:
             return
         self.running += outcome.state == RUNNING
-        self.timeouts += outcome.reason == m.TIMEOUT
-        self.out_of_memory += outcome.reason == m.MEMORY
+        if outcome.reason and (limit := reached_limit(outcome)):
+            self.reached.add(limit)
         # One that ran with other limits, after a retry or a modify, says little about these.
         is_alike = request == self.request or _shape(request) == self._shape
         is_evidence = outcome.state == FINISHED and is_alike

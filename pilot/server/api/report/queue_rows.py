@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
+from pilot.model.units import total
 from pilot.protocol.report import (
     PART,
     QUEUE,
@@ -75,10 +76,10 @@ class QueueRows:
         return cost_row(home.kind, home.name, self._cost(home), cores, gpus)
 
     def _cost(self, home: Home) -> Cost:
-        total = Cost()
+        whole = Cost()
         for cost in self._costs.get(home, {}).values():
-            total.add(cost)
-        return total
+            whole.add(cost)
+        return whole
 
     def _with_parts(self, home: Home, row: Row) -> Iterator[Row]:
         yield row
@@ -93,8 +94,7 @@ class QueueRows:
         unexplained = max(gpus["used"] * HOUR - cost.gpus, 0.0)
         self.gpu_seconds_of_no_job += unexplained
         cost.gpus += unexplained
-        cores = [_core_hours(each) for each in allocations]
-        paid = None if None in cores else sum(filter(None, cores))
+        paid = total(map(_core_hours, allocations))
         row = cost_row(home.kind, home.name, cost, paid, gpus["paid"])
         row["node_hours"] = total_hours(each.use["node_hours"] for each in allocations)
         return row

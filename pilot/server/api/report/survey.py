@@ -1,8 +1,7 @@
 """One pass over the attempts of the jobs in a report, which feeds all of its parts."""
 
-import heapq
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ from pilot.server.state import State
 from pilot.server.store.records import Outcome
 
 _IDS_AT_ONCE = 500
-_MOST_ADVICE = 20
+_MOST_ADVICE = 50
 
 
 class Chosen(NamedTuple):
@@ -33,6 +32,10 @@ class Chosen(NamedTuple):
     by_name: dict[str, list[int]]
     start: float  # of the first, and the end of the last; neither outside the window
     end: float
+
+    @property
+    def jobs(self) -> int:
+        return sum(map(len, self.by_name.values()))
 
 
 def choose(state: State, spans: Spans, window: Window) -> Steps[Chosen]:
@@ -50,30 +53,19 @@ def choose(state: State, spans: Spans, window: Window) -> Steps[Chosen]:
 
 
 class Survey:
-    def __init__(
-        self, state: State, window: Window, holdings: Holdings, rankings: Sequence[Ranking]
-    ) -> None:
-        """Each job is added to the `rankings`."""
+    def __init__(self, state: State, window: Window, holdings: Holdings) -> None:
+        self.jobs: list[Ranking] = []  # each of these is given every job
+        self.names: Ranking | None = None  # and this the sum for every name
         self.total = Work()
+        self.advice: list[Advice] = []
         self.campaigns: dict[str | None, Work] = {}
         self.costs: dict[Source, Cost] = defaultdict(Cost)
         self.attempts = Attempts(state.reader, state.lookup)
         self.failures: Failures | None = None  # these two are for the page
         self.timeline: TimelineBuilder | None = None
         self._state, self._window, self._holdings = state, window, holdings
-        self._rankings = rankings
-        self._advice: list[Advice] = []
         self._reruns: Counter[str] = Counter()
         self._rerun_cores: dict[str, float] = defaultdict(float)
-
-    @property
-    def advice(self) -> list[Advice]:
-        """That which saves most comes first."""
-        return heapq.nlargest(
-            _MOST_ADVICE,
-            self._advice,
-            key=lambda each: (each["core_hours"] + GPU_WEIGHT * each["gpu_hours"], each["tasks"]),
-        )
 
     def reruns(self) -> Iterator[Rerun]:
         for reason, count in self._reruns.most_common():
@@ -81,9 +73,10 @@ class Survey:
 
     def run(self, chosen: Chosen) -> Steps[None]:
         """Name by name, so that what is pooled by name need not be kept for all at once."""
-        are_few = sum(map(len, chosen.by_name.values())) <= MOST_SERIES
+        are_few = chosen.jobs <= MOST_SERIES
         for name, ids in chosen.by_name.items():
             pools: dict[Hashable, Evidence] = {}
+            named = Work(name)
             for place, job_id in enumerate(ids):
                 if self.timeline and (are_few or not place):
                     one = f"{name} (job {job_id})"
@@ -91,15 +84,20 @@ class Survey:
                 if job := self._state.lookup.find(job_id):
                     if (key := pool_of(job)) not in pools:
                         pools[key] = Evidence(job)
-                    yield from self._add_job(job, pools[key])
+                    work = yield from self._add_job(job, pools[key])
+                    named.add(work)
+                    named.job = work.job if len(ids) == 1 else None
                 yield 4
+            if self.names:
+                self.names.add(named)
             for evidence in pools.values():
                 if evidence.jobs and (found := advice_from(evidence)):
-                    self._advice.append(found)
-                    self._advice = self.advice
+                    self.advice.append(found)
+                    self.advice.sort(key=_worth, reverse=True)
+                    del self.advice[_MOST_ADVICE:]
                 yield 1
 
-    def _add_job(self, job: Job, evidence: Evidence) -> Steps[None]:
+    def _add_job(self, job: Job, evidence: Evidence) -> Steps[Work]:
         costs: dict[Source, Cost] = defaultdict(Cost)
         earlier: Counter[str] = Counter()  # tasks that ended before the window
         finished = evidence.finished + evidence.outgrown
@@ -117,8 +115,9 @@ class Survey:
             self.campaigns[campaign] = Work(campaign)
         self.campaigns[campaign].add(work)
         self.total.add(work)
-        for ranking in self._rankings:
+        for ranking in self.jobs:
             ranking.add(work)
+        return work
 
     def _take(
         self,
@@ -168,3 +167,7 @@ class Survey:
                 "run_time": job.time_run(now),
             },
         )
+
+
+def _worth(advice: Advice) -> tuple[float, int]:
+    return advice["core_hours"] + GPU_WEIGHT * advice["gpu_hours"], advice["tasks"]

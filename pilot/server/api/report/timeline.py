@@ -118,7 +118,7 @@ class TimelineBuilder:
 
     def result(self, only_busy_lanes: bool) -> Steps[Timeline | None]:
         self.begin_series(None)
-        series = sorted(self._kept, key=lambda each: -each.weight)
+        series = list(self._kept)
         series += [self._others] if self._others.curves else []
         charts: list[Chart] = []
         for home, lanes in self._lanes.items():
