@@ -81,7 +81,7 @@ class FailureGroup(TypedDict):
     how: str  # such as "exit code 1"
     words: str | None  # of one of them
     jobs: str
-    examples: Sequence[str]  # as JOB.TASK
+    example: str  # as JOB.TASK
     host: str | None  # if all were on one
 
 
@@ -151,6 +151,7 @@ class Page(TypedDict):
     jobs: Sequence[WorkRow]
     failures: Sequence[FailureGroup]
     other_failures: int  # tasks
+    canceled: dict[str, int]  # tasks, by reason
     reruns: Sequence[Rerun]
     phases: Sequence[Phases]
     allocations: Sequence[AllocationRow]  # those that idled most

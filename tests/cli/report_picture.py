@@ -15,28 +15,28 @@ from tests.support import REPOSITORY, Pq, until
 
 QUEUES = """
 server: {poll_interval: 1s}
-defaults: {backend: slurm, partition: cpu, cpus: 8, mem: 1G, walltime: 2h, idle_timeout: 10s}
+defaults: {backend: slurm, partition: cpu, cpus: 4, mem: 1G, walltime: 2h, idle_timeout: 10s}
 queues:
   cpu: {max_allocations: 2}
   mpi: {nodes: 2, max_allocations: 1, pinned_only: true}
 """
 PROGRAMS = {
-    "screen": """sleep $((PQ_TASK_ID % 4 + 2))
+    "screen": """timeout 1 md5sum /dev/zero; sleep $((PQ_TASK_ID % 3 + 1))
 case $PQ_TASK_ID in
 *7) echo "ValueError: no atoms in ligands/$PQ_TASK_ID.xyz" >&2; exit 1;;
 esac""",
-    "relax": "for step in 1 2 3 4 5 6; do timeout 1 md5sum /dev/zero; sleep 1; done",
+    "relax": "timeout 11 dd if=/dev/zero of=/dev/null bs=110M || true",
     "anneal": "timeout 25 md5sum /dev/zero; sleep 15",
 }
 SUBMISSIONS = (
     "--array 1-60 ./screen",
-    "--after-any 1 --array 1-10 --cpus 4 --mem 400M ./relax",
-    "--after-any 1 --alloc mpi --nodes 2 --cpus 6 ./anneal",
+    "--after-any 1 --array 1-7 --cpus 4 --mem 800M ./relax",
+    "--after-any 1 --alloc mpi --nodes 2 --cpus 3 ./anneal",
 )
 _CHROMIUM = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update", "--hide-scrollbars"),
-    "--window-size=1000,1560",
+    "--window-size=1000,1700",
 )
 
 

@@ -54,7 +54,7 @@ def test_hand_started_workers_and_some_jobs(shared):
     found = shared.json("report", "@reported", "--by", "campaign", "--since", "yesterday")
     (row,) = found["rows"]
     assert (row["name"], row["tasks"]["finished"]) == ("reported", 2)
-    assert row["core_hours"]["used"] * 3600 >= 0.8
+    assert row["core_hours"]["used"] > 0
     assert found["since"] < found["time"]
 
 

@@ -274,7 +274,19 @@ def test_failures_are_grouped_over_jobs_and_sampled(site, use, monkeypatch):
         (1, False, "job 1"),
     ]
     assert groups[0]["core_hours"] * 3600 == approx(150)
-    assert (groups[1]["words"], groups[2]["examples"]) == ("KeyError: x", ("1.7",))
+    assert (groups[1]["words"], groups[2]["example"]) == ("KeyError: x", "1.7")
+
+
+def test_canceled_tasks_are_counted_by_reason(site):
+    world, user = site(nodes=1)
+    failed, stopped = user.submit(5, code=1), user.submit(100, tasks=9)
+    user.submit(tasks=5, after=(failed,))
+    world.run_for(10)
+    world.server.call("cancel", [(str(stopped), None)])
+    user.wait()
+    assert report(world, with_page=True)["page"]["canceled"] == {"user": 9, "dependency": 5}
+    world.run_for(5)
+    assert report(world, with_page=True, ago=1)["page"]["canceled"] == {}
 
 
 def test_where_time_went_and_the_timeline(site):

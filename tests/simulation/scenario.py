@@ -8,6 +8,7 @@ import random
 import sys
 import traceback
 
+from pilot.protocol.report import Question
 from tests.simulation.user import User, world_with
 from tests.simulation.world import Weather
 
@@ -140,7 +141,7 @@ def _amend(user, dice):
             ("why", str(job), None),
             ("watch", ["all"]),
             ("status",),
-            ("report",),
+            ("full_report", Question(by="job", with_allocations=True, with_page=True)),
         ]
     )
     user.insist(*call)

@@ -14,6 +14,7 @@ from pilot.server.store.records import Outcome
 _PAGE = 250
 _ROWS_PER_UNIT = 2
 
+Source = tuple[str | None, bool]  # an attempt's `alloc`, and whether its worker was started by hand
 # Takes a task's id, one of its attempts, and whether that is how the task has ended.
 Visitor = Callable[[int, Outcome, bool], None]
 
@@ -23,7 +24,24 @@ class Attempts:
         self.has_met_old_ones = False  # which an older release has stored
         self._reader = reader
         self._lookup = lookup
-        self._sizes: dict[str, tuple[int, int]] | None = None  # CPUs and GPUs, by host
+        self._last_worker = 0
+        self._sizes: dict[str, tuple[int, int]] = {}  # CPUs and GPUs, by host
+        self._by_hand: set[tuple[str, str | None]] = set()  # `--alloc` names, with batch ids
+
+    def read_workers(self) -> Steps[None]:
+        """Catches up with those that have joined, as is needed before a `visit`."""
+        while rows := self._reader.workers_after(self._last_worker, _PAGE):
+            for profile in (record.profile for _, record in rows):
+                self._sizes[profile.host] = profile.cpus, len(profile.gpus)
+                if not profile.allocation:
+                    self._by_hand.update((name, profile.batch_id) for name in profile.allocs)
+            self._last_worker = rows[-1][0]
+            yield 1 + len(rows) // _ROWS_PER_UNIT
+
+    def source(self, outcome: Outcome) -> Source:
+        """A hand-started worker may have a queue's name, but not its allocations' batch ids."""
+        name = outcome.alloc
+        return name, name is None or (name, outcome.batch_id) in self._by_hand
 
     def visit(self, job: Job, visitor: Visitor) -> Steps[None]:
         """An attempt that has started comes with its `request`, `cpus` and `gpus`.
@@ -53,33 +71,21 @@ class Attempts:
                     found[task, unstored.attempt] = unstored, False
             for (task, _), (outcome, is_final) in found.items():
                 if outcome.cpus is None and outcome.started is not None:
-                    outcome = yield from self._completed(job, outcome)
+                    outcome = self._completed(job, outcome)
                 visitor(task, outcome, is_final)
             first = None if last is None else last + 1
             yield 2 + len(found) // _ROWS_PER_UNIT
 
-    def _completed(self, job: Job, outcome: Outcome) -> Steps[Outcome]:
+    def _completed(self, job: Job, outcome: Outcome) -> Outcome:
         """An older release did not store what it had reserved."""
         self.has_met_old_ones = True
         request = outcome.request or job.template.value.request
         cpus, gpus = request.cpus * request.nodes, from_parts(request.gpus * request.nodes)
         if request.all_cpus:
-            known = yield from self._node_sizes()
-            sizes = [known[host] for host in outcome.nodes if host in known]
+            sizes = [self._sizes[host] for host in outcome.nodes if host in self._sizes]
             cpus = max(cpus, sum(size[0] for size in sizes))
             gpus = sum(size[1] for size in sizes) if request.all_gpus else gpus
         return outcome._replace(request=request, cpus=cpus, gpus=gpus)
-
-    def _node_sizes(self) -> Steps[dict[str, tuple[int, int]]]:
-        if self._sizes is None:
-            sizes, after = {}, 0
-            while rows := self._reader.workers_after(after, _PAGE):
-                for profile in (record.profile for _, record in rows):
-                    sizes[profile.host] = profile.cpus, len(profile.gpus)
-                after = rows[-1][0]
-                yield len(rows)
-            self._sizes = sizes
-        return self._sizes
 
 
 def _unstored(task: Task | None) -> Outcome | None:

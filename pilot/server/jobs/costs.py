@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pilot.server.entities.job import Job
-from pilot.server.jobs.attempts import Attempts
+from pilot.server.jobs.attempts import Attempts, Source
 from pilot.server.jobs.slices import Steps
 from pilot.server.store.reader import StoreReader
 from pilot.server.store.records import FORGOTTEN_COSTS, ForgottenCost, Outcome
@@ -13,8 +13,6 @@ from pilot.server.store.writer import StoreWriter
 
 _HOUR = 3600
 _PAGE = 50
-
-Source = tuple[str | None, str | None]  # of an attempt's nodes: its `alloc` and `batch_id`
 
 
 class Cost:
@@ -69,12 +67,13 @@ class ForgottenCosts:
         def take(_task: int, outcome: Outcome, _is_final: bool) -> None:
             start, end = outcome.started, outcome.ended
             if start is not None and end is not None and end > start:
-                source = outcome.alloc, outcome.batch_id
+                source = self._attempts.source(outcome)
                 sums[_key(source, start, end)].widen(source, start, end).add_attempt(
                     outcome, end - start
                 )
 
         if job.started is not None:
+            yield from self._attempts.read_workers()
             yield from self._attempts.visit(job, take)
         return [each.record() for each in sums.values()]
 
@@ -86,7 +85,7 @@ class ForgottenCosts:
         for row, added in by_row.items():
             sums: dict[object, _Sum] = defaultdict(_Sum)
             for cost in (*self._reader.forgotten_costs(row), *added):
-                source, start, end = (cost.alloc, cost.batch_id), cost.start, cost.end
+                source, start, end = (cost.alloc, cost.is_by_hand), cost.start, cost.end
                 sums[_key(source, start, end)].widen(source, start, end).add(Cost(cost.amounts))
             self._writer.put_meta(row, [each.record() for each in sums.values()])
         self.jobs += 1
@@ -100,14 +99,14 @@ class ForgottenCosts:
                 costs = self._reader.forgotten_costs(after)
                 for cost in (each for each in costs if each.end > start):
                     share = min((cost.end - start) / (cost.end - cost.start), 1.0)
-                    found[cost.alloc, cost.batch_id].add(Cost(cost.amounts), share)
+                    found[cost.alloc, cost.is_by_hand].add(Cost(cost.amounts), share)
                 yield 1 + len(costs) // 4
         return found
 
 
 class _Sum:
     def __init__(self) -> None:
-        self._source: Source = None, None
+        self._source: Source = None, False
         self._start, self._end, self._cost = math.inf, -math.inf, Cost()
 
     def widen(self, source: Source, start: float, end: float) -> Cost:

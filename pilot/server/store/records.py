@@ -188,7 +188,7 @@ class ForgottenCost(NamedTuple):
     """Some attempts of forgotten jobs; see `jobs/costs.py`."""
 
     alloc: str | None
-    batch_id: str | None
+    is_by_hand: bool
     start: float
     end: float
     amounts: tuple[float, ...]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pilot.cli.render.terminal import printable
 
 _LONGEST_NAME = 60
+_BAR = '<div class="bar"'
 
 
 def text(words: str | None) -> str:
@@ -24,9 +25,10 @@ def faint(markup: str) -> str:
 def table(headers: Sequence[str], rows: Sequence[Sequence[str | None]]) -> str:
     """Cells are markup. A header that starts with `>` aligns right. Empty columns are left out."""
     shown = [n for n in range(len(headers)) if any(row[n] for row in rows)]
+    kinds = {n: " class=number" if headers[n].startswith(">") else "" for n in shown}
+    kinds |= {n: " class=bars" for n in shown if any(_BAR in (row[n] or "") for row in rows)}
 
     def line(tag: str, cells: Sequence[str | None]) -> str:
-        kinds = {n: " class=number" if headers[n].startswith(">") else "" for n in shown}
         return "<tr>" + "".join(f"<{tag}{kinds[n]}>{cells[n] or ''}</{tag}>" for n in shown)
 
     lines = [line("th", [each.strip(">?") for each in headers]), *(line("td", r) for r in rows)]
@@ -42,7 +44,7 @@ def bar(parts: Iterable[tuple[str, float, str]]) -> str:
         for kind, amount, _ in listed
     )
     title = text(", ".join(label for *_, label in listed))
-    return f'<div class="bar" role="img" title="{title}">{"".join(pieces)}</div>' if listed else ""
+    return f'{_BAR} role="img" title="{title}">{"".join(pieces)}</div>' if listed else ""
 
 
 def legend(keys: Iterable[tuple[str, str]]) -> str:

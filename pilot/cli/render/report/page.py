@@ -8,12 +8,18 @@ from pilot.cli.render.report import hours, markup
 from pilot.cli.render.report.markup import faint, text
 from pilot.cli.render.report.timeline import timeline_of
 from pilot.cli.render.rows import brief_duration
-from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
+from pilot.model.job import CANCELED, DEPENDENCY, FAILED, FINISHED, RUNNING, WAITING
 from pilot.model.units import counted
 from pilot.protocol import report as r
 
 _STATES = (FINISHED, FAILED, CANCELED, RUNNING, WAITING)
 _COSTS = (">Core-hours", ">Busy", ">GPU-hours", ">Busy")
+_TASKS = ("Tasks", ">Finished", ">Failed", ">Canceled", ">Running", ">Waiting")
+_CANCELED = {
+    "user": "on request",
+    DEPENDENCY: "since a parent did not finish",
+    "max_fails": "by --max-fails",
+}
 _PHASES = {"queued": "batch queue", "starting": "start-up", "running": "running", "idle": "idle"}
 
 
@@ -89,10 +95,10 @@ def _finished(answer: r.Answer, page: r.Page) -> Iterator[str]:
         yield markup.legend((s, f"{counted(tasks[s], 'task')} {s}") for s in _STATES if tasks[s])
     if any(row["kind"] == r.CAMPAIGN and row["name"] for row in page["campaigns"]):
         rows = [_campaign_cells(row, answer["total"]) for row in page["campaigns"]]
-        yield markup.table(("Campaign", "", "Tasks", ">Finished", ">Failed", *_COSTS), rows)
+        yield markup.table(("Campaign", "", *_TASKS, *_COSTS), rows)
     if jobs_shown := page["jobs"]:
         is_pooled = jobs_shown[0]["kind"] == r.NAME
-        headers = ("Name", "", "Tasks", ">Finished", ">Failed", *_COSTS, ">Waited", ">Ran")
+        headers = ("Name", "", *_TASKS, *_COSTS, ">Waited", ">Ran")
         yield markup.table(headers, [_job_cells(row, answer["total"]) for row in jobs_shown])
         if is_pooled:
             yield faint("Jobs are summed by name. <code>pq report --by job</code> lists them.")
@@ -125,6 +131,7 @@ def _work_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:
     tasks = row["tasks"]
     failed = f'<b class="failed">{tasks[FAILED]:,}</b>' if tasks[FAILED] else None
     cells = [_task_bar(tasks), _number(tasks[FINISHED]), failed]
+    cells += [_number(tasks[state]) for state in (CANCELED, RUNNING, WAITING)]
     for unit in ("core_hours", "gpu_hours"):
         used = row[unit]["used"]
         cells += [hours.amount(used, total[unit]["used"]) if used else None]
@@ -138,12 +145,16 @@ def _failed(page: r.Page) -> Iterator[str]:
         yield f"<p>{counted(page['other_failures'], 'more task')} failed in other ways.</p>"
     if not page["failures"]:
         yield "<p>No task failed.</p>"
+    for reason, count in page["canceled"].items():
+        verb = "was" if count == 1 else "were"
+        why = _CANCELED.get(reason) or f"with reason {reason}"
+        yield f"<p>{counted(count, 'task')} {verb} canceled {text(why)}.</p>"
     if reruns := page["reruns"]:
         count, cost = sum(e["attempts"] for e in reruns), sum(e["core_hours"] for e in reruns)
         reasons = ", ".join(f"{each['attempts']:,} {each['reason']}" for each in reruns)
         yield (
-            f"<p>{counted(count, 'attempt')} ended without ending the task ({text(reasons)}), "
-            f"and used {hours.brief(cost)} core-hours.</p>"
+            f"<p>{counted(count, 'earlier attempt')} ({text(reasons)}) "
+            f"used {hours.brief(cost)} core-hours.</p>"
         )
 
 
@@ -152,9 +163,10 @@ def _cause(group: r.FailureGroup) -> str:
     host = f" on {markup.name(group['host'])}" if group["host"] else ""
     words = f"<p><code>{text(group['words'])}</code></p>" if group["words"] else ""
     return (
-        f'<div class="card cause"><p><b>{count}</b> failed{host} with {text(group["how"])} '
-        f"<small>{text(group['jobs'])}; {hours.brief(group['core_hours'])} core-hours; see "
-        f'<code class="paste">pq why {text(group["examples"][0])}</code></small></p>{words}</div>'
+        f'<div class="card cause"><p><b>{count}</b> failed{host} with {text(group["how"])}.</p>'
+        f"{words}<p><small>In {text(group['jobs'])}, for {hours.brief(group['core_hours'])} "
+        f'core-hours. See <code class="paste">pq why {text(group["example"])}</code></small>'
+        "</p></div>"
     )
 
 

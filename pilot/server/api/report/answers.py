@@ -149,6 +149,7 @@ class _Builder:
             "jobs": (yield from self._rows(self._jobs_on_page)),
             "failures": failures,
             "other_failures": others,
+            "canceled": dict(survey.canceled.most_common()),
             "reruns": list(survey.reruns()),
             "phases": list(queue_rows.phases(queues, holdings, self._window)),
             "allocations": queue_rows.idlest_allocations(holdings) if self._is_whole else [],

@@ -19,7 +19,6 @@ _MOST_EXAMINED = 500  # of a job's failures with one reason and exit code
 _MOST_LARGE_SAMPLES = 8  # in one job; the samples for its further exit codes are small
 _SMALL_SAMPLE = 10
 _MOST_GROUPS, _SHOWN_GROUPS = 5000, 10
-_EXAMPLES = 3
 _UNITS = 10  # to find one cause
 
 
@@ -37,13 +36,13 @@ class _Sample:
 @dataclass
 class _Group:
     how: str
-    words: str | None
+    words: str | None  # those of its example
+    example: str
     tasks: float = 0.0
     cores: float = 0.0
     is_estimate: bool = False
     jobs: set[int] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
-    examples: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Failures:
@@ -96,7 +95,7 @@ class Failures:
         if key not in self._groups and len(self._groups) < _MOST_GROUPS:
             words = failure.cause.line if failure.cause else sentence(job, outcome).strip()
             first_line = shortened(words.splitlines()[0]) if words else None
-            self._groups[key] = _Group(how(outcome), first_line)
+            self._groups[key] = _Group(how(outcome), first_line, f"{job.id}.{task}")
         return key
 
 
@@ -111,7 +110,6 @@ def _count(
     if len(group.hosts) < 2:
         hosts = (host for _, outcome, _ in members for host in outcome.nodes[:1])
         group.hosts.update(sample.hosts if is_sampled else hosts)
-    group.examples = sorted([*group.examples, *((job, each[0]) for each in members)])[:_EXAMPLES]
 
 
 def _shown(group: _Group) -> FailureGroup:
@@ -122,6 +120,6 @@ def _shown(group: _Group) -> FailureGroup:
         "how": group.how,
         "words": group.words,
         "jobs": named(group.jobs),
-        "examples": [f"{job}.{task}" for job, task in group.examples],
+        "example": group.example,
         "host": next(iter(group.hosts)) if len(group.hosts) == 1 else None,
     }

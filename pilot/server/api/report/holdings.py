@@ -10,7 +10,7 @@ from pilot.protocol.report import QUEUE, WORKERS
 from pilot.protocol.views import AllocationUse, QueueUse, total_hours
 from pilot.server.api.report.window import HOUR, Window
 from pilot.server.api.views.supply import allocation_view
-from pilot.server.jobs.costs import Source
+from pilot.server.jobs.attempts import Source
 from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
 from pilot.server.store.records import WorkerRecord
@@ -55,7 +55,7 @@ class Holdings:
         self.by_hand: dict[Home, list[Stay]] = defaultdict(list)
         self._state, self._window = state, window
         self._by_token: dict[str, Bought] = {}
-        self._homes: dict[Source, Home] = {}  # of hand-started workers
+        self._homes: dict[str | None, Home] = {}  # of hand-started workers, by name
 
     def read_allocations(self, with_timelines: bool) -> Steps[None]:
         supply, after = self._state.supply, ""
@@ -69,7 +69,6 @@ class Holdings:
 
     def read_workers(self) -> Steps[None]:
         by_names: dict[frozenset[str | None], list[Stay]] = defaultdict(list)
-        sources: set[Source] = set()
         after = 0
         while rows := self._state.reader.workers_after(after, _PAGE):
             for _, record in rows:
@@ -80,17 +79,15 @@ class Holdings:
                     takes_unnamed = not profile.allocs or (profile.pools and profile.backfill)
                     names = frozenset([*profile.allocs, *([None] if takes_unnamed else [])])
                     by_names[names].append(stay)
-                    sources.update((name, profile.batch_id) for name in names)
             after = rows[-1][0]
             yield len(rows)
-        homes = dict(_homes_of(list(by_names)))
-        self._homes = {source: homes[source[0]] for source in sources}
+        self._homes = dict(_homes_of(list(by_names)))
         for names, stays in by_names.items():
-            self.by_hand[homes[next(iter(names))]] += stays
+            self.by_hand[self._homes[next(iter(names))]] += stays
 
     def home(self, source: Source) -> Home:
-        name = source[0]
-        return self._homes.get(source) or Home(WORKERS if name is None else QUEUE, name)
+        name, is_by_hand = source
+        return (self._homes.get(name) or Home(WORKERS, name)) if is_by_hand else Home(QUEUE, name)
 
     def settle_gpu_use(self, queue: str, by_attempts: float) -> None:
         """Allocations keep no history of GPUs, so those that the window cuts share what is left."""

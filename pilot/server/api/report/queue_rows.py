@@ -18,7 +18,8 @@ from pilot.protocol.report import (
 from pilot.protocol.views import total_hours
 from pilot.server.api.report.holdings import Bought, Holdings, Home, Stay
 from pilot.server.api.report.window import HOUR, Window
-from pilot.server.jobs.costs import Cost, Source
+from pilot.server.jobs.attempts import Source
+from pilot.server.jobs.costs import Cost
 
 _SHOWN_ALLOCATIONS = 8
 

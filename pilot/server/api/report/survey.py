@@ -15,8 +15,8 @@ from pilot.server.api.report.timeline import MOST_SERIES, TimelineBuilder
 from pilot.server.api.report.window import HOUR, Window
 from pilot.server.api.report.work_rows import GPU_WEIGHT, Ranking, Work
 from pilot.server.entities.job import Job
-from pilot.server.jobs.attempts import Attempts
-from pilot.server.jobs.costs import Cost, Source
+from pilot.server.jobs.attempts import Attempts, Source
+from pilot.server.jobs.costs import Cost
 from pilot.server.jobs.lookup import Spans
 from pilot.server.jobs.slices import Steps
 from pilot.server.state import State
@@ -57,6 +57,7 @@ class Survey:
         self.jobs: list[Ranking] = []  # each of these is given every job
         self.names: Ranking | None = None  # and this the sum for every name
         self.total = Work()
+        self.canceled: Counter[str] = Counter()  # tasks, by reason
         self.advice: list[Advice] = []
         self.campaigns: dict[str | None, Work] = {}
         self.costs: dict[Source, Cost] = defaultdict(Cost)
@@ -73,6 +74,7 @@ class Survey:
 
     def run(self, chosen: Chosen) -> Steps[None]:
         """Name by name, so that what is pooled by name need not be kept for all at once."""
+        yield from self.attempts.read_workers()
         are_few = chosen.jobs <= MOST_SERIES
         for name, ids in chosen.by_name.items():
             pools: dict[Hashable, Evidence] = {}
@@ -128,15 +130,15 @@ class Survey:
         outcome: Outcome,
         is_final: bool,
     ) -> None:
-        (since, now), start = self._window, outcome.started
-        end = self._state.slicer.now if outcome.ended is None else outcome.ended
+        (since, now), start, present = self._window, outcome.started, self._state.slicer.now
+        end = present if outcome.ended is None else outcome.ended
         if end < since:
             earlier[outcome.state] += is_final
             return
-        seconds = 0.0
-        if start is not None and start <= now:
-            first, last = max(start, since), min(end, now)
-            seconds, source = last - first, (outcome.alloc, outcome.batch_id)
+        seconds, last = 0.0, min(end, now) if end <= present else end  # a clock was set back
+        if start is not None and start <= last:
+            first, source = max(start, since), self.attempts.source(outcome)
+            seconds = max(last - first, 0.0)
             if seconds > 0:
                 costs[source].add_attempt(outcome, seconds, seconds / (end - start))
             evidence.add(outcome, end - start)
@@ -148,11 +150,15 @@ class Survey:
                 self._rerun_cores[reason or outcome.state] += seconds * (outcome.cpus or 0)
         if is_final and outcome.state == FAILED and self.failures:
             self.failures.add(task, outcome, seconds * (outcome.cpus or 0))
+        elif is_final and outcome.state == CANCELED:
+            self.canceled[outcome.reason or CANCELED] += 1
 
     def _work_of(self, job: Job, earlier: Counter[str]) -> Work:
         since, now = self._window
         if job.rest_canceled and job.rest_canceled[1] < since:
             earlier[CANCELED] += job.rest
+        elif job.rest_canceled and job.rest:
+            self.canceled[job.rest_canceled[0]] += job.rest
         ended = Counter({FINISHED: job.finished, FAILED: job.failed, CANCELED: job.canceled})
         waited_until = job.started or job.ended or now
         return Work(
