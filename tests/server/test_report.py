@@ -320,3 +320,15 @@ def test_the_timeline_merges_many_nodes_and_jobs(site):
     assert (len(chart["lanes"]), sum(lane["hosts"] for lane in chart["lanes"])) == (32, 40)
     assert (chart["lanes"][0]["first"], chart["lanes"][-1]["last"]) == ("n1", "n40")
     assert timeline["series"] == (*(f"n{n}" for n in range(12, 20)), None)
+
+
+def test_a_lane_is_never_fuller_than_its_node(site):
+    world, user = site(nodes=1, gpus=("0",))
+    user.submit(20, gpus=1)
+    user.submit(20, cpus=3)
+    user.wait()
+    ((lane,),) = (
+        each["lanes"] for each in report(world, with_page=True)["page"]["timeline"]["charts"]
+    )
+    assert lane["held"][90] == 1
+    assert sum(values[90] for _, values in lane["layers"]) == approx(1, abs=0.001)

@@ -66,10 +66,10 @@ def _figures(answer: r.Answer) -> Iterator[str]:
     yield figure(f"{tasks[FINISHED]:,}", "tasks finished")
     yield figure(f"{tasks[FAILED]:,}", "tasks failed", "bad" if tasks[FAILED] else "")
     if (nodes := total["node_hours"]) and nodes["paid"]:
-        yield figure(hours.brief(nodes["paid"]), f"node-hours paid, {hours.use(nodes)} used")
+        yield figure(hours.brief(nodes["paid"]), f"node-hours paid, {hours.use(nodes)}&nbsp;used")
     for unit, each in (("core", total["core_hours"]), ("GPU", total["gpu_hours"])):
         if each["used"]:
-            busy = "" if each["busy"] is None else f", {hours.busy_share(each)} busy"
+            busy = "" if each["busy"] is None else f", {hours.busy_share(each)}&nbsp;busy"
             yield figure(hours.brief(each["used"]), f"{unit}-hours used{busy}")
 
 
@@ -153,8 +153,8 @@ def _failed(page: r.Page) -> Iterator[str]:
         count, cost = sum(e["attempts"] for e in reruns), sum(e["core_hours"] for e in reruns)
         reasons = ", ".join(f"{each['attempts']:,} {each['reason']}" for each in reruns)
         yield (
-            f"<p>{counted(count, 'earlier attempt')} ({text(reasons)}) "
-            f"used {hours.brief(cost)} core-hours.</p>"
+            f"<p>{counted(count, 'earlier attempt')} used {hours.brief(cost)} core-hours. "
+            f"By reason: {text(reasons)}.</p>"
         )
 
 

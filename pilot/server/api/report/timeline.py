@@ -17,6 +17,7 @@ from pilot.server.store.records import Outcome
 STEPS = 180
 MOST_SERIES = 8
 _MOST_CHARTS = 12
+_NOTHING = 1e-6  # cores, as sums leave by rounding
 _MOST_LANES = 32  # over all charts, beside one for each
 
 
@@ -181,7 +182,12 @@ def _naturally(host: str) -> list[tuple[str, int]]:
 def _shown(lane: _Lane, series: Sequence[_Series]) -> Lane:
     held = lane.held.values()
     layers = {n: each.curves[lane].values() for n, each in enumerate(series) if lane in each.curves}
-    height = max(*held, *map(sum, zip(*layers.values(), strict=True))) or 1.0
+    # Tasks with GPUs and tasks without may add up to more than the node.
+    for step, parts in enumerate(zip(*layers.values(), strict=True)):
+        if _NOTHING < held[step] < (whole := sum(parts)):
+            for values in layers.values():
+                values[step] *= held[step] / whole
+    height = max(*held, *map(sum, zip(*layers.values(), strict=True)), _NOTHING)
 
     def shares(values: Sequence[float]) -> Iterator[float]:
         return (max(round(value / height, 4), 0.0) for value in values)
