@@ -1,6 +1,8 @@
 import json
 from html.parser import HTMLParser
 
+from pytest import approx
+
 from tests.support import until
 
 HOSTILE = '"><script>x & [b]'
@@ -44,6 +46,12 @@ def test_a_queues_hours_and_the_page(pq):
     assert "svg" in page.tags and not {"script", "img"} & {*page.tags}
     assert not page.attributes & {"src", "href"}
     assert "no/such" in pq("report", "--html", "no/such.html", code=2).stderr
+
+    pq("forget", "all")
+    for command in ("stop", "salvage", "start"):
+        pq("server", command)
+    (forgotten, *_) = pq.json("report", "--by", "job")["rows"]
+    assert forgotten["core_hours"]["used"] == approx(row["core_hours"]["used"])
 
 
 def test_hand_started_workers_and_some_jobs(shared):
