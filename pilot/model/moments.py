@@ -1,4 +1,4 @@
-"""The value of `--begin`: a duration from now, or a time on the clock."""
+"""The values of `--begin` and `--since`: a duration from now, or a time on the clock."""
 
 import re
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
@@ -9,8 +9,8 @@ from pilot.model.errors import Refused
 from pilot.model.units import format_duration, parse_duration
 
 _NAMED_HOURS = {"midnight": 0, "noon": 12, "elevenses": 11, "fika": 15, "teatime": 16}
-_DAYS_AHEAD = {"today": 0, "tomorrow": 1}
-_DAY = r"\d{4}-\d\d?-\d\d?|today|tomorrow"
+_DAYS_AHEAD = {"yesterday": -1, "today": 0, "tomorrow": 1}
+_DAY = r"\d{4}-\d\d?-\d\d?|yesterday|today|tomorrow"
 _CLOCK = (
     rf"(?P<named>{'|'.join(_NAMED_HOURS)})|(?P<hour>\d\d?)(?=:| *[ap]m)"
     r"(?::(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d{1,9})?))?)?(?: *(?P<half>[ap]m))?"
@@ -21,6 +21,7 @@ _MOMENT = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _FORMS = "Write it like 2h, 18:00, 'tomorrow 8am', 2027-01-05T08:00 or 2027-01-05T08:00+01:00."
+_PAST_FORMS = "Write it like 12h, 7d, 18:00, 'yesterday 6pm' or 2027-01-05T08:00."
 
 
 def seconds_until(value: Any, now: float | None = None) -> float:
@@ -40,7 +41,29 @@ def seconds_until(value: Any, now: float | None = None) -> float:
     return seconds
 
 
-def _of_text(text: str, now: float) -> float:
+def start_of_past(text: str, now: float) -> tuple[float, bool]:
+    """How many seconds ago, and whether it was given as a time. A time of day is the last such."""
+    text = text.strip()
+    if not text or re.match(r"(now *)?\+", text.lower()):
+        raise Refused(f"{values.shown(text)} does not lie in the past. {_PAST_FORMS}")
+    try:
+        seconds = _of_text(text, now, is_past=True)
+    except (ValueError, OverflowError, OSError) as error:
+        raise Refused(f"'{text}' is not a time: {error}.") from None
+    except Refused as error:
+        raise Refused(str(error).replace(_FORMS, _PAST_FORMS)) from None
+    is_time = _moment(text) is not None
+    if is_time and seconds > 0:
+        raise Refused(f"'{text}' has yet to come. {_PAST_FORMS}")
+    return abs(seconds), is_time
+
+
+def _moment(text: str) -> re.Match[str] | None:
+    found = _MOMENT.fullmatch(text)
+    return found if found and (found["day"] or found["named"] or found["hour"]) else None
+
+
+def _of_text(text: str, now: float, is_past: bool = False) -> float:
     word = text.lower()
     if word == "now":
         return 0.0
@@ -53,13 +76,12 @@ def _of_text(text: str, now: float) -> float:
             f"'{text}' is ambiguous: it may be a time of day or a duration. "
             f"Write T{text} or {length}."
         )
-    found = _MOMENT.fullmatch(text)
-    if found and (found["day"] or found["named"] or found["hour"]):
+    if found := _moment(text):
         if found["day"] and found["day_after"]:
             raise Refused(f"'{text}' names two days. Remove one.")
         if (found["zone"] or "").startswith("-") and not (found["named"] or found["hour"]):
             raise Refused(f"'{text}' is ambiguous: its end may be a time or a zone. {_FORMS}")
-        return _timestamp(text, found, now) - now
+        return _timestamp(text, found, now, is_past) - now
     if re.fullmatch(r"\d+[./]\d+[./]\d+.*|\d+/\d+.*", word):
         raise Refused(f"'{text}' is ambiguous: the day or the month may come first. {_FORMS}")
     try:
@@ -73,14 +95,15 @@ def _duration(word: str) -> float:
     return parse_duration(f"{7 * int(weeks[1])}d" if weeks else word)
 
 
-def _timestamp(text: str, found: re.Match[str], now: float) -> float:
+def _timestamp(text: str, found: re.Match[str], now: float, is_past: bool) -> float:
     zone, clock = _zone(found["zone"]), _clock(found)
     here = datetime.fromtimestamp(now, zone)
     word = (found["day"] or found["day_after"] or "").lower()
     if word[:1].isdigit():
         day = date(*map(int, word.split("-")))
-    else:  # a time of day alone is the next such time
-        day = here.date() + timedelta(days=_DAYS_AHEAD.get(word, clock < here.time()))
+    else:  # a time of day alone is the next such time, or the last
+        days = -(clock > here.time()) if is_past else clock < here.time()
+        day = here.date() + timedelta(days=_DAYS_AHEAD.get(word, days))
     moment = datetime.combine(day, clock, zone)
     if moment.timestamp() != moment.replace(fold=1).timestamp():
         raise Refused(

@@ -10,12 +10,15 @@ while a range skips its gaps. A *cursor* starts at 0, and each page gives the ne
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from pilot.model.changes import Changes
 from pilot.model.job import JobSpec, Template
 from pilot.model.selectors import is_pattern, selectors_of
 from pilot.protocol import schema, views
+
+if TYPE_CHECKING:  # or every command would import it
+    from pilot.protocol.report import Answer, Question
 
 # The topics of pushes. They stop when the connection is lost, or `ServerInfo.dropped` is true.
 PROGRESS = "progress"  # `Progress` rows: at once when a job ends, else a few times a second
@@ -174,7 +177,10 @@ class Api(Protocol):
         """All that `pq status` shows."""
 
     def report(self) -> views.Report:
-        """What each queue's allocations have cost."""
+        """What each queue's allocations have cost. Older clients ask this."""
+
+    def full_report(self, question: Question) -> Answer:
+        """All that `pq report` shows."""
 
     def events(self, cursor: int, wait: bool) -> views.EventPage:
         """A cursor of -1 means from now on. With `wait`, the answer may take 5 s."""

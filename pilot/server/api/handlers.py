@@ -13,10 +13,12 @@ from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import RUNNING, WAITING, JobSpec, Template
 from pilot.model.units import counted
 from pilot.protocol import views
+from pilot.protocol.report import Answer, Question
 from pilot.protocol.rpc import Api, OlderEntries, Place
 from pilot.protocol.schema import Malformed, Reader, read, reader
 from pilot.server.api import admin, places
 from pilot.server.api.attachments import Attachments
+from pilot.server.api.report import answers
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
 from pilot.server.api.views import details, jobs, search, status, supply, why
 from pilot.server.api.views.output_attempts import output_attempts
@@ -162,7 +164,7 @@ def _handle(server: Server, rpc: Rpc, values: Sequence[Any], now: float) -> obje
 
 def _signature(method: Callable[..., Any]) -> tuple[list[Reader], int]:
     """A reader for each argument, and how many arguments must be given."""
-    hints = typing.get_type_hints(method)
+    hints = typing.get_type_hints(method, localns={"Answer": Answer, "Question": Question})
     readers = [reader(hint) for name, hint in hints.items() if name != "return"]
     return readers, len(readers) - len(method.__defaults__ or ())
 
@@ -371,7 +373,10 @@ class Handlers:
         return found
 
     def report(self) -> views.Report:
-        return supply.report(self._state, self._now)
+        return _sliced(answers.of_allocations(self._state))
+
+    def full_report(self, question: Question) -> Answer:
+        return _sliced(answers.to(self._state, question))
 
     def events(self, cursor: int, wait: bool) -> views.EventPage:
         events = self._state.events

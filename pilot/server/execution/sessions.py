@@ -106,6 +106,7 @@ class Sessions:
             self._registry.review(worker)
             for ended in farewell.ended:
                 self._dispatcher.report(worker, ended._replace(age=ended.age + age), now)
+            worker.heard = now - age
             self._remove(worker, farewell.reason, now, False, farewell.is_replaced)
         else:
             aged = [ended._replace(age=ended.age + age) for ended in farewell.ended]

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from pilot.model.errors import Refused
 from pilot.model.job import CANCELED, FAILED, FINISHED
 from pilot.server.entities.job import Job
+from pilot.server.jobs.attempts import Attempts
+from pilot.server.jobs.costs import ForgottenCosts
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.slices import REST, Slicer, Steps
@@ -34,6 +36,7 @@ class Forgetting:
         events: EventLog,
         slicer: Slicer,
     ) -> None:
+        self.costs = ForgottenCosts(writer, reader, Attempts(reader, lookup))
         self._writer = writer
         self._reader = reader
         self._lookup = lookup
@@ -108,6 +111,12 @@ class Forgetting:
             yield from self._drop(job)
 
     def _drop(self, job: Job) -> Steps[bool]:
+        ended, slices = job.ended, self._slicer.slices
+        costs = [] if ended is None else (yield from self.costs.of_job(job))
+        if self._slicer.slices != slices:
+            if (found := self._lookup.find(job.id)) is None:
+                return False
+            job = found
         # Jobs that come after it have to learn first whether it has failed.
         while (
             self._submissions.is_busy
@@ -122,6 +131,9 @@ class Forgetting:
         if job.ended is None:
             yield 1
             return False
+        if job.ended != ended:  # it has run again meanwhile, so its costs have changed
+            return (yield from self._drop(job))
+        self.costs.keep(costs)
         self._lifecycle.count_job(job.state, -1)
         counts = {FINISHED: job.finished, FAILED: job.failed, CANCELED: job.canceled}
         for state, count in (counts | {"all": job.count}).items():
@@ -134,7 +146,7 @@ class Forgetting:
         if not self._has_dropped:
             self._has_dropped = True
             self._writer.put_meta("purging", True)
-        yield job.units + (0 if job.record.key is None else _KEY_UNITS)
+        yield job.units + len(costs) + (0 if job.record.key is None else _KEY_UNITS)
         return True
 
     def _step_purge(self) -> None:

@@ -443,6 +443,8 @@ class Lifecycle:
     def _cancel(self, task: Task, reason: str, now: float) -> None:
         outcome = Outcome(CANCELED, reason, attempt=task.attempt, ended=now)
         self._backlog.remove(task)
+        if task.doubt:
+            self.note_attempt(task, task.doubt.outcome)
         if run := task.run:
             if run.started is not None:
                 outcome = placed(outcome, run)

@@ -4,10 +4,12 @@ import contextlib
 import os
 import sqlite3
 import time
+from collections import deque
 
 from pilot.model.config import Config
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.protocol.folder import Folder, draft_path
+from pilot.server.api.report import answers
 from pilot.server.api.views import jobs, supply
 from pilot.server.io.ownership import Ownership
 from pilot.server.jobs.faults import Faults
@@ -114,4 +116,4 @@ def _prove(writer: StoreWriter, faults: Faults, now: float) -> None:
         jobs.job_view(state, job, now)
     supply.worker_views(state, True, now)
     supply.queue_views(state, supply.every_allocation(state), now)
-    supply.report(state, now)
+    deque(answers.of_allocations(state), maxlen=0)

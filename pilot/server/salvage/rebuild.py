@@ -90,9 +90,18 @@ class Rebuild:
             writer.put_meta("store_id", store)
         if serial := self._meta("next_serial", int):
             writer.put_meta("next_serial", serial)
+        self._copy_forgotten_costs()
         writer.put_meta("reopenings", self._reopenings)
         writer.commit()
         return findings
+
+    def _copy_forgotten_costs(self) -> None:
+        keys = (key for key, _ in self._remains.each("meta"))
+        rows = [key for key in keys if key.startswith(records.FORGOTTEN_COSTS)]
+        kinds = dict.fromkeys(rows, tuple[records.ForgottenCost, ...]) | {"forgotten_jobs": int}
+        for key, kind in kinds.items():
+            if value := self._meta(key, kind):
+                self._writer.put_meta(key, value)
 
     def _meta(self, key: str, kind: Any) -> Any:
         try:

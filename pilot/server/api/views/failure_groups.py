@@ -48,11 +48,11 @@ def grouped(state: State, job: Job) -> list[list[Failure]]:
     found = dict(_examined(state, job)) or state.reader.first_failure(job.id, job.round)
     for task, outcome in found.items():
         failure = failure_of(state, job, task, outcome)
-        groups.setdefault(_key(failure), []).append(failure)
+        groups.setdefault(cause_key(failure), []).append(failure)
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def _key(failure: Failure) -> object:
+def cause_key(failure: Failure) -> object:
     outcome, entry = failure.outcome, failure.entry or ""
     if limit := reached_limit(outcome):
         return limit  # the exit code only tells how the task took being ended

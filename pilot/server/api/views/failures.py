@@ -68,7 +68,7 @@ def _of_one(state: State, job: Job, failure: Failure, answer: Explanation) -> st
     if not job.template.value.interpreter:
         answer["hints"] += _ways_to_read(job, failure)
     answer["hints"] += _remedies(state, job, [[failure]])
-    told = f"failed{where(outcome)} with {_how(outcome)}.{_sentence(job, outcome)}"
+    told = f"failed{where(outcome)} with {how(outcome)}.{sentence(job, outcome)}"
     if cause := failure.cause:
         name = _name(job, cause.stream)
         told += f" Its {name} {'says' if cause.is_error else 'ends with'}:\n  {cause.line}"
@@ -81,8 +81,8 @@ def _of_group(job: Job, group: Sequence[Failure]) -> Iterator[str]:
     examples += f" and {len(group) - _MOST_EXAMPLES:,} more" if len(group) > _MOST_EXAMPLES else ""
     hosts = {each.outcome.nodes[:1] for each in group}
     host = f" on {first.outcome.nodes[0]}" if len(hosts) == 1 and first.outcome.nodes else ""
-    yield f"{counted(len(group), 'task')} failed{host} with {_how(first.outcome)}: {examples}."
-    if words := first.cause.line if first.cause else _sentence(job, first.outcome).strip():
+    yield f"{counted(len(group), 'task')} failed{host} with {how(first.outcome)}: {examples}."
+    if words := first.cause.line if first.cause else sentence(job, first.outcome).strip():
         yield f"  {shortened(words.splitlines()[0])}"
 
 
@@ -93,7 +93,7 @@ def _remedies(
     return [] if is_call else remedies.for_groups(state, job, groups, is_sample)
 
 
-def _how(outcome: Outcome) -> str:
+def how(outcome: Outcome) -> str:
     if outcome.reason != m.EXIT:
         return f"reason {outcome.reason}"
     code = f"exit code {outcome.exit_code}"
@@ -102,7 +102,7 @@ def _how(outcome: Outcome) -> str:
     return code
 
 
-def _sentence(job: Job, outcome: Outcome) -> str:
+def sentence(job: Job, outcome: Outcome) -> str:
     """The cause in pq's own words, after a space; or nothing."""
     request, cause = outcome.request or job.template.value.request, outcome.message
     if outcome.reason == m.TIMEOUT and not cause:

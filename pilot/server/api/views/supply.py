@@ -1,4 +1,4 @@
-"""Workers, queues and allocations, and what they have cost."""
+"""Workers, queues and allocations."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,22 +7,11 @@ from autoalloc.allocation import Allocation
 from pilot.model.matching import Pool
 from pilot.model.units import PARTS, from_parts
 from pilot.protocol.messages import Present, Profile
-from pilot.protocol.views import (
-    AllocationUse,
-    AllocationView,
-    PoolView,
-    QueueUse,
-    QueueView,
-    Recipe,
-    Report,
-    WorkerView,
-    total_hours,
-)
+from pilot.protocol.views import AllocationView, PoolView, QueueView, Recipe, WorkerView
 from pilot.server.api.views.outcomes import use_view
 from pilot.server.entities.worker import Worker
 from pilot.server.state import State
 from pilot.server.store.records import WorkerRecord
-from pilot.server.supply import usage
 
 _TRY_TAKES = 10.0  # seconds for which a refusal stays in view once the next try is due
 _SHOWN_ENDED = 5  # allocations per queue
@@ -180,37 +169,6 @@ def recipes(state: State) -> list[Recipe]:
         }
         for name, queue in state.supply.queues.items()
     ]
-
-
-def report(state: State, now: float) -> Report:
-    queues = state.supply.queues
-    by_queue = _by_queue(each for each in every_allocation(state) if each.started is not None)
-    uses: list[QueueUse] = []
-    for name in dict.fromkeys([*queues, *by_queue]):
-        allocations = [_use(state, allocation, now) for allocation in by_queue[name]]
-        uses.append(
-            {
-                "name": name,
-                "node_hours": total_hours(each["node_hours"] for each in allocations),
-                "gpu_hours": total_hours(each["gpu_hours"] for each in allocations),
-                "budget": queues[name].budget if name in queues else None,
-                "allocations": allocations,
-            }
-        )
-    jobs, tasks = state.lifecycle.job_totals(), state.lifecycle.task_totals()
-    return {"time": now, "queues": uses, "jobs": jobs, "tasks": tasks}
-
-
-def _use(state: State, allocation: Allocation, now: float) -> AllocationUse:
-    paid = allocation.seconds_paid(now) * allocation.order.nodes
-    group = state.registry.groups.get(allocation)
-    nodes, gpus = usage.used_by_now(allocation, group, allocation.ended or now)
-    return {
-        **allocation_view(allocation),
-        "node_hours": usage.hours(paid, nodes),
-        "gpu_hours": usage.hours(paid * allocation.queue.gpus, gpus),
-        "timeline": usage.timeline(allocation, nodes, now),
-    }
 
 
 def _by_queue(allocations: Iterable[Allocation]) -> dict[str, list[Allocation]]:
