@@ -63,7 +63,7 @@ def test_one_long_task_is_enough(advise):
     ("used", "options"),
     [
         pytest.param(uses(), {"tasks": 4}, id="too few"),
-        pytest.param(uses(), {"seconds": 4}, id="too short"),
+        pytest.param(uses(), {"seconds": 2.5}, id="too short"),
         pytest.param(uses(mem=0, cpus=8), {}, id="memory unknown"),
         pytest.param(uses(cpus=1, peak=7.5, mem=14 * G), {}, id="bursts"),
         pytest.param(uses(), {"code": 1}, id="all failed"),
@@ -124,3 +124,9 @@ def test_gpus(advise, gpu, gpu_mem, options):
     found = advise(uses(gpu=gpu, gpu_mem=gpu_mem), tasks=8, gpus=1)
     assert [pasted for _, pasted in found] == ([options] if options else [])
     assert (options == "--gpus 0") == ("held a GPU and never used it" in str(found))
+
+
+@pytest.mark.parametrize(("gpu_mem", "options"), [(0, ["--gpus 0"]), (G, [])])
+def test_one_task_shows_that_a_gpu_went_unused_but_not_what_share_will_do(advise, gpu_mem, options):
+    found = advise(uses(gpu=0, gpu_mem=gpu_mem), tasks=None, gpus=1)
+    assert [pasted for _, pasted in found] == options

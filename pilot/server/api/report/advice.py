@@ -79,7 +79,11 @@ def _advice(
 
 def _is_known(evidence: Evidence, peaks: Peaks) -> bool:
     is_enough = peaks.finished.count >= FEWEST_TASKS or peaks.seconds >= _LONG
-    return is_enough and peaks.seconds >= _COVERED * evidence.seconds
+    return is_enough and _is_covered(evidence, peaks)
+
+
+def _is_covered(evidence: Evidence, peaks: Peaks) -> bool:
+    return peaks.seconds >= _COVERED * evidence.seconds
 
 
 def _usual(peaks: Peaks) -> float:
@@ -136,14 +140,14 @@ def _outgrown(evidence: Evidence) -> Advice | None:
 
 def _gpus(evidence: Evidence, had: float) -> tuple[float, str | None]:
     load, mem = evidence.gpu_load, evidence.gpu_mem
-    if not (had and _is_known(evidence, load) and _is_known(evidence, mem)):
+    if not (had and _is_covered(evidence, load) and _is_covered(evidence, mem)):
         return had, None
     held = "a GPU" if had == 1 else f"{had:g} of a GPU" if had < 1 else f"{had:g} GPUs"
-    if not load.most and not mem.most:
+    if not load.most and not mem.most:  # no estimate, so one task is enough
         return 0, f"held {held} and never used {'them' if had > 1 else 'it'}"
     request = evidence.request
     has_several = request.nodes > 1 or request.all_gpus or request.gpus > PARTS
-    if has_several or evidence.reached & {"time", "gpus"}:
+    if has_several or not _is_known(evidence, mem) or evidence.reached & {"time", "gpus"}:
         return had, None
     # A task that outgrows its share of a GPU's memory fails, so the largest decides.
     needed = had * max(mem.most * _HEADROOM, _usual(load))

@@ -10,7 +10,7 @@ from pilot.server.entities.job import Job
 from pilot.server.store.records import Outcome
 
 FEWEST_TASKS = 5
-_SHORTEST = 10.0  # seconds; the samples of a shorter attempt may have missed its peak
+_SHORTEST = 3.0  # seconds; the samples of a shorter attempt may have missed its peak
 
 
 class Peaks:
