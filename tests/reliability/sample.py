@@ -7,11 +7,15 @@ import contextlib
 import json
 import sqlite3
 from pathlib import Path
+from unittest import mock
 
 from pilot.model.job import Interpreter, JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.script import Script, Spread
+from pilot.protocol.messages import Measured
+from pilot.protocol.report import Question
 from pilot.server.store.format import FORMAT_VERSION
+from tests.simulation.nodes import Node
 from tests.simulation.user import User, world_with
 
 QUEUES = """
@@ -26,12 +30,14 @@ KEYED = (
     [Template(Request(), "/data/run", b"HOME=/data\0LANG=C", (("MODE", "fast"),), priority=3)],
     [JobSpec(0, ("solve", "é \udc80"), "keyed", key="first")],
 )
-_PASSING = {"workers", "time_left", "waits_for", "run_time"}  # of the moment, rather than stored
+# These are of the moment, rather than stored.
+_PASSING = {"workers", "time_left", "waits_for", "run_time", "use"}
 
 
 def views(call):
     jobs = call("jobs", ["all"], (), 0)["rows"]
     calls = next(job["id"] for job in jobs if job["name"] == "calls")
+    costs = call("full_report", Question(by="job"))["rows"]
     return {
         "jobs": jobs,
         "tasks": [call("tasks", str(job["id"]), None, (), 0)["rows"] for job in jobs],
@@ -41,6 +47,7 @@ def views(call):
         "fleet": [(w["id"], w["host"], w["cpus"], w["tags"]) for w in call("workers", True)],
         "queues": call("queues", True),
         "paid": [queue["node_hours"]["paid"] for queue in call("report")["queues"]],
+        "forgotten": [row["core_hours"] for row in costs if row["kind"] == "forgotten"],
         "events": call("events", 0, False)["rows"][:60],
     }
 
@@ -68,6 +75,10 @@ def _stored(value):
     return [_stored(each) for each in value] if isinstance(value, list | tuple) else value
 
 
+def _with_use(node, ended, report=Node._report):
+    report(node, ended._replace(cpu_time=0.5, measured=Measured(1.5, 0.25, 7, 80)))
+
+
 def _fill(world):
     user, call = User(world), world.server.call
     world.scripts |= {name: lambda _: (2, 0) for name in ("keyed", "calls", "entries")}
@@ -77,6 +88,9 @@ def _fill(world):
     functions = Template(Request(), "/data", interpreter=Interpreter("python", "3.11", ()))
     call("submit", "calls", [functions], [JobSpec(0, (), "calls", entries=(b"f", b"g"))])
     forgotten = user.submit()
+    user.submit(
+        pty=True, max_restarts=0, stdout="none", stderr="none", seconds=999
+    )  # nobody attends it
     world.run_for(120)
     call("forget", [str(forgotten)])
     call("pause_queue", "gpu")
@@ -104,7 +118,8 @@ def _fill(world):
 
 if __name__ == "__main__":
     site = world_with(QUEUES)
-    _fill(site)
+    with mock.patch.object(Node, "_report", _with_use):
+        _fill(site)
     stem = Path(__file__).parent / "samples" / f"version-{FORMAT_VERSION}"
     with stem.with_suffix(".json").open("x") as file:
         shown = _stored(views(site.server.call))

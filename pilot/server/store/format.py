@@ -16,7 +16,7 @@ from pilot.model.errors import NO_SPACE, Refused
 from pilot.server.store.migrations import MIGRATIONS
 from pilot.server.store.reserve import TO_START
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 _CHECKPOINT_PAGES = 300
 _LOG_BYTES = 400 * 4120  # with room for a slice that begins just short of a checkpoint

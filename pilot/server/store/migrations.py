@@ -144,10 +144,15 @@ def _forgotten_failures(database: sqlite3.Connection) -> set[int]:
     return suspect - cleared
 
 
+def _from_version_5(database: sqlite3.Connection) -> None:
+    """Version 6 only adds fields. An older release would run a `--pty` job without a terminal."""
+
+
 # By the version that they start from.
 MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
     1: _from_version_1,
     2: _from_version_2,
     3: _from_version_3,
     4: _from_version_4,
+    5: _from_version_5,
 }
