@@ -20,6 +20,7 @@ from pilot.worker.process.surroundings import in_folder, with_umask
 Environment = dict[bytes, bytes]
 
 _REMEMBERED_PROGRAMS = 256
+_DEFAULT_PATH = os.defpath.encode()
 _FEW_DESCRIPTORS = 64
 _SPARE_DESCRIPTORS = 24  # for the worker's connections, and for reading /proc
 
@@ -61,7 +62,7 @@ class Spawner:
         self._highest = _FEW_DESCRIPTORS  # of any launch so far, which others may still have open
         ignored = [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
         self._posix_spawn = PosixSpawn(ignored)
-        self._programs: dict[tuple[int, str], str] = {}
+        self._programs: dict[tuple[int, str, bytes, str], str] = {}
         os.dup2(self.null, 0)
         _keep_descriptors_from_children()
 
@@ -134,15 +135,19 @@ class Spawner:
 
     def _find(self, name: str, environment: Mapping[bytes, bytes], job: int, cwd: str) -> str:
         """The path of a program: on the task's `PATH`, or else in the task's folder."""
-        if path := self._programs.get((job, name)):
+        # With {task} or {entry} in them, a job's tasks differ in their PATH and their folder.
+        search = environment.get(b"PATH", _DEFAULT_PATH)
+        is_absolute = search.startswith(b"/") and search.count(b":") == search.count(b":/")
+        key = job, name, search, "" if is_absolute else cwd
+        if path := self._programs.get(key):
             return path
-        if not (path := which(name, os.fsdecode(environment.get(b"PATH", os.defpath.encode())))):
+        if not (path := which(name, os.fsdecode(search))):
             touch(cwd)
             if not os.path.isfile(path := f"./{name}"):
                 raise NoSuchProgram(f"run {name}", "there is no such command on the task's PATH")
         if len(self._programs) >= _REMEMBERED_PROGRAMS:
             self._programs.clear()
-        self._programs[job, name] = path
+        self._programs[key] = path
         return path
 
 
