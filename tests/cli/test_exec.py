@@ -91,6 +91,27 @@ def test_a_slow_end_holds_the_other_back(shared):
     assert shared.run_program("bash", "-c", script).stdout == "y\n141\n"
 
 
+def test_it_waits_for_the_output_of_what_the_command_left_running(shared):
+    job = running(shared)
+
+    def leaving(code):
+        """Its first line comes once the command is gone."""
+        script = f"(while kill -0 $$ 2>/dev/null; do sleep 0.02; done; echo gone; {code}) & exit 4"
+        options = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE}
+        client = shared.spawn("exec", job, "sh", "-c", script, **options)
+        assert client.stdout.readline() == "gone\n"
+        return client
+
+    client = leaving("sleep 0.5; echo late")
+    assert (client.stdout.read(), client.wait()) == ("late\n", 4)
+    interrupted, cut_short = leaving("sleep 600"), leaving("sleep 600")
+    interrupted.send_signal(signal.SIGINT)
+    assert interrupted.wait() == 130
+    (shared.cwd / "gate").touch()
+    assert "cut short" in cut_short.stderr.read()
+    assert cut_short.wait() == 1
+
+
 def test_signals_reach_the_command_and_a_dead_client_hangs_up(shared):
     job = running(shared)
     script = "trap 'exit 5' INT; echo ready; while :; do sleep 0.05; done"

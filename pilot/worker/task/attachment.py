@@ -19,6 +19,7 @@ class Attachment:
         on_over: Callable[[], object],
     ) -> None:
         self.on_hang_up: Callable[[], object] = lambda: None
+        self.on_signal: Callable[[int], object] = lambda _: None
         self.has_ended = False  # nothing more is sent
         self._services, self._on_open, self._on_over = services, on_open, on_over
         self._line = talk.Line(transmit)
@@ -96,8 +97,8 @@ class Attachment:
                 process.shut(message.stream)
             case talk.Resize() if process:
                 process.resize(message)
-            case talk.Signal() if process:
-                process.signal(message.number)
+            case talk.Signal():
+                self.on_signal(message.number)
 
     def _make_room(self) -> None:
         if self._is_full:

@@ -29,6 +29,7 @@ from pilot.worker.task.services import Services
 _SETTLE = 0.2  # for output that is on its way, or a command such as `kill` that has ended the task
 _GRACE = 1.0  # from SIGTERM to SIGKILL. It is short, since the task's end waits for it
 _HANG_UP_GRACE = 3.0
+_LOOK_INTERVAL = 0.05
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # as a shell
 
 
@@ -43,7 +44,6 @@ class Visit:
         self._run = 0
         self._waiter = -processes.mark  # its waits do not stall the run
         self._process: AttachedProcess | None = None  # once it has started
-        self._code: int | None = None
         self._is_stopping = False
 
     def start(self, run: int, place: Place, asked: talk.Open) -> None:
@@ -68,7 +68,7 @@ class Visit:
 
     def end(self) -> None:
         """The task is ending."""
-        if self._process and self._code is None:
+        if self._process and not self._attachment.has_ended:
             self._services.loop.after(_SETTLE, self._stop)
         else:
             self._stop()
@@ -79,23 +79,34 @@ class Visit:
             self._attachment.end(_NOT_FOUND if is_missing else _CANNOT_RUN, str(process))
             self._stop()
             return
-        self._process = process
+        self._process, self._attachment.on_signal = process, process.signal
         self._attachment.started(process, ptrace_note(command) if os.geteuid() else None)
         if self._attachment.has_ended:
             self._hang_up()
 
     def _exited(self, status: int) -> None:
         assert self._process
-        self._code = status if status >= 0 else 128 - status
+        code = status if status >= 0 else 128 - status
         if self._process.has_terminal or not self._processes.roots:
-            self._report()
+            self._report(code)
+        elif status < 0:  # what a killed command has left is not waited for
+            self._services.loop.after(_SETTLE, partial(self._report, code))
         else:
-            self._services.loop.after(_SETTLE, self._report)
+            self._attachment.on_signal = lambda number: self._report(128 + number)
+            self._report_after_output(code)
 
-    def _report(self) -> None:
+    def _report_after_output(self, code: int) -> None:
+        """What it has left running, such as a `tee`, may have yet to write."""
+        assert self._process
+        if self._process.is_closed or not self._processes.roots:
+            self._report(code)
+        else:
+            self._services.loop.after(_LOOK_INTERVAL, partial(self._report_after_output, code))
+
+    def _report(self, code: int) -> None:
         assert self._process
         self._process.close()
-        self._attachment.end(self._code)
+        self._attachment.end(code)
         if not self._processes.roots:  # what it left in the background may stay until the end
             self._stop()
 
@@ -128,7 +139,7 @@ class Visit:
         self._services.supervisor.waits.drop(self._waiter)
         if self._process:
             self._process.hang_up()
-        self._attachment.end(self._code, message)
+        self._attachment.end(None, message)
         self._processes.end(partial(self._services.visits.remove, self._run, self))
 
 
