@@ -42,6 +42,12 @@ def test_other_ends_are_explained(shared):
     assert shared.task(job)["state"] == "canceled"
 
 
+def test_the_screen_is_reset_only_after_a_task_that_was_killed(shared):
+    hide, show = r"printf '\033[?25l'", "\x1b[?25h"
+    assert show in Console(shared, "run", "--pty", "sh", "-c", f"{hide}; kill -9 $$").finish(137)
+    assert show not in Console(shared, "run", "--pty", "sh", "-c", f"{hide}; exit 137").finish(137)
+
+
 def test_a_client_that_leaves_or_vanishes_leaves_nothing(shared):
     waiting = [Console(shared, "run", "--pty", "--no-check", "--tag", "no", "sh") for _ in range(2)]
     running = [Console(shared, "run", "--pty", "bash", "--norc") for _ in range(2)]
@@ -73,6 +79,7 @@ def test_it_needs_a_terminal_and_a_command_that_waits(pq):
     assert "needs a terminal" in pq("run", "--pty", "bash", input="", code=2).stderr
     assert "`pq run --pty`" in pq("submit", "--pty", "bash", code=2).stderr
     assert "--retries" in Console(pq, "run", "--pty", "--retries", 1, "bash").finish(2)
+    assert "--stdin" in Console(pq, "run", "--pty", "--stdin", "-", "cat").finish(2)
     assert not pq.dir.exists()
 
 

@@ -18,7 +18,7 @@ from pilot.cli.render.terminal import complain, note
 from pilot.cli.wait_notes import WaitNotes
 from pilot.client.channel import Channel
 from pilot.client.command import submission_for
-from pilot.client.own_input import OwnInput
+from pilot.client.own_input import OwnInput, is_standard
 from pilot.client.submission import Submission
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.interactive import check_interactive
@@ -56,6 +56,11 @@ def _prepared(channel: Channel, words: tuple[str, ...], options: dict[str, Any])
             "To pipe input in, use `--stdin -` instead."
         )
     words = words or (os.environ.get("SHELL") or "bash",)
+    if any(map(is_standard, (words[0], options.get("stdin"), options.get("each_line")))):
+        raise Refused(  # now, or pq would first wait for the end of what is typed
+            "--pty gives standard input to the task, so --stdin, --each-line or a script cannot "
+            "take it too. Leave one of them out."
+        )
     submission, notes = submission_for(channel, words, _IMPLIED | options)
     (spec,) = submission.specs
     template = submission.templates[spec.template]._replace(pty=True)

@@ -9,8 +9,11 @@ from pilot.protocol.interactive import STDERR, STDIN, STDOUT, Resize, Terminal
 
 _VARIABLES = ("TERM", "COLORTERM")
 # What a full-screen program undoes as it leaves: the second screen, the hidden cursor, mouse
-# reports, bracketed paste and colours.
-_RESET = b"\x1b[?1047l\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\x1b[m"
+# reports, bracketed paste, other codes for the arrows and the keypad, and colours.
+_RESET = (
+    b"\x1b[?1047l\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l"
+    b"\x1b[?1l\x1b>\x1b[m"
+)
 
 
 def is_ours() -> bool:

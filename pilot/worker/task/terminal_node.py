@@ -30,7 +30,8 @@ class TerminalNode(FirstNode):
     ) -> None:
         def ended(result: m.Ended) -> None:
             if self._attachment:
-                self._attachment.end(result.exit_code)
+                is_cut_short = result.reason != m.EXIT or result.signal
+                self._attachment.end(None if is_cut_short else result.exit_code)
             report(result)
 
         super().__init__(services, resources, run, template, ended)
