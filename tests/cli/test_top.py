@@ -97,6 +97,17 @@ def test_a_confirmation_stays_with_its_job_while_rows_move(shared):
     top.finish("q")
 
 
+def test_a_page_s_confirmation_counts_the_calls_that_its_job_has_got_since(shared):
+    with Client(dir=shared.dir) as client, client.executor(name="calls") as pool:
+        pool.submit(abs, 1).result()
+        job = shared.json("jobs", "last")[0]["id"]
+        top = opened(shared, job)
+        top.press(ENTER, rf"^{job}\.0 +calls +finished")
+        pool.submit(abs, 2).result()
+        until(lambda: "2 finished" in top.press("nc", rf"Cancel job {job} .*")[0])
+        top.finish()
+
+
 def test_a_retry_takes_the_script_as_it_is_and_shows_a_refusal(shared):
     script = shared.cwd / "job.sh"
     header = "#!/bin/sh\n#SBATCH -o out -e err --open-mode=append\n"

@@ -31,8 +31,8 @@ def job_target(job: JobView) -> Target:
     return Target(job["id"], None, job["name"], job["state"] if is_one else counts)
 
 
-def task_target(task: FoundTask, number: int | None) -> Target:
-    return Target(task["job"], number, task["name"], task["state"])
+def task_target(task: FoundTask) -> Target:
+    return Target(task["job"], task["task"], task["name"], task["state"])
 
 
 class _Facts(NamedTuple):
@@ -128,7 +128,10 @@ class TaskPage(JobPage):
 
     def _fetch_row(self, server: Api) -> tuple[columns.Cells, Target]:
         task = next(self._finder.tasks_from(server, "", (self._job, self._task or 0), 1, False))
-        return columns.task_cells(task, has_name=True), task_target(task, self._task)
+        cells = columns.task_cells(task, has_name=True)
+        if self._task is None:  # an executor's job may have got more tasks since
+            return cells, job_target(server.jobs([str(self._job)], (), 0)["rows"][0])
+        return cells, task_target(task)
 
 
 class TextPage(View):

@@ -148,4 +148,4 @@ class Tasks(Listing[FoundTask]):
         return TaskPage(row["job"], row["task"], section) if section else None
 
     def target(self) -> Target | None:
-        return self.selected and task_target(self.selected, self.selected["task"])
+        return self.selected and task_target(self.selected)
