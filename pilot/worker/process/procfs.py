@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a process
-_PAGE = os.sysconf("SC_PAGE_SIZE")
+PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
@@ -27,6 +27,7 @@ class Process(NamedTuple):
     rss: int
     is_zombie: bool
     has_threads: bool  # beside its first
+    faults: int  # minor page faults so far
 
 
 def become_subreaper() -> None:
@@ -41,11 +42,10 @@ def describe(pid: int) -> Process | None:
     fields = tail.split(None, 22)
     cpu_time = sum(map(int, fields[11:15])) / _TICKS
     has_threads = fields[17] != b"1"
-    is_zombie = fields[0] in b"ZX" and not has_threads  # which may live on
-    parent, group, rss = int(fields[1]), int(fields[2]), int(fields[21]) * _PAGE
-    return Process(
-        pid, head.partition(b"(")[2], parent, group, cpu_time, rss, is_zombie, has_threads
-    )
+    is_zombie = fields[0] in b"ZX" and not has_threads  # its other threads may live on
+    parent, group, rss = int(fields[1]), int(fields[2]), int(fields[21]) * PAGE
+    name, faults = head.partition(b"(")[2], int(fields[7])
+    return Process(pid, name, parent, group, cpu_time, rss, is_zombie, has_threads, faults)
 
 
 def is_in_our_session(pid: int) -> bool:
@@ -150,9 +150,9 @@ def _read(path: str) -> bytes:
     except OSError:
         return b""
     try:
-        data = part = os.read(descriptor, _PAGE)
-        while len(part) > _PAGE // 2:  # /proc fills most of a page, if it has that much to say
-            data += (part := os.read(descriptor, _PAGE))
+        data = part = os.read(descriptor, PAGE)
+        while len(part) > PAGE // 2:  # /proc fills most of a page, if it has that much to say
+            data += (part := os.read(descriptor, PAGE))
         return data
     except OSError:
         return b""

@@ -14,6 +14,7 @@ SHORTEST_RUN = 1.0  # that gets a meter; also the least time over which CPU use 
 _LOAD = 0.0025  # of one CPU, for each of the two groups
 _COUNTING_LOAD = 0.001  # within that, for exact counts of shared memory that nothing calls for
 _LONGEST_PAUSE = 10.0  # between samples, however much they cost
+_SAVED = 60.0  # seconds of unused budget, so that a few dear samples delay no others
 
 
 class Meters:
@@ -39,7 +40,8 @@ class Meters:
                 began = time.thread_time()  # on a loaded node, the time that passes says nothing
                 self._sample(is_near_limit, now)
                 pause = (time.thread_time() - began) / _LOAD
-                self._due[is_near_limit] = now + min(pause, _LONGEST_PAUSE)
+                due = max(due, now - _SAVED) + pause
+                self._due[is_near_limit] = min(due, now + _LONGEST_PAUSE)
 
     def _sample(self, is_near_limit: bool, now: float) -> None:
         everyone = self._supervisor.process_sets
