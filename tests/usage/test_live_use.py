@@ -89,3 +89,24 @@ def test_a_call_is_not_charged_for_the_calls_before_it(pq):
         assert task.cpu_time < 0.5
         os.kill(pid, signal.SIGKILL)
         assert sleeping.exception()
+
+
+def test_a_call_does_not_have_the_peak_of_the_call_before_it(pq):
+    pq.start()
+    pq.worker("--cpus", 1)
+
+    def hold(size, until_there_is):
+        held = b"x" * size
+        while not until_there_is.exists():
+            time.sleep(0.05)
+        return os.getpid(), len(held)
+
+    pids = set()
+    with pilot.Client(pq.dir) as client, client.executor() as pool:
+        for size in 300 * MB, 0:
+            call = pool.submit(hold, size, pq.cwd / str(size))
+            until(lambda: any(t.use.mem for t in client.job(1).tasks("running")))
+            (pq.cwd / str(size)).touch()
+            pids.add(call.result()[0])
+        large, small = client.job(1).tasks()
+    assert len(pids) == 1 and large.peak_mem > 300 * MB > 2 * small.peak_mem

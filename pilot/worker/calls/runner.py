@@ -8,6 +8,7 @@ Running workers of earlier releases start this file by its path, so its place an
 writes on the descriptor must not change, unless the worker's first line asks for it.
 """
 
+import contextlib
 import json
 import os
 import pickle
@@ -39,6 +40,7 @@ _MESSAGE_CHARACTERS = 500
 _TRACEBACK_CHARACTERS = 100_000
 _TAIL_CHARACTERS = 2000  # of the traceback, for the server to keep
 _HEADLINE_CHARACTERS, _HEADLINES = 200, 4
+_BRIEF = 0.002  # CPU seconds, in which a call cannot have taken or freed much memory
 
 _kept_function = lru_cache(maxsize=64)(pickle.loads)
 
@@ -74,6 +76,14 @@ def main() -> None:
         header = ANSWER.pack(status, spent - before, own.ru_maxrss * 1024, *map(len, parts))
         _send(b"".join((header, *parts)))
         del call, answer, value, parts
+        if spent - before > _BRIEF:
+            _forget_peak()
+
+
+def _forget_peak() -> None:
+    """Makes the kernel count this process's peak memory anew, for the next call."""
+    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
+        file.write(b"5")
 
 
 def _problem(version: str) -> str:

@@ -16,6 +16,7 @@ from pilot.worker.process.process_set import ProcessSet
 SCORE_WITHIN_LIMIT, SCORE_WITHOUT_LIMIT = b"300", b"1000"
 _KILLED = (-9, 128 + 9)
 _DYING_SECONDS = 3.0  # from a kill until its process is gone and its launcher has noticed
+_LOOK_EVERY = 1.0
 _LARGE = 0.02  # of the memory; the kernel does not pick a process that is smaller
 
 
@@ -76,17 +77,18 @@ class MemoryKills:
 
     def __init__(self, total: int) -> None:
         self._total, self._counter = total, KillCounter()
-        self._until = self._blamed_until = 0.0
+        self._until = self._blamed_until = self._looked = 0.0
         self._unexplained = 0  # kills that surely were in this job, and have no victim yet
 
-    def has_just_seen_one(self, now: float) -> bool:
-        """True while the victim of a kill may still be dying."""
-        return now < self._until
+    def is_due(self, now: float) -> bool:
+        """True while a victim may still be dying, and often enough that no old kill seems new."""
+        return now < self._until or now - self._looked >= _LOOK_EVERY
 
     def look(
         self, running: Sequence[ProcessSet], ends: Mapping[ProcessSet, int], now: float
     ) -> None:
         """`ends` has the status of each run's process that has just been reaped."""
+        self._looked = now
         kills, are_own = self._counter.new_kills()
         if kills:
             self._unexplained = (self._unexplained if now < self._until else 0) + kills * are_own
@@ -100,17 +102,18 @@ class MemoryKills:
             victims = [
                 each for each in running if ends.get(each) or self._lost_much(each, each in ends)
             ]
-            victims = sorted(victims, key=lambda each: -each.peak)[: self._unexplained]
+            victims = sorted(victims, key=_most, reverse=True)[: self._unexplained]
         if victims:
             self._unexplained = max(self._unexplained - len(victims), 0)
             self._settle(running, victims, now)
 
     def _lost_much(self, processes: ProcessSet, has_ended: bool) -> bool:
-        size = processes.peak if has_ended else processes.largest_gone()
+        size = _most(processes) if has_ended else processes.largest_gone()
         return size > self._total * _LARGE
 
     def _settle(self, running: list[ProcessSet], victims: list[ProcessSet], now: float) -> None:
-        uses = [Use(p.cpus, p.mem_limit, p.peak if p in victims else p.measure()) for p in running]
+        sizes = (_most(each) if each in victims else each.measure() for each in running)
+        uses = [Use(p.cpus, p.mem_limit, size) for p, size in zip(running, sizes, strict=True)]
         allowed = shares(uses, self._total)
         blamed = culprits(uses, list(map(running.index, victims)), self._total)
         if now < self._blamed_until:  # the same shortage, whose culprit is gone already
@@ -127,6 +130,11 @@ class MemoryKills:
             )
         for victim in victims:  # this does nothing to one that was blamed
             victim.report(WORKER_LOST, f"the kernel killed it on {host} for another task's memory")
+
+
+def _most(processes: ProcessSet) -> int:
+    """A warm process's call has no peak until it is sampled."""
+    return max(processes.peak, processes.size)
 
 
 def make_likelier_victim(pid: int, has_limit: bool) -> None:

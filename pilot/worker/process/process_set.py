@@ -110,10 +110,12 @@ class ProcessSet:
 
     def serve(self, run: Run) -> None:
         """For a warm process: this is its next run."""
-        self.run, self.since = run, time.monotonic()
+        self.run, self.since, self.peak = run, time.monotonic(), 0
 
     def rest(self, cpu_time: float) -> None:
         """For a warm process: its run has ended, and has reported so much CPU time."""
+        if self.since and self._sampled - self.since >= _SAMPLE_OTHERS:
+            self._memory = None  # or its guesses would pass for the next run's peak
         self.since, self._cpu_before = None, max(self._cpu_before + cpu_time, self._cpu_so_far)
 
     @property

@@ -163,7 +163,7 @@ class Supervisor:
             if processes.starting and processes.is_ending:
                 self._kill_unloaded(processes)
             processes.advance(now)
-        if self._memory_kills.has_just_seen_one(now):
+        if self._memory_kills.is_due(now):
             self._memory_kills.look(process_sets, {}, now)
 
     def _register(
