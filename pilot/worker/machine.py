@@ -204,7 +204,11 @@ class WorkerMachine:
                 self.connected(now)  # to tell the server
 
     def exited(self, ended: m.Ended, now: float) -> None:
-        """Nothing of a run is left. This fills in its duration, and the reason for an `End`."""
+        """Nothing of a run has been left for `ended.age` seconds.
+
+        This fills in its duration, and the reason for an `End`.
+        """
+        when = now - ended.age
         held = self._held.pop(ended.run)
         assert held.started is not None
         reason = held.ending or ended.reason
@@ -214,15 +218,15 @@ class WorkerMachine:
             reason = ended.reason  # on another node it looked like any failure
         ended = ended._replace(
             reason=reason,
-            duration=0.0 if held.began is None else now - held.began,
+            duration=0.0 if held.began is None else when - held.began,
             has_begun=held.began is not None,
             warned=held.warned,
             warned_of_limit=held.warned_of_limit,
         )
         if reason == m.EXIT and self._may_be_signalled(ended, now):
-            self._doubtful[ended.run] = (ended, now)
+            self._doubtful[ended.run] = (ended, when)
         else:
-            self._report(ended, now, now)
+            self._report(ended, when, now)
         self._last_busy = now
         slot = self._slots[held.run.slot]
         slot.popleft()

@@ -1,12 +1,17 @@
 """How a GPU's figures are divided among runs, and who is to blame when its memory runs out."""
 
+import threading
+from types import SimpleNamespace
+
 import pytest
 
 from pilot.hardware.nvml import Card
 from pilot.protocol import messages as m
-from pilot.worker.usage.gpu_blame import GpuBlame, Holder, says_out_of_memory
+from pilot.worker.usage.gpu_blame import GpuBlame, Holder, Sharer, says_out_of_memory
 from pilot.worker.usage.gpu_owners import divide
+from pilot.worker.usage.gpu_reader import GpuReader
 from pilot.worker.usage.meter import Meter
+from tests.support import until
 
 G = 1 << 30
 OWNERS = {1: "a", 2: "b", 3: "b"}
@@ -56,17 +61,40 @@ def run(number):
         ({1: 22, 2: 30, 3: 10, 9: 15}, 0, 2),
         ({1: 20, 2: 20, 3: 20}, 0, None),
         ({1: 61, 9: 21}, 0, None),
+        ({1: 21, None: 50}, 0, None),
+        ({1: 45, None: 30}, 0, 1),
     ],
     ids=[
         *("greedy", "before it started", "it could have had its share", "a little too much"),
-        *("the furthest over", "all within", "over its own"),
+        *("the furthest over", "all within", "over its own", "a stranger's doing"),
+        "beside a stranger",
     ],
 )
 def test_a_neighbour_is_blamed_only_if_it_left_less_than_the_share(sizes, since, blamed):
     blame = GpuBlame()
-    blame.note("0", 80, 0, [Holder(run(n), size, 20) for n, size in sizes.items()], now=10)
-    found = blame.culprit(run(9), 0.25, since)
-    assert (found and found[0].run.id) == blamed
+    holders = [Holder(run(n), size * G, 20 * G, n) for n, size in sizes.items() if n]
+    blame.note("0", 80 * G, sum(sizes.values()) * G, holders, now=10)
+    found = blame.culprit(Sharer(run(9), 0.25, since), failed=12)
+    assert (found and found.run.id) == blamed
+    assert not blame.culprit(Sharer(run(9), 0.25, since), failed=100)  # the driver has hung since
+
+
+def test_a_call_is_no_victim_of_the_next_call_in_its_own_process():
+    blame = GpuBlame()
+    blame.note("0", 80 * G, 0, [Holder(run(2), 72 * G, 20 * G, mark=7)], now=10)
+    assert blame.culprit(Sharer(run(1), 0.25, 0, mark=8), failed=9)
+    assert not blame.culprit(Sharer(run(1), 0.25, 0, mark=7), failed=9)
+
+
+def test_an_answer_from_before_a_hang_is_dropped():
+    answers = threading.Event()
+    driver = SimpleNamespace(open=lambda: None, read=lambda _: answers.wait() and card(1.0, {}))
+    reader, taken = GpuReader(driver), []
+    reader.ask(["0"], 1.0)
+    assert reader.take(20.0) == (20.0, {"0": Card()})
+    answers.set()
+    until(lambda: reader.ask(["0"], 21.0) or taken.append(reader.take(21.0)) or taken[-1])
+    assert taken[-1].time == 21.0
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """GPU use and blame, with the real nvidia-ml-py over a stand-in for the driver's library."""
 
 import os
+import time
+from datetime import datetime
 
 import pytest
 
 import pilot
-from tests.support import until
+from tests.support import has_ended, until
 from tests.usage.stand_in import CARD, SLEEPING, WORKING, holding, stand_in_driver
 
 WAIT = "until [ -e go ]; do sleep 0.1; done"
@@ -125,3 +127,63 @@ def test_a_function_call_is_a_victim_like_any_task(pq, driver):
     with pilot.Client(pq.dir) as client, client.executor(gpus=0.25) as pool:
         assert pool.submit(train).result() == "trained"
     assert pq.task(greedy)["reason"] == "memory"
+
+
+def test_a_culprit_is_ended_although_its_victim_s_end_has_made_room(pq, driver):
+    pq.worker("--cpus", 4, "--gpus", 1)
+    ignores = "trap '' TERM; echo $$ > greedy"
+    greedy = shell(
+        pq, f"{holding(CARD * 7 // 10)}; {ignores}; {WAIT}", "--gpus", 0.25, "--grace", "3s"
+    )
+    dies = f"until [ -e stop ]; do sleep 0.1; done; rm -f $NVML_FOLDER/$(cat other); {NO_MEMORY}"
+    code = f"{holding(CARD // 8)}; ! kill -0 $(cat greedy) || {{ {dies}; }}"
+    shell(pq, f"{holding(CARD // 8)}; echo $$ > other; {WAIT}", "--gpus", 0.25)
+    until((pq.cwd / "greedy").exists)
+    victim = shell(pq, code, "--gpus", 0.25, "--max-restarts", 1)
+    until(lambda: pq.json("worker", "list")[0]["use"]["gpu_mem"] == CARD * 7 // 10 + CARD // 8 * 2)
+    (pq.cwd / "stop").touch()
+    pq("wait", victim)
+    first, second = pq.json("show", victim)["attempts"]
+    assert pq.task(greedy)["reason"] == "memory"
+    ended, started = (datetime.fromisoformat(t[:19]) for t in (first["ended"], second["started"]))
+    assert (started - ended).total_seconds() >= 2  # the culprit's grace is not the victim's time
+
+
+def test_a_warm_process_over_its_share_is_replaced_and_its_later_calls_are_not_blamed(pq, driver):
+    pq.worker("--cpus", 4, "--gpus", 1)
+    code = f"until [ -e pid ]; do sleep 0.1; done; ! kill -0 $(cat pid) || {{ {NO_MEMORY}; }}"
+    victim = shell(pq, code, "--gpus", 0.25, "--max-restarts", 1)
+
+    def hold(size, until_there_is):
+        if size:
+            (driver / str(os.getpid())).write_text(f"0 {size} 0")
+        while not until_there_is.exists():
+            time.sleep(0.05)
+        return os.getpid()
+
+    with pilot.Client(pq.dir) as client, client.executor(gpus=0.25) as pool:
+        bloats = pool.submit(hold, MOST, pq.cwd / "seen")
+        until(lambda: pq.json("worker", "list")[0]["use"]["gpu_mem"] == MOST)
+        (pq.cwd / "seen").touch()
+        (pq.cwd / "draft").write_text(str(bloats.result()))
+        later = pool.submit(hold, 0, pq.cwd / "go")
+        until(lambda: client.job(victim + 1).tasks("running"))
+        (pq.cwd / "draft").rename(pq.cwd / "pid")
+        try:
+            pq("wait", victim)
+        finally:
+            (pq.cwd / "go").touch()
+        assert later.result() != bloats.result()
+
+
+def test_an_idle_process_makes_room_for_a_call_beside_a_command(pq, driver):
+    pq.worker("--cpus", 4, "--gpus", 1)
+    pq.until_state(shell(pq, WAIT, "--gpus", 0.5), "running")
+    with (
+        pilot.Client(pq.dir) as client,
+        client.executor(gpus=0.5) as one,
+        client.executor(gpus=0.5) as other,
+    ):
+        pid = one.submit(os.getpid).result()
+        other.submit(os.getpid).result()
+        until(lambda: has_ended(pid), timeout=30)  # an idle one goes after a minute anyway

@@ -86,10 +86,7 @@ class CallProcesses:
         return None
 
     def _launch(self, run: m.Run, template: Template) -> WarmProcess | OwnProcess:
-        # Processes that each use a fraction of one GPU may stay, while the fractions fit in it.
-        holders = [p for p in self._warm() if not set(p.first_run.gpus).isdisjoint(run.gpus)]
-        parts_held = sum(min(p.request.gpus or PARTS, PARTS) for p in holders)
-        if template.request.mem or parts_held + (template.request.gpus or PARTS) > PARTS:
+        if template.request.mem or (run.gpus and not self._fits_on_gpu(run, template.request)):
             self.make_room(run, template)
         idle = sorted(self._idle_processes(), key=lambda process: process.idle_since)
         surplus = idle[: max(len(idle) + len(self._busy) + 1 - self._most, 0)]
@@ -100,6 +97,12 @@ class CallProcesses:
         if run.nodes or template.tmpdir:
             return OwnProcess(self._services, run, template, command, self._ended)
         return WarmProcess(self._services, run, template, command, self._ended, self._forget)
+
+    def _fits_on_gpu(self, run: m.Run, request: Request) -> bool:
+        """Idle processes may stay on a GPU while their shares fit in it beside all the others."""
+        everyone = self._services.supervisor.process_sets
+        held = (p.gpu_parts or PARTS for p in everyone if not set(p.run.gpus).isdisjoint(run.gpus))
+        return sum(held) + (request.gpus or PARTS) <= PARTS
 
     def _ended(self, ended: m.Ended) -> None:
         process, visits = self._busy.pop(ended.run), self._services.visits
@@ -120,10 +123,6 @@ class CallProcesses:
 
     def _idle_processes(self) -> list[WarmProcess]:
         return [process for idle in self._idle.values() for process in idle]
-
-    def _warm(self) -> list[WarmProcess]:
-        busy = [process for process in self._busy.values() if isinstance(process, WarmProcess)]
-        return busy + self._idle_processes()
 
     def _end_idle(self, is_unwanted: Callable[[WarmProcess], bool]) -> None:
         unwanted = list(filter(is_unwanted, self._idle_processes()))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pilot.model.units import format_size
 from pilot.protocol import messages as m
+from pilot.worker.usage.gpu_owners import DRIVER_S_OWN
 
 # As CUDA, cuBLAS, cuDNN, PyTorch, CuPy, JAX and TensorFlow say it.
 _OUT_OF_MEMORY = re.compile(
@@ -24,6 +25,8 @@ class Holder(NamedTuple):
     run: m.Run
     mem: int
     share: int
+    mark: int = 0  # of its processes
+    is_heir: bool = False  # its warm process was over the share in an earlier call already
 
     @property
     def excess(self) -> int:
@@ -34,36 +37,63 @@ class Holder(NamedTuple):
         return f"{format_size(self.mem)} of GPU memory, over its share of {format_size(self.share)}"
 
 
-class _Crowding(NamedTuple):
+class Sharer(NamedTuple):
+    """A run that has a part of a GPU."""
+
+    run: m.Run
+    fraction: float
+    since: float
+    mark: int | None = None  # of its warm process, which may go on to other calls
+
+
+class _Look(NamedTuple):
     time: float
     gpu: str
     total: int
     used: int
-    holders: dict[int, Holder]  # by run
+    holders: dict[int, Holder]  # by mark
 
 
 class GpuBlame:
     def __init__(self) -> None:
-        self._crowdings: deque[_Crowding] = deque()
+        self._crowdings: deque[_Look] = deque()  # in which somebody was over its share
+        self._latest: dict[str, _Look] = {}  # by GPU
 
     def note(self, gpu: str, total: int, used: int, holders: Iterable[Holder], now: float) -> None:
-        by_run = {holder.run.id: holder for holder in holders}
+        by_mark = {}
+        for holder in holders:
+            before = self.still_over(gpu, holder.mark, 0.0)
+            is_heir = bool(before and (before.is_heir or before.run.id != holder.run.id))
+            by_mark[holder.mark] = holder._replace(is_heir=is_heir)
+        used = max(used, sum(holder.mem for holder in by_mark.values()))
+        look = self._latest[gpu] = _Look(now, gpu, total, used, by_mark)
         while self._crowdings and now - self._crowdings[0].time > _REMEMBERED:
             self._crowdings.popleft()
-        if any(holder.excess > 0 for holder in by_run.values()):
-            used = max(used, sum(holder.mem for holder in by_run.values()))
-            self._crowdings.append(_Crowding(now, gpu, total, used, by_run))
+        if any(holder.excess > 0 for holder in by_mark.values()):
+            self._crowdings.append(look)
 
-    def culprit(self, run: m.Run, fraction: float, since: float) -> tuple[Holder, float] | None:
-        """Who has lately left this run less than its share, and when that was last seen."""
-        for each in reversed(self._crowdings):
-            if each.gpu in run.gpus and each.time >= since:
-                own = each.holders[run.id].mem if run.id in each.holders else 0
-                worst = max(each.holders.values(), key=lambda holder: holder.excess)
-                share = each.total * fraction
-                if own <= share and each.total - (each.used - own) < share:
-                    return worst, each.time
-        return None
+    def culprit(self, victim: Sharer, failed: float) -> Holder | None:
+        """Who has lately left this run less than its share."""
+        since = max(victim.since, failed - _REMEMBERED)
+        looks = (e for e in reversed(self._crowdings) if e.gpu in victim.run.gpus)
+        return next(filter(None, (_culprit(e, victim) for e in looks if e.time >= since)), None)
+
+    def still_over(self, gpu: str, mark: int, since: float) -> Holder | None:
+        """These processes, if they were over their share at the last look, and that is recent."""
+        look = self._latest.get(gpu)
+        holder = look.holders.get(mark) if look and look.time >= since else None
+        return holder if holder and holder.excess > 0 else None
+
+
+def _culprit(look: _Look, victim: Sharer) -> Holder | None:
+    holders, share = look.holders.values(), look.total * victim.fraction
+    own = sum(h.mem for h in holders if h.run.id == victim.run.id or h.mark == victim.mark)
+    lack = share - (look.total - look.used + own)
+    # If the excess does not explain the lack, the cause is a process that is no task's.
+    excess = sum(max(holder.excess, 0) for holder in holders)
+    if own <= share and 0 < lack <= excess + DRIVER_S_OWN:
+        return max(holders, key=lambda holder: holder.excess)
+    return None
 
 
 def says_out_of_memory(ended: m.Ended) -> bool:

@@ -43,7 +43,9 @@ class GpuReader:
     def take(self, now: float) -> Reading | None:
         """The answer, once. While the driver hangs, there is one that tells nothing at times."""
         if self._asked and self._answer:
-            answer, self._asked, self._answer, self._hung_since = self._answer, None, None, None
+            # After a hang, it is older than those that told nothing.
+            answer = None if self._hung_since else self._answer
+            self._asked = self._answer = self._hung_since = None
             return answer
         if self._asked and now - (self._hung_since or self._asked.time) > _PATIENCE:
             self._hung_since = now
