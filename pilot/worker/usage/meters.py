@@ -14,7 +14,8 @@ SHORTEST_RUN = 1.0  # that gets a meter; also the least time over which CPU use 
 _LOAD = 0.0025  # of one CPU, for each of the two groups
 _COUNTING_LOAD = 0.001  # within that, for exact counts of shared memory that nothing calls for
 _LONGEST_PAUSE = 10.0  # between samples, however much they cost
-_SAVED = 60.0  # seconds of unused budget, so that a few dear samples delay no others
+# Seconds of unused budget that are kept, so that a few dear samples delay no others.
+_SAVED = {True: 60.0, False: 5.0}  # by `is_near_limit`
 
 
 class Meters:
@@ -40,7 +41,7 @@ class Meters:
                 began = time.thread_time()  # on a loaded node, the time that passes says nothing
                 self._sample(is_near_limit, now)
                 pause = (time.thread_time() - began) / _LOAD
-                due = max(due, now - _SAVED) + pause
+                due = max(due, now - _SAVED[is_near_limit]) + pause
                 self._due[is_near_limit] = min(due, now + _LONGEST_PAUSE)
 
     def _sample(self, is_near_limit: bool, now: float) -> None:
