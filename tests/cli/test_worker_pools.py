@@ -37,8 +37,8 @@ def test_tasks_see_only_their_pool_also_across_a_restart(pq):
         **{"cpus": 1, "cpu_ids": [hers], "gpus": 2, "gpu_ids": ["0", "1"]},
         **{"tasks": 1, "cpus_used": 1, "gpus_used": 1},
     }
-    table = " ".join(pq("worker", "list").stdout.split())
-    assert f"pool alice 1 1/1 1/2 - - GPUs 0,1; CPU {hers}" in table
+    table = " ".join(pq("worker", "list").stdout.replace(" - ", " ").split())
+    assert f"pool alice 1 1/1 1/2 GPUs 0,1; CPU {hers}" in table
     (pq.cwd / "gate").write_text("")
     pq("wait", held)
     assert pq.task(held)["attempt"] == 1

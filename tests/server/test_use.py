@@ -5,6 +5,7 @@ import pytest
 from pilot.protocol import messages as m
 from pilot.protocol import wire
 from pilot.server.entities.samples import report_interval
+from pilot.server.execution.outcomes import joint_report
 from tests.server.helpers import queues
 
 
@@ -81,3 +82,21 @@ def test_workers_hear_of_a_new_pace(site):
     for tenth in range(100):
         machine.tell_use(asked.append, world.now + tenth / 10)
     assert len(asked) == 5
+
+
+@pytest.mark.parametrize(
+    ("first", "other", "cpu_time"),
+    [
+        ({"exit_code": 1}, {}, 10.0),
+        ({"exit_code": 0}, {"is_made_up": True}, 10.0),
+        ({"exit_code": 1}, {"is_made_up": True}, 13.0),
+        ({"is_made_up": True}, {}, 13.0),
+    ],
+    ids=["told", "lost after it had told", "the other lost", "the first lost"],
+)
+def test_another_node_s_cpu_time_counts_once(pair, first, other, cpu_time):
+    world, _, job = pair
+    run = world.server.state.lookup.unended[job].tasks[0].run
+    ends = m.Ended(run.id, cpu_time=10.0, **first), m.Ended(run.id, m.KILLED, cpu_time=3.0, **other)
+    run.reports = {slot.worker.id: end for slot, end in zip(run.slots, ends, strict=True)}
+    assert joint_report(run).cpu_time == cpu_time

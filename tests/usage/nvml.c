@@ -16,7 +16,7 @@ struct process { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instanc
 struct sample { unsigned pid; u64 time; unsigned sm, memory, encoder, decoder; };
 struct user { unsigned pid; u64 bytes; unsigned use; };
 
-static const u64 TOTAL = 150754820096, DRIVER_S_OWN = 660078592, NOW = 1798199657816803;
+static const u64 TOTAL = 150754820096, DRIVER_RESERVE = 660078592, NOW = 1798199657816803;
 static const u64 NINE_SECONDS = 9199126;
 
 static int is_set(const char *name) {
@@ -65,7 +65,7 @@ int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
 
 int nvmlDeviceGetMemoryInfo(long handle, u64 *memory) {
     struct user users[256];
-    u64 used = DRIVER_S_OWN;
+    u64 used = DRIVER_RESERVE;
     for (int n = users_of(handle, users); n--;) used += users[n].bytes;
     memory[0] = TOTAL, memory[1] = TOTAL - used, memory[2] = used;
     return is_set("mute") ? NOT_SUPPORTED : OK;

@@ -190,19 +190,18 @@ def joint_report(run: Run) -> m.Ended:
     """One report for all the nodes of a run."""
     first = run.reports[run.slots[0].worker.id]
     reports = list(run.reports.values())
-    # The other nodes tell the first their CPU time at the end, unless either side was lost.
-    untold = [each for each in reports if each is first or first.is_made_up or each.is_made_up]
-    cpu_time = total(each.cpu_time for each in untold)
     measured = over_nodes([each.measured for each in reports])
     if succeeded(first) and not any(each.reason in (m.CANCELED, m.REQUEUED) for each in reports):
-        return first._replace(cpu_time=cpu_time, measured=measured)
+        return first._replace(measured=measured)
     causes = [each for reason in _ROOT_CAUSES for each in reports if each.reason == reason]
     causes += [each._replace(reason=m.LAUNCH) for each in reports if each.shortage]
     causes += [each for each in reports if each.reason != m.KILLED and not succeeded(each)]
     cause = causes[0] if causes else first
+    # The other nodes tell the first their CPU time at the end, unless either side was lost.
+    untold = [each for each in reports if each is first or first.is_made_up or each.is_made_up]
     return cause._replace(
         duration=max(first.duration, cause.duration),
-        cpu_time=cpu_time,
+        cpu_time=total(each.cpu_time for each in untold),
         measured=measured,
         has_begun=first.has_begun,
         peak_mem=max(each.peak_mem for each in reports),

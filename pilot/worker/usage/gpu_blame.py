@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pilot.model.units import format_size
 from pilot.protocol import messages as m
-from pilot.worker.usage.gpu_owners import DRIVER_S_OWN
+from pilot.worker.usage.gpu_owners import DRIVER_RESERVE
 
 # As CUDA, cuBLAS, cuDNN, PyTorch, CuPy, JAX and TensorFlow say it.
 _OUT_OF_MEMORY = re.compile(
@@ -91,7 +91,7 @@ def _culprit(look: _Look, victim: Sharer) -> Holder | None:
     lack = share - (look.total - look.used + own)
     # If the excess does not explain the lack, the cause is a process that is no task's.
     excess = sum(max(holder.excess, 0) for holder in holders)
-    if own <= share and 0 < lack <= excess + DRIVER_S_OWN:
+    if own <= share and 0 < lack <= excess + DRIVER_RESERVE:
         return max(holders, key=lambda holder: holder.excess)
     return None
 

@@ -8,7 +8,7 @@ from pilot.model.units import total
 
 Owner = TypeVar("Owner")
 
-DRIVER_S_OWN = 3 << 29  # the most bytes of an empty GPU; it keeps some 600 MiB of an H200
+DRIVER_RESERVE = 3 << 29  # the most bytes of an empty GPU; it keeps some 600 MiB of an H200
 
 
 class Part(NamedTuple):
@@ -30,7 +30,7 @@ def divide(
     # under MPS, or started by a container's daemon. Some drivers list no such process at all.
     has_strangers = any(whose[pid] is None for pid in card.computing)
     if not sizes:
-        has_strangers = bool(card.busy) or (card.used or 0) > DRIVER_S_OWN
+        has_strangers = bool(card.busy) or (card.used or 0) > DRIVER_RESERVE
     activity = card.activity or {}
     all_activity = sum(activity.values())
 
