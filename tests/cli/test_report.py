@@ -1,9 +1,13 @@
 import json
+import re
+import shlex
+import time
 from html.parser import HTMLParser
 
 from pytest import approx
 
 from tests.support import until
+from tests.usage.stand_in import WORKING, holding, stand_in_driver
 
 HOSTILE = '"><script>x & [b]'
 
@@ -66,7 +70,28 @@ def test_hand_started_workers_and_some_jobs(shared):
     assert found["since"] < found["time"]
 
 
+def test_advice_on_gpus_and_a_script_that_takes_it(pq, tmp_path):
+    pq.start()
+    pq.env |= stand_in_driver(tmp_path / "driver")
+    pq.worker("--cpus", 16, "--mem", "8G", "--gpus", 2)
+    wait = "until [ -e go ]; do sleep 0.1; done"
+    derived = "--gpus=1 --cpus-per-gpu=4 --mem-per-gpu=300M"
+    (pq.cwd / "idle").write_text(f"#!/bin/sh\n#SBATCH {derived}\n{wait}\n")
+    idle = pq.submit("./idle")
+    works = pq.submit("--gpus", 1, "sh", "-c", f"{holding(WORKING, 57)}; {wait}")
+    until(lambda: pq.task(idle)["gpu_time"] == 0 and pq.task(works)["gpu_time"])
+    time.sleep(2.5)  # the first sample came after a second, and advice needs three
+    (pq.cwd / "go").touch()
+    pq("wait", idle, works)
+    assert "held a GPU and never used it" in pq("report").stdout
+    (advice,) = pq.json("report")["advice"]
+    assert advice["jobs"] == f"job {idle}"
+    again = pq.submit(*shlex.split(advice["options"]), "./idle")
+    assert re.search(r"Request +--cpus 4 --mem 300M\n", pq("show", again).stdout)
+
+
 def test_what_cannot_be_reported_is_refused(shared):
     for when, words in (("tomorrow", "yet to come"), ("+1h", "past"), ("soon", "12h")):
         assert words in shared("report", "--since", when, code=2).stderr
+    assert "name of a file" in shared("report", "--html", "", code=2).stderr
     assert "No job matches" in shared("report", "@none-such", code=2).stderr

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from pilot.model.options import make_template
+from pilot.model.script import Script, Spread
 from tests.server.reporting import G, measure, report, uses
 
 LARGE = {"cpus": 8, "mem": 16 * G}
@@ -44,7 +45,7 @@ def test_the_old_memory_limit_stays_for_the_largest_few(advise):
 
 
 def test_equal_single_jobs_are_pooled(advise):
-    assert advise(uses(), jobs=6, tasks=None, cpus=4) == [
+    assert advise(uses(cpus=1.02), jobs=6, tasks=None, cpus=4) == [
         (
             "asked for 4 CPUs; all used at most 1 CPU; "
             "used up to 1G, and more will now share a node",
@@ -79,6 +80,7 @@ def test_one_long_task_is_enough(advise):
         ),
         pytest.param(uses(cpus=by_task(1, t0=8), mem=15 * G), {"time": 60.0}, id="could time out"),
         pytest.param(uses(mem=15 * G), {"time": 60.0, "seconds": by_task(30, t0=90)}, id="timeout"),
+        pytest.param(uses(cpus=8), {"max_restarts": 0}, id="must not run twice"),
         pytest.param(uses(cpus=8), {"uses": by_task(1, t0=20 * G)}, id="out of memory"),
     ],
 )
@@ -94,10 +96,35 @@ def test_each_rank_keeps_equally_many_cpus(advise):
     assert advise(uses(cpus=4.5, mem=1), cpus=16, ranks_per_node=4)[0][1] == "--cpus 8"
 
 
+@pytest.mark.parametrize(
+    ("ranks", "spread", "options"),
+    [
+        (1, Spread(fills=True, cpus_per_rank=8), "--cpus 2 --mem 16G"),
+        (4, Spread(ranks=4, cpus_per_rank=2), "--nodes 1 --cpus 4 --mem 16G --ranks-per-node 4"),
+    ],
+)
+def test_a_script_keeps_what_its_directives_may_derive(advise, ranks, spread, options):
+    script = {"dialect": "slurm", "script": Script("s", b"", 1, spread=spread), "nodes_given": True}
+    found = advise(uses(cpus=2, mem=15 * G), ranks_per_node=ranks, **script, **LARGE)
+    assert found == [("asked for 8 CPUs; all used at most 2 CPUs", options)]
+
+
+def test_a_task_that_needs_its_nodes_memory_keeps_its_cpus(advise):
+    assert advise(uses(mem=900 * G), tasks=5, cpus=192) == []
+
+
 def test_a_whole_node_keeps_its_gpus(advise):
     used = uses(cpus=8, mem=1, gpu=7, gpu_mem=G)
     found = advise(used, tasks=5, all_cpus=True, all_gpus=True, nodes_given=True)
     assert found == [("asked for all 192 CPUs; all used at most 8 CPUs", "--cpus 8 --gpus 8")]
+
+
+def test_function_calls_get_keywords(site, monkeypatch):
+    measure(monkeypatch)["f"] = uses()
+    world, user = site(nodes=1, cpus=8, mem=16 * G)
+    user.submit_calls(5, seconds=10, name="f", **LARGE)
+    world.run_for(60)
+    assert [each["options"] for each in report(world)["advice"]] == ["cpus=1, mem='1.5G,16G'"]
 
 
 def test_a_first_limit_that_most_outgrow(advise):

@@ -60,6 +60,8 @@ def report(
 
     JOB narrows it to some jobs: an id, a range such as 3-7, last, @CAMPAIGN or name:PATTERN.
     """
+    if page == "":
+        raise Refused("--html needs the name of a file, such as report.html.")
     api = connect().api
     question = (since or Question())._replace(
         by=by,
@@ -82,7 +84,8 @@ def report(
             file.write(content)
         note(f"Wrote {page}.")
     if as_json:
-        shown = _as_json(answer) | {"since": answer["since"] and iso_time(max(answer["since"], 0))}
+        start = answer["since"]
+        shown = _as_json(answer) | {"since": None if start is None else iso_time(max(start, 0))}
         del shown["page"]
         print_json(shown)
     elif page is None:

@@ -35,14 +35,14 @@ class Evidence:
     """Of jobs with one name and request. Amounts are per node, as in a request."""
 
     def __init__(self, job: Job) -> None:
-        template = job.template.value
-        self.name, self.request = job.record.name, template.request
-        self.ranks_per_node, self.nodes_given = template.ranks_per_node, template.nodes_given
+        self.name, self.template = job.record.name, job.template.value
+        self.request = self.template.request
         self.jobs: list[int] = []
         self.finished = self.running = 0
         self.seconds = 0.0  # of the finished ones
         self.cpus_held, self.gpus_held = Spread(), Spread()  # these vary, for whole nodes
         self.cpus, self.mem = Peaks(), Peaks()
+        self._most_mem, self.host_of_most_mem = 0, ""
         self.gpu_load, self.gpu_mem = Peaks(), Peaks()  # as shares of what the task had
         self.gpu_bytes = 0  # the highest peak
         self.reached: set[str] = set()  # the options whose limits have ended some attempt
@@ -72,6 +72,8 @@ class Evidence:
             self.gpus_held.add((outcome.gpus or 0) / request.nodes)
         if outcome.peak_mem:
             self.mem.add(outcome.peak_mem, seconds, is_evidence)
+            if outcome.peak_mem > self._most_mem and outcome.nodes:
+                self._most_mem, self.host_of_most_mem = outcome.peak_mem, outcome.nodes[0]
         if measured is None or seconds <= 0:
             return
         if measured.peak_cpus is not None:
@@ -88,8 +90,10 @@ def pool_of(job: Job) -> Hashable:
     """Jobs of one name are pooled by this. An array speaks for its own command alone."""
     template = job.template.value
     command = job.record.command if job.count >= FEWEST_TASKS else None
-    ranks = template.ranks_per_node, template.nodes_given
-    return _shape(template.request), template.request.time is None, ranks, command
+    spread = template.script.spread if template.script and template.dialect else None
+    ranks = template.ranks_per_node, template.nodes_given, spread
+    limits = template.request.time is None, template.max_restarts == 0
+    return _shape(template.request), limits, ranks, template.interpreter is None, command
 
 
 def _shape(request: Request) -> Hashable:

@@ -53,6 +53,7 @@ class Holdings:
     def __init__(self, state: State, window: Window) -> None:
         self.bought: dict[str, list[Bought]] = {name: [] for name in state.supply.queues}
         self.by_hand: dict[Home, list[Stay]] = defaultdict(list)
+        self.node_mem: dict[str, int] = {}  # by host; the most that a worker has offered
         self._state, self._window = state, window
         self._by_token: dict[str, Bought] = {}
         self._homes: dict[str | None, Home] = {}  # of hand-started workers, by name
@@ -73,6 +74,7 @@ class Holdings:
         while rows := self._state.reader.workers_after(after, _PAGE):
             for _, record in rows:
                 profile, stay = record.profile, self._stay(record)
+                self.node_mem[profile.host] = max(self.node_mem.get(profile.host, 0), profile.mem)
                 if bought := self._by_token.get(profile.allocation or ""):
                     bought.stays.append(stay)
                 elif not profile.allocation and (stay.end or self._window.now) > self._window.since:
@@ -149,8 +151,6 @@ class Holdings:
 
     def _stay(self, record: WorkerRecord) -> Stay:
         profile, end = record.profile, self._window.now if record.state is None else record.left
-        if end is not None and record.deadline is not None:  # it may have gone while no server ran
-            end = min(end, record.deadline)
         return Stay(profile.host, profile.cpus, len(profile.gpus), record.joined, end)
 
 

@@ -93,7 +93,7 @@ class Survey:
             if self.names:
                 self.names.add(named)
             for evidence in pools.values():
-                if evidence.jobs and (found := advice_from(evidence)):
+                if evidence.jobs and (found := advice_from(evidence, self._holdings.node_mem)):
                     self.advice.append(found)
                     self.advice.sort(key=_worth, reverse=True)
                     del self.advice[_MOST_ADVICE:]
