@@ -110,6 +110,30 @@ def test_a_run_that_comes_back_with_its_lost_worker_costs_once(site):
     assert seconds(row, unit="node_hours") == approx(600, abs=1)
 
 
+def test_a_lost_attempt_stays_at_its_time(site):
+    world, user = site(queues("worker_timeout: 100s", q="pinned_only: true"), nodes=1)
+    user.submit(1000)
+    world.run_for(300)
+    world.nodes[0].die()
+    since = world.now
+    world.run_for(200)
+    assert seconds(report(world)["total"]) == approx(300, abs=30)
+    assert seconds(report(world, since=since)["total"]) == 0
+
+
+def test_a_worker_that_died_while_no_server_ran_costs_only_until_its_end(site):
+    world, user = site(queues(q="pinned_only: true"))
+    node = world.add_node(cpus=1, walltime=400)
+    world.run_for(1)
+    user.submit(1000, max_restarts=0)
+    world.run_for(300)
+    world.server.crash(downtime=2000)
+    node.die()
+    world.run_for(2500)
+    total = report(world)["total"]
+    assert [seconds(total, "paid"), seconds(total)] == approx([400, 400], abs=2)
+
+
 def test_since_clips_what_straddles_it(site, use):
     world, user = site(queues(q="gpus: 1, max_allocations: 1"))
     use["long"] = uses(cpus=1)

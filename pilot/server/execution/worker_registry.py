@@ -47,6 +47,8 @@ class WorkerRegistry:
         return worker
 
     def remove(self, worker: Worker, state: str, reason: str) -> None:
+        if state == "lost" and not worker.received:
+            worker.heard = _last_possible_moment(worker)
         worker.is_gone = True
         self.review(worker)
         kind, group = worker.kind, worker.group
@@ -145,3 +147,10 @@ class WorkerRegistry:
         count_in(worker.group.kinds, worker.kind, change)
         if worker.group.allocation:
             worker.group.allocation.workers += change
+
+
+def _last_possible_moment(worker: Worker) -> float:
+    """Of a worker that this server has never heard, and that may have died long before it began."""
+    allocation = worker.group.allocation
+    ends = worker.heard, worker.deadline, allocation.ended if allocation else None
+    return max(min(end for end in ends if end is not None), worker.joined)

@@ -22,6 +22,7 @@ Visitor = Callable[[int, Outcome, bool], None]
 class Attempts:
     def __init__(self, reader: StoreReader, lookup: JobLookup) -> None:
         self.has_met_old_ones = False  # which an older release has stored
+        self.incomplete_tasks = 0  # of which release 0.1.0 has dropped the earlier attempts
         self._reader = reader
         self._lookup = lookup
         self._last_worker = 0
@@ -69,8 +70,9 @@ class Attempts:
                 task = held.pop()
                 if unstored := _unstored(job.tasks.get(task)):
                     found[task, unstored.attempt] = unstored, False
-            for (task, _), (outcome, is_final) in found.items():
+            for (task, number), (outcome, is_final) in found.items():
                 if outcome.cpus is None and outcome.started is not None:
+                    self.incomplete_tasks += number > 1 and (task, number - 1) not in found
                     outcome = self._completed(job, outcome)
                 visitor(task, outcome, is_final)
             first = None if last is None else last + 1

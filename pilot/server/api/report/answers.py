@@ -164,6 +164,11 @@ class _Builder:
                 f"An older pq did not note when {counted(table.unknown_ends, 'worker')} left, "
                 "so what was paid for hand-started workers is partly unknown."
             )
+        if count := self._survey.attempts.incomplete_tasks:
+            yield (
+                f"An older pq kept only the last attempt of {counted(count, 'task')}, "
+                "so the used core-hours lack the earlier ones."
+            )
         if any(row["kind"] == r.FORGOTTEN for row in self._of_no_listed_job):
             yield "Forgotten jobs count in the hours, but not in tasks, advice or the timeline."
         missing = state.lookup.last_job - state.reader.job_count() - state.forgetting.costs.jobs
