@@ -26,7 +26,7 @@ _PHASES = {"queued": "batch queue", "starting": "start-up", "running": "running"
 def report_page(answer: r.Answer, selectors: Sequence[str]) -> str:
     page = answer["page"]
     assert page
-    span = f"From {_date(answer['since'])} to" if answer["since"] else "Up to"
+    span = "Up to" if answer["since"] is None else f"From {_date(answer['since'])} to"
     scope = f"{span} {_date(answer['time'])}"
     scope += f", for {' '.join(selectors)[:200]} alone" if selectors else ""
     sections = {
@@ -63,8 +63,9 @@ def _figures(answer: r.Answer) -> Iterator[str]:
         return f'<div class="{kind}"><b>{value}</b><small>{label}</small></div>'
 
     tasks, total = answer["tasks"], answer["total"]
-    yield figure(f"{tasks[FINISHED]:,}", "tasks finished")
-    yield figure(f"{tasks[FAILED]:,}", "tasks failed", "bad" if tasks[FAILED] else "")
+    for state in (FINISHED, FAILED):
+        count, noun = counted(tasks[state], "task").split()
+        yield figure(count, f"{noun} {state}", "bad" if state == FAILED and tasks[state] else "")
     if (nodes := total["node_hours"]) and nodes["paid"]:
         yield figure(hours.brief(nodes["paid"]), f"node-hours paid, {hours.use(nodes)}&nbsp;used")
     for unit, each in (("core", total["core_hours"]), ("GPU", total["gpu_hours"])):
@@ -99,7 +100,8 @@ def _finished(answer: r.Answer, page: r.Page) -> Iterator[str]:
     if jobs_shown := page["jobs"]:
         is_pooled = jobs_shown[0]["kind"] == r.NAME
         headers = ("Name", "", *_TASKS, *_COSTS, ">Waited", ">Ran")
-        yield markup.table(headers, [_job_cells(row, answer["total"]) for row in jobs_shown])
+        rows = [_job_cells(row, answer["total"], not is_pooled) for row in jobs_shown]
+        yield markup.table(headers, rows)
         if is_pooled:
             yield faint("Jobs are summed by name. <code>pq report --by job</code> lists them.")
 
@@ -118,13 +120,18 @@ def _campaign_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:
     return [_name(row["kind"], row["name"]), jobs, *_work_cells(row, total)]
 
 
-def _job_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:
+def _job_cells(row: r.WorkRow, total: r.Row, with_times: bool) -> list[str | None]:
     job = row["job"]
-    times = [_duration(job["waited"]), _duration(job["run_time"])] if job else [None, None]
+    times = (job["waited"], job["run_time"]) if job and with_times else (None, None)
     name = _name(row["kind"], row["name"])
     count = sum(row["jobs"].values())
     which = f"job {job['id']}" if job else counted(count, "job") if count else None
-    return [name, which and f"<small>{which}</small>", *_work_cells(row, total), *times]
+    return [
+        name,
+        which and f"<small>{which}</small>",
+        *_work_cells(row, total),
+        *map(_duration, times),
+    ]
 
 
 def _work_cells(row: r.WorkRow, total: r.Row) -> list[str | None]:

@@ -13,6 +13,7 @@ from pilot.protocol.report import Chart, Lane, Timeline
 _HEIGHT = 100  # of a lane's own coordinates
 _TALLEST_LANE, _LOWEST_LANE, _ALL_LANES = 56, 15, 300  # pixels
 _MOST_TICKS = 7
+_NEAR_THE_END = 0.96
 _SECONDS_AND_MINUTES = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800)
 _TICK_STEPS = (*_SECONDS_AND_MINUTES, *(3600 * hours for hours in (1, 2, 3, 6, 12, 24)))
 _DAY = 86400
@@ -28,7 +29,7 @@ def timeline_of(timeline: Timeline) -> str:
     keys += [("failed mark", "a failure")] * any(lane["failures"] for lane in lanes)
     height = max(min(_TALLEST_LANE, _ALL_LANES // (len(lanes) or 1)), _LOWEST_LANE)
     ticks = list(_ticks(timeline["start"], timeline["end"]))
-    labels = "".join(f'<span style="left:{100 * x:.2f}%">{label}</span>' for x, label in ticks)
+    labels = "".join(_label(x, words) for x, words in ticks)
     rules = "".join(f'<i style="left:{100 * x:.2f}%"></i>' for x, _ in ticks)
     rows = (row for chart in charts for row in _rows(chart, timeline["steps"], kinds, names))
     return (
@@ -36,6 +37,12 @@ def timeline_of(timeline: Timeline) -> str:
         f'<div class="rules">{rules}</div>\n' + "\n".join(rows) + f'\n<div class="axis">{labels}'
         "</div></div>"
     )
+
+
+def _label(place: float, words: str) -> str:
+    """Centred on its rule, unless the page's edge would cut it."""
+    kind = " class=last" if place > _NEAR_THE_END else ""
+    return f'<span{kind} style="left:{100 * place:.2f}%">{words}</span>'
 
 
 def _rows(chart: Chart, steps: int, kinds: Sequence[str], names: Sequence[str]) -> Iterator[str]:
