@@ -389,6 +389,7 @@ class Sessions:
                     run.id,
                     why,
                     duration=duration,
+                    age=max(now - worker.heard, 0.0),
                     message=message,
                     cpu_time=last.cpu_time if last else None,
                     peak_mem=last.peak_mem if last else 0,
