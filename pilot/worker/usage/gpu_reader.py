@@ -22,7 +22,7 @@ class Reading(NamedTuple):
 class GpuReader:
     def __init__(self, driver: Driver) -> None:
         self.has_failed = False
-        self.due = 0.0
+        self._last_asked = self._cost = 0.0
         self._driver = driver
         self._bell = threading.Semaphore(0)
         self._thread: threading.Thread | None = None
@@ -30,15 +30,24 @@ class GpuReader:
         self._answer: Reading | None = None
         self._hung_since: float | None = None
 
+    @property
+    def due(self) -> float:
+        return self._last_asked + min(max(self._cost / _LOAD, _INTERVAL), _LONGEST_INTERVAL)
+
+    def charge(self, cpu_time: float) -> None:
+        """Adds to what the last reading has cost, which puts off the next."""
+        self._cost += cpu_time
+
     def ask(self, gpus: Collection[str], now: float) -> None:
         """Does nothing while an answer is awaited."""
         if self._asked is None:
             self._thread = self._thread or start_thread(self._serve)
+            self._last_asked, self._cost = now, 0.0
             self._asked = Reading(now, dict.fromkeys(gpus, Card()))
             if self._thread:
                 self._bell.release()
             else:
-                self._answer, self.due = self._asked, now + _INTERVAL
+                self._answer = self._asked
 
     def take(self, now: float) -> Reading | None:
         """The answer, once. While the driver hangs, there is one that tells nothing at times."""
@@ -63,6 +72,5 @@ class GpuReader:
             assert self._asked
             began = time.thread_time()
             cards = {gpu: self._driver.read(gpu) for gpu in self._asked.cards}
-            pause = (time.thread_time() - began) / _LOAD
-            self.due = self._asked.time + min(max(pause, _INTERVAL), _LONGEST_INTERVAL)
+            self._cost = time.thread_time() - began
             self._answer = Reading(self._asked.time, cards)

@@ -1,6 +1,7 @@
 """Follows the runs' use of GPUs, and acts when one has taken memory that another needed."""
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,7 +47,9 @@ class GpuWatch:
 
     def tick(self, now: float) -> None:
         if reading := self._reader.take(now):
+            began = time.thread_time()
             self._note(reading)
+            self._reader.charge(time.thread_time() - began)
         if self._suspects:
             self._review_suspects(now)
         unjudged = [each.sharer.run for each in self._suspects if not each.is_judged]

@@ -38,6 +38,7 @@ class Meter:
         self._sampled = self._gpus_sampled = since
         self._busy, self._held = _Mean(), _Mean()
         self._gpu_mem: int | None = None
+        self._sample: Sample | None = None  # until the next values
 
     @property
     def sampled(self) -> float:
@@ -48,7 +49,7 @@ class Meter:
         cpus = round((cpu_time - self.cpu_time) / (now - self._sampled), 2)
         self.cpu_time, self.peak_mem, self._sampled = cpu_time, peak_mem, now
         self._peak_cpus = max(self._peak_cpus or 0.0, cpus)
-        self._present = Present(cpus, mem, *self._present[2:])
+        self._present, self._sample = Present(cpus, mem, *self._present[2:]), None
 
     def add_gpus(self, busy: float | None, mem: int | None, share: int | None, now: float) -> None:
         """The values are sums over its GPUs."""
@@ -58,6 +59,7 @@ class Meter:
         self.peak_gpu_mem = max(self.peak_gpu_mem, mem or 0)
         self._gpu_mem = share or self._gpu_mem
         self._present = self._present._replace(gpu=busy and round(busy, 2), gpu_mem=mem)
+        self._sample = None
 
     def cpu_time_at(self, now: float) -> float:
         """An estimate, if it has gone on as at its last sample."""
@@ -74,5 +76,8 @@ class Meter:
             is_over_share=self.is_over_share,
         )
 
-    def sample(self, now: float) -> Sample:
-        return Sample(self.run, self.cpu_time, self.peak_mem, self._present, self.measured(now))
+    def sample(self) -> Sample:
+        if self._sample is None:
+            measured = self.measured(self._gpus_sampled)
+            self._sample = Sample(self.run, self.cpu_time, self.peak_mem, self._present, measured)
+        return self._sample

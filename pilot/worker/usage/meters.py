@@ -22,6 +22,7 @@ class Meters:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._meters: dict[int, Meter] = {}  # by run
+        self._may_be_near_limit = False  # any run
         self._due = {True: 0.0, False: 0.0}  # the next samples, by `is_near_limit`
         self._ended_cpu_time = 0.0  # of all runs so far
         self._reported = (time.monotonic(), 0.0)  # when, and the CPU time by then
@@ -37,7 +38,7 @@ class Meters:
 
     def tick(self, now: float) -> None:
         for is_near_limit, due in self._due.items():
-            if now >= due:
+            if now >= due and (self._may_be_near_limit or not is_near_limit):
                 began = time.thread_time()  # on a loaded node, the time that passes says nothing
                 self._sample(is_near_limit, now)
                 pause = (time.thread_time() - began) / _LOAD
@@ -46,12 +47,15 @@ class Meters:
 
     def _sample(self, is_near_limit: bool, now: float) -> None:
         everyone = self._supervisor.process_sets
-        due = [p for p in everyone if p.is_due(now) and p.is_near_limit == is_near_limit]
-        if not due:
+        group = [each for each in everyone if each.is_near_limit == is_near_limit]
+        if is_near_limit and not group:
+            self._may_be_near_limit = False
+        if not (due := [each for each in group if each.is_due(now)]):
             return
         with self._supervisor.sampling(now):
             for processes in due:
                 processes.sample(now, _COUNTING_LOAD / len(everyone))
+                self._may_be_near_limit |= processes.is_near_limit
                 meter = self.of(processes, now)
                 if meter and now - meter.sampled >= SHORTEST_RUN:
                     meter.add(processes.cpu_time_of_run, processes.size, processes.peak, now)
@@ -76,7 +80,7 @@ class Meters:
         (then, before), self._reported = self._reported, (now, cpu_time)
         if not meters and cpu_time == before:
             return None
-        samples = [meter.sample(now) for meter in meters]
+        samples = [meter.sample() for meter in meters]
         # Runs that are too short for a sample show in the worker's CPU use all the same.
         cpus = round(max(cpu_time - before, 0.0) / (now - then), 2)
         everything = m.Present.sum_of_known(each.present for each in samples)._replace(cpus=cpus)
