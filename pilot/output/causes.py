@@ -20,6 +20,8 @@ _EMPTY_NOTICE = re.compile(
     r"Primary job +terminated|MPI_ABORT was invoked|\S+ detected that one or more processes"
     r"|\S+ has exited due to process rank"
 )
+# MPICH's launcher prints its call stack when a peer goes away. Of its HYDU functions, only those
+# that move data belong here: the others say why a rank could not start.
 _BOILERPLATE = re.compile(
     r"""[-=*%\#~_ ]*$
     | =\ {3}(BAD\ TERMINATION|PID\ |RANK\ |EXIT\ CODE|CLEANING\ UP|YOU\ CAN\ IGNORE)
@@ -31,7 +33,8 @@ _BOILERPLATE = re.compile(
         |Job\ step\ aborted|Force\ Terminated|First\ task\ exited|launch/slurm
         |StepId=.*(exited|running))
     | (slurmstepd\S*:\ |\[[\dT:.-]+\]\ ?)error:\ +(\*\*\*\ STEP\ .*CANCELLED|mpi/pmix)
-    | \[(proxy|mpiexec)\S*\]\ (HYD[a-zT]*_|main\ |control_cb)
+    | \[(proxy|mpiexec)\S*\]\ (HYD[a-zT]*_|main\ |\w+_cb\ |fn_|send_cmd_|cmd_response
+        |(handle|check)_pmi_|HYDU_sock_(write|read|forward_stdio))
     | forrtl:\ error\ \(78\) | Execution\ halted""",
     re.VERBOSE,
 )

@@ -71,6 +71,37 @@ def test_the_line_that_matters(stdout, stderr, line):
     assert find_cause(abridged(stdout, 200), stderr).line == line
 
 
+@pytest.mark.parametrize(
+    "echo",
+    [
+        "HYDU_sock_write (utils/sock/sock.c:254): write error (Broken pipe)",
+        "HYDU_sock_read (utils/sock/sock.c:212): read error (Connection reset by peer)",
+        "stdoe_cb (pm/pmiserv/pmip_cb.c:65): sock write error",
+        "pmi_cb (pm/pmiserv/pmip_cb.c:327): assert (!closed) failed",
+        "send_cmd_upstream (pm/pmiserv/pmip_pmi_v1.c:67): unable to send PMI header upstream",
+        "handle_pmi_response (pm/pmiserv/pmip_cb.c:440): unable to forward PMI response",
+        "fn_finalize (pm/pmiserv/pmip_pmi_v1.c:708): error sending PMI response",
+    ],
+)
+def test_a_launcher_that_loses_its_peer_hides_no_cause(echo):
+    stdout, stderr = recorded("mpich-abort")
+    for who in "[proxy:0:1@cn2]", "[mpiexec@cn1]":
+        assert find_cause(stdout, f"{stderr}{who} {echo}\n").line.startswith("Mesh file wing.msh")
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "HYDU_create_process (utils/launch/launch.c:73): execvp error on file ./a (No such file)",
+        'HYDU_sock_connect (utils/sock/sock.c:145): unable to connect from "cn2" to "cn1"',
+        "match_arg (utils/args/args.c:163): unrecognized argument bind",
+    ],
+)
+def test_a_launcher_may_itself_tell_the_cause(cause):
+    stderr = f"[proxy:0:1@cn2] {cause}\n[proxy:0:1@cn2] main (pm/pmiserv/pmip.c:189): failed\n"
+    assert find_cause("starting\n", stderr).line.endswith(cause)
+
+
 def test_blurring_keeps_only_the_kind_of_fault():
     assert blurred("Lost 12 atoms of 'Fe' in a/b.in at -1.5e-3 for iron", "iron") == blurred(
         "Lost 7 atoms of 'Cu' in c.dat at 2 for copper", "copper"
