@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor, Future
 from typing import Any
 
-from pilot.client import pickling
+from pilot.client import packing, pickling
 from pilot.client.background import Absence, Bell, log
 from pilot.client.channel import Channel
 from pilot.client.errors import CallFailed
@@ -25,6 +25,7 @@ from pilot.client.session import Session
 from pilot.model import limits
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import CANCELED, FINISHED, RUNNING, JobSpec, Template
+from pilot.protocol.calls import Packed
 from pilot.protocol.rpc import RESULTS, list_jobs, list_tasks
 from pilot.protocol.schema import trusted_rows
 from pilot.protocol.views import CallResult
@@ -269,10 +270,11 @@ class Dispatcher:
             if row.state == CANCELED:
                 call._settle_as_canceled()
             elif row.state != FINISHED:
-                call.set_exception(pickling.failure_of(self._job, row))
+                call.set_exception(packing.failure_of(self._session, self._job, row))
             else:
                 try:
-                    result = pickling.unpickle_value(self._job, row.task, row.value or b"")
+                    packed = Packed.read(row.value or b"")
+                    result = packing.value_of(self._session, self._job, row.task, packed)
                 except CallFailed as error:
                     call.set_exception(error)
                 else:

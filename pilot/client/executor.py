@@ -15,7 +15,7 @@ from pilot.upgraded import refuse_if_upgraded
 refuse_if_upgraded()  # a program may import this module long after the rest
 # ruff: noqa: E402
 
-from pilot.client import pickling
+from pilot.client import packing, pickling
 from pilot.client.dispatcher import Call, Dispatcher
 from pilot.client.environment import default_campaign
 from pilot.client.keywords import ExecutorOptions, SubmitOptions
@@ -24,6 +24,7 @@ from pilot.client.submission import Submission
 from pilot.model import alternatives, moments  # noqa: F401  # or they load late, after an upgrade
 from pilot.model import options as model
 from pilot.model.errors import Refused
+from pilot.protocol.calls import Packed
 
 T = TypeVar("T")
 
@@ -41,7 +42,10 @@ class CallExecutor(Executor):
             raise Refused(
                 "Calls share their processes, so cwd and env cannot hold {task} or {entry}."
             )
-        template = template._replace(interpreter=pickling.this_interpreter())
+        lease = os.urandom(8).hex()
+        self._packer = packing.Packer(session, lease)
+        interpreter = pickling.this_interpreter()._replace(lease=lease, executor=lease)
+        template = template._replace(interpreter=interpreter)
         own = {key: model.read_option(key, options.get(key)) for key in _OF_THE_JOB}
         given = default_campaign() | {key: value for key, value in own.items() if value}
         spec = model.make_spec(0, (), "", given)
@@ -77,7 +81,7 @@ class CallExecutor(Executor):
             return super().map(fn, *iterables, timeout=timeout, **newer)
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            pickled = pickling.pickle_function(fn)
+            pickled = self._packer.function(fn)
         except Exception:
             pickled = None  # each call then fails with the cause
         calls = [self._add(fn, pickled, args, {}) for args in zip(*iterables, strict=False)]
@@ -101,7 +105,7 @@ class CallExecutor(Executor):
     def _add(
         self,
         function: Callable[..., Any],
-        pickled: pickling.PickledFunction | None,
+        pickled: packing.PackedFunction | None,
         arguments: tuple[Any, ...],
         keywords: dict[str, Any],
     ) -> Call:
@@ -110,8 +114,10 @@ class CallExecutor(Executor):
         if self._dispatcher.pid != os.getpid():
             self._begin()  # the thread and the calls are the parent's
         try:
-            pickled = pickled or pickling.pickle_function(function)
-            payload = pickling.pickle_call(pickled, arguments, keywords)
+            pickled = pickled or self._packer.function(function)
+            body, values, _ = self._packer.call(pickled, arguments, keywords)
+            self._packer.wait_until_stored()
+            payload = Packed(body, values).to_bytes()
         except Exception as error:
             call = Call(self._dispatcher)
             call.set_exception(error)

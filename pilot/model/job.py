@@ -25,11 +25,16 @@ TaskName = tuple[int, int]  # a job's id and a task's
 
 
 class Interpreter(NamedTuple):
-    """The Python that a job's function calls were pickled for."""
+    """The Python that a job's function calls were pickled for, and how it runs them."""
 
     executable: str
     version: str  # such as "3.11"
     path: tuple[str, ...]  # the submitter's `sys.path`
+    lease: str = ""  # see `pilot.protocol.calls`
+    executor: str = ""  # an id, which the jobs for all of its sets of options share
+    generation: int = 0  # how often that executor has asked for fresh processes
+    initializer: bytes | None = None  # a `Packed` call, with which each process begins
+    each_rank: bool = False
 
 
 class Template(NamedTuple):

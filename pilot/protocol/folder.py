@@ -18,6 +18,7 @@ class Folder:
         self.farewells = f"{self.path}/farewells"
         self.receipt = f"{self.path}/receipt"
         self.reserve = f"{self.path}/reserve"
+        self.values = f"{self.path}/values"
         self.log = f"{self.path}/server.log"
 
     def create(self) -> None:

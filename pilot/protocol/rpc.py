@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from pilot.model.changes import Changes
-from pilot.model.job import JobSpec, Template
+from pilot.model.job import JobSpec, TaskName, Template
 from pilot.model.selectors import is_pattern, selectors_of
 from pilot.protocol import schema, views
 
@@ -80,6 +80,12 @@ class Api(Protocol):
 
     def watch_calls(self, job: int, tasks: Sequence[int]) -> Sequence[views.CallResult]:
         """The results of those of these calls that have ended. Later `RESULTS` are pushed."""
+
+    def call_results(self, calls: Sequence[TaskName]) -> Sequence[views.CallResult]:
+        """How these calls stand, in order. It may answer only the first few, to bound its size.
+
+        One that has not ended is `waiting`. One whose job is forgotten is refused.
+        """
 
     def jobs(self, selectors: Sequence[str], states: Sequence[str], cursor: int) -> views.JobPage:
         """No states means any state."""
@@ -233,6 +239,9 @@ class Api(Protocol):
     def relay_output(self, operations: Any) -> Any:
         """From a worker that lacks a job's folder; see `pilot.output.relay.receive`."""
 
+    def relay_values(self, operation: Any) -> Any:
+        """From a host that lacks the server's folder; see `pilot.values.relay.receive`."""
+
     def stop(self, force: bool) -> None:
         """The server then ends its workers and allocations, and gives up the folder."""
 
@@ -288,7 +297,8 @@ def list_tasks(
         cursor = page["cursor"]
 
 
-_ROWS = {"watch": views.Progress, "watch_calls": views.CallResult}  # all other answers are plain
+# All other answers are plain.
+_ROWS = {"watch": views.Progress, "watch_calls": views.CallResult, "call_results": views.CallResult}
 
 
 class _Proxy:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from autoalloc.backends.base import Order
 from pilot.model.changes import NO_CHANGES, Changes
 from pilot.model.errors import Refused, ServerUnavailable
-from pilot.model.job import RUNNING, WAITING, JobSpec, Template
+from pilot.model.job import RUNNING, WAITING, JobSpec, TaskName, Template
 from pilot.model.units import counted
 from pilot.protocol import views
 from pilot.protocol.report import Answer, Question
@@ -20,6 +20,7 @@ from pilot.server.api import admin, places
 from pilot.server.api.attachments import Attachments
 from pilot.server.api.report import answers
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
+from pilot.server.api.views import calls as call_views
 from pilot.server.api.views import details, jobs, search, status, supply, why
 from pilot.server.api.views.output_attempts import output_attempts
 from pilot.server.jobs.slices import Steps
@@ -78,8 +79,15 @@ class Relay(NamedTuple):
     operations: Any
 
 
+class RelayValues(NamedTuple):
+    """An effect: reply with what `pilot.values.relay.receive` makes of this."""
+
+    rpc: Rpc
+    operation: Any
+
+
 # The effects whose result is the reply to an RPC, and so goes straight to the client.
-ClientEffect = FetchLogs | CheckSizes | Relay
+ClientEffect = FetchLogs | CheckSizes | Relay | RelayValues
 
 
 class AnsweredLater(Exception):
@@ -257,7 +265,10 @@ class Handlers:
     def watch_calls(self, job: int, tasks: Sequence[int]) -> list[views.CallResult]:
         found = self._state.lookup.one(str(job))
         self._server.subscriptions.watch_calls(self._rpc.subscriber, job)
-        return _sliced(jobs.call_results(self._state, found, tasks))
+        return _sliced(call_views.ended_among(self._state, found, tasks))
+
+    def call_results(self, calls: Sequence[TaskName]) -> list[views.CallResult]:
+        return _sliced(call_views.results_by_name(self._state, calls))
 
     def jobs(self, selectors: Sequence[str], states: Sequence[str], cursor: int) -> views.JobPage:
         return jobs.jobs_page(self._state, selectors, states, cursor, self._now)
@@ -448,6 +459,10 @@ class Handlers:
 
     def relay_output(self, operations: Any) -> Any:
         self._server.client_effects.append(Relay(self._rpc, operations))
+        raise AnsweredLater
+
+    def relay_values(self, operation: Any) -> Any:
+        self._server.client_effects.append(RelayValues(self._rpc, operation))
         raise AnsweredLater
 
     def stop(self, force: bool) -> None:

@@ -4,9 +4,10 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from autoalloc import effects
@@ -16,8 +17,9 @@ from autoalloc.queue import Site
 from pilot.model.errors import PilotError, Refused
 from pilot.output import relay
 from pilot.protocol import views, wire
+from pilot.protocol.folder import Folder
 from pilot.protocol.process_limit import NO_PROCESSES, has_room_for, start_thread
-from pilot.server.api.handlers import CheckSizes, FetchLogs, Relay
+from pilot.server.api.handlers import CheckSizes, FetchLogs, Relay, RelayValues, Rpc
 from pilot.server.api.notifier import MOST_AT_ONCE, LineEnd, Notify
 from pilot.server.io.clock import Clock
 from pilot.server.io.log import log, log_exception
@@ -26,13 +28,14 @@ from pilot.server.io.relay_queue import RelayQueue
 from pilot.server.io.threads import Threads
 from pilot.server.machine import Effect
 from pilot.upgraded import refuse_if_upgraded
+from pilot.values import relay as value_relay
 
 if TYPE_CHECKING:
     import asyncio
 
 _CLOSING_PATIENCE = 5.0
 _LINES_PATIENCE = 2.0
-_MOST_WRITERS, _MOST_HELPERS = 256, 32
+_MOST_WRITERS, _MOST_HELPERS, _MOST_FOR_VALUES = 256, 32, 8
 _COMMAND_PROCESSES = 4  # a batch command, a site's wrapper, and a thread that waits for them
 _WORKER_PROCESSES = 12  # a local worker, with its shells, its threads and a first task
 _LOOK_AGAIN = 1.0
@@ -55,6 +58,8 @@ class EffectRunner:
         self._held = 0  # effects that wait for room for their processes
         self._helpers = Threads(_MOST_HELPERS)
         self._writers = Threads(_MOST_WRITERS)
+        self._values = Folder(home.folder).values
+        self._value_threads = Threads(_MOST_FOR_VALUES)
         self._notifiers = Threads(MOST_AT_ONCE)
         self._ends_lines = threading.Event()
         self._relays = RelayQueue()
@@ -72,6 +77,7 @@ class EffectRunner:
             self._start(effect)
         self._helpers.start_missing()
         self._writers.start_missing()
+        self._value_threads.start_missing()
         self._notifiers.start_missing()
 
     def warnings(self) -> Iterator[str]:
@@ -86,7 +92,10 @@ class EffectRunner:
 
     def _start(self, effect: Effect) -> None:
         if isinstance(effect, Relay):
-            future = self._writers.submit(_relay, effect)
+            future = self._writers.submit(_reply, effect.rpc, relay.receive, effect.operations)
+        elif isinstance(effect, RelayValues):
+            receive = partial(value_relay.receive, self._values)
+            future = self._value_threads.submit(_reply, effect.rpc, receive, effect.operation)
         elif isinstance(effect, Notify):
             future = self._notifiers.submit(self._notify, effect)
         elif self._has_loop():
@@ -259,10 +268,10 @@ def _failure(effect: _BackendEffect, message: str) -> Any:
     return ""
 
 
-def _relay(effect: Relay) -> bytes:
+def _reply(rpc: Rpc, receive: Callable[[Any], Any], relayed: Any) -> bytes:
     try:
-        return wire.encode(wire.REPLY, effect.rpc.id, relay.receive(effect.operations))
+        return wire.encode(wire.REPLY, rpc.id, receive(relayed))
     except Exception as error:
         if not isinstance(error, Refused):
             log_exception(error)
-        return wire.encode(wire.ERROR, effect.rpc.id, "refused", str(error))
+        return wire.encode(wire.ERROR, rpc.id, "refused", str(error))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pilot.model import limits
 from pilot.model.job import Interpreter
 from pilot.protocol import messages as m
+from pilot.protocol.calls import Packed
 from pilot.worker.calls import runner
 from pilot.worker.io.event_loop import EventLoop
 
@@ -30,6 +31,7 @@ class RunnerSocket:
         self._socket, self.far_end = socket.socketpair()
         self._socket.setblocking(False)
         self._loop = loop
+        self._is_packed = bool(interpreter.lease)
         self._on_answer = on_answer
         self._on_hangup = on_hangup
         greeting = [interpreter.version, interpreter.path, limits.RESULT_BYTES, has_gpus]
@@ -46,8 +48,9 @@ class RunnerSocket:
     def send(self, run: m.Run) -> None:
         assert isinstance(run.entry, bytes)
         self._run = run.id
-        header = runner.CALL.pack(run.job, run.task, run.attempt, len(run.entry))
-        data, self._greeting = b"".join((self._greeting, header, run.entry)), b""
+        call = Packed.read(run.entry).body if self._is_packed else run.entry
+        header = runner.CALL.pack(run.job, run.task, run.attempt, len(call))
+        data, self._greeting = b"".join((self._greeting, header, call)), b""
         self._write(data)
 
     def drain(self) -> None:
@@ -118,6 +121,8 @@ class RunnerSocket:
             peak_mem=peak_mem,
             value=bytes(memoryview(received)[end - sizes[2] :]) or None,
         )
+        if self._is_packed and ended.value:
+            ended = ended._replace(value=Packed(ended.value).to_bytes())
         if status != runner.RETURNED:
             texts = received[start : end - sizes[2]]
             ended = ended._replace(

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from pilot.model import limits, placeholders
-from pilot.model.errors import Refused
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING
 from pilot.protocol.views import (
-    CallResult,
     JobPage,
     JobView,
     OutputView,
@@ -225,25 +223,3 @@ def output_view(state: State, job: Job) -> OutputView:
         "open_mode": template.script.open_mode if template.script else None,
         "has_reruns": bool(job.round) or state.reader.has_attempts(job.id),
     }
-
-
-def call_results(state: State, job: Job, tasks: Sequence[int]) -> Steps[list[CallResult]]:
-    rows, size = [], 0
-    for task in tasks:
-        yield 1
-        if task < job.cursor or task in job.skipped:
-            outcome, value = state.reader.result(job.id, task) or (None, None)
-            if outcome:
-                rows.append(
-                    CallResult(
-                        task=task,
-                        state=outcome.state,
-                        reason=outcome.reason,
-                        message=outcome.message,
-                        value=value,
-                    )
-                )
-                size += len(value or b"")
-                if size > limits.MESSAGE_BYTES:
-                    raise Refused("These results are too large for one message. Ask for fewer.")
-    return rows

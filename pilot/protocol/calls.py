@@ -1,0 +1,40 @@
+"""Function calls and their results, as the server and the workers see them: without pickle.
+
+A job whose `Interpreter` has a `lease` has a `Packed` record as each entry and each result. Jobs
+of older clients have bare pickles.
+
+A *lease* is a name that a live program holds at the server. Its folder in `$PQ_DIR/values` has the
+large values of one `put`, or of an executor's calls with one set of options. The server removes
+that folder once the lease has ended and no job names it.
+"""
+
+from typing import NamedTuple
+
+from pilot.model.job import TaskName
+from pilot.protocol import wire
+from pilot.protocol.schema import read
+
+
+class StoredValue(NamedTuple):
+    """A file in a lease's folder, named after the hash of its bytes."""
+
+    lease: str
+    digest: bytes
+    size: int
+
+
+class Packed(NamedTuple):
+    """A call, an initializer, a result or an exception."""
+
+    body: bytes  # only clients and runners read it
+    values: tuple[StoredValue, ...] = ()  # that the body refers to, by their places here
+    parents: tuple[TaskName, ...] = ()  # likewise, the calls whose results are its arguments
+    identity: bytes = b""  # of a call with a key: equal calls of a later run have the same
+
+    def to_bytes(self) -> bytes:
+        return wire.pack(self)
+
+    @classmethod
+    def read(cls, data: bytes) -> "Packed":
+        """The inverse of `to_bytes`, or `Malformed`."""
+        return read(cls, wire.unpack(data))

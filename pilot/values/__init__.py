@@ -1,0 +1,1 @@
+"""Large values of function calls, as files beside the store."""
