@@ -1,8 +1,7 @@
 """Gives each function call a process, and decides which stay warm.
 
-A process serves one job, and so one interpreter and environment, on one set of GPUs. Two jobs never
-share one, since a module that it has imported may have been edited between them. An idle process
-is ended after a minute, or sooner if another run needs its GPU or its memory.
+`sharing.py` says which calls may use the same process. An idle process is ended after a minute, or
+sooner if another run needs its GPU or its memory, or if its executor has asked for fresh ones.
 """
 
 import os
@@ -16,6 +15,7 @@ from pilot.model.units import PARTS
 from pilot.protocol import messages as m
 from pilot.worker.calls.processes import OwnProcess, WarmProcess
 from pilot.worker.calls.runner_file import RunnerFile
+from pilot.worker.calls.sharing import Startup
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.task.first_node import EndCause
 from pilot.worker.task.services import Services
@@ -23,32 +23,28 @@ from pilot.worker.task.services import Services
 _IDLE_SECONDS = 60.0
 _SPARE_PROCESSES = 4  # beyond one per CPU, for programs that alternate between executors
 
-_Key = tuple[int, int, tuple[str, ...], str | None, Request]
-
-
-def _key(run: m.Run, request: Request) -> _Key:
-    """A process keeps the variables and the memory limit of the request that it started with."""
-    return run.job, run.cpus, run.gpus, run.alloc, request
-
 
 class CallProcesses:
     def __init__(self, services: Services, report: Callable[[m.Ended], None]) -> None:
         self._services = services
         self._report = report
         self._runner = RunnerFile(services.environments.node.scratch)
+        self._in_batch_job = services.environments.node.system is not None
         self._busy: dict[int, WarmProcess | OwnProcess] = {}  # by run
-        self._idle: dict[_Key, list[WarmProcess]] = {}
+        self._startups: dict[int, Startup] = {}  # likewise
+        self._idle: dict[Startup, list[WarmProcess]] = {}
         self._most = len(os.sched_getaffinity(0)) + _SPARE_PROCESSES
 
     def start(self, run: m.Run, template: Template) -> None:
+        startup = Startup.of(run, template, self._in_batch_job)
         try:
-            process = self._take_idle(run, template) or self._launch(run, template)
+            process = self._take_idle(startup) or self._launch(run, template, startup)
         except OSError as error:
             cause = EndCause(m.LAUNCH).with_error(LaunchError("make a socket", error))
             self._report(cause.ended(run.id, 0.0, 0))
         else:
-            self._busy[run.id] = process
-            process.begin(run)
+            self._busy[run.id], self._startups[run.id] = process, startup
+            process.begin(run, template)
 
     def end(self, run: int) -> None:
         if process := self._busy.get(run):
@@ -78,14 +74,16 @@ class CallProcesses:
         for process in list(self._busy.values()):
             process.end()
 
-    def _take_idle(self, run: m.Run, template: Template) -> WarmProcess | None:
-        idle = self._idle.get(_key(run, template.request))
+    def _take_idle(self, startup: Startup) -> WarmProcess | None:
+        idle = self._idle.get(startup)
         while idle:
             if (process := idle.pop()).is_usable:
                 return process
         return None
 
-    def _launch(self, run: m.Run, template: Template) -> WarmProcess | OwnProcess:
+    def _launch(self, run: m.Run, template: Template, startup: Startup) -> WarmProcess | OwnProcess:
+        replaced = [p for old in self._idle if old.is_replaced_by(startup) for p in self._idle[old]]
+        self._end_idle(replaced.__contains__)
         if template.request.mem or (run.gpus and not self._fits_on_gpu(run, template.request)):
             self.make_room(run, template)
         idle = sorted(self._idle_processes(), key=lambda process: process.idle_since)
@@ -113,9 +111,10 @@ class CallProcesses:
             self._put_aside(process, ended)
 
     def _put_aside(self, process: WarmProcess | OwnProcess, ended: m.Ended) -> None:
+        startup = self._startups.pop(ended.run)
         if type(process) is WarmProcess and process.is_usable:
             process.idle_since = time.monotonic()
-            self._idle.setdefault(_key(process.first_run, process.request), []).append(process)
+            self._idle.setdefault(startup, []).append(process)
         self._report(ended)
 
     def _forget(self, process: WarmProcess) -> None:
@@ -126,9 +125,8 @@ class CallProcesses:
 
     def _end_idle(self, is_unwanted: Callable[[WarmProcess], bool]) -> None:
         unwanted = list(filter(is_unwanted, self._idle_processes()))
-        for process in unwanted:
-            self._idle[_key(process.first_run, process.request)].remove(process)
-        self._idle = {key: idle for key, idle in self._idle.items() if idle}
+        kept = ((key, [p for p in idle if p not in unwanted]) for key, idle in self._idle.items())
+        self._idle = {key: idle for key, idle in kept if idle}
         for process in unwanted:
             process.end()
 

@@ -1,7 +1,7 @@
 """The two ways to run a call: in a process that stays, or in one of its own.
 
 Each is made from a run without its call, and what finds the command for the runner.
-`begin` then gets a run with the call.
+`begin` then gets a run with the call, and its template, which may be that of another job.
 """
 
 from collections.abc import Callable
@@ -51,9 +51,9 @@ class WarmProcess:
     def is_usable(self) -> bool:
         return not (self._is_spent or self._process.is_ending)
 
-    def begin(self, run: m.Run) -> None:
+    def begin(self, run: m.Run, template: Template) -> None:
         self._run = run
-        self._process.begin(run, self._ready)
+        self._process.begin(run, template, self._ready)
 
     def end(self) -> None:
         self._was_told_to_end = self._is_spent = True
@@ -122,7 +122,7 @@ class OwnProcess:
         resources = RunResources(services, run, template, find_command=command)
         self._first_node = FirstNode(services, resources, run, template, self._ended, fd=descriptor)
 
-    def begin(self, run: m.Run) -> None:
+    def begin(self, run: m.Run, template: Template) -> None:
         self._socket.send(run)
         self._first_node.start()
 

@@ -30,7 +30,7 @@ class LongLivedProcess:
         on_gone: Callable[[m.Ended], object],
     ) -> None:
         """The first `begin` starts the command, with the socket's far end as number 3."""
-        self._services, self._run, self._template = services, run, template
+        self._services, self._run = services, run
         self._report, self._on_gone = report, on_gone
         self._output: Output | None = None
         self._cause: EndCause | None = None
@@ -51,7 +51,7 @@ class LongLivedProcess:
     def has_started(self) -> bool:
         return self._child is not None
 
-    def begin(self, run: m.Run, ready: Done) -> None:
+    def begin(self, run: m.Run, template: Template, ready: Done) -> None:
         """Takes CPUs and opens the output for `run`. `finish` must follow, even after an error.
 
         `ready` gets None or the error, unless the process ends first.
@@ -59,7 +59,7 @@ class LongLivedProcess:
         self._run = run
         self._resources.take_cpus()
         self._resources.processes.serve(run)
-        self._services.outputs.open(run, self._template, partial(self._opened, ready))
+        self._services.outputs.open(run, template, partial(self._opened, ready))
 
     def finish(self, ended: m.Ended) -> None:
         self._services.progress.stopped(ended.run, self._services.loop.now())

@@ -51,7 +51,8 @@ class Visit:
         self._services.visits.add(run, self)
         variables = self._resources.variables_on(asked.terminal)
         # A warm process has those of its first call.
-        variables |= encoded({"PQ_TASK_ID": str(place.task), "PQ_ATTEMPT": str(place.attempt)})
+        ids = {"PQ_JOB_ID": place.job, "PQ_TASK_ID": place.task, "PQ_ATTEMPT": place.attempt}
+        variables |= encoded({name: str(number) for name, number in ids.items()})
 
         def spawn(process: AttachedProcess) -> int:
             argv = asked.command or [_shell(asked.shell, variables)]
