@@ -55,24 +55,24 @@ class Unpacker:
         self._folder, self._store, self._task, self._stream = folder, store, task, stream
         self._positions: dict[str, int] = {}
         self._latest: dict[int, int] = {}  # each task's attempt, where it is not the first
-        self._waiting: list[Chunk] = []
+        self.waiting: list[Chunk] = []  # in an index, but not yet in its data file
 
     def read(self) -> Iterator[bytes]:
         return (data for _, data in self.chunks())
 
     def chunks(self, attempt: int | None = None) -> Iterator[tuple[Chunk, bytes]]:
         """Those of one attempt, or of all; always the same for one `Unpacker`."""
-        chunks, self._waiting = self._waiting, []
+        chunks, self.waiting = self.waiting, []
         for index in self._indexes():
             chunks += (each for each in self._new_chunks(index) if attempt in (None, each.attempt))
         chunks.sort()
         for chunk in chunks:
             if chunk.attempt < self._latest.get(chunk.task, 1):
                 continue  # a later attempt's output has been shown already
-            behind = self._waiting and self._waiting[-1].task == chunk.task
+            behind = self.waiting and self.waiting[-1].task == chunk.task
             data = b"" if behind else _content(chunk)
             if len(data) < chunk.length:  # a network file system may show the index first
-                self._waiting.append(chunk)
+                self.waiting.append(chunk)
                 continue
             if chunk.attempt > 1:
                 self._latest[chunk.task] = chunk.attempt

@@ -149,12 +149,16 @@ class Reader:
             os.close(descriptor)
 
     def _is_left_over(self, found: os.stat_result, task: TaskView) -> bool:
-        """Whether the file is an earlier job's, which this one has not emptied yet.
+        return is_left_over(found, self._view["submitted"], task)
 
-        The file server's clock may be behind, so a task that has surely begun overrules it.
-        """
-        tick = _CLOCK_TICK if found.st_mtime_ns % 10**9 else 1.0
-        if found.st_mtime + tick >= self._view["submitted"] or task["exit_code"] is not None:
-            return False
-        started = task["started"] if task["state"] == RUNNING else None
-        return started is None or time.time() - started < TIME_TO_OPEN
+
+def is_left_over(found: os.stat_result, submitted: float, task: TaskView | None) -> bool:
+    """Whether the file is an earlier job's, which this one has not emptied yet.
+
+    The file server's clock may be behind, so a task that has surely begun overrules it.
+    """
+    tick = _CLOCK_TICK if found.st_mtime_ns % 10**9 else 1.0
+    if found.st_mtime + tick >= submitted or (task and task["exit_code"] is not None):
+        return False
+    started = task["started"] if task and task["state"] == RUNNING else None
+    return started is None or time.time() - started < TIME_TO_OPEN

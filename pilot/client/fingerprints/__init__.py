@@ -1,0 +1,1 @@
+"""The parts of `pilot.client.identity`: digests of values, and of the code that they reach."""

@@ -1,0 +1,195 @@
+"""Digests of what workers get by importing the user's modules.
+
+A worker imports a module afresh, so what this program does to its globals never gets there. A
+global therefore counts by the statements that make it. It also counts by its value when first met,
+which shows what the import has read or registered, unless the statements alone tell that value.
+"""
+
+import hashlib
+import marshal
+import pkgutil
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import ClassVar, NamedTuple
+
+from pilot.client.fingerprints.bytecode import Chain
+from pilot.client.fingerprints.source import Source, Statement, absolute, own_spec
+from pilot.client.fingerprints.walk import Walk
+from pilot.client.own_modules import OwnModules, Stamp, globals_of, own_file, stamp_of
+
+# With these, code can reach any global of its module.
+_REFLECTION = frozenset(("globals", "eval", "exec"))
+_MODULES = ("sys", "modules")
+_SETTERS = frozenset(("globals", "vars", "locals", "exec", "setattr", "__dict__"))
+_EFFECTS = ("",)  # as a chain: what importing a module does besides making its globals
+_REST_PER_CHECK = 20  # files are checked for at most a twentieth of the time
+
+# A module and a chain in it. An empty chain is all its globals, and None is its source alone.
+_Target = tuple[str, Chain | None]
+
+
+class _Part(NamedTuple):
+    digest: bytes  # empty if it adds nothing by itself
+    leads_to: list[_Target]
+
+
+class ImportedCode:
+    """Remembers all that it has worked out. `current` gives a new one after a reload or an edit."""
+
+    _latest: ClassVar["ImportedCode | None"] = None
+
+    def __init__(self) -> None:
+        self._modules = OwnModules()
+        self._path = sys.path[:]
+        self._sources: dict[str, Source | None] = {}
+        self._stamps: dict[str, Stamp] = {}
+        self._missing: set[str] = set()
+        self._parts: dict[_Target, _Part] = {}
+        self._globals: dict[tuple[str, str], _Part] = {}
+        self._digests: dict[_Target, bytes] = {}
+        self._used_by_imports: tuple[int, set[str]] = (0, set())
+        self._next_check = 0.0
+
+    @classmethod
+    def current(cls) -> "ImportedCode":
+        if cls._latest is None or cls._latest._is_stale():
+            cls._latest = cls()
+        return cls._latest
+
+    def _is_stale(self) -> bool:
+        if self._modules.was_reloaded() or self._path != sys.path:
+            return True
+        if (began := time.monotonic()) < self._next_check:
+            return False
+        if any(stamp_of(path) != stamp for path, stamp in self._stamps.copy().items()):
+            return True
+        if any(map(own_spec, self._missing.copy())):
+            return True
+        now = time.monotonic()
+        self._next_check = now + min((now - began) * _REST_PER_CHECK, 1.0)
+        return False
+
+    def digest(self, module: str, chain: Chain | None) -> bytes:
+        """Of a target and all that it leads to. Nothing of a library counts."""
+        if (digest := self._digests.get((module, chain))) is None:
+            targets: list[_Target] = [(module, chain)]
+            seen, digests = set(targets), set()
+            for target in targets:
+                if (part := self._parts.get(target)) is None:
+                    part = self._parts[target] = self._part(*target)
+                digests.add(part.digest)
+                targets += (new := set(part.leads_to) - seen)
+                seen |= new
+            digest = self._digests[module, chain] = _digest(sorted(digests - {b""}))
+        return digest
+
+    def _source(self, module: str) -> Source | None:
+        if module not in self._sources:
+            package = module.rpartition(".")[0]
+            spec = own_spec(module) if not package or self._source(package) else None
+            if spec and spec.has_location and spec.origin:
+                self._stamps[spec.origin] = stamp_of(spec.origin)
+            elif not (spec or package or module in sys.modules):
+                self._missing.add(module)
+            self._sources[module] = Source(module, spec) if spec else None
+        return self._sources[module]
+
+    def _part(self, module: str, chain: Chain | None) -> _Part:
+        package = module.rpartition(".")[0]
+        if (source := self._source(module)) is None:
+            return _Part(b"", [(package, None)] if package and chain is None else [])
+        if chain is None:
+            return self._all_source(module, source)
+        if chain == _EFFECTS:
+            digests = [source.opaque] * bool(source.opaque) + [s.digest for s in source.effects]
+            others = [(other, _EFFECTS) for other in (package, *source.imported) if other]
+            leads_to = [*others, *_used_by(source.effects, module, source)]
+            return _Part(_digest(module, digests) if digests else b"", leads_to)
+        if not chain:
+            names = {*source.makers, *source.aliases} - {"*"}
+            inner = (f"{module}.{each.name}" for each in pkgutil.iter_modules(source.folders))
+            stars = source.aliases.get("*", ())
+            leads_to = [(module, _EFFECTS), *((module, (name,)) for name in names), *stars]
+            return _Part(b"", [*leads_to, *((each, None) for each in inner)])
+        name, rest = chain[0], chain[1:]
+        if (part := self._globals.get((module, name))) is None:
+            part = self._globals[module, name] = self._global(module, source, name)
+        leads_to = [(module, _EFFECTS), *part.leads_to]
+        leads_to += ((other, start + rest) for other, start in source.aliases.get(name, ()))
+        leads_to += ((other, chain) for other, _ in source.aliases.get("*", ()))
+        if source.folders:
+            leads_to.append((f"{module}.{name}", rest))
+        if name == "__dict__":
+            leads_to.append((module, ()))
+        elif "__getattr__" in source.makers and name not in source.makers:
+            leads_to.append((module, ("__getattr__",)))
+        return _Part(part.digest, leads_to)
+
+    def _all_source(self, module: str, source: Source) -> _Part:
+        """For a module that this program need not have loaded. Only plain functions may move."""
+        movable = [each for each in source.statements if source.is_movable(each)]
+        fixed = [each.digest for each in source.statements if each not in movable]
+        inner = (name for each in source.statements for name in each.uses[1])
+        others = [module.rpartition(".")[0], *source.imported]
+        others += (absolute(name, source.package) for name in inner)
+        digests = fixed, sorted(each.digest for each in movable), sorted(source.aliases.items())
+        return _Part(_digest(module, source.opaque, digests), [(o, None) for o in others if o])
+
+    def _global(self, module: str, source: Source, name: str) -> _Part:
+        makers, aliases = source.makers.get(name, []), source.aliases.get(name, [])
+        leads_to = list(_used_by(makers, module, source))
+        digests = [each.digest for each in makers]
+        names = globals_of(sys.modules.get(module))
+        if name not in source.makers and not aliases:
+            stars = source.aliases.get("*", ())
+            digests += (other.encode() for other, _ in stars if not self._source(other))
+        if name in names and self._counts_by_value(source, name, names[name]):
+
+            def note(other: str, chain: Chain | None) -> bytes:
+                leads_to.append((other, chain))
+                return b""
+
+            digests.append(Walk(note, imported=names[name]).digest(names[name]))
+        return _Part(
+            _digest(module, name, digests, aliases) if digests or aliases else b"", leads_to
+        )
+
+    def _counts_by_value(self, source: Source, name: str, value: object) -> bool:
+        if name not in source.makers:
+            if name in source.aliases or isinstance(value, ModuleType) or name.startswith("__"):
+                return False
+            if source.opaque:
+                return False
+        if not source.starts_plain(name):
+            return True
+        used = self._words_used_by_imports()
+        return name in used or not _SETTERS.isdisjoint(source.mentions[""])
+
+    def _words_used_by_imports(self) -> set[str]:
+        """Every name that code may touch while the user's modules are imported, and some more."""
+        loaded = [name for name, each in sys.modules.copy().items() if own_file(name, each)]
+        if self._used_by_imports[0] != len(loaded):
+            mentions = [source.mentions for source in map(self._source, loaded) if source]
+            words, new = set(), {""}
+            while new:
+                words |= new
+                new = {w for each in mentions for key in new & each.keys() for w in each[key]}
+                new -= words
+            self._used_by_imports = len(loaded), words
+        return self._used_by_imports[1]
+
+
+def _used_by(statements: Iterable[Statement], module: str, source: Source) -> Iterator[_Target]:
+    for statement in statements:
+        chains, imports = statement.uses
+        for chain in chains:
+            yield module, chain
+            if chain[0] in _REFLECTION or chain[-1] == "__subclasses__" or chain == _MODULES:
+                yield module, ()
+        yield from ((absolute(name, source.package), None) for name in imports)
+
+
+def _digest(*fields: object) -> bytes:
+    return hashlib.sha256(marshal.dumps(fields, 2)).digest()  # type: ignore[arg-type]
