@@ -25,10 +25,12 @@ from pilot.client.keywords import (
     Path,
     SubmitOptions,
     Timeout,
+    Word,
 )
 from pilot.client.records import Queue, Task, Worker
 from pilot.client.session import Session
 from pilot.client.submission import Submission
+from pilot.client.unread_directives import warn_of_unread_directives
 from pilot.model import values
 from pilot.protocol.views import Progress
 
@@ -131,6 +133,15 @@ class AsyncClient:
         # Read here, before other coroutines can change the arguments or the environment.
         submission = Submission(self._session)
         submission.add(command, options)
+        warn_of_unread_directives(submission)
+        return AsyncJob((await self._off_loop(self._client._send, submission))[0])
+
+    async def submit_script(
+        self, path: Path, *arguments: Word, **options: Unpack[SubmitOptions]
+    ) -> AsyncJob:
+        from pilot.client.script_job import submission_of_script
+
+        submission = submission_of_script(self._session, (path, *arguments), options)
         return AsyncJob((await self._off_loop(self._client._send, submission))[0])
 
     async def submit_many(

@@ -29,11 +29,13 @@ from pilot.client.keywords import (
     Path,
     SubmitOptions,
     Timeout,
+    Word,
 )
 from pilot.client.queue_source import text_and_path
 from pilot.client.records import Queue, Task, Worker, record
 from pilot.client.session import Session
 from pilot.client.submission import Submission
+from pilot.client.unread_directives import warn_of_unread_directives
 from pilot.model import entries, values  # noqa: F401
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import FINISHED, STATES
@@ -168,7 +170,14 @@ class Client:
         """Like `pq submit`, with the options as keywords. Returns once the job is on disk."""
         submission = Submission(self._session)
         submission.add(command, options)
+        warn_of_unread_directives(submission)
         return self._send(submission)[0]
+
+    def submit_script(self, path: Path, *arguments: Word, **options: Unpack[SubmitOptions]) -> Job:
+        """Like `submit`, and reads the script's #PQ, #SBATCH and #PBS lines. Keywords win."""
+        from pilot.client.script_job import submission_of_script
+
+        return self._send(submission_of_script(self._session, (path, *arguments), options))[0]
 
     def submit_many(
         self, jobs: Iterable[Description], **options: Unpack[SubmitOptions]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pilot.client import own_input
 from pilot.client.environment import capture_some
-from pilot.client.script import launcher, read_script, script_of_interpreter, start_of
+from pilot.client.script import has_header, launcher, read_script, script_of_interpreter, start_of
 from pilot.client.submission import Caller, Submission, first_folder
 from pilot.directives import may_have_directives
 from pilot.hardware.limits import RESOURCES
@@ -108,7 +108,7 @@ def _with_needs(
 
 def _refuse_own_headers(program: str, cwd: str, spec: JobSpec) -> None:
     given = {"array": spec.array} if spec.array else {"each_line": spec.entries}
-    if placeholders.PATTERN.search(cwd) and _has_header(program, first_folder(cwd, given)):
+    if placeholders.PATTERN.search(cwd) and has_header(program, first_folder(cwd, given)):
         raise Refused(
             f"Each task's folder has a {program} with directives of its own, and a job has only "
             "one set. Submit them one by one, or run them with `bash` and give the options to pq."
@@ -117,17 +117,9 @@ def _refuse_own_headers(program: str, cwd: str, spec: JobSpec) -> None:
 
 def _unread_header_notes(words: tuple[str, ...], cwd: str) -> list[str]:
     script = script_of_interpreter(words)
-    if script is None or not _has_header(script, cwd):
+    if script is None or not has_header(script, cwd):
         return []
     return [
         f"The directives in {script} are not read, since the command is {words[0]}. "
         f"For them to count, leave {words[0]} out."
     ]
-
-
-def _has_header(program: str, cwd: str) -> bool:
-    if not may_have_directives(data := read_script(program, cwd)[1]):
-        return False
-    from pilot.directives.header import read_header
-
-    return bool(read_header(program, data.decode(errors="replace")).directives)

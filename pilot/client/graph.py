@@ -8,6 +8,7 @@ from typing import Any
 from pilot.client.keywords import Command
 from pilot.client.parents import Earlier
 from pilot.client.submission import Caller, Submission
+from pilot.client.unread_directives import warn_of_unread_directives
 from pilot.model import options as model
 from pilot.model import values
 from pilot.model.errors import Refused
@@ -31,6 +32,7 @@ def gather(caller: Caller, jobs: Iterable[Description], common: model.Options) -
                     submission.add(job, {})
             except Refused as error:
                 raise Refused(f"Item {position}: {error}") from None
+    warn_of_unread_directives(submission)
     return submission
 
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from pilot.directives import may_have_directives
 from pilot.model import limits
 from pilot.model.errors import Refused
 
@@ -43,6 +44,14 @@ def read_script(program: str, cwd: str) -> tuple[str, bytes]:
             return (path, head + file.read(limits.SCRIPT_BYTES)) if is_text else ("", b"")
     except OSError:
         return "", b""  # a program may be executable without being readable
+
+
+def has_header(program: str, cwd: str) -> bool:
+    if not may_have_directives(data := read_script(program, cwd)[1]):
+        return False
+    from pilot.directives.header import read_header
+
+    return bool(read_header(program, data.decode(errors="replace")).directives)
 
 
 def script_of_interpreter(words: Sequence[str]) -> str | None:

@@ -50,7 +50,7 @@ class Submission:
         self._common_own = default_campaign() | self._read_own(self._common)
         self._environments: dict[bool, bytes] = {}
         self._template_indexes: dict[object, int] = {}
-        self._programs: dict[tuple[str, str], tuple[tuple[str, ...], str]] = {}
+        self.programs: dict[tuple[str, str], tuple[tuple[str, ...], str]] = {}  # by name and cwd
 
     def add(self, command: Iterable[Any], options: model.Options) -> JobSpec:
         """`after` also takes jobs and selectors, and `each_line` and `from_json` take paths."""
@@ -68,9 +68,9 @@ class Submission:
             words[0],
             first_folder(template.cwd, own) if template.placeholders else template.cwd,
         )
-        if place not in self._programs:
-            self._programs[place] = (launcher(*place), model.default_name(words[0]))
-        start, name = self._programs[place]
+        if place not in self.programs:
+            self.programs[place] = (launcher(*place), model.default_name(words[0]))
+        start, name = self.programs[place]
         if unset := self.scratch.unset(template, words, place[1]):
             index = self._index_of(template._replace(scratch_used=unset))
         spec = model.make_spec(index, start + words[1:], name, own)
