@@ -1,21 +1,40 @@
-"""Calls into `Packed` records, and results out of them. Large parts become stored values."""
+"""Calls into `Packed` records, and results out of them. Large parts become stored values.
+
+A call's body is a pickle of (the function's body, how many of the call's values are the function's,
+whether it may be kept, the body of its arguments and keywords). A failed call's result loads as
+`pilot.client.pickling` describes. `pilot.values.pickles` says what a body is.
+"""
 
 import pickle
-from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from pilot.client import pickling
+from pilot.client import pickling, tables
+from pilot.client.errors import CallFailed
 from pilot.client.session import Session
+from pilot.model.errors import Refused
 from pilot.protocol.calls import Packed, StoredValue
 from pilot.protocol.views import CallResult
+from pilot.values import files, pickles
+from pilot.values.writer import LeaseWriter
 
 T = TypeVar("T", covariant=True)
 
-PackedFunction = pickling.PickledFunction
+_SHARED_BYTES = 1024  # a shorter body costs less than its file would
+_REMEMBERED_FUNCTIONS = 256
+_MOST_ARGUMENTS = 32  # that are looked at one by one
 
 
 class Parent:
     """A future of pq's. Anywhere in a call, it stands for its result."""
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError(
+            "A future can only be pickled as part of a call to an executor of pq's. "
+            "Use its result() here."
+        )
 
 
 class Value(Generic[T]):
@@ -23,14 +42,50 @@ class Value(Generic[T]):
 
     def __init__(self, session: Session, lease: str, value: T) -> None:
         """Stores the value in the folder of a lease that the caller has taken."""
-        self._pickled = pickle.dumps(value)
+        self._root = session.folder.values
+        writer = LeaseWriter(self._root, lease)
+        contents = _Contents(writer)
+        body = contents.body_of(value)
+        if contents.parents:
+            raise Refused(
+                "A future cannot be put. Pass it to the call itself, or put its result()."
+            )
+        self._body = contents.as_file(body) if len(body) > _SHARED_BYTES else body
+        self._values = tuple(contents.values)
+        writer.sync()
+        if not all(files.is_there(self._root, each) for each in self._values):
+            raise Refused(f"The value could not be stored in {self._root}. Check its disk.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._pickled,)
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError(
+            "What `put` returns can only be pickled as part of a call to an executor of pq's. "
+            "Use the object itself here."
+        )
+
+    def __copy__(self) -> "Value[T]":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Value[T]":
+        return self
 
     def _load(self) -> T:
         """A fresh copy of the object."""
-        return pickle.loads(self._pickled)  # type: ignore[no-any-return]
+        try:
+            loaded: T = pickles.load(self._body, self._values, partial(_read, self._root))
+        except _Unreadable as error:
+            raise Refused(f"A value that was put is lost: {error}. Put it again.") from None
+        return loaded
+
+    def _adopted_by(self, writer: LeaseWriter) -> list[StoredValue]:
+        try:
+            return [writer.adopt(self._root, each) for each in self._values]
+        except Refused:
+            if all(files.is_there(self._root, each) for each in self._values):
+                raise
+        raise Refused(
+            f"A value that was put is gone from {self._root}, as happens once its client has "
+            "closed or has long been away. Put it again."
+        )
 
 
 class PackedCall(NamedTuple):
@@ -39,30 +94,157 @@ class PackedCall(NamedTuple):
     parents: tuple[Parent, ...]
 
 
+class PackedFunction(NamedTuple):
+    body: bytes
+    values: tuple[StoredValue, ...]
+    parents: tuple[Parent, ...]
+    may_keep: bool
+
+
 class Packer:
     """Packs the calls of one lease. Any number of threads may share it."""
 
     def __init__(self, session: Session, lease: str) -> None:
-        self._session, self._lease = session, lease
+        self._writer = LeaseWriter(session.folder.values, lease)
+        self._functions: dict[int, None] = {}  # the hashes of the bodies that have been sent
 
     def function(self, function: Callable[..., Any]) -> PackedFunction:
-        return pickling.pickle_function(function)
+        contents = _Contents(self._writer)
+        body = contents.body_of(function)
+        # Each call has its own copy of a future's result or a put, also as a global.
+        may_keep = pickling.may_keep(function) and not contents.has_stand_ins
+        return PackedFunction(body, tuple(contents.values), contents.all_parents(), may_keep)
 
     def call(
         self, function: PackedFunction, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
     ) -> PackedCall:
         """Once this returns, the caller may change its objects."""
-        return PackedCall(pickling.pickle_call(function, arguments, keywords), (), ())
+        body, values, parents, may_keep = function
+        is_repeated = len(body) > _SHARED_BYTES and self._has_come_before(body)
+        is_simple = not keywords and len(arguments) <= _MOST_ARGUMENTS
+        is_simple = is_simple and all(map(pickles.is_small_atom, arguments))
+        given = pickle.dumps((arguments, {})) if is_simple else b""
+        if is_repeated or not is_simple:
+            contents = _Contents(self._writer, values, parents)
+            body = contents.as_file(body) if is_repeated else body
+            each = (*arguments[:_MOST_ARGUMENTS], *list(keywords.values())[:_MOST_ARGUMENTS])
+            given = given or contents.body_of((arguments, dict(keywords)), each)
+            values, parents = tuple(contents.values), contents.all_parents()
+        call = pickle.dumps((body, len(function.values), may_keep, given))
+        return PackedCall(call, values, parents)
 
     def wait_until_stored(self) -> None:
         """Returns once the values of all calls packed so far are safe on the server's disk."""
+        self._writer.sync()
+
+    def _has_come_before(self, body: bytes) -> bool:
+        """A function is stored from its second call on, so that one-off closures make no files."""
+        if hash(body) in self._functions:
+            return True
+        if len(self._functions) >= _REMEMBERED_FUNCTIONS:
+            self._functions.clear()
+        self._functions[hash(body)] = None
+        return False
+
+
+class _Contents:
+    """The values and parents of one call or put, which its bodies refer to by their places."""
+
+    def __init__(
+        self,
+        writer: LeaseWriter,
+        values: Sequence[StoredValue] = (),
+        parents: Sequence[Parent] = (),
+    ) -> None:
+        self._writer = writer
+        self.values = {value: place for place, value in enumerate(values)}
+        self.parents = {id(parent): (place, parent) for place, parent in enumerate(parents)}
+        self.has_stand_ins = False
+
+    def all_parents(self) -> tuple[Parent, ...]:
+        return tuple(parent for _, parent in self.parents.values()) if self.parents else ()
+
+    def body_of(self, value: object, members: Sequence[object] = ()) -> bytes:
+        """If it is large, its tables and then these members of it are pickled one by one."""
+        cutter = tables.pickled(partial(_Pickler, self), value, members)
+        return cutter.body(self._store)
+
+    def as_file(self, body: bytes) -> bytes:
+        return pickles.stored_body(self._store([body]))
+
+    def part_for(self, stand_in: "Parent | Value[Any]") -> pickles.Part:
+        self.has_stand_ins = True
+        if isinstance(stand_in, Parent):
+            place, _ = self.parents.setdefault(id(stand_in), (len(self.parents), stand_in))
+            return pickles.PARENT, place
+        places = [self._place_of(value) for value in stand_in._adopted_by(self._writer)]
+        return pickles.NESTED, (stand_in._body, places)
+
+    def _store(self, chunks: pickles.Chunks) -> int:
+        return self._place_of(self._writer.store(chunks))
+
+    def _place_of(self, value: StoredValue) -> int:
+        return self.values.setdefault(value, len(self.values))
+
+
+class _Pickler(tables.Pickler):
+    def __init__(self, contents: _Contents, cutter: pickles.Cutter) -> None:
+        super().__init__(cutter)
+        self._contents = contents
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, _STAND_INS):
+            return self.cutter.reduced_to(self._contents.part_for(value))
+        if _is_strided_array(value):
+            # Only a contiguous array is pickled as a buffer, which calls can share.
+            return value.copy().__reduce_ex__(pickles.PROTOCOL)  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+
+_STAND_INS = (Parent, Value)
+
+
+def _is_strided_array(value: Any) -> bool:
+    is_array = type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return is_array and not value.flags.forc and not value.dtype.hasobject
+
+
+class _Unreadable(Exception):
+    """A value's file is missing or damaged."""
+
+
+def _read(root: str, value: StoredValue, kind: int) -> Any:
+    path = files.path_of(root, value)
+    try:
+        data = pickles.read_file(path, pickles.BYTES if kind == pickles.TEXT else kind)
+        if files.identify(value.lease, [data]) != value:
+            raise files.Damaged(path)
+    except OSError as error:
+        raise _Unreadable(f"cannot read {path}: {error.strerror or error}") from None
+    return data.decode(errors="surrogatepass") if kind == pickles.TEXT else data
+
+
+def _loaded(session: Session, name: str, result: Packed) -> Any:
+    try:
+        return pickles.load(result.body, result.values, partial(_read, session.folder.values))
+    except _Unreadable as error:
+        raise CallFailed(f"The result of call {name} is lost: {error}.") from None
+    except BaseException as error:
+        raise CallFailed(
+            f"Call {name} returned a value that cannot be unpickled here: {error!r}."
+        ) from error
 
 
 def value_of(session: Session, job: int, task: int, result: Packed) -> Any:
     """What a finished call returned. Raises `CallFailed` if that cannot be read."""
-    return pickling.unpickle_value(job, task, result.body)
+    return _loaded(session, f"{job}.{task}", result)
 
 
 def failure_of(session: Session, job: int, row: CallResult) -> BaseException:
     """What a failed call raised if possible, else a `CallFailed`. Its value is a `Packed`."""
-    return pickling.failure_of(job, row._replace(value=row.value and Packed.read(row.value).body))
+    try:
+        return pickling.failure_of(
+            job, row, lambda value: _loaded(session, f"{job}.{row.task}", Packed.read(value))
+        )
+    except CallFailed as error:
+        return CallFailed(f"{error} It had raised {row.message}")

@@ -38,7 +38,7 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception from a call, so that Python prints where it was raised."""
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps the file names that cloudpickle 3.1.3 drops, without which tracebacks show no lines."""
 
     def reducer_override(self, value: object) -> Any:
@@ -53,7 +53,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _dumps(value: object) -> bytes:
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    Pickler(file).dump(value)
     return file.getvalue()
 
 
@@ -68,13 +68,16 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))[: limits.NAME_CHARACTERS]
 
 
-def pickle_function(function: Callable[..., Any]) -> PickledFunction:
+def may_keep(function: Callable[..., Any]) -> bool:
     """A warm process keeps a plain function, whose globals then last as a module's would.
 
     A closure, a bound method or a partial carries data, of which each call gets a fresh copy.
     """
-    plain = type(function) is FunctionType and not function.__closure__
-    return _dumps(function), plain
+    return type(function) is FunctionType and not function.__closure__
+
+
+def pickle_function(function: Callable[..., Any]) -> PickledFunction:
+    return _dumps(function), may_keep(function)
 
 
 def pickle_call(
@@ -99,7 +102,9 @@ def unpickle_value(job: int, task: int, value: bytes) -> Any:
         ) from error
 
 
-def failure_of(job: int, result: CallResult) -> BaseException:
+def failure_of(
+    job: int, result: CallResult, load: Callable[[bytes], Any] = pickle.loads
+) -> BaseException:
     """What the function raised if possible, else a `CallFailed`."""
     reason = result.reason or "exit"
     if result.value is None or reason != "exit":
@@ -107,7 +112,7 @@ def failure_of(job: int, result: CallResult) -> BaseException:
         cause = f": {result.message.rstrip('.')}" if result.message else ""
         name = f"{job}.{result.task}"
         return CallFailed(f"Call {name} {what}{cause}. See `pq why {name}`.", reason)
-    pickled, traceback = pickle.loads(result.value)
+    pickled, traceback = load(result.value)
     try:
         error = pickle.loads(pickled)
     except BaseException:

@@ -7,7 +7,8 @@ COMMAND_BYTES = 2 * MIB  # what Linux passes to a program by default
 ENVIRONMENT_BYTES = 2 * MIB
 ENTRY_BYTES = 128 * 1024 - 16  # Linux's limit for one variable, less "PQ_ENTRY="
 SCRIPT_BYTES = INPUT_BYTES = 16 * MIB  # what is stored of a batch script, and of `--stdin -`
-CALL_BYTES = 64 * MIB  # a pickled function with its arguments
+# Only for jobs without a lease: a pickled function with its arguments, and its result.
+CALL_BYTES = 64 * MIB
 RESULT_BYTES = 64 * MIB
 QUEUE_FILE_BYTES = MIB
 ARRAY_TASKS = 100_000_000

@@ -44,6 +44,7 @@ from pilot.worker.node.scratch import (
     make_scratch,
     remove_scratch,
     remove_scratches,
+    room_for_values,
 )
 from pilot.worker.preload import preload
 from pilot.worker.process.limits import TaskLimits
@@ -236,7 +237,8 @@ def _work(plan: _Plan, lifeline: int) -> int:
     machine = WorkerMachine(profile, time.monotonic(), plan.deadline)
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    runtime = Runtime(services, machine, plan.locate, bool(options.access), gpu_reader)
+    shared = None if options.access else plan.folder
+    runtime = Runtime(services, machine, plan.locate, shared, gpu_reader)
     left = runtime.run(connection, lifeline)
     if left.farewell:
         _save(left.farewell, plan)
@@ -308,6 +310,7 @@ def _services(plan: _Plan, uid: str, limits: TaskLimits, driver: nvml.Driver | N
     return Services(
         loop, supervisor, cores, environments, outputs, peers, limits,
         has_folders=not options.access, grace=_grace(options), ends_at=ends_at,
+        cache_bytes=room_for_values(plan.scratch, plan.resources.mem),
     )  # fmt: skip
 
 

@@ -12,11 +12,14 @@ from pilot.protocol import messages as m
 from pilot.protocol import wire
 from pilot.protocol.access import Access
 from pilot.protocol.connection import Connection, error_of
+from pilot.protocol.folder import Folder
 from pilot.protocol.schema import Malformed
 from pilot.worker import machine as decisions
 from pilot.worker.calls.call_processes import CallProcesses
+from pilot.worker.calls.staging import Staging
 from pilot.worker.io.log import log
 from pilot.worker.io.server_link import ServerLink
+from pilot.worker.io.server_rpcs import ServerRpcs
 from pilot.worker.machine import WorkerMachine
 from pilot.worker.process import procfs
 from pilot.worker.process.watchdog import ENDING_SIGNALS
@@ -44,9 +47,10 @@ class Runtime:
         services: Services,
         machine: WorkerMachine,
         locate: Callable[[], Access],
-        relays: bool,
+        folder: Folder | None,
         gpu_reader: GpuReader | None,
     ) -> None:
+        """`folder` is the server's, if this host shares it."""
         self._services, self._machine, self._loop = services, machine, services.loop
         self._link = ServerLink(services.loop, locate, self)
         self._waits = services.supervisor.waits
@@ -55,11 +59,13 @@ class Runtime:
         # A system with a witness signals each process of the job's session, one after the other.
         machine.doubts_successes = bool(system and system.variables.witness)
         self._senders: Senders | None = None
-        if relays:
+        if folder is None:
             self._senders = Senders(self._relay, services.environments.node.scratch)
             services.outputs.senders = self._senders
         self._running: dict[int, FirstNode | OtherNode] = {}
-        self._calls = CallProcesses(services, self._ended)
+        self._rpcs = ServerRpcs(services.loop, self._link.send)
+        self._staging = Staging(services, self._rpcs, folder, self._ended)
+        self._calls = CallProcesses(services, self._staging.ended)
         self._meters = Meters(services.supervisor)
         self._gpus = gpu_reader and GpuWatch(
             gpu_reader, services.supervisor, self._meters, self._exited
@@ -112,6 +118,7 @@ class Runtime:
 
     def connected(self) -> None:
         self._has_greeted = False
+        self._rpcs.connected()
         if self._senders is None:
             self._greet()
             return
@@ -136,6 +143,8 @@ class Runtime:
         elif kind == wire.TO_TASK:
             self._carry_out()  # its run may have come with the frame before
             self._attachments.received(fields)
+        elif kind in (wire.REPLY, wire.ERROR) and self._rpcs.is_own(fields[0]):
+            self._rpcs.answered(kind, fields)
         elif self._senders and kind in (wire.REPLY, wire.ERROR):
             answers = fields[1] if kind == wire.REPLY else str(error_of(fields))
             self._senders.answered(fields[0], answers)
@@ -203,6 +212,7 @@ class Runtime:
         self._machine.tell_use(self._meters.report, now)
         self._services.outputs.writers.tick(now)
         self._calls.tick(now)
+        self._staging.tick(now)
 
     def _close_packs(self) -> None:
         self._loop.after(_CLOSE_PACKS_EVERY, self._close_packs)
@@ -236,7 +246,7 @@ class Runtime:
                 self._waits.hurry(effect.run)
                 if running := self._running.get(effect.run):
                     running.end(effect.reason)
-                else:
+                elif not self._staging.end(effect.run):
                     self._calls.end(effect.run)
             case decisions.Signal():
                 if running := self._running.get(effect.run):
@@ -250,7 +260,7 @@ class Runtime:
 
     def _start(self, run: m.Run, template: Template) -> None:
         if template.interpreter and not run.node_rank:
-            self._calls.start(run, template)
+            self._staging.start(run, template, self._calls.start)
             return
         self._calls.make_room(run, template)
         resources = RunResources(self._services, run, template)

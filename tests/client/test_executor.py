@@ -16,7 +16,6 @@ import pytest
 
 from pilot import CallFailed, Client, Refused
 from pilot.client import pickling
-from pilot.model import limits
 from tests.client.functions import pass_gate, process_and_gpus
 from tests.support import until
 
@@ -104,7 +103,6 @@ def test_each_call_is_a_task_with_its_own_output(client):
         (lambda: ctypes.string_at(0), {"tmpdir": True}, "exit", "killed by SIGSEGV"),
         (lambda: os._exit(0), {}, "exit", "exited with code 0 before the function returned"),
         (lambda: os.write(3, b"\xff" * 99) and time.sleep(999), {}, "exit", "before the function"),
-        (lambda: bytes(limits.RESULT_BYTES), {}, "exit", "too large.* limit is 64M"),
         (lambda: time.sleep(999), {"time": "3s"}, "timeout", "ran past its time"),
         (lambda: None, {"cwd": "absent"}, "launch", "absent"),
     ],
@@ -126,14 +124,6 @@ def test_a_call_past_its_memory_is_stopped(client):
     with client.executor(mem="100M") as pool:
         assert pool.submit(hoard).exception().reason == "memory"
         assert pool.submit(abs, -1).result() == 1
-
-
-def test_large_calls_pass_and_too_large_ones_fail_alone(client):
-    data = os.urandom(5 * limits.MIB)
-    with client.executor() as pool:
-        with pytest.raises(Refused, match="limit is 64M"):
-            pool.submit(len, bytes(limits.CALL_BYTES)).result()
-        assert list(pool.map(bytes, [data] * 4)) == [data] * 4
 
 
 def test_awkward_exceptions_come_back(client):

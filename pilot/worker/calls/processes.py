@@ -31,7 +31,6 @@ class WarmProcess:
         report: Callable[[m.Ended], None],
         on_gone: Callable[["WarmProcess"], None],
     ) -> None:
-        assert template.interpreter
         self.first_run = run
         self.request = template.request
         self._is_spent = False
@@ -41,7 +40,7 @@ class WarmProcess:
         self._last_answer: m.Ended | None = None  # of the call that poisoned the process
         self._was_told_to_end = False
         self._socket = RunnerSocket(
-            services.loop, template.interpreter, bool(run.gpus), self._answered, self._hung_up
+            services.loop, template, bool(run.gpus), self._answered, self._hung_up
         )
         self._process = LongLivedProcess(
             services, run, template, command, self._socket, report, self._gone
@@ -111,12 +110,11 @@ class OwnProcess:
         command: Command,
         report: Callable[[m.Ended], None],
     ) -> None:
-        assert template.interpreter
         self._report = report
         self._answer: m.Ended | None = None
         self._was_told_to_end = False
         self._socket = RunnerSocket(
-            services.loop, template.interpreter, bool(run.gpus), self._answered, lambda: None
+            services.loop, template, bool(run.gpus), self._answered, lambda: None
         )
         descriptor = self._socket.far_end.fileno()
         resources = RunResources(services, run, template, find_command=command)

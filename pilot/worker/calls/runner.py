@@ -2,7 +2,7 @@
 
 It runs under the submitter's Python, which may be older than pq supports and may not have pq. So
 it imports nothing of pq's, and keeps to the syntax of Python 3.6, to be able to say what is wrong.
-`pilot.client.pickling` describes calls and values.
+`runner_values.py` describes the calls of jobs with a lease, and `pilot.client.pickling` the others.
 
 Running workers of earlier releases start this file by its path, so its place and what it reads and
 writes on the descriptor must not change, unless the worker's first line asks for it.
@@ -17,23 +17,26 @@ import struct
 import sys
 import traceback
 from functools import lru_cache
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from pilot.worker.calls import runner_gpus
+    from pilot.worker.calls import runner_gpus, runner_values
 
     _Answer = tuple[int, str, str, bytes]  # the status and the three parts
 
 DESCRIPTOR = 3
 # First comes a line of JSON: the submitter's version and `sys.path`, and the largest result.
-# A worker that knows `POISONED` adds whether the calls have GPUs.
+# A worker that knows `POISONED` adds whether the calls have GPUs. For a job with a lease it then
+# adds a dict of settings; see `_PackedCalls`.
 CALL = struct.Struct("<QQQI")  # job, task, attempt, and the length of the call that follows
 # The status, CPU seconds, peak bytes, and the lengths of the three parts that follow.
 ANSWER = struct.Struct("<BdQIII")  # the parts: a message, a traceback and a value
 # `POISONED` is a failure after which the process can no longer use its GPUs.
-RETURNED, FAILED, UNFIT, POISONED = range(4)
+# `UNREADY` is the initializer's failure. With `FILE_TROUBLE`, the message is an errno and a path.
+RETURNED, FAILED, UNFIT, POISONED, UNREADY, FILE_TROUBLE = range(6)
 
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 _MESSAGE_CHARACTERS = 500
@@ -48,12 +51,13 @@ _kept_function = lru_cache(maxsize=64)(pickle.loads)
 def main() -> None:
     os.set_inheritable(DESCRIPTOR, False)
     calls = os.fdopen(DESCRIPTOR, "rb", closefd=False)
-    version, path, limit, *has_gpus = json.loads(calls.readline())
+    version, path, limit, *more = json.loads(calls.readline())
     # The submitter's path comes first, then this Python's own without this file's folder.
     sys.path[:] = path + [entry for entry in sys.path[1:] if entry not in path]
     problem = _problem(version)
-    watch = _GpuWatch(has_gpus[0]) if has_gpus and not problem else None
-    pid, spent = os.getpid(), 0.0
+    watch = _GpuWatch(more[0]) if more and not problem else None
+    form = _PackedCalls(more[1]) if more[1:] and not problem else _BareCalls(limit)
+    spent, peak = 0.0, _Peak()
     named = (-1, -1)
     while True:
         header = calls.read(CALL.size)
@@ -65,25 +69,53 @@ def main() -> None:
             named = (job, attempt)
             os.environ.update(PQ_JOB_ID=str(job), PQ_ATTEMPT=str(attempt))
         call = calls.read(size)
-        answer, texts = ((UNFIT, problem, "", b""), ()) if problem else _run(call, limit)
-        if os.getpid() != pid:  # the function forked, and its child returned too
-            os._exit(0)
+        answer, texts = ((UNFIT, problem, "", b""), ()) if problem else _run(form, call)
         status, message, trace, value = watch.checked(answer, texts) if watch else answer
         own = resource.getrusage(resource.RUSAGE_SELF)
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         before, spent = spent, own[0] + own[1] + children[0] + children[1]
         parts = (message.encode(errors="replace"), trace.encode(errors="replace"), value)
-        header = ANSWER.pack(status, spent - before, own.ru_maxrss * 1024, *map(len, parts))
+        header = ANSWER.pack(status, spent - before, peak.of_call(own), *map(len, parts))
         _send(b"".join((header, *parts)))
         del call, answer, value, parts
         if spent - before > _BRIEF:
-            _forget_peak()
+            peak.forget()
 
 
-def _forget_peak() -> None:
-    """Makes the kernel count this process's peak memory anew, for the next call."""
-    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
-        file.write(b"5")
+class _Peak:
+    """The most memory that this process has held since `forget`."""
+
+    def __init__(self) -> None:
+        # `getrusage` never tells less than the worker's own peak at the time of the exec.
+        self._inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        self._own, self._faults = 0, -1
+
+    def of_call(self, usage: "resource.struct_rusage") -> int:
+        if usage.ru_maxrss > self._inherited:
+            return usage.ru_maxrss * 1024
+        faults = usage.ru_minflt + usage.ru_majflt
+        if faults != self._faults:  # without a page fault, it cannot have grown
+            self._faults = faults
+            with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb") as file:
+                self._own = int(file.read().split(b"VmHWM:")[1].split()[0]) * 1024
+        return self._own
+
+    def forget(self) -> None:
+        self._faults = -1
+        with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", 0) as file:
+            file.write(b"5")
+
+
+def _load_beside(name: str) -> Any:
+    """The module in a file beside this one, as `pq_NAME`.
+
+    Load it at the start, since a cleaner may remove the file.
+    """
+    path = os.path.join(os.path.dirname(__file__), f"{name}.py")
+    module = sys.modules[f"pq_{name}"] = ModuleType(f"pq_{name}")
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec"), vars(module))
+    return module
 
 
 def _problem(version: str) -> str:
@@ -106,14 +138,10 @@ class _GpuWatch:
 
     def __init__(self, has_gpus: bool) -> None:
         self._has_gpus = has_gpus
-        # Loaded now, since a cleaner may remove the file, and not as a module that calls can see.
-        path = os.path.join(os.path.dirname(__file__), "runner_gpus.py")
-        names: dict[str, Any] = {"__name__": "pq_runner_gpus"}
-        with open(path, "rb") as file:
-            exec(compile(file.read(), path, "exec"), names)
-        self._tells_of_poison = names["tells_of_poison"]
-        self._driver: runner_gpus.Driver = names["Driver"]()
-        names["ShareSetter"].install()
+        gpus = _load_beside("runner_gpus")
+        self._tells_of_poison = gpus.tells_of_poison
+        self._driver: runner_gpus.Driver = gpus.Driver()
+        gpus.ShareSetter.install()
 
     def checked(self, answer: "_Answer", texts: "Sequence[str]") -> "_Answer":
         status, message, trace, value = answer
@@ -127,22 +155,82 @@ class _GpuWatch:
         return POISONED, message, f"{trace}pq: a GPU kernel also failed, with {fault}.\n", value
 
 
-def _run(call: bytes, limit: int) -> "tuple[_Answer, Sequence[str]]":
-    """The answer, and the texts of the exception and of those that it holds."""
-    try:
+class _BareCalls:
+    """The calls of a job without a lease: all in one pickle, as are their results."""
+
+    is_ready = True
+    troubles: "tuple[type[BaseException], ...]" = ()
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+    def load(self, call: bytes) -> "runner_values.Loaded":
         pickled, may_keep, arguments, keywords = pickle.loads(call)
-        function = _kept_function(pickled) if may_keep else pickle.loads(pickled)
-        value = _pickled(function(*arguments, **keywords))
-    except BaseException as error:
-        texts = _texts(error)
-        return _failure(error, texts, limit), texts
-    if len(value) > limit:
+        return _kept_function(pickled) if may_keep else pickle.loads(pickled), arguments, keywords
+
+    def result(self, value: object) -> bytes:
+        return _pickled(value)
+
+
+class _PackedCalls:
+    """The calls of a job with a lease, whose large parts are files."""
+
+    limit = sys.maxsize
+
+    def __init__(self, settings: "dict[str, Any]") -> None:
+        _load_beside("pickles")
+        module = _load_beside("runner_values")
+        self.troubles: tuple[type[BaseException], ...] = (module.FileTrouble,)
+        self._values: runner_values.Values = module.Values(settings["spare_bytes"])
+        self._initializer = bytes.fromhex(settings["initializer"])
+        self.is_ready = not self._initializer
+        self._drafts = ""
+
+    def load(self, call: bytes) -> "runner_values.Loaded":
+        staged = self._values.staged(call)
+        self._drafts = staged.drafts
+        if not self.is_ready:
+            initializer, arguments, _ = self._values.load(
+                self._initializer, staged.initializer_files
+            )
+            initializer(*arguments)
+            self.is_ready = True
+        return self._values.load(staged.body, staged.files, staged.parents)
+
+    def result(self, value: object) -> bytes:
+        return self._values.result(value, self._drafts)
+
+
+def _run(form: "_BareCalls | _PackedCalls", call: bytes) -> "tuple[_Answer, Sequence[str]]":
+    """The answer, and the texts of the exception and of those that it holds."""
+    pid = os.getpid()
+    try:
+        try:
+            function, arguments, keywords = form.load(call)
+            result = function(*arguments, **keywords)
+            _end_if_forked(pid)
+            value = form.result(result)
+        except form.troubles:
+            raise
+        except BaseException as error:
+            _end_if_forked(pid)
+            texts = _texts(error)
+            return _failure(error, texts, form), texts
+    except form.troubles as trouble:
+        return (FILE_TROUBLE, str(trouble), "", b""), ()
+    if len(value) > form.limit:
         message = (
             f"its result is too large: {len(value) / 2**20:.1f}M when pickled, and the limit is "
-            f"{limit >> 20}M. Write it to a file, and return the path."
+            f"{form.limit >> 20}M. Write it to a file, and return the path."
         )
         return (FAILED, message, "", b""), ()
     return (RETURNED, "", "", value), ()
+
+
+def _end_if_forked(pid: int) -> None:
+    """The function may have forked, and its child have returned too."""
+    if os.getpid() != pid:
+        os._exit(0)
 
 
 def _texts(error: BaseException) -> "list[str]":
@@ -165,14 +253,17 @@ def _text(error: BaseException) -> str:
         return type(error).__name__
 
 
-def _failure(error: BaseException, texts: "Sequence[str]", limit: int) -> "_Answer":
+def _failure(
+    error: BaseException, texts: "Sequence[str]", form: "_BareCalls | _PackedCalls"
+) -> "_Answer":
     frames = error.__traceback__ and error.__traceback__.tb_next  # without `_run`
     trace = "".join(traceback.format_exception(type(error), error, frames))
     trace = trace[-_TRACEBACK_CHARACTERS:]
     message = "".join(traceback.format_exception_only(type(error), error)).strip()
     pickled = _pickled_exception(error)
-    value = pickle.dumps((pickled if pickled and len(pickled) < limit // 2 else None, trace))
-    return FAILED, message[:_MESSAGE_CHARACTERS], _tail(trace, texts[1:]), value
+    value = form.result((pickled if pickled and len(pickled) < form.limit // 2 else None, trace))
+    status = FAILED if form.is_ready else UNREADY
+    return status, message[:_MESSAGE_CHARACTERS], _tail(trace, texts[1:]), value
 
 
 def _tail(trace: str, causes: "Sequence[str]") -> str:

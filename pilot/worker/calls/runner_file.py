@@ -1,14 +1,17 @@
 """The worker's own copy of the runner's files, which no upgrade of the installation can change."""
 
-import errno
 import os
 import sys
 import threading
 
 from pilot.model.job import Interpreter
-from pilot.worker.calls import runner, runner_gpus
+from pilot.values import pickles
+from pilot.worker.calls import runner, runner_gpus, runner_values
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.waits import touch
+from pilot.worker.node.scratch import OwnFolder
+
+_SOURCES = (pickles.__file__, runner_values.__file__, runner_gpus.__file__, runner.__file__)
 
 
 class RunnerFile:
@@ -16,11 +19,10 @@ class RunnerFile:
 
     def __init__(self, scratch: str) -> None:
         self._sources = {}
-        for source in runner_gpus.__file__, runner.__file__:
+        for source in _SOURCES:
             with open(source, "rb") as file:
                 self._sources[f"{scratch}/{os.path.basename(source)}"] = file.read()
-        self._scratch = scratch
-        self._owner = os.lstat(scratch).st_uid, os.stat(scratch).st_uid
+        self._scratch = OwnFolder(scratch)
         self._path = f"{scratch}/runner.py"
         self._writing = threading.Lock()
 
@@ -29,7 +31,7 @@ class RunnerFile:
 
         It runs within `Waits.work`, and raises `LaunchError` if the file cannot be written.
         """
-        touch(self._scratch)
+        touch(self._scratch.path)
         try:
             with self._writing:
                 self._write_if_missing()
@@ -42,11 +44,7 @@ class RunnerFile:
         return python, "-u", "-X", "faulthandler", self._path
 
     def _write_if_missing(self) -> None:
-        # A /tmp cleaner may have removed the folder, and then anyone may have taken its name.
-        if not os.path.isdir(self._scratch):
-            os.mkdir(os.path.realpath(self._scratch), 0o700)
-        if (os.lstat(self._scratch).st_uid, os.stat(self._scratch).st_uid) != self._owner:
-            raise OSError(errno.EPERM, "its folder now belongs to another user")
+        self._scratch.restore()
         for path, source in self._sources.items():
             if not os.path.isfile(path):
                 with open(draft := f"{path}.draft", "wb") as file:

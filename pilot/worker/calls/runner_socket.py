@@ -6,14 +6,22 @@ import socket
 from collections.abc import Callable
 
 from pilot.model import limits
-from pilot.model.job import Interpreter
+from pilot.model.job import Template
 from pilot.protocol import messages as m
 from pilot.protocol.calls import Packed
 from pilot.worker.calls import runner
 from pilot.worker.io.event_loop import EventLoop
 
 _READ_BYTES = 1 << 16
-_EXIT_CODES = {runner.RETURNED: 0, runner.FAILED: 1, runner.UNFIT: None, runner.POISONED: 1}
+_SPARE_BYTES = 256 * limits.MIB  # of strings that a runner keeps, in case a later call has them too
+_EXIT_CODES = {
+    runner.RETURNED: 0,
+    **dict.fromkeys((runner.FAILED, runner.POISONED, runner.UNREADY), 1),
+    **dict.fromkeys((runner.UNFIT, runner.FILE_TROUBLE), None),
+}
+FILE_TROUBLE = "file trouble"  # the reason of such an answer, until `Staging` has explained it
+_REASONS = {runner.UNFIT: m.LAUNCH, runner.FILE_TROUBLE: FILE_TROUBLE}
+_LAST_ANSWERS = (runner.POISONED, runner.UNREADY, runner.FILE_TROUBLE)
 
 
 class RunnerSocket:
@@ -22,20 +30,18 @@ class RunnerSocket:
     def __init__(
         self,
         loop: EventLoop,
-        interpreter: Interpreter,
+        template: Template,
         has_gpus: bool,
         on_answer: Callable[[m.Ended], None],
         on_hangup: Callable[[], None],
     ) -> None:
-        self.is_poisoned = False  # the runner can no longer use its GPUs; set before `on_answer`
+        self.is_poisoned = False  # the runner is unfit for another call; set before `on_answer`
         self._socket, self.far_end = socket.socketpair()
         self._socket.setblocking(False)
         self._loop = loop
-        self._is_packed = bool(interpreter.lease)
         self._on_answer = on_answer
         self._on_hangup = on_hangup
-        greeting = [interpreter.version, interpreter.path, limits.RESULT_BYTES, has_gpus]
-        self._greeting = json.dumps(greeting).encode() + b"\n"
+        self._greeting = _greeting(template, has_gpus)
         self._unsent: memoryview | None = None
         self._received = bytearray()
         self._run: int | None = None
@@ -48,9 +54,8 @@ class RunnerSocket:
     def send(self, run: m.Run) -> None:
         assert isinstance(run.entry, bytes)
         self._run = run.id
-        call = Packed.read(run.entry).body if self._is_packed else run.entry
-        header = runner.CALL.pack(run.job, run.task, run.attempt, len(call))
-        data, self._greeting = b"".join((self._greeting, header, call)), b""
+        header = runner.CALL.pack(run.job, run.task, run.attempt, len(run.entry))
+        data, self._greeting = b"".join((self._greeting, header, run.entry)), b""
         self._write(data)
 
     def drain(self) -> None:
@@ -115,14 +120,12 @@ class RunnerSocket:
             return True
         ended = m.Ended(
             self._run,
-            m.LAUNCH if status == runner.UNFIT else m.EXIT,
+            _REASONS.get(status, m.EXIT),
             _EXIT_CODES[status],
             cpu_time=cpu_time,
             peak_mem=peak_mem,
             value=bytes(memoryview(received)[end - sizes[2] :]) or None,
         )
-        if self._is_packed and ended.value:
-            ended = ended._replace(value=Packed(ended.value).to_bytes())
         if status != runner.RETURNED:
             texts = received[start : end - sizes[2]]
             ended = ended._replace(
@@ -130,6 +133,17 @@ class RunnerSocket:
                 stderr_tail=texts[sizes[0] :].decode(errors="replace") or None,
             )
         self._run, self._received = None, bytearray()
-        self.is_poisoned = status == runner.POISONED
+        self.is_poisoned = status in _LAST_ANSWERS
         self._on_answer(ended)
         return True
+
+
+def _greeting(template: Template, has_gpus: bool) -> bytes:
+    interpreter = template.interpreter
+    assert interpreter
+    greeting: list[object] = [interpreter.version, interpreter.path, limits.RESULT_BYTES, has_gpus]
+    if interpreter.lease:
+        initializer = Packed.read(interpreter.initializer).body if interpreter.initializer else b""
+        spare_bytes = 0 if template.request.mem else _SPARE_BYTES
+        greeting.append({"initializer": initializer.hex(), "spare_bytes": spare_bytes})
+    return json.dumps(greeting).encode() + b"\n"

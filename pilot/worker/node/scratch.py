@@ -1,17 +1,22 @@
 """A worker's own folder on its node, for host files, the launch agent and `--tmpdir`."""
 
 import contextlib
+import errno
 import glob
 import os
 import re
 import shutil
 import tempfile
 
+from pilot.model.errors import Refused
+from pilot.model.units import parse_size
+
 # Launchers split paths at spaces, colons and commas, and a socket's path holds 107 bytes.
 _PLAIN = re.compile(r"[\w./+-]{1,60}", re.ASCII)
 _PLACES_FOR_A_LINK = ("/tmp", "/dev/shm", "/var/tmp")
 _NETWORKED = re.compile(r"nfs\d?|lustre|gpfs|beegfs|ceph|panfs|wekafs|dvs|cifs|smb3|9p|fuse(\..*)?")
 _LOCAL_PART = "local"
+_CACHE_VARIABLE = "PQ_VALUE_CACHE"
 
 
 def make_scratch(name: str = "") -> str:
@@ -24,6 +29,36 @@ def make_scratch(name: str = "") -> str:
                 os.symlink(folder, link)
                 return link
     return folder
+
+
+class OwnFolder:
+    """A /tmp cleaner may remove the scratch folder, and then anyone may take its name."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._owner = self._present_owner()
+
+    def restore(self) -> None:
+        """Makes it again if it is gone. Raises `OSError` if it is no longer ours."""
+        if not os.path.isdir(self.path):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(os.path.realpath(self.path), 0o700)
+        if self._present_owner() != self._owner:
+            raise OSError(errno.EPERM, "its folder now belongs to another user")
+
+    def _present_owner(self) -> tuple[int, int]:
+        return os.lstat(self.path).st_uid, os.stat(self.path).st_uid
+
+
+def room_for_values(scratch: str, mem: int) -> int:
+    """The bound of the worker's cache of values. In a tmpfs they take the tasks' memory."""
+    if given := os.environ.get(_CACHE_VARIABLE):
+        try:
+            return parse_size(given)
+        except Refused as error:
+            raise Refused(f"{_CACHE_VARIABLE}: {error}") from None
+    room = shutil.disk_usage(scratch).free // 4
+    return min(room, mem // 10) if "tmpfs" in _kinds(scratch) else room
 
 
 def make_local_folder(scratch: str) -> str:
@@ -40,11 +75,15 @@ def make_local_folder(scratch: str) -> str:
 
 
 def _is_networked(folder: str) -> bool:
+    return any(map(_NETWORKED.fullmatch, _kinds(folder)))
+
+
+def _kinds(folder: str) -> list[str]:
+    """The types of the mounts of its file system."""
     device = os.stat(folder).st_dev
     number = f"{os.major(device)}:{os.minor(device)}"
     with open("/proc/self/mountinfo", errors="replace") as file:
-        kinds = (line.partition(" - ")[2].split()[0] for line in file if line.split()[2] == number)
-        return any(map(_NETWORKED.fullmatch, kinds))
+        return [line.partition(" - ")[2].split()[0] for line in file if line.split()[2] == number]
 
 
 def remove_scratches(name: str) -> None:

@@ -28,6 +28,7 @@ class Services:
     has_folders: bool  # whether the jobs' folders can be expected to exist here
     grace: float  # for a task without its own
     ends_at: float | None  # the worker's deadline, in seconds since the epoch
+    cache_bytes: int = 0  # of values that it may keep in its scratch folder
     worker_timeout: float = 120.0
     visits: Visits = field(default_factory=Visits)
     progress: Progress = field(init=False)  # the runtime sets it
