@@ -7,7 +7,7 @@
 # test-sweeps       the simulator on many more seeds
 # test-engines      AiiDA, Hydra, Snakemake and Parsl, with the wheel in an environment of their own
 # test-torch        real torchrun on Slurm, with PyTorch in an environment of its own
-# bench             pq beside its peers; BENCH="--rounds 1 peers scale cluster thrift" chooses what runs
+# bench             pq beside its peers; BENCH="--rounds 1 peers data scale cluster thrift" chooses what runs
 # lint              ruff, mypy and import-linter
 #
 # Tests on Slurm need root, cgroup v1 and `tests/cluster/slurm-lab install`.
@@ -108,5 +108,5 @@ $(TORCH)/.installed: pyproject.toml
 $(VENV)-bench/.installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)-bench
 	$(VENV)-bench/bin/pip install --quiet --disable-pip-version-check . \
-		hyperqueue parsl distributed dask-jobqueue
+		hyperqueue parsl distributed dask-jobqueue numpy
 	@touch $@

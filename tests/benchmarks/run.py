@@ -1,6 +1,6 @@
 """Times pq beside its peers, interleaved, and prints medians and ratios: `make bench`.
 
-`run.py [--rounds N] [peers] [scale] [cluster] [thrift]`. docs/performance.md describes each one.
+`run.py [--rounds N] [peers] [data] [scale] [cluster] [thrift]`. See docs/performance.md.
 """
 
 import argparse
@@ -30,6 +30,7 @@ PEERS = {
     "jobs": ("pq", "hyperqueue"),
     "process": ("pq",),
 }
+DATA = {"sharing": ("pq", "dask"), "implicit": ("pq",), "carrying": ("pq", "dask")}
 SCALE = (
     *("workers=10", "workers=2000", "waiting=1000", "waiting=1000000"),
     *("requests=1", "requests=1000", "crowd", "ended=100000", "ended=1000000"),
@@ -50,6 +51,8 @@ ISOLATED = (
 
 def plan(part):
     """Each measure with its system, driver and the driver's further arguments."""
+    if part == "data":
+        return [(m, system, "data.py", (system,)) for m, all in DATA.items() for system in all]
     if part == "scale":
         return [(measure, "pq", "scale.py", ()) for measure in SCALE]
     if part == "thrift":
@@ -101,10 +104,10 @@ def take(measure, driver, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["peers", "scale"], metavar="PART")
+    parser.add_argument("parts", nargs="*", default=["peers", "data", "scale"], metavar="PART")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.parts) - {"peers", "scale", "cluster", "thrift"}:
+    if unknown := set(options.parts) - {"peers", "data", "scale", "cluster", "thrift"}:
         parser.error(f"no such part: {', '.join(unknown)}")
     packages = ("pilotq", "hyperqueue", "parsl", "distributed", "dask-jobqueue")
     print(", ".join(f"{name} {version(name)}" for name in packages), end="; ")

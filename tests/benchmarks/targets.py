@@ -38,6 +38,9 @@ ROWS = {
     "quick_printing": ("the same with /bin/echo", []),
     "slow_printing": ("... with 20 ms for each lookup", [Target(("quick_printing",), least=0.5)]),
     "functions": ("no-op Python functions, calls/s", [Target(_PEERS, least=8)]),
+    "sharing": ("1,000 calls that share 100 MB, s", [Target(("dask",), most=1)]),
+    "implicit": ("the same without put, s", []),
+    "carrying": ("50 calls of 20 MB each way, s", [Target(("dask",), most=1)]),
     "chain": ("chain of 200 tasks, ms per link", [Target(_PEERS, most=1)]),
     "single": ("one task on an idle worker, ms", [Target(("hyperqueue",), most=1.25)]),
     # Three points, at the worst.

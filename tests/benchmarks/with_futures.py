@@ -37,7 +37,7 @@ def parsl_pool(slots):
 
 
 @contextlib.contextmanager
-def dask_pool(slots):
+def dask_client(slots):
     from distributed import Client, LocalCluster
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
@@ -45,6 +45,12 @@ def dask_pool(slots):
         LocalCluster(n_workers=2, threads_per_worker=slots // 2, **options) as cluster,
         Client(cluster) as client,
     ):
+        yield client
+
+
+@contextlib.contextmanager
+def dask_pool(slots):
+    with dask_client(slots) as client:
         yield lambda function, *before: client.submit(function, *before, pure=False)
 
 
