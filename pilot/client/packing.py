@@ -43,7 +43,7 @@ class Value(Generic[T]):
     def __init__(self, session: Session, lease: str, value: T) -> None:
         """Stores the value in the folder of a lease that the caller has taken."""
         self._root = session.folder.values
-        writer = LeaseWriter(self._root, lease)
+        writer = self._writer = LeaseWriter(self._root, lease)  # others link to what it knows
         contents = _Contents(writer)
         body = contents.body_of(value)
         if contents.parents:

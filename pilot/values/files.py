@@ -109,7 +109,10 @@ def commit(draft: str, root: str, value: StoredValue) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-    os.replace(draft, path_of(root, value))
+    if is_there(root, value):  # on NFS, replacing it would break the reads of other hosts
+        os.unlink(draft)
+    else:
+        os.replace(draft, path_of(root, value))
 
 
 def link(root: str, value: StoredValue, other_lease: str) -> bool:

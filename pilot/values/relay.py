@@ -5,6 +5,7 @@ where it was after a restart. `receive` is the server's end. At the other, a `Tr
 operations, and is sent their answers or thrown their refusals.
 """
 
+import contextlib
 import errno
 import os
 import re
@@ -20,14 +21,15 @@ from pilot.values.files import PIECE_BYTES, Progress
 
 T = TypeVar("T")
 
-READ, LOOK, WRITE, FINISH = "read", "look", "write", "finish"
+READ, LOOK = _OF_VALUES = "read", "look"
+WRITE, FINISH, PROBE, DISCARD = _OF_DRAFTS = "write", "finish", "probe", "discard"
 
 _NAME = re.compile(r"\w[\w-]{0,127}", re.ASCII)
 _MOST_UPLOADS = 3  # a crash of the server's host can lose pieces that were not yet synced
 
 
 class Operation(NamedTuple):
-    """Its answer is an errno or 0, and then a piece, or whether the server has the value."""
+    """Its answer is an errno or 0, and then a piece, a path, or whether the value is there."""
 
     kind: str
     value: StoredValue
@@ -54,9 +56,8 @@ def receive(root: str, operation: Any) -> tuple[int, bytes | bool]:
     end = asked.offset + len(asked.data)
     if not 0 <= asked.offset <= end <= value.size < 2**62:
         raise Refused("A piece lies outside its relayed value.")
-    if asked.kind not in (READ, LOOK) and not (
-        asked.kind in (WRITE, FINISH) and _NAME.fullmatch(asked.upload)
-    ):
+    is_of_draft = asked.kind in _OF_DRAFTS and _NAME.fullmatch(asked.upload)
+    if not (is_of_draft or asked.kind in _OF_VALUES):
         raise Refused("A relayed value has no valid operation.")
     try:
         return 0, _carry_out(root, asked)
@@ -74,8 +75,11 @@ def _carry_out(root: str, asked: Operation) -> bytes | bool:
         return files.is_there(root, value)
     folder = files.make_folder(root, value.lease)
     draft = f"{folder}/.draft-{asked.upload}"
+    if asked.kind == PROBE:
+        files.write_at(draft, 0, b"")
+        return os.fsencode(root)
     try:
-        if files.is_there(root, value):
+        if asked.kind == DISCARD or files.is_there(root, value):
             files.remove(draft)
         elif asked.kind == WRITE:
             files.write_at(draft, asked.offset, asked.data)
@@ -90,6 +94,19 @@ def _carry_out(root: str, asked: Operation) -> bytes | bool:
         return False
     sync_folder(folder)
     return True
+
+
+def shared_root(lease: str, progress: Progress) -> Transfer[str | None]:
+    """The server's folder of values, if this host sees a new file there, and as its own."""
+    value, name = StoredValue(lease, bytes(files.DIGEST_BYTES), 0), os.urandom(8).hex()
+    root = os.fsdecode((yield from _ask(Operation(PROBE, value, 0, name))))
+    progress(draft := f"{root}/{lease}/.draft-{name}")
+    with contextlib.suppress(OSError):
+        if os.stat(draft).st_uid == os.geteuid():
+            os.unlink(draft)
+            return root
+    yield from _ask(Operation(DISCARD, value, 0, name))
+    return None
 
 
 def download(value: StoredValue, path: str, progress: Progress) -> Transfer[None]:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 
 from pilot.model.errors import Refused
+from pilot.model.limits import MIB
 from pilot.model.units import format_size
 from pilot.protocol.calls import StoredValue
 from pilot.protocol.folder import sync_folder
@@ -15,7 +16,7 @@ from pilot.values import files
 from pilot.values.pickles import Chunks
 
 _REMEMBERED = 4096  # values; the folder is asked about older ones
-_REMEMBERED_STRINGS = 4
+_MOST_RECENT, _RECENT_BYTES = 8, 256 * MIB
 
 _writers: "weakref.WeakValueDictionary[bytes, LeaseWriter]" = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_writers.clear)  # their locks may be held for good
@@ -29,7 +30,7 @@ class LeaseWriter:
         self._known: dict[bytes, None] = {}  # digests, oldest first
         self._drafts: dict[StoredValue, str] = {}
         self._has_new_links = False
-        self._strings: list[tuple[bytes, StoredValue]] = []  # so as not to hash them again
+        self._recent: list[tuple[StoredValue, bytes]] = []  # the latest first; see `_identify`
         self._writing, self._syncing = threading.Lock(), threading.Lock()
 
     def store(self, chunks: Chunks) -> StoredValue:
@@ -63,16 +64,21 @@ class LeaseWriter:
                 sync_folder(f"{self._root}/{self._lease}")
 
     def _identify(self, chunks: Chunks) -> StoredValue:
-        if len(chunks) > 1 or type(string := chunks[0]) is not bytes:
+        """A value that soon comes again is then held, since comparing is quicker than hashing."""
+        data, recent = chunks[0], self._recent
+        if len(chunks) > 1 or len(data) > _RECENT_BYTES:
             return files.identify(self._lease, chunks)
-        for known, value in self._strings:
-            if known is string:
-                return value
-        value = files.identify(self._lease, chunks)
-        # Holding a string keeps it in memory, so only those that have come before are held.
-        if value.digest in self._known:
-            others = [each for each in self._strings if each[1] != value]
-            self._strings = [(string, value), *others][:_REMEMBERED_STRINGS]
+        if found := next((each for each in recent if _is_equal(each[1], data)), None):
+            value, held = found
+        else:
+            value, held = files.identify(self._lease, chunks), b""
+            if (value, b"") in recent:
+                held = bytes(data)
+                value = files.identify(self._lease, [held])  # another thread may have changed it
+        recent = [(value, held), *(each for each in recent if each[0] != value)][:_MOST_RECENT]
+        while sum(each.size for each, _ in recent) > _RECENT_BYTES:
+            recent.pop()
+        self._recent = recent
         return value
 
     def _add(
@@ -102,3 +108,8 @@ class LeaseWriter:
             f"Cannot store a value of {format_size(value.size)} in {self._root}: {error.strerror}. "
             "Make room with `pq forget`, or set PQ_DIR to a folder that has some."
         )
+
+
+def _is_equal(held: bytes, data: bytes | memoryview) -> bool:
+    """`==` would compare a memoryview byte by byte."""
+    return held is data or (len(held) == len(data) and held.startswith(data))

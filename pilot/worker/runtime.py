@@ -50,7 +50,7 @@ class Runtime:
         folder: Folder | None,
         gpu_reader: GpuReader | None,
     ) -> None:
-        """`folder` is the server's, if this host shares it."""
+        """`folder` is the server's, unless the worker was given an access file instead."""
         self._services, self._machine, self._loop = services, machine, services.loop
         self._link = ServerLink(services.loop, locate, self)
         self._waits = services.supervisor.waits

@@ -57,7 +57,7 @@ def main() -> None:
     problem = _problem(version)
     watch = _GpuWatch(more[0]) if more and not problem else None
     form = _PackedCalls(more[1]) if more[1:] and not problem else _BareCalls(limit)
-    spent, peak = 0.0, _Peak()
+    spent = 0.0
     named = (-1, -1)
     while True:
         header = calls.read(CALL.size)
@@ -75,11 +75,11 @@ def main() -> None:
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         before, spent = spent, own[0] + own[1] + children[0] + children[1]
         parts = (message.encode(errors="replace"), trace.encode(errors="replace"), value)
-        header = ANSWER.pack(status, spent - before, peak.of_call(own), *map(len, parts))
+        header = ANSWER.pack(status, spent - before, _peak.of_call(own), *map(len, parts))
         _send(b"".join((header, *parts)))
         del call, answer, value, parts
         if spent - before > _BRIEF:
-            peak.forget()
+            _peak.forget()
 
 
 class _Peak:
@@ -104,6 +104,9 @@ class _Peak:
         self._faults = -1
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", 0) as file:
             file.write(b"5")
+
+
+_peak = _Peak()
 
 
 def _load_beside(name: str) -> Any:
@@ -181,7 +184,7 @@ class _PackedCalls:
         _load_beside("pickles")
         module = _load_beside("runner_values")
         self.troubles: tuple[type[BaseException], ...] = (module.FileTrouble,)
-        self._values: runner_values.Values = module.Values(settings["spare_bytes"])
+        self._values: runner_values.Values = module.Values(settings["spare_bytes"], _peak.forget)
         self._initializer = bytes.fromhex(settings["initializer"])
         self.is_ready = not self._initializer
         self._drafts = ""

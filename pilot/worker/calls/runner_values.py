@@ -8,6 +8,7 @@ import os
 import pickle
 import struct
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +24,8 @@ Local = tuple[bytes, Sequence[str]]  # a body, and the paths of its files
 Loaded = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
 
 _KEPT_FUNCTIONS, _KEPT_LARGE_FUNCTIONS = 64, 4
+_MOST_COUNTED = 10_000
+_NOTABLE_BYTES = 1 << 20
 
 
 class Staged(NamedTuple):
@@ -45,10 +48,14 @@ class FileTrouble(BaseException):
 class Values:
     """Loads a process's calls, and keeps for the next one what no call can change."""
 
-    def __init__(self, spare_bytes: int) -> None:
-        """It keeps up to `spare_bytes` of strings that the present call has no use for."""
-        self._spare_bytes = spare_bytes
+    def __init__(self, spare_bytes: int, on_freed: Callable[[], object]) -> None:
+        """It keeps up to `spare_bytes` of strings that the present call has no use for.
+
+        Those are only the ones that it has had to read twice, as when calls take turns.
+        """
+        self._spare_bytes, self._on_freed = spare_bytes, on_freed
         self._strings: dict[tuple[str, int], bytes | str] = {}  # the last used comes last
+        self._reads: Counter[tuple[str, int]] = Counter()
         self._functions: dict[object, Callable[..., Any]] = {}  # likewise
         self._large_functions: dict[object, Callable[..., Any]] = {}
 
@@ -95,23 +102,31 @@ class Values:
         return function
 
     def _read(self, path: str, kind: int) -> Any:
-        try:
+        key = _digest(path), kind
+        if (value := self._strings.pop(key, None)) is None:
+            try:
+                value = pickles.read_file(path, kind, may_map=True)
+            except OSError as error:
+                raise FileTrouble(path, error) from None
             if kind not in (pickles.BYTES, pickles.TEXT):
-                return pickles.read_file(path, kind, may_map=True)
-            key = _digest(path), kind
-            string = self._strings.pop(key, None) or pickles.read_file(path, kind)
-        except OSError as error:
-            raise FileTrouble(path, error) from None
-        self._strings[key] = string
-        return string
+                return value
+            if len(self._reads) >= _MOST_COUNTED:
+                self._reads.clear()
+            self._reads[key] += 1
+        self._strings[key] = value
+        return value
 
     def _drop_strings(self, needed: set[str]) -> None:
-        room = self._spare_bytes
-        for key in reversed(list(self._strings)):
-            if key[0] not in needed:
-                room -= sys.getsizeof(self._strings[key])
-                if room < 0:
-                    del self._strings[key]
+        room, dropped = self._spare_bytes, 0
+        for key in [key for key in reversed(self._strings) if key[0] not in needed]:
+            size = sys.getsizeof(self._strings[key])
+            if self._reads[key] > 1 and size <= room:
+                room -= size
+            else:
+                dropped += size
+                del self._strings[key]
+        if dropped >= _NOTABLE_BYTES:
+            self._on_freed()
 
 
 def _digest(path: str) -> str:

@@ -35,6 +35,7 @@ from pilot.worker.task.services import Services
 Begin = Callable[[m.Run, Template], object]
 
 _PARENTS_PER_RPC = 2000
+_SYNC_PATIENCE = 900.0  # for gigabytes to reach a busy file server, with no sign of progress
 
 
 @dataclass(slots=True, eq=False)
@@ -42,8 +43,8 @@ class _Call:
     run: m.Run
     template: Template
     lease: str
-    drafts: str
     begin: Begin | None  # until it has been handed to its process
+    drafts: str = ""  # see `runner_values.Staged`
     hold: Hold | None = None
     answer: m.Ended | None = None  # while its result is being stored
     parents: list[Packed] = field(default_factory=list)
@@ -57,30 +58,29 @@ class Staging:
         folder: Folder | None,
         report: Callable[[m.Ended], object],
     ) -> None:
-        """`folder` is the server's, if this host shares it."""
+        """`folder` is the server's, if this host is known to share it."""
         self._services, self._rpcs, self._report = services, rpcs, report
-        self._root = folder.values if folder else None
         self._scratch = services.environments.node.scratch
         self._transfers = Transfers(services.supervisor.waits, rpcs)
         self._cache = ValueCache(
-            services.loop, self._transfers, self._scratch, self._root, services.cache_bytes
+            services.loop, self._transfers, self._scratch, services.cache_bytes
         )
+        self._cache.root = self._root = folder.values if folder else None
+        self._knows_route, self._is_probing = folder is not None, False
         self._calls: dict[int, _Call] = {}  # by run
 
     def start(self, run: m.Run, template: Template, begin: Begin) -> None:
         """Calls `begin` once all is here, unless it reports the run's end instead."""
-        assert template.interpreter and isinstance(run.entry, bytes)
+        assert template.interpreter
         if not (lease := template.interpreter.lease):
             begin(run, template)
             return
-        folder = f"{self._root}/{lease}" if self._root else self._scratch
-        call = self._calls[run.id] = _Call(run, template, lease, f"{folder}/.draft-{run.id}", begin)
-        try:
-            packed = Packed.read(run.entry)
-        except Malformed as error:
-            self._fail(call, LaunchError("read the call", str(error)))
-        else:
-            self._gather(call, packed)
+        call = self._calls[run.id] = _Call(run, template, lease, begin)
+        if self._knows_route:
+            self._read(call)
+        elif not self._is_probing:
+            self._is_probing = True
+            self._transfers.start(run.id, relay.shared_root(lease, touch), self._route_found)
 
     def end(self, run: int) -> bool:
         """False if it is for the run's process to end it."""
@@ -103,7 +103,8 @@ class Staging:
             call.answer = ended
             stored = partial(self._stored, call, self._services.loop.now())
             is_wanted = partial(self._is_open, call)
-            self._transfers.start(ended.run, self._storing(call, count), stored, is_wanted)
+            storing = self._storing(call, count)
+            self._transfers.start(ended.run, storing, stored, is_wanted, _SYNC_PATIENCE)
         else:
             self._finish(call, ended._replace(value=Packed(value[FILE_COUNT.size :]).to_bytes()))
 
@@ -113,6 +114,23 @@ class Staging:
             # Otherwise the worker would never count as idle, and so never leave without a server.
             for call in [call for call in self._calls.values() if call.begin]:
                 self._finish(call, m.Ended(call.run.id, m.RETURNED))
+
+    def _route_found(self, root: str | LaunchError | None) -> None:
+        self._cache.root = self._root = root if isinstance(root, str) else None
+        self._knows_route = True
+        for call in list(self._calls.values()):
+            self._read(call)
+
+    def _read(self, call: _Call) -> None:
+        assert isinstance(call.run.entry, bytes)
+        folder = f"{self._root}/{call.lease}" if self._root else self._scratch
+        call.drafts = f"{folder}/.draft-{call.run.id}"
+        try:
+            packed = Packed.read(call.run.entry)
+        except Malformed as error:
+            self._fail(call, LaunchError("read the call", str(error)))
+        else:
+            self._gather(call, packed)
 
     def _gather(self, call: _Call, packed: Packed) -> None:
         if names := packed.parents[len(call.parents) :][:_PARENTS_PER_RPC]:

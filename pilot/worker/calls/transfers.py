@@ -9,7 +9,7 @@ from pilot.model.errors import Refused
 from pilot.values.relay import Operation, Transfer
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.server_rpcs import ServerRpcs
-from pilot.worker.io.waits import Waits
+from pilot.worker.io.waits import PATIENCE, Waits
 
 _MOST_PIECES = 2  # on their way, so that heartbeats get through and the server's memory stays low
 
@@ -25,13 +25,16 @@ class Transfers:
         run: int,
         transfer: Transfer[Any],
         then: Callable[[Any], object],
-        is_wanted: Callable[[], bool],
+        is_wanted: Callable[[], bool] = lambda: True,
+        patience: float = PATIENCE,
     ) -> None:
         """`then` gets the transfer's result, or a `LaunchError`."""
 
+        def step(answer: object) -> None:
+            self._waits.work(run, partial(_step, transfer, answer), stepped).patience = patience
+
         def go_on(answer: object) -> None:
-            answer = answer if is_wanted() else Refused("it is no longer wanted")
-            self._waits.work(run, partial(_step, transfer, answer), stepped)
+            step(answer if is_wanted() else Refused("it is no longer wanted"))
 
         def stepped(result: object) -> None:
             if isinstance(result, Operation):
@@ -40,7 +43,7 @@ class Transfers:
             else:
                 then(result)
 
-        self._waits.work(run, partial(_step, transfer, None), stepped)
+        step(None)
 
     def _send(self) -> None:
         while self._in_line and self._on_their_way < _MOST_PIECES:

@@ -59,11 +59,9 @@ class Hold:
 
 
 class ValueCache:
-    def __init__(
-        self, loop: EventLoop, transfers: Transfers, scratch: str, root: str | None, bound: int
-    ) -> None:
-        """`root` is the server's folder of values, if this host shares it."""
-        self._loop, self._transfers, self._root, self._bound = loop, transfers, root, bound
+    def __init__(self, loop: EventLoop, transfers: Transfers, scratch: str, bound: int) -> None:
+        self.root: str | None = None  # the server's folder of values, if this host shares it
+        self._loop, self._transfers, self._bound = loop, transfers, bound
         self._scratch, self._folder = OwnFolder(scratch), f"{scratch}/values"
         self._entries: dict[StoredValue, _Entry] = {}
         self._idle: dict[_Entry, None] = {}  # the longest unused first
@@ -119,9 +117,9 @@ class ValueCache:
 
     def _fetch(self, entry: _Entry) -> None:
         value = entry.value
-        may_copy = not self._root or value.size <= self._bound
+        may_copy = not self.root or value.size <= self._bound
         evicted = self._evict(self._surplus(value.size)) if may_copy else []
-        if not self._root or self._used + value.size <= self._bound:
+        if not self.root or self._used + value.size <= self._bound:
             entry.room = value.size
         self._used += entry.room
         self._fetches += 1
@@ -195,7 +193,7 @@ class ValueCache:
         """Returns the path of a checked file: `path`, or else the one in the server's folder."""
         touch(self._folder)
         _remove(evicted)
-        source = files.path_of(self._root, value) if self._root else ""
+        source = files.path_of(self.root, value) if self.root else ""
         try:
             if source and not (path and self._copied(value, source, path, twin)):
                 files.check(source, value, touch)
