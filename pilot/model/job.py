@@ -15,7 +15,7 @@ WAITING, RUNNING, FINISHED, FAILED, CANCELED = STATES = (
 )
 ENDED_STATES = (FINISHED, FAILED, CANCELED)
 DEPENDENCY = "dependency"  # why a task is canceled if a parent of its does not finish
-HANGUP = "hangup"  # why a job with --pty is canceled if its client is gone
+HANGUP = "hangup"  # why a job with --pty, or an executor's, is canceled if its client is gone
 
 DISCARD = "none"  # as `stdout` or `stderr`
 GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the job or the queue says otherwise
@@ -35,6 +35,7 @@ class Interpreter(NamedTuple):
     generation: int = 0  # how often that executor has asked for fresh processes
     initializer: bytes | None = None  # a `Packed` call, with which each process begins
     each_rank: bool = False
+    shares_limits: bool = False  # `max_parallel` and `max_per_node` count over that executor
 
 
 class Template(NamedTuple):

@@ -38,3 +38,20 @@ class Packed(NamedTuple):
     def read(cls, data: bytes) -> "Packed":
         """The inverse of `to_bytes`, or `Malformed`."""
         return read(cls, wire.unpack(data))
+
+
+class Batch(NamedTuple):
+    """Calls for one job, as its tasks from `first` on."""
+
+    job: int
+    first: int
+    calls: tuple[bytes, ...]
+
+
+class EarlierCall(NamedTuple):
+    """A call with a key, which has finished or has yet to end."""
+
+    job: int
+    task: int
+    parents: tuple[TaskName, ...]
+    is_outdated: bool  # it has not ended, and its job asks for other resources than are now wanted

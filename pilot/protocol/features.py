@@ -20,12 +20,14 @@ SHARED_ENVIRONMENTS = "templates that share an environment"
 CHANGED_TIME = "a new time limit for a running task"
 POOLS = "pools"
 EXEC = "pq exec"
+LEASES = "function calls with stored values"  # see `pilot.protocol.calls`
 
 # Every job has these without asking, so requiring them would leave older peers no work at all.
 CAPTURED = ("umask", "limits", "shared_limits")
 # The server alone acts on these, so any worker will do.
 _OF_THE_SERVER = ("more_mem", "more_time", "counters")
 _NOT_OPTIONS = {"scratch_used": "the site's scratch variables"}
+_NOT_OPTIONS |= dict.fromkeys(("lease", "executor", "generation", "shares_limits"), LEASES)
 
 _ADDED_FIELDS: dict[type, tuple[str, ...]] = {
     kind: tuple(n for n in kind._fields[legacy.FIELD_COUNTS[kind.__name__] :] if n not in CAPTURED)

@@ -13,16 +13,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from pilot.model.changes import Changes
-from pilot.model.job import JobSpec, TaskName, Template
+from pilot.model.job import JobSpec, Template
+from pilot.model.matching import Request
 from pilot.model.selectors import is_pattern, selectors_of
 from pilot.protocol import schema, views
 
 if TYPE_CHECKING:  # or every command would import it
+    from pilot.protocol.calls import Batch, EarlierCall
     from pilot.protocol.report import Answer, Question
 
 # The topics of pushes. They stop when the connection is lost, or `ServerInfo.dropped` is true.
 PROGRESS = "progress"  # `Progress` rows: at once when a job ends, else a few times a second
 RESULTS = "results"  # a job's id, and `CallResult` rows
+PROBE = "probe"  # nothing; it shows the server whether the holder of a lease is still there
 
 Send = Callable[..., Any]  # takes a method's name and its arguments, and returns the answer
 
@@ -70,7 +73,21 @@ class Api(Protocol):
         """`submit`, with each environment sent once. `chosen` has an index for each template."""
 
     def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
-        """Adds function calls to a job, ended or not, as the tasks from `first` on."""
+        """Adds calls to a job without a lease, ended or not, as the tasks from `first` on."""
+
+    def add_calls(self, batches: Sequence[Batch]) -> Sequence[int]:
+        """Takes all of them, or else none, and returns the jobs that are no longer open."""
+
+    def find_calls(
+        self, identities: Sequence[bytes], requests: Sequence[Request]
+    ) -> Sequence[EarlierCall | None]:
+        """For each identity, a call that can stand for a new one with these requests."""
+
+    def take_leases(self, leases: Sequence[str]) -> None:
+        """They last as long as this connection, or the next one that takes them."""
+
+    def end_leases(self, leases: Sequence[str], is_complete: bool) -> None:
+        """Closes their jobs. Without `is_complete`, calls are missing and those cannot finish."""
 
     def select(self, pattern: str) -> Sequence[tuple[int, str]]:
         """The id and state of each job that `@CAMPAIGN` or `name:PATTERN` names, or a refusal."""
@@ -81,7 +98,7 @@ class Api(Protocol):
     def watch_calls(self, job: int, tasks: Sequence[int]) -> Sequence[views.CallResult]:
         """The results of those of these calls that have ended. Later `RESULTS` are pushed."""
 
-    def call_results(self, calls: Sequence[TaskName]) -> Sequence[views.CallResult]:
+    def call_results(self, calls: Sequence[tuple[int, int]]) -> Sequence[views.CallResult]:
         """How these calls stand, in order. It may answer only the first few, to bound its size.
 
         One that has not ended is `waiting`. One whose job is forgotten is refused.

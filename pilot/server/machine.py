@@ -30,6 +30,7 @@ from pilot.protocol.schema import Malformed
 from pilot.protocol.views import ServerInfo
 from pilot.server.api.attachments import Attachments
 from pilot.server.api.handlers import AnsweredLater, ClientEffect, Rpc, answer
+from pilot.server.api.leases import Leases, RemoveValues
 from pilot.server.api.notifier import Notifier, Notify
 from pilot.server.api.subscriptions import Sent, Subscriptions
 from pilot.server.entities.job import Job
@@ -54,10 +55,10 @@ _FAREWELLS = "the results of departed workers"
 _FOLLOWING, _FORGETTING = "what follows from the end of a job", "the forgetting of jobs"
 
 _SUBMITTING = frozenset(("submit", "submit_sharing"))
-_GROWING = frozenset(("extend", "retry", "rerun", "modify", "change", "test_queue"))
+_GROWING = frozenset(("extend", "add_calls", "retry", "rerun", "modify", "change", "test_queue"))
 _FREEING = frozenset(("cancel", "forget"))
 
-Effect = effects.Effect | ClientEffect | Notify
+Effect = effects.Effect | ClientEffect | Notify | RemoveValues
 
 
 class ServerIo(Protocol):
@@ -72,6 +73,7 @@ class ServerIo(Protocol):
     def shortage(self) -> str | None:
         """What users are to be told, while the store lives on its reserve."""
 
+    def leases_with_folders(self) -> Sequence[str]: ...
     def use_reserve(self) -> None: ...
     def log(self, text: str) -> None: ...
 
@@ -96,6 +98,7 @@ class ServerMachine:
         self.info = info
         self.subscriptions = Subscriptions()
         self.attachments = Attachments(lambda frame: self._frames.append(frame))
+        self.leases = Leases(lambda frame: self._frames.append(frame), io.leases_with_folders)
         self.trouble: str | None = None  # why nothing can be stored
         self.untold_losses = info.get("losses", ())  # for the first submit
         self.client_effects: list[ClientEffect] = []
@@ -179,10 +182,14 @@ class ServerMachine:
                 lambda _: self.state.sessions.farewell(farewell, age, now), _FAREWELLS, now
             )
 
-    def answered(self, effect: effects.Effect | Notify, result: Any, now: float) -> None:
+    def answered(
+        self, effect: effects.Effect | Notify | RemoveValues, result: Any, now: float
+    ) -> None:
         """Takes an effect's result. If it is rolled back, the rebuilt state asks again."""
         if isinstance(effect, Notify):
             self._notifier.answered(effect, result, now)
+        elif isinstance(effect, RemoveValues):
+            self.leases.removed()
         else:
             self._attempt(lambda _: self._tell_allocator(effect, result, now), _BUYING, now)
 
@@ -324,6 +331,8 @@ class ServerMachine:
             steps.append((_FOLLOWING, state.lifecycle.advance))
         if state.task_parents.is_busy:
             steps.append((_FOLLOWING, state.task_parents.advance))
+        if state.call_parents.is_busy:
+            steps.append((_FOLLOWING, state.call_parents.advance))
         if state.forgetting.is_busy and not self._ongoing:
             steps.append((_FORGETTING, state.forgetting.advance))
         return steps
@@ -349,6 +358,7 @@ class ServerMachine:
             state.alerts.tick(now)
         self.subscriptions.tick(state, now)
         self.attachments.tick(state, self.subscriptions.dropped, now)
+        self.leases.tick(state, self.subscriptions.dropped, now)
         if now >= self._next_trim:
             self._next_trim = now + _TRIM_INTERVAL
             self._writer.trim(state.events.last)
@@ -390,6 +400,7 @@ class ServerMachine:
             self._half_done = set()
         self.is_done |= is_over
         self._effects += self._notifier.after_commit(now)
+        self._effects += self.leases.after_commit(state)
         replies, self._answered = [(rpc.peer, reply) for rpc, reply in self._answered], []
         replies += self._news(changed, now)
         self._effects += state.allocator.effects

@@ -36,6 +36,7 @@ from pilot.server.store.live import LiveStore
 from pilot.server.store.receipt import Receipt, read_receipt
 from pilot.server.store.reserve import Reserve
 from pilot.server.trial import try_start
+from pilot.values import folders
 from pilot.version import __version__
 
 _MOST_DESCRIPTORS = 65536  # one per worker
@@ -196,6 +197,9 @@ class _Server:
             "and starts no task. It still keeps results. Free some space there, with `pq forget` "
             "or otherwise, and it goes on by itself."
         )
+
+    def leases_with_folders(self) -> list[str]:
+        return folders.leases_in(self._folder.values)
 
     def use_reserve(self) -> None:
         self._store.use_reserve()

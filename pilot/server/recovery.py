@@ -60,6 +60,8 @@ class _Recovery:
             state.dispatcher.resume(task, run, self._worker_with)
         for unended in jobs:
             state.lifecycle.open(unended)
+            if unended.lease:
+                state.calls.restore(unended)
         for task in self._in_doubt:
             state.health.restore(task, state.backlog.class_of(task.job), self._now)
         latest = reversed(reader.latest_ended_jobs(RECENT_JOBS))

@@ -13,6 +13,8 @@ from pilot.server.execution.sessions import Sessions
 from pilot.server.execution.throttles import Throttles
 from pilot.server.execution.verdicts import Verdicts
 from pilot.server.execution.worker_registry import WorkerRegistry
+from pilot.server.jobs.call_parents import CallParents
+from pilot.server.jobs.calls import Calls
 from pilot.server.jobs.canceling import Canceling
 from pilot.server.jobs.downstream import Downstream
 from pilot.server.jobs.faults import Faults
@@ -72,8 +74,10 @@ class State:
         self.alerts = Alerts(
             writer, reader, allocator, router, backlog, registry, lookup, faults, events
         )
+        self.call_parents = CallParents(lookup, lifecycle, slicer)
+        self.calls = calls = Calls(writer, reader, lookup, lifecycle, backlog, self.call_parents)
         self.submissions = submissions = Submissions(
-            writer, reader, lookup, lifecycle, backlog, router, events, slicer
+            writer, reader, lookup, lifecycle, calls, router, events, slicer
         )
         self.task_parents = task_parents = TaskParents(reader, lookup, lifecycle, slicer)
         self.downstream = downstream = Downstream(reader, lookup)
@@ -96,7 +100,7 @@ class State:
             writer, lookup, lifecycle, downstream, checks, dispatcher, events, slicer
         )
         self.forgetting = Forgetting(
-            writer, reader, lookup, lifecycle, submissions, task_parents, events, slicer
+            writer, reader, lookup, lifecycle, submissions, task_parents, calls, events, slicer
         )
 
     def configure(self, config: Config, now: float) -> None:

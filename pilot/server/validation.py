@@ -24,9 +24,11 @@ def validate(state: State) -> None:
     runs = {run: None for worker in workers for slot in worker.slots.values() for run in slot.runs}
     waiting: Counter[TaskClass] = Counter()
     active = Counter(run.task.job for run in runs)
+    parallel = Counter(run.task.job.shared_runs or run.task.job for run in runs)
     for job in jobs:
         _check_job(state, job, waiting)
         assert job.active == active[job], f"job {job.id} miscounts its runs"
+        assert job.parallel == parallel[job.shared_runs or job], "an executor miscounts its runs"
     assert state.lifecycle.running_tasks == sum(job.running for job in jobs)
     assert state.lifecycle.running_jobs == sum(bool(job.running) for job in jobs)
     assert state.lifecycle.task_totals()[WAITING] == sum(job.waiting for job in jobs)
@@ -50,7 +52,8 @@ def validate(state: State) -> None:
 
 def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
     name = f"job {job.id}"
-    assert job.ended is None and (job.tasks or job.waiting_rest), f"{name} should have ended"
+    has_work = job.tasks or job.waiting_rest
+    assert job.ended is None and (has_work or job.is_open), f"{name} should have ended"
     ended = job.finished + job.failed + job.canceled
     assert job.waiting_rest + len(job.tasks) + ended == job.count, (
         f"{name} has lost count of its tasks"
@@ -68,6 +71,8 @@ def _check_job(state: State, job: Job, waiting: Counter[TaskClass]) -> None:
     assert state.lookup.templates.is_stored(job.template), f"{name} has lost its template"
     if job.has_task_parents and not (state.task_parents.is_busy or state.lifecycle.put_off):
         _check_task_parents(state, job)
+    if job.lease and not state.call_parents.is_busy:
+        _check_call_parents(state, job)
     is_queued = not job.is_held and job.id not in state.faults.set_aside
     assert (job.task_class is not None) == bool(is_queued and job.fresh), f"{name} is misqueued"
     if job.task_class:
@@ -98,19 +103,29 @@ def _check_task_parents(state: State, job: Job) -> None:
     assert job.unready == without_rows, f"{name} miscounts its unready tasks"
 
 
+def _check_call_parents(state: State, job: Job) -> None:
+    for task in job.tasks.values():
+        results = [state.lookup.call_result(*each) for each in state.call_parents.of(job, task.id)]
+        name = f"call {job.id}.{task.id}"
+        assert all(each.state == FINISHED for each in results if each), f"{name} is doomed"
+        assert task.unfinished_parents == results.count(None), f"{name} miscounts its parents"
+        assert task.is_unready == (None in results), f"{name} is ahead of its parents, or behind"
+
+
 def _check_limits(state: State, runs: Iterable[Run]) -> None:
     used: Counter[str] = Counter()
     for request in state.lifecycle.inherited_counters.values():
         used.update(dict(request.counters))
-    on_hosts: dict[Job, Counter[str]] = {}
+    on_hosts: dict[object, Counter[str]] = {}
     for run in (run for run in runs if run.slots[0].runs[0] is run):
         used.update(dict((*run.request.counters, *run.request.resources)))
         if run.task.job.template.value.max_per_node:
             hosts = {slot.worker.node for slot in run.slots}
-            on_hosts.setdefault(run.task.job, Counter()).update(hosts)
+            on_hosts.setdefault(run.task.job.shared_runs or run.task.job, Counter()).update(hosts)
     assert +used == +state.backlog.counters.used, "a counter is off"
     for job in state.lookup.unended.values():
-        assert (job.on_hosts or {}) == on_hosts.get(job, {}), f"job {job.id} miscounts its hosts"
+        counted = on_hosts.get(job.shared_runs or job, Counter())
+        assert (job.on_hosts or {}) == counted, f"job {job.id} miscounts its hosts"
 
 
 def _check_task(task: Task, is_queued: bool) -> None:

@@ -33,6 +33,11 @@ _TEMPLATE = Template(Request(resources=(("licence", 1),), time=5.0), "/", max_pa
 _CALLS = {
     "submit": ["nonce", [_TEMPLATE], [JobSpec(0, ("x",), "job0", ((0, 3, 1),), after=(1,))]],
     "extend": [1, 0, [b"call"]],
+    "add_calls": [[[1, 1, [b"call"]]]],
+    "find_calls": [[b"identity"], [_TEMPLATE.request]],
+    "call_results": [[[1, 0]]],
+    "take_leases": [["a1"]],
+    "end_leases": [["a1"], True],
     "watch": [["1"]],
     "watch_calls": [1, [0]],
     "jobs": [["all"], ["waiting"], 0],

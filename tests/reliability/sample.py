@@ -12,6 +12,7 @@ from unittest import mock
 from pilot.model.job import Interpreter, JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.script import Script, Spread
+from pilot.protocol.calls import Packed, StoredValue
 from pilot.protocol.messages import Measured
 from pilot.protocol.report import Question
 from pilot.server.store.format import FORMAT_VERSION
@@ -79,9 +80,24 @@ def _with_use(node, ended, report=Node._report):
     report(node, ended._replace(cpu_time=0.5, measured=Measured(1.5, 0.25, 7, 80)))
 
 
+def _add_executor(call):
+    """Two jobs. The second is still open, and has a call that waits for another."""
+    for lease in "a1", "b2":
+        call("take_leases", [lease])
+    python = Interpreter("python", "3.11", (), "a1", "e1", 1, Packed(b"i").to_bytes(), True, True)
+    first = Template(Request(), "/data", interpreter=python, max_parallel=2)
+    keyed = Packed(b"f", (StoredValue("a1", b"hash", 9),), (), b"identity").to_bytes()
+    (job,) = call("submit", "a1", [first], [JobSpec(0, (), "executor", entries=(keyed,))])["jobs"]
+    call("end_leases", ["a1"], False)
+    second = first._replace(request=Request(gpus=5000), interpreter=python._replace(lease="b2"))
+    children = tuple(Packed(b"g", (), (each,)).to_bytes() for each in ((job, 0), (job + 1, 0)))
+    call("submit", "b2", [second], [JobSpec(0, (), "executor", entries=children[:1], check=False)])
+    call("add_calls", [(job + 1, 1, children[1:])])
+
+
 def _fill(world):
     user, call = User(world), world.server.call
-    world.scripts |= {name: lambda _: (2, 0) for name in ("keyed", "calls", "entries")}
+    world.scripts |= {name: lambda _: (2, 0) for name in ("keyed", "calls", "entries", "executor")}
     call("submit", "first", *KEYED)
     user.submit(code=3, retries=1)
     user.submit(tasks=12, code=lambda run: run.task, max_fails=2)
@@ -110,6 +126,7 @@ def _fill(world):
     user.submit(tasks=4, after_each=(stage,), campaign="scan", seconds=4, **growing)
     user.submit(after_tasks=((stage, 3),), gpus=1, alternatives=(Request(alternative=1),))
     user.submit(begin=200.0, notify=True)
+    _add_executor(call)
     world.run_for(60)
     world.batch.waits["wide"] = (999, 999)
     user.submit(nodes=4)

@@ -25,6 +25,9 @@ def test_the_sample_of_every_version_opens_whole_and_its_work_goes_on(version, t
 
     world.scripts.update({job["name"]: lambda _: (1, 0) for job in found["jobs"]})
     world.server.call("resume_queue", "gpu")
+    world.server.call("end_leases", ["b2"], True)  # as its executor does at the end
+    (earlier,) = world.server.call("find_calls", [b"identity"], [])
+    assert (earlier is not None) == (version >= 7)
     world.run_until(lambda: not world.server.state.lookup.unended)
     states = {
         job["name"]: job["state"] for job in world.server.call("jobs", ["all"], (), 0)["rows"]

@@ -8,6 +8,7 @@ from autoalloc import effects
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.protocol import features, wire
 from pilot.queuefile.parse import parse_config
+from pilot.server.api.leases import RemoveValues
 from pilot.server.api.notifier import LineEnd, Notify
 from pilot.server.machine import ServerMachine
 from pilot.server.store import format as store_format
@@ -58,6 +59,7 @@ class ServerHost:
         self.stalled_until = 0.0
         self.short_until = 0.0  # when the reserve can be made again
         self.pushes = []
+        self.value_folders = set()  # by lease
         self.notified = []  # the events for which the notify line has been started
         self.run_line = lambda event: (0.01, LineEnd())  # its seconds, and how it ends
         self.slice_units = 3  # tiny, so that nearly every edit takes several turns
@@ -154,6 +156,9 @@ class ServerHost:
     def shortage(self):
         return "The disk is full." if self.world.now < self.short_until else None
 
+    def leases_with_folders(self):
+        return sorted(self.value_folders)
+
     def use_reserve(self):
         self.short_until = max(self.short_until, self.world.now + _SHORTAGE)
 
@@ -207,6 +212,10 @@ class ServerHost:
             assert not self.database.in_transaction
             self.notified.append(json.loads(effect.text))
             seconds, result = self.run_line(self.notified[-1])
+        elif isinstance(effect, RemoveValues):
+            assert not self.database.in_transaction
+            self.value_folders -= set(effect.leases)
+            seconds, result = 0.0, None
         else:
             result = world.batch.perform(effect)
             seconds = world.random.uniform(0.01, 0.3)

@@ -11,25 +11,31 @@ from autoalloc.backends.base import Order
 from pilot.model.changes import NO_CHANGES, Changes
 from pilot.model.errors import Refused, ServerUnavailable
 from pilot.model.job import RUNNING, WAITING, JobSpec, TaskName, Template
+from pilot.model.matching import Request
 from pilot.model.units import counted
 from pilot.protocol import views
+from pilot.protocol.calls import Batch, EarlierCall
 from pilot.protocol.report import Answer, Question
 from pilot.protocol.rpc import Api, OlderEntries, Place
 from pilot.protocol.schema import Malformed, Reader, read, reader
 from pilot.server.api import admin, places
 from pilot.server.api.attachments import Attachments
+from pilot.server.api.leases import Leases
 from pilot.server.api.report import answers
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
 from pilot.server.api.views import calls as call_views
 from pilot.server.api.views import details, jobs, search, status, supply, why
 from pilot.server.api.views.output_attempts import output_attempts
-from pilot.server.jobs.slices import Steps
+from pilot.server.jobs.range_checks import checked_leases
+from pilot.server.jobs.slices import REST, Steps
 from pilot.server.state import State
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ITEMS_AT_ONCE = 2000
+# What `Api` names without importing it.
+_LATE_TYPES = {kind.__name__: kind for kind in (Answer, Question, Batch, EarlierCall)}
 _OLDER = "It is older than this pq: run `pq server restart`."
 
 
@@ -100,6 +106,7 @@ class Server(Protocol):
     state: State
     subscriptions: Subscriptions
     attachments: Attachments
+    leases: Leases
     info: views.ServerInfo
     trouble: str | None
     untold_losses: Sequence[str]
@@ -172,7 +179,7 @@ def _handle(server: Server, rpc: Rpc, values: Sequence[Any], now: float) -> obje
 
 def _signature(method: Callable[..., Any]) -> tuple[list[Reader], int]:
     """A reader for each argument, and how many arguments must be given."""
-    hints = typing.get_type_hints(method, localns={"Answer": Answer, "Question": Question})
+    hints = typing.get_type_hints(method, localns=_LATE_TYPES)
     readers = [reader(hint) for name, hint in hints.items() if name != "return"]
     return readers, len(readers) - len(method.__defaults__ or ())
 
@@ -253,7 +260,23 @@ class Handlers:
 
     @_writes
     def extend(self, job: int, first: int, calls: Sequence[bytes]) -> None:
-        self._state.submissions.extend(job, first, calls)
+        self._state.calls.extend(job, first, calls)
+
+    @_writes
+    def add_calls(self, batches: Sequence[Batch]) -> list[int]:
+        return self._state.calls.add(batches)
+
+    def find_calls(
+        self, identities: Sequence[bytes], requests: Sequence[Request]
+    ) -> list[EarlierCall | None]:
+        return _sliced(self._state.calls.find(identities, requests))
+
+    def take_leases(self, leases: Sequence[str]) -> None:
+        self._server.leases.take(self._rpc.peer, checked_leases(leases), self._now)
+
+    @_writes
+    def end_leases(self, leases: Sequence[str], is_complete: bool) -> None:
+        self._server.leases.end(self._state, checked_leases(leases), is_complete, self._now)
 
     def select(self, pattern: str) -> list[tuple[int, str]]:
         return _sliced(self._state.lookup.matching(pattern))
@@ -374,8 +397,16 @@ class Handlers:
     def forget(self, selectors: Sequence[str], is_repeat: bool = False) -> int:
         forgetting = self._state.forgetting
         # A client of 0.1.0 that gets no answer would send `last` again, for another job.
-        forget = forgetting.forget_at_once if self._rpc.is_legacy else forgetting.forget
-        return _sliced(forget(selectors, is_repeat or self._rpc.is_repeat))
+        if self._rpc.is_legacy:
+            return _sliced(forgetting.forget_at_once(selectors, is_repeat or self._rpc.is_repeat))
+        steps = forgetting.forget(selectors, is_repeat or self._rpc.is_repeat)
+        return _sliced(self._freeing_values(steps))
+
+    def _freeing_values(self, steps: Steps[int]) -> Steps[int]:
+        count = yield from steps
+        while self._server.leases.is_freeing(self._state):
+            yield REST
+        return count
 
     def status(self) -> views.Status:
         found = status.status(self._state, self._server.info, self._now)

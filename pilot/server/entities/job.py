@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 AwaitedTask = tuple[int, int, bool]  # a job, a task, and whether that must finish
 
 _NONE_SKIPPED: frozenset[int] = frozenset()
+_NO_JOBS: frozenset[int] = frozenset()
 _NONE_AWAITED: frozenset[AwaitedTask] = frozenset()
 
 
@@ -58,6 +59,17 @@ class SharedTemplate:
         return 4 + (len(script.body if script else b"") + len(self.value.input or b"")) // 4096
 
 
+class SharedRuns:
+    """The runs of an executor's jobs, which count together against its limits."""
+
+    __slots__ = ("__weakref__", "active", "classes", "on_hosts")
+
+    def __init__(self) -> None:
+        self.active = 0
+        self.on_hosts: Counter[str] = Counter()
+        self.classes: dict[TaskClass, None] = {}  # in which their tasks may wait
+
+
 class Job:
     """A submitted command or array.
 
@@ -71,6 +83,7 @@ class Job:
         *("pace", "step_before", "tasks", "template", "throttle"),
         *("awaited", "has_own_requests", "is_early", "on_hold", "passed", "reopened", "unready"),
         *("buys_again", "on_hosts", "ran", "running_since", "stretch"),
+        *("cut_short", "is_open", "reads", "shared_runs"),
     )
 
     def __init__(self, job: int, template: SharedTemplate, record: JobRecord) -> None:
@@ -111,6 +124,25 @@ class Job:
         self.step_before: Pace | None = None  # of a parent with the same request
         self.task_class: TaskClass | None = None  # where its fresh tasks wait
         self.chunk: tuple[int, Sequence[str | bytes]] = (0, ())  # cached entries, from a position
+        self.is_open = bool(self.lease)  # these three are as in `ProgressRecord`
+        self.cut_short: str | None = None
+        self.reads = _NO_JOBS
+        self.shared_runs: SharedRuns | None = None
+
+    @property
+    def lease(self) -> str:
+        interpreter = self.template.value.interpreter
+        return interpreter.lease if interpreter else ""
+
+    @property
+    def parallel(self) -> int:
+        """The runs that count against its --max-parallel."""
+        return (self.shared_runs or self).active
+
+    def count_active(self, change: int) -> None:
+        self.active += change
+        if self.shared_runs:
+            self.shared_runs.active += change
 
     @property
     def is_array(self) -> bool:
@@ -160,7 +192,7 @@ class Job:
     def state(self) -> str:
         if self.ended is None:
             return RUNNING if self.running else WAITING
-        return FAILED if self.failed else CANCELED if self.canceled else FINISHED
+        return FAILED if self.failed else CANCELED if self.canceled or self.cut_short else FINISHED
 
     def id_at(self, position: int) -> int:
         return self.ids.at(position) if self.ids else position
@@ -271,6 +303,9 @@ class Job:
             has_own_requests=self.has_own_requests,
             ran=self.ran,
             stretch=self.stretch,
+            is_open=self.is_open,
+            cut_short=self.cut_short,
+            reads=tuple(self.reads),
         )
 
     def restore(self, progress: ProgressRecord) -> None:
@@ -287,13 +322,15 @@ class Job:
         self.passed, self.has_own_requests = progress.passed, progress.has_own_requests
         self.ran = 0.0 if progress.started is None else progress.ran
         self.stretch = progress.stretch
+        self.is_open, self.cut_short = progress.is_open, progress.cut_short
+        self.reads = frozenset(progress.reads) or _NO_JOBS
 
 
 class Task:
     __slots__ = (
         *("attempt", "avoid", "bounces", "failures", "id", "job", "may_linger", "min_time"),
         *("note", "position", "restarts", "run", "state", "task_class"),
-        *("doubt", "goes_last", "is_unready", "lost_run", "own", "victim_of"),
+        *("doubt", "goes_last", "is_unready", "lost_run", "own", "unfinished_parents", "victim_of"),
     )
 
     def __init__(self, job: Job, task: int, position: int) -> None:
@@ -313,6 +350,7 @@ class Task:
         self.lost_run: LostRun | None = None
         self.own: Requests | None = None  # where they are not its job's
         self.is_unready = False
+        self.unfinished_parents = 0  # of an unready function call
         self.run: Run | None = None
         self.task_class: TaskClass | None = None  # while it waits to be given out again
 

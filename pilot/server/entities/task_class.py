@@ -80,7 +80,7 @@ class TaskClass:
         """How many more may start, as far as --max-parallel and the job's throttle go."""
         job, room = self.limited, self.waiting
         if job and job.template.value.max_parallel is not None:
-            room = min(room, job.template.value.max_parallel - job.active)
+            room = min(room, job.template.value.max_parallel - job.parallel)
         return min(room, job.throttle.most - job.active) if job and job.throttle else room
 
     @property

@@ -116,14 +116,14 @@ class RunDispatcher:
         if task_class.request.resources or task_class.counters:
             self._backlog.count_run(task_class.request, sign)
         if (job := task_class.limited) and job.template.value.max_per_node:
-            job.on_hosts = job.on_hosts or Counter()
+            job.on_hosts = Counter() if job.on_hosts is None else job.on_hosts
             for node in {slot.worker.node for slot in slots}:
                 count_in(job.on_hosts, node, sign)
 
     def _attach(self, run: Run) -> None:
         run.task.run = run
         self._lifecycle.move(run.task, ASSIGNED)
-        run.task.job.active += 1
+        run.task.job.count_active(1)
         for slot in run.slots:
             slot.runs.append(run)
             if slot.worker.id not in run.reports:
@@ -258,7 +258,7 @@ class RunDispatcher:
     def _close(self, run: Run, ended: m.Ended, now: float) -> None:
         first = run.slots[0]
         task_class = first.task_class
-        run.task.job.active -= 1
+        run.task.job.count_active(-1)
         if task_class.limited or run.task.job.template.value.max_parallel:
             self._wake_limited(run)
         if run.started is None and ended.reason != m.RETURNED:
@@ -314,7 +314,9 @@ class RunDispatcher:
 
     def _wake_limited(self, run: Run) -> None:
         """A run under --max-parallel has ended, so the job's next task may start anywhere."""
-        for task_class in filter(None, (run.slots[0].task_class, run.task.job.task_class)):
+        job = run.task.job
+        others = [c for c in job.shared_runs.classes if c.waiting] if job.shared_runs else []
+        for task_class in filter(None, (run.slots[0].task_class, job.task_class, *others)):
             self._backlog.woken.update(dict.fromkeys(task_class.ways))
 
 

@@ -97,7 +97,7 @@ class LateWorkers:
         job, template = task.job, task.job.template.value
         on_host = job.on_hosts[worker.node] if job.on_hosts else 0
         return (
-            job.active >= (template.max_parallel or math.inf)
+            job.parallel >= (template.max_parallel or math.inf)
             or on_host >= (template.max_per_node or math.inf)
             or not self._dispatcher.has_counters_for(request)
         )

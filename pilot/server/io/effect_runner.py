@@ -20,6 +20,7 @@ from pilot.protocol import views, wire
 from pilot.protocol.folder import Folder
 from pilot.protocol.process_limit import NO_PROCESSES, has_room_for, start_thread
 from pilot.server.api.handlers import CheckSizes, FetchLogs, Relay, RelayValues, Rpc
+from pilot.server.api.leases import RemoveValues
 from pilot.server.api.notifier import MOST_AT_ONCE, LineEnd, Notify
 from pilot.server.io.clock import Clock
 from pilot.server.io.log import log, log_exception
@@ -28,6 +29,7 @@ from pilot.server.io.relay_queue import RelayQueue
 from pilot.server.io.threads import Threads
 from pilot.server.machine import Effect
 from pilot.upgraded import refuse_if_upgraded
+from pilot.values import folders
 from pilot.values import relay as value_relay
 
 if TYPE_CHECKING:
@@ -96,6 +98,8 @@ class EffectRunner:
         elif isinstance(effect, RelayValues):
             receive = partial(value_relay.receive, self._values)
             future = self._value_threads.submit(_reply, effect.rpc, receive, effect.operation)
+        elif isinstance(effect, RemoveValues):
+            future = self._writers.submit(folders.remove, self._values, effect.leases)
         elif isinstance(effect, Notify):
             future = self._notifiers.submit(self._notify, effect)
         elif self._has_loop():
@@ -133,7 +137,7 @@ class EffectRunner:
 
     def close(self) -> None:
         """Gives submissions and cancellations a moment to get through."""
-        vital = (effects.Submit, effects.Cancel, Relay)
+        vital = (effects.Submit, effects.Cancel, Relay, RemoveValues)
         wait([f for f, e in self._unfinished.items() if isinstance(e, vital)], _CLOSING_PATIENCE)
         closing = [self._in_loop(backend.close()) for backend in list(self._backends.values())]
         wait(closing, _CLOSING_PATIENCE)

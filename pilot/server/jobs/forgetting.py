@@ -9,6 +9,7 @@ from pilot.model.errors import Refused
 from pilot.model.job import CANCELED, FAILED, FINISHED
 from pilot.server.entities.job import Job
 from pilot.server.jobs.attempts import Attempts
+from pilot.server.jobs.calls import Calls
 from pilot.server.jobs.costs import ForgottenCosts
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
@@ -33,16 +34,19 @@ class Forgetting:
         lifecycle: Lifecycle,
         submissions: Submissions,
         task_parents: TaskParents,
+        calls: Calls,
         events: EventLog,
         slicer: Slicer,
     ) -> None:
         self.costs = ForgottenCosts(writer, reader, Attempts(reader, lookup))
+        self.leases: set[str] = set()  # of the jobs that were dropped in this turn
         self._writer = writer
         self._reader = reader
         self._lookup = lookup
         self._lifecycle = lifecycle
         self._submissions = submissions
         self._task_parents = task_parents
+        self._calls = calls
         self._events = events
         self._slicer = slicer
         self._keep: float | None = None
@@ -77,19 +81,33 @@ class Forgetting:
 
     def _drop_all(self, selectors: Sequence[str], is_repeat: bool) -> Steps[int]:
         """A range skips unended jobs, but naming one by its id is refused."""
-        gone = set()
+        gone, idle = set(), []
         for selector in selectors:
             if is_repeat and self._lookup.is_gone(selector):
                 gone.add(selector)
             elif "-" not in selector and selector.strip().lower() != "all":
                 job = self._lookup.one(selector)
-                if job.ended is None:
+                if self._is_idle(job):
+                    idle.append(job)
+                elif job.ended is None:
                     raise Refused(f"Job {job.id} has not ended. First `pq cancel {job.id}`.")
+                if reader := self._calls.reader_of(job):
+                    raise Refused(
+                        f"The calls of job {reader.id} take results of job {job.id}. "
+                        f"First `pq wait {reader.id}`."
+                    )
             yield 1
+        for job in filter(self._is_idle, idle):
+            self._lifecycle.close(job, None, self._slicer.now)
         count, left = len(gone), [each for each in selectors if each not in gone]
         for job in self._lookup.within((yield from self._lookup.resolve(left))):
             count += yield from self._drop(job)
         return count
+
+    def _is_idle(self, job: Job) -> bool:
+        """Whether only its executor keeps it unended. That then goes on in a new job."""
+        is_awaited = self._lifecycle.job_parents.dependents(job.id)
+        return job.is_open and not (job.tasks or job.waiting_rest or is_awaited)
 
     def tick(self, now: float) -> None:
         if self._keep is not None and now >= self._next_look and not self._expiry:
@@ -105,10 +123,12 @@ class Forgetting:
             self._expiry = None
 
     def _expire(self, before: float) -> Steps[None]:
-        while (oldest := self._reader.ended_before(before)) is not None:
+        spared = 0
+        while (oldest := self._reader.ended_before(before, spared)) is not None:
             job = self._lookup.find(oldest)
             assert job is not None
-            yield from self._drop(job)
+            if not (yield from self._drop(job)) and self._calls.reader_of(job):
+                spared += 1
 
     def _drop(self, job: Job) -> Steps[bool]:
         ended, slices = job.ended, self._slicer.slices
@@ -128,7 +148,7 @@ class Forgetting:
             if (found := self._lookup.find(job.id)) is None:
                 return False
             job = found
-        if job.ended is None:
+        if job.ended is None or self._calls.reader_of(job):
             yield 1
             return False
         if job.ended != ended:  # it has run again meanwhile, so its costs have changed
@@ -141,6 +161,9 @@ class Forgetting:
         self._lifecycle.drop_recent(job.id)
         self._events.add(self._slicer.now, JobForgotten(job.id))
         self._writer.drop_job(job.id, job.record.key)
+        if job.lease:
+            self._writer.drop_job_lease(job.id)
+            self.leases.add(job.lease)
         if job.state != FINISHED:
             self._writer.put_never_finished(job.id, job.state)
         if not self._has_dropped:

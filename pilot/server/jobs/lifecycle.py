@@ -368,9 +368,17 @@ class Lifecycle:
         self._cancel_rest(job, DEPENDENCY, now)
         self._end_if_done(job, now)
 
+    def close(self, job: Job, cut_short: str | None, now: float) -> None:
+        """An open job takes no more calls."""
+        job.is_open, job.cut_short = False, cut_short
+        self.changed[job.id] = job
+        self._end_if_done(job, now)
+
     def cancel_job(self, job: Job, reason: str, now: float) -> int:
         """Returns how many tasks that cancels, at once or in later turns."""
-        if job.canceling:
+        if job.is_open and reason != "max_fails":  # a new job would count the failures anew
+            self.close(job, reason, now)
+        if job.canceling or job.ended is not None:
             return 0
         unended = job.waiting_rest + len(job.tasks)
         self._backlog.remove(job)
@@ -496,17 +504,20 @@ class Lifecycle:
                 task=task, state=state, reason=reason, message=outcome.message, value=value
             )
             self.results.append((job.id, result))
+            self.task_news.add_call(job.id, result)
 
     def _end_if_done(self, job: Job, now: float) -> None:
         if job.tasks or job.waiting_rest or job.ended is not None:
+            return
+        if job.canceling:
+            job.canceling = None
+            del self._canceling[job.id]
+        if job.is_open:
             return
         job.ended = now
         job.chunk, job.is_early = (0, ()), False
         if job.has_task_parents:
             self.task_news.jobs.append(job)
-        if job.canceling:
-            job.canceling = None
-            del self._canceling[job.id]
         del self._lookup.unended[job.id]
         self.count_job(job.state, 1)
         self.recent.append(job)

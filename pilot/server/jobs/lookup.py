@@ -1,15 +1,18 @@
 """Finds jobs, whether they are in memory or only on disk."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from weakref import WeakValueDictionary
 
 from pilot.model import selectors
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import CANCELED, FINISHED, WAITING
 from pilot.protocol.edits import IDS, NO_JOBS
-from pilot.server.entities.job import Job
+from pilot.protocol.views import CallResult
+from pilot.server.entities.job import Job, SharedRuns, SharedTemplate
 from pilot.server.jobs.slices import Slicer, Steps
 from pilot.server.jobs.templates import Templates
 from pilot.server.store.reader import StoredJob, StoreReader
+from pilot.server.store.records import JobRecord
 from pilot.server.store.retried import RetriedTasks
 from pilot.server.store.writer import StoreWriter
 
@@ -27,9 +30,17 @@ class JobLookup:
         self._writer = writer
         self._reader = reader
         self._slicer = slicer
+        self._shared_runs: WeakValueDictionary[str, SharedRuns] = WeakValueDictionary()
+
+    def new_job(self, job_id: int, template: SharedTemplate, record: JobRecord) -> Job:
+        job, interpreter = Job(job_id, template, record), template.value.interpreter
+        if interpreter and interpreter.shares_limits:
+            job.shared_runs = self._shared_runs.setdefault(interpreter.executor, SharedRuns())
+            job.on_hosts = job.shared_runs.on_hosts
+        return job
 
     def load(self, stored: StoredJob) -> Job:
-        job = Job(stored.id, self.templates.load(stored.template), stored.record)
+        job = self.new_job(stored.id, self.templates.load(stored.template), stored.record)
         if stored.progress:
             job.restore(stored.progress)
             self.find_retried(job)
@@ -51,6 +62,11 @@ class JobLookup:
             if state == FINISHED or in_round == job.round:
                 found[task] = state
         return found | {task: WAITING for task in tasks if task in job.tasks}
+
+    def call_result(self, job: int, task: int) -> CallResult | None:
+        """None if it has not ended, or its job has been forgotten."""
+        outcome, value = self._reader.result(job, task) or (None, None)
+        return outcome and CallResult(task, outcome.state, outcome.reason, outcome.message, value)
 
     def unready_without_objects(self, job: Job, tasks: Iterable[int]) -> list[int]:
         """Those of these tasks that have neither an object nor a row, and wait for parents."""

@@ -1,5 +1,6 @@
 """Refuses submitted values that are out of range."""
 
+import re
 from collections.abc import Sequence
 
 from pilot.model import limits
@@ -10,11 +11,21 @@ from pilot.model.ranges import TaskIds, check_spans
 from pilot.model.script import SERIALS
 from pilot.model.units import PARTS, format_size
 
+_LEASE = re.compile("[0-9a-f]{1,64}")  # it names a folder, which the server will remove
+
+
+def checked_leases(leases: Sequence[str]) -> Sequence[str]:
+    if not all(map(_LEASE.fullmatch, leases)):
+        raise Refused("A lease's name is malformed.")
+    return leases
+
 
 def check_template(template: Template) -> None:
     """Refuses values that are out of range. pq's own clients have checked them already."""
     positive = (template.ranks_per_node, template.max_parallel, template.max_per_node)
     script = template.script
+    if template.interpreter and template.interpreter.lease:
+        checked_leases([template.interpreter.lease])
     if (
         any(value is not None and value <= 0 for value in positive)
         or min(template.retries, template.grace or 0, template.max_restarts) < 0
@@ -45,6 +56,8 @@ def _is_in_range(request: Request, place: int) -> bool:
 def check_spec(spec: JobSpec, template: Template) -> None:
     if spec.begin < 0 or len(spec.campaign or "") > limits.NAME_CHARACTERS:
         raise Refused("The job's options are out of range.")
+    if template.interpreter and template.interpreter.lease and spec.key is not None:
+        raise Refused("An executor's job cannot have a key. Its calls have them.")
     if spec.after_each and template.interpreter:
         raise Refused("Function calls cannot come --after-each.")
     if not spec.command and template.interpreter is None:

@@ -16,12 +16,12 @@ from pilot.model.scratch import unset_scratch_warning
 from pilot.model.script import SERIALS
 from pilot.protocol.views import Submitted
 from pilot.server.entities.job import Job, SharedTemplate
+from pilot.server.jobs.calls import Calls
 from pilot.server.jobs.lifecycle import Lifecycle
 from pilot.server.jobs.lookup import JobLookup
-from pilot.server.jobs.range_checks import check_entries, check_spec, check_template
+from pilot.server.jobs.range_checks import check_spec, check_template
 from pilot.server.jobs.request_checks import RequestChecks
 from pilot.server.jobs.slices import REST, Slicer, Steps
-from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
 from pilot.server.store.event_log import EventLog, JobSubmitted, Page
 from pilot.server.store.keys import key_digest
@@ -43,7 +43,7 @@ class _Batch:
         self.jobs: list[Job] = []
         self.tasks = 0
         self.rows: list[tuple[int, int, bytes]] = []
-        self.entries: list[tuple[int, Sequence[str | bytes]]] = []
+        self.entries: list[tuple[Job, Sequence[str | bytes]]] = []
         self.pages: list[Page] = []
         self.events: list[JobSubmitted] = []  # those that fill no page
         self.notes: list[str] = []
@@ -56,7 +56,7 @@ class Submissions:
         reader: StoreReader,
         lookup: JobLookup,
         lifecycle: Lifecycle,
-        backlog: Backlog,
+        calls: Calls,
         router: Router,
         events: EventLog,
         slicer: Slicer,
@@ -67,7 +67,7 @@ class Submissions:
         self._reader = reader
         self._lookup = lookup
         self._lifecycle = lifecycle
-        self._backlog = backlog
+        self._calls = calls
         self._router = router
         self._checks = RequestChecks(router, slicer)
         self._events = events
@@ -140,7 +140,7 @@ class Submissions:
                 begin=now + spec.begin if spec.begin else None,
                 notify=spec.notify,
             )
-            job = Job(job_id, shared[spec.template], record)
+            job = self._lookup.new_job(job_id, shared[spec.template], record)
             if job.template.value.script:
                 job.record = record._replace(serial=self._take_serials(job.count, nonce))
             jobs.append(job)
@@ -151,7 +151,7 @@ class Submissions:
                 batch.pages.append(self._events.prepare(now, batch.events))
                 batch.events.clear()
             if spec.entries:
-                batch.entries.append((job_id, spec.entries))
+                batch.entries.append((job, spec.entries))
                 if units := len(spec.entries) // _ENTRIES_PER_UNIT:
                     yield units
         return batch
@@ -162,33 +162,15 @@ class Submissions:
         self._lookup.last_job = batch.jobs[-1].id
         self._writer.put_meta("last_job", self._lookup.last_job)
         self._writer.put_jobs(batch.rows)
-        for job_id, entries in batch.entries:
-            self._writer.put_entries(job_id, 0, entries)
+        for job, entries in batch.entries:
+            self._writer.put_entries(job.id, 0, entries)
+            if job.lease:
+                self._calls.open(job, entries)
         self._events.add_prepared(batch.pages)
         for event in batch.events:
             self._events.add(batch.jobs[0].record.submitted, event)
         self._lifecycle.count_tasks("all", batch.tasks)
         self._lifecycle.open_all(batch.jobs)
-
-    def extend(self, job_id: int, first: int, calls: Sequence[bytes]) -> None:
-        job = self._lookup.one(str(job_id))
-        if job.template.value.interpreter is None or not 0 <= first <= job.count:
-            raise Refused(f"Job {job_id} cannot take function calls from number {first} on.")
-        calls = calls[job.count - first :]
-        if not calls:
-            return
-        check_entries(calls, job.template.value)
-        if job.ended is not None:
-            self._lifecycle.reopen(job)
-        self._backlog.remove(job)
-        self._writer.put_entries(job.id, job.count, calls)
-        if not job.fresh:
-            job.chunk = (job.count, calls)
-        job.count += len(calls)
-        self._lifecycle.count_tasks("all", len(calls))
-        self._lifecycle.changed[job.id] = job
-        if not job.is_held:
-            self._backlog.add_job(job)
 
     def _examine(
         self,
@@ -208,6 +190,7 @@ class Submissions:
                 raise Refused("A job names a template that the submission does not have.")
             template = templates[spec.template]
             check_spec(spec, template)
+            self._calls.check_first(template, spec.entries)
             if template.pty:
                 check_interactive(template, spec)
             if spec.after or spec.after_any:

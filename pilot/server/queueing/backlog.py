@@ -124,6 +124,8 @@ class Backlog:
             task_class = self.classes[key] = self._new_class(key)
             keys = (key._replace(request=each, pace=None) for each in key.alternatives)
             task_class.others = tuple(self._new_class(each, task_class) for each in keys)
+            if job.shared_runs:
+                job.shared_runs.classes[task_class] = None
         if is_plain and not limited:
             self._last = job.template, task_class
         return task_class
@@ -183,6 +185,8 @@ class Backlog:
             is_passing = key.limited or key.avoid or key.pace
             if task_class.is_stale(now) or (is_passing and not task_class.is_used):
                 del self.classes[key]
+                if key.limited and key.limited.shared_runs:
+                    key.limited.shared_runs.classes.pop(task_class, None)
                 for way in task_class.ways:
                     self.counters.classes.pop(way, None)
                 self._last = None

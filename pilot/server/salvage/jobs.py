@@ -1,10 +1,12 @@
 """Makes one job whole from its remains. What may have run already never runs again by itself."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pilot.model.job import CANCELED, FAILED, FINISHED
+from pilot.protocol.calls import Packed
 from pilot.protocol.schema import Malformed, read, trusted
 from pilot.server.entities.job import Job
 from pilot.server.salvage.remains import Remains
@@ -56,6 +58,12 @@ class JobRepair:
         self._writer.put_job(job.id, job.template.id, job.record)
         for first, entries in self._remains.parts("entries", job.id):
             self._writer.put_entries(job.id, first, entries)
+            for task, call in _packed_calls(job, first, entries):
+                job.reads |= {parent for parent, _ in call.parents if parent != job.id}
+                if call.identity:
+                    self._writer.put_call_identity(call.identity, job.id, task, call.parents)
+        if job.lease:
+            self._writer.put_job_lease(job.id, job.lease)
         if progress:
             job.cursor = min(max(progress.cursor, 0), job.count)
             job.rest_canceled, job.started = progress.rest_canceled, progress.started
@@ -67,6 +75,10 @@ class JobRepair:
         self._take_outcomes()
         self._take_tasks(can_go_on)
         has_ended = bool(ended_as or (progress and progress.ended is not None))
+        if job.lease:  # its program, if that lives, goes on in a new job
+            is_whole = ended_as == FINISHED or (progress and not progress.is_open)
+            job.is_open = False
+            job.cut_short = (progress and progress.cut_short) or (None if is_whole else SALVAGE)
         if progress and progress.canceling:
             job.rest_canceled = job.rest_canceled or (progress.canceling, self._now)
         if is_orphan and not has_ended and (job.started is None or job.record.after_each):
@@ -210,6 +222,12 @@ class JobRepair:
             job.ended = (self._progress and self._progress.ended) or self._now
             self._writer.put_job_end(job.id, job.state, job.ended)
         self._writer.put_progress(job.id, job.progress())
+
+
+def _packed_calls(job: Job, first: int, entries: Any) -> Iterator[tuple[int, Packed]]:
+    for task, entry in enumerate(entries if job.lease else (), first):
+        with contextlib.suppress(Malformed):
+            yield task, Packed.read(entry)
 
 
 def task_totals(job: Job) -> Counter[str]:

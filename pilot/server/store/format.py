@@ -16,7 +16,7 @@ from pilot.model.errors import NO_SPACE, Refused
 from pilot.server.store.migrations import MIGRATIONS
 from pilot.server.store.reserve import TO_START
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 _CHECKPOINT_PAGES = 300
 _LOG_BYTES = 400 * 4120  # with room for a slice that begins just short of a checkpoint
@@ -55,6 +55,12 @@ CREATE TABLE attempts (
 ) WITHOUT ROWID;
 CREATE TABLE never_finished (job INTEGER PRIMARY KEY, state TEXT NOT NULL);
 CREATE TABLE large_values (job INTEGER, task INTEGER, value BLOB, PRIMARY KEY (job, task));
+CREATE TABLE job_leases (job INTEGER PRIMARY KEY, lease TEXT NOT NULL);
+CREATE INDEX jobs_by_lease ON job_leases (lease);
+CREATE TABLE call_identities (
+    identity BLOB PRIMARY KEY, job INTEGER NOT NULL, task INTEGER NOT NULL, parents BLOB NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX identities_by_call ON call_identities (job, task);
 CREATE TABLE keys (key BLOB PRIMARY KEY, job INTEGER NOT NULL, digest BLOB NOT NULL) WITHOUT ROWID;
 CREATE TABLE submissions (id INTEGER PRIMARY KEY, nonce BLOB NOT NULL UNIQUE, body BLOB NOT NULL);
 CREATE TABLE workers (id INTEGER PRIMARY KEY, uid BLOB NOT NULL UNIQUE, live INTEGER, body BLOB);

@@ -148,6 +148,21 @@ def _from_version_5(database: sqlite3.Connection) -> None:
     """Version 6 only adds fields. An older release would run a `--pty` job without a terminal."""
 
 
+_ADDED_IN_VERSION_7 = """
+CREATE TABLE job_leases (job INTEGER PRIMARY KEY, lease TEXT NOT NULL);
+CREATE INDEX jobs_by_lease ON job_leases (lease);
+CREATE TABLE call_identities (
+    identity BLOB PRIMARY KEY, job INTEGER NOT NULL, task INTEGER NOT NULL, parents BLOB NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX identities_by_call ON call_identities (job, task)
+"""
+
+
+def _from_version_6(database: sqlite3.Connection) -> None:
+    for statement in _ADDED_IN_VERSION_7.split(";"):
+        database.execute(statement)
+
+
 # By the version that they start from.
 MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
     1: _from_version_1,
@@ -155,4 +170,5 @@ MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
     3: _from_version_3,
     4: _from_version_4,
     5: _from_version_5,
+    6: _from_version_6,
 }

@@ -15,6 +15,7 @@ _OF_JOBS = (
     ("outcomes", "task", "length(body) + ifnull(length(value), 0)"),
     ("attempts", "task", "length(body)"),
     ("large_values", "task", "length(value)"),
+    ("call_identities", "task", "4096"),  # each lies on another page
     ("entries", "first", "length(body)"),
 )
 

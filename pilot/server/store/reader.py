@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from autoalloc.allocation import Account, Allocation
 from pilot.model import limits
-from pilot.model.job import Template
+from pilot.model.job import TaskName, Template
 from pilot.protocol.schema import read, trusted, trusted_rows
 from pilot.protocol.wire import unpack
 from pilot.server.store import records
@@ -86,9 +86,25 @@ class StoreReader:
     def latest_failed_jobs(self, most: int) -> list[StoredJob]:
         return list(self._jobs("", "state = 'failed' ORDER BY id DESC LIMIT ?", most))
 
-    def ended_before(self, time: float) -> int | None:
-        """The job that ended first, if that was before this time."""
-        return self._number("SELECT id FROM jobs WHERE ended < ? ORDER BY ended LIMIT 1", time)
+    def ended_before(self, time: float, skipped: int = 0) -> int | None:
+        """The job that ended first, after so many skipped ones, if that was before this time."""
+        statement = "SELECT id FROM jobs WHERE ended < ? ORDER BY ended LIMIT 1 OFFSET ?"
+        return self._number(statement, time, skipped)
+
+    def has_lease(self, lease: str) -> bool:
+        """Whether any job names it."""
+        return bool(self._number("SELECT 1 FROM job_leases WHERE lease = ? LIMIT 1", lease))
+
+    def call_with(
+        self, identity: bytes
+    ) -> tuple[int, int, str | None, tuple[TaskName, ...]] | None:
+        """The latest such call: its job, its task, its state if it has ended, and its parents."""
+        row = self._query(
+            "SELECT job, task, outcomes.state, parents FROM call_identities JOIN jobs ON job = id"
+            " LEFT JOIN outcomes USING (job, task) WHERE identity = ?",
+            identity,
+        ).fetchone()
+        return row and (row[0], row[1], row[2], unpack(row[3]))
 
     def unfinished_among(self, jobs: Sequence[int], forgotten_too: bool = True) -> Iterator[int]:
         """Those that have failed or were canceled."""
@@ -206,8 +222,9 @@ class StoreReader:
 
     def result(self, job: int, task: int) -> tuple[Outcome, bytes | None] | None:
         row = self._query(
-            "SELECT body, coalesce(outcomes.value, large_values.value) FROM outcomes"
-            " LEFT JOIN large_values USING (job, task) WHERE job = ? AND task = ?",
+            "SELECT outcomes.body, coalesce(outcomes.value, large_values.value) FROM outcomes"
+            " LEFT JOIN large_values USING (job, task) JOIN jobs ON job = id"
+            " WHERE job = ? AND task = ?",
             *(job, task),
         ).fetchone()
         return row and (trusted(Outcome, unpack(row[0])), row[1])

@@ -76,6 +76,9 @@ class ProgressRecord(NamedTuple):
     has_own_requests: bool = False  # some unfinished outcome may have them
     ran: float | None = None  # for how long any task ran, apart from `stretch`; None if unknown
     stretch: tuple[float, float] | None = None  # of the ended attempts since nothing last ran
+    is_open: bool = False  # its executor may add calls
+    cut_short: str | None = None  # the reason, if it was closed before its executor was shut down
+    reads: tuple[int, ...] = ()  # the other jobs whose results its calls take
 
 
 class SlotRecord(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 import msgpack
 
 from autoalloc.allocation import Account, Allocation
+from pilot.model.job import TaskName
 from pilot.server.store import records
 
 READY = -1  # a round before all others; see `retried.py`
@@ -38,6 +39,9 @@ _STATEMENTS = {
     # A second outcome for one task would be a bug, which the primary key turns into an error.
     "outcome": "INSERT INTO outcomes VALUES (?, ?, ?, ?, ?, ?)",
     "large_value": "REPLACE INTO large_values VALUES (?, ?, ?)",
+    "call_identity": "REPLACE INTO call_identities VALUES (?, ?, ?, ?)",
+    "job_lease": "INSERT INTO job_leases VALUES (?, ?)",
+    "job_lease_gone": "DELETE FROM job_leases WHERE job = ?",
     "forgotten": "INSERT INTO forgotten VALUES (?)",
     "never_finished": "REPLACE INTO never_finished VALUES (?, ?)",
     "job_gone": "DELETE FROM jobs WHERE id = ?",
@@ -113,6 +117,17 @@ class StoreWriter:
         self._rows["outcome"].append(
             (job, task, outcome.state, self.pack(outcome), value, in_round)
         )
+
+    def put_call_identity(
+        self, identity: bytes, job: int, task: int, parents: Sequence[TaskName]
+    ) -> None:
+        self._rows["call_identity"].append((identity, job, task, self.pack(parents)))
+
+    def put_job_lease(self, job: int, lease: str) -> None:
+        self._rows["job_lease"].append((job, lease))
+
+    def drop_job_lease(self, job: int) -> None:
+        self._rows["job_lease_gone"].append((job,))
 
     def put_ending_run(self, run: int, record: records.EndingRun) -> None:
         self._rows["ending_run"].append((run, self.pack(record)))

@@ -12,7 +12,7 @@ from pilot.model.matching import Offer, mismatches
 from pilot.model.units import PARTS
 from pilot.server.entities.capacity import Capacity
 from pilot.server.entities.counters import place_in_line
-from pilot.server.entities.job import Job
+from pilot.server.entities.job import Job, SharedRuns
 from pilot.server.entities.task_class import ClassKey, TaskClass
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.routing import Router
@@ -38,6 +38,7 @@ class BacklogDemand:
         self._allowed: dict[TaskClass, int] = {}  # how many tasks, for those that need counters
         self._running: dict[ClassKey, list[TaskClass]] = {}  # by line
         self._openings: dict[ClassKey, Openings] = {}
+        self._wanted_by: Counter[SharedRuns] = Counter()
 
     def wants(self, now: float) -> Sequence[Want]:
         """Tasks with several ways make one want, whose routes are in the order of those."""
@@ -50,7 +51,7 @@ class BacklogDemand:
         for own in sorted(ways, key=lambda each: _urgency(each[0])):
             task_class = own[0].first
             task_class.since = task_class.since or now
-            if (count := self._untaken(own[0], now)) > 0:
+            if (count := self._within_shared_limit(task_class, self._untaken(own[0], now))) > 0:
                 own = [way for way in own if self._headroom(way) > 0]
                 routes = list(dict.fromkeys(route for way in own for route in way.routes))
                 self._add(own, Want(count, routes, task_class.since))
@@ -125,6 +126,14 @@ class BacklogDemand:
                     [(Capacity(offer), size)], way.request, way.waiting, way.waiting
                 )
         return room
+
+    def _within_shared_limit(self, task_class: TaskClass, count: int) -> int:
+        """The jobs of one executor together want no more than its `max_parallel` lets start."""
+        job = task_class.limited
+        if job and job.shared_runs and (most := job.template.value.max_parallel) and count > 0:
+            count = min(count, most - job.parallel - self._wanted_by[job.shared_runs])
+            self._wanted_by[job.shared_runs] += max(count, 0)
+        return count
 
     def _headroom(self, task_class: TaskClass) -> int:
         return self._allowed.get(task_class, task_class.own_headroom)

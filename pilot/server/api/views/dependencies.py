@@ -62,6 +62,8 @@ def _awaited(state: State, job: Job, task: int | None) -> Iterator[tuple[Work, s
         yield (parent, None), state.lookup.unended[parent].state
     tasks = sorted({each[:2] for each in job.awaited})[:_MOST_FOLLOWED]
     tasks += [(parent, task) for parent in job.record.after_each if task is not None]
+    if task in job.tasks and job.tasks[task].is_unready:
+        tasks += state.call_parents.of(job, task)[:_MOST_FOLLOWED]
     for parent, its_task in tasks:
         if found := state.lookup.unended.get(parent):
             word = outcome_now(state, found, its_task).state

@@ -88,11 +88,12 @@ def watched(
 
 def job_view(state: State, job: Job, now: float) -> JobView:
     record, template = job.record, job.template.value
+    reason = job.fail_reason or job.cut_short or job.cancel_reason
     return {
         "id": job.id,
         "name": record.name,
         "state": job.state,
-        "reason": None if job.ended is None else job.fail_reason or job.cancel_reason,
+        "reason": None if job.ended is None else reason,
         "tasks": {
             WAITING: job.waiting,
             RUNNING: job.running,

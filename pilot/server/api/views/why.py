@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pilot.model.job import CANCELED, DEPENDENCY, FAILED, FINISHED, HANGUP, RUNNING, WAITING
 from pilot.model.units import counted, format_duration
 from pilot.protocol.views import Explanation
+from pilot.server.api.views import calls as call_views
 from pilot.server.api.views import dependencies, failures, held_back
 from pilot.server.api.views.jobs import outcome_now
 from pilot.server.api.views.waiting import explain_wait
@@ -27,7 +28,7 @@ def why(state: State, job: Job, task: int | None, now: float) -> Explanation:
     }
     if task is not None:
         _explain_task(state, job, task, f"Task {job.id}.{task}", answer, now)
-    elif job.count == 1:
+    elif job.count == 1 and not (job.is_open or job.cut_short):
         _explain_task(state, job, job.id_at(0), f"Job {job.id}", answer, now)
     else:
         _explain_array(state, job, answer, now)
@@ -41,7 +42,8 @@ def _explain_array(state: State, job: Job, answer: Explanation, now: float) -> N
     counts = (job.waiting, job.running, job.finished, job.failed, job.canceled)
     states = (WAITING, RUNNING, FINISHED, FAILED, CANCELED)
     tally = ", ".join(f"{n:,} {word}" for n, word in zip(counts, states, strict=True) if n)
-    lines = [f"Job {job.id} has {job.count:,} tasks: {tally}."]
+    lines = [f"Job {job.id} has {counted(job.count, 'task')}: {tally}."]
+    lines += call_views.executor_notes(job)
     if job.waiting:
         waiting = (task.id for task in job.tasks.values() if task.state != RUNNING)
         example = None if job.fresh else next(waiting, None)
@@ -123,6 +125,8 @@ def _cancel_cause(
         return "to get past a bug in pq; see server.log"
     if reason == HANGUP:
         return "because its `pq run --pty` was gone, or the server was stopped"
+    if reason == DEPENDENCY and job.lease:
+        return call_views.cancel_cause(state, job, task, answer)
     if reason == DEPENDENCY:
         return dependencies.cancel_cause(state, job, task, answer)
     return "by `pq cancel`"
