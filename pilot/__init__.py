@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from pilot.client.asynchronous import AsyncClient, AsyncJob
     from pilot.client.blocking import Client, Job
     from pilot.client.errors import CallFailed, TimedOut
+    from pilot.client.executor import Executor
+    from pilot.client.future import Future
+    from pilot.client.packing import Value
     from pilot.client.records import Allocation, Queue, Task, Use, Worker
     from pilot.model.errors import PilotError, Refused, ServerUnavailable
 
@@ -17,6 +20,8 @@ __all__ = [
     "AsyncJob",
     "CallFailed",
     "Client",
+    "Executor",
+    "Future",
     "Job",
     "PilotError",
     "Queue",
@@ -25,6 +30,7 @@ __all__ = [
     "Task",
     "TimedOut",
     "Use",
+    "Value",
     "Worker",
 ]
 
@@ -32,6 +38,9 @@ _HOMES = {
     "client.asynchronous": ("AsyncClient", "AsyncJob"),
     "client.blocking": ("Client", "Job"),
     "client.errors": ("CallFailed", "TimedOut"),
+    "client.executor": ("Executor",),
+    "client.future": ("Future",),
+    "client.packing": ("Value",),
     "client.records": ("Allocation", "Queue", "Task", "Use", "Worker"),
     "model.errors": ("PilotError", "Refused", "ServerUnavailable"),
 }

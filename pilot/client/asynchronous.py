@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,7 +17,8 @@ refuse_if_upgraded()  # a program may import this module long after the rest
 from pilot.client.blocking import Client, Job
 from pilot.client.edits import Limits, Modifications
 from pilot.client.events import EventFeed
-from pilot.client.follower import News, Wait
+from pilot.client.executor import Executor
+from pilot.client.follower import News, Wait, seconds_of
 from pilot.client.graph import Description, gather
 from pilot.client.keywords import (
     Command,
@@ -27,6 +30,7 @@ from pilot.client.keywords import (
     Timeout,
     Word,
 )
+from pilot.client.packing import Value
 from pilot.client.records import Queue, Task, Worker
 from pilot.client.session import Session
 from pilot.client.submission import Submission
@@ -35,11 +39,11 @@ from pilot.model import values
 from pilot.protocol.views import Progress
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
     from typing_extensions import Self, Unpack
 
 T = TypeVar("T")
+
+_STRETCH = 2.0
 
 
 class AsyncJob:
@@ -68,6 +72,15 @@ class AsyncJob:
 
     async def tasks(self, state: Names | None = None) -> list[Task]:
         return await asyncio.to_thread(self._job.tasks, state)
+
+    async def result(self, task: int | str | None = None, timeout: Timeout = None) -> Any:
+        """It waits in short stretches, since a thread cannot be canceled."""
+        seconds = seconds_of(timeout)
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        while (left := deadline - time.monotonic()) > _STRETCH:
+            if await asyncio.to_thread(self._job._has_ended, task, _STRETCH):
+                break
+        return await asyncio.to_thread(self._job.result, task, max(left, 0))
 
     async def logs(
         self, task: int | None = None, *, stderr: bool = False, attempt: int | None = None
@@ -153,6 +166,9 @@ class AsyncClient:
     def executor(self, **options: Unpack[ExecutorOptions]) -> Executor:
         """For `loop.run_in_executor`."""
         return self._client.executor(**options)
+
+    async def put(self, value: T) -> Value[T]:
+        return await self._off_loop(self._client.put, value)
 
     async def job(self, id: int | str) -> AsyncJob:
         return AsyncJob(await self._off_loop(self._client.job, id))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import queue
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pilot.upgraded import refuse_if_upgraded
 
@@ -17,9 +18,9 @@ from pilot.client import edits, launch  # noqa: F401
 from pilot.client.background import log
 from pilot.client.edits import Limits, Modifications
 from pilot.client.events import EventFeed
-from pilot.client.executor import CallExecutor
+from pilot.client.executor import Executor
 from pilot.client.explanation import laid_out
-from pilot.client.follower import News, Wait
+from pilot.client.follower import News, Wait, seconds_of
 from pilot.client.graph import Description, collector_paused, gather
 from pilot.client.keywords import (
     Command,
@@ -31,8 +32,10 @@ from pilot.client.keywords import (
     Timeout,
     Word,
 )
+from pilot.client.packing import Value
 from pilot.client.queue_source import text_and_path
 from pilot.client.records import Queue, Task, Worker, record
+from pilot.client.results import result_of, wait_for
 from pilot.client.session import Session
 from pilot.client.submission import Submission
 from pilot.client.unread_directives import warn_of_unread_directives
@@ -46,9 +49,9 @@ from pilot.protocol.rpc import list_jobs, list_tasks
 from pilot.protocol.views import Edited, JobView, Progress
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
     from typing_extensions import Self, Unpack
+
+T = TypeVar("T")
 
 
 class Job:
@@ -88,6 +91,29 @@ class Job:
         """Its tasks, or those in the given states."""
         views = list_tasks(self._session.api, str(self._id), None, _states(state))
         return [record(Task, view) for view in views]
+
+    def result(self, task: int | str | None = None, timeout: Timeout = None) -> Any:
+        """What one of its function calls returned, or else raises as that call's future does.
+
+        `task` is a number or a future's `task`. It waits for a call that has yet to end.
+        """
+        return result_of(self._session, self._id, self._call(task), seconds_of(timeout))
+
+    def _has_ended(self, task: int | str | None, timeout: float) -> bool:
+        return wait_for(self._session, self._id, self._call(task), timeout) is not None
+
+    def _call(self, task: int | str | None) -> int:
+        view = next(list_jobs(self._session.api, (str(self._id),)))
+        count = sum(view["tasks"].values())
+        if view["command"]:
+            raise Refused(f"Job {self._id} runs a command, which returns no value. See its logs.")
+        if isinstance(task, str):
+            task = task.removeprefix(f"{self._id}.")
+        if (number := _task_id(task)) is None and count > 1:
+            raise Refused(f"Job {self._id} has {count:,} calls. Name one, as in `result(0)`.")
+        if (number or 0) >= count:
+            raise Refused(f"Job {self._id} has no task {number}. See `pq tasks {self._id}`.")
+        return number or 0
 
     def logs(
         self, task: int | None = None, *, stderr: bool = False, attempt: int | None = None
@@ -191,7 +217,19 @@ class Client:
 
     def executor(self, **options: Unpack[ExecutorOptions]) -> Executor:
         """Runs function calls as tasks, each with these options."""
-        return CallExecutor(self._session, options)
+        return Executor(self._session, options)
+
+    def put(self, value: T) -> Value[T]:
+        """Stores an object once, for any number of calls, until the returned handle is dropped."""
+        leases = self._session.leases
+        lease = leases.take()
+        try:
+            handle = Value(self._session, lease, value)
+        except BaseException:
+            leases.end_soon([lease])
+            raise
+        weakref.finalize(handle, leases.end_soon, [lease])
+        return handle
 
     def job(self, id: int | str) -> Job:
         """Picks up a job by its id, or `"last"`."""
@@ -294,7 +332,7 @@ def _is_final(view: JobView) -> bool:
     return view["state"] == FINISHED and bool(view["command"])
 
 
-def _task_id(task: int | None) -> int | None:
+def _task_id(task: int | str | None) -> int | None:
     try:
         return None if task is None else values.task_id(task)
     except Refused as error:

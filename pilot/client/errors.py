@@ -10,8 +10,8 @@ class TimedOut(PilotError, TimeoutError):
 class CallFailed(PilotError):
     """A function call ended without a value or an exception that could be brought back.
 
-    `reason` is that of its task: `exit`, `launch`, `timeout`, `memory`, `walltime` or
-    `worker_lost`.
+    `reason` is that of its task: `exit`, `launch`, `timeout`, `memory`, `walltime`,
+    `worker_lost` or `dependency`.
     """
 
     def __init__(self, message: str, reason: str = "exit") -> None:

@@ -1,66 +1,87 @@
-"""A `concurrent.futures.Executor` whose calls are the tasks of one job."""
+"""A `concurrent.futures.Executor` whose calls are tasks."""
+
+from __future__ import annotations
 
 import atexit
+import concurrent.futures
+import copy
 import itertools
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
-from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pilot.upgraded import refuse_if_upgraded
 
 refuse_if_upgraded()  # a program may import this module long after the rest
 # ruff: noqa: E402
 
-from pilot.client import packing, pickling
-from pilot.client.dispatcher import Call, Dispatcher
-from pilot.client.environment import default_campaign
-from pilot.client.keywords import ExecutorOptions, SubmitOptions
+from pilot.client import call_options
+from pilot.client.call_sets import CallSets, Function
+from pilot.client.dispatcher import Dispatcher
+from pilot.client.future import Future
+from pilot.client.keywords import CallOptions
 from pilot.client.session import Session
-from pilot.client.submission import Submission
 from pilot.model import alternatives, moments  # noqa: F401  # or they load late, after an upgrade
 from pilot.model import options as model
-from pilot.model.errors import Refused
-from pilot.protocol.calls import Packed
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 T = TypeVar("T")
 
-_FOR_COMMANDS = SubmitOptions.__optional_keys__ - ExecutorOptions.__optional_keys__
-_OF_THE_JOB = ExecutorOptions.__optional_keys__ & model.JOB_OPTIONS.keys()
-_DISPATCHERS: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()  # a live thread holds its own
+_MOST_AT_ONCE = 10_000  # calls that Dask keeps submitted
+_BEFORE_OTHER_FINALIZERS = 1000
+_DISPATCHERS: weakref.WeakSet[Dispatcher] = weakref.WeakSet()  # a live thread holds its own
 
 
-class CallExecutor(Executor):
-    def __init__(self, session: Session, options: model.Options) -> None:
-        if unfit := [key for key in options if key in _FOR_COMMANDS and options[key] is not None]:
-            raise Refused(f"An executor has no option '{unfit[0]}'. It is for `submit` only.")
-        template = Submission(session).template(options)
-        if template.placeholders:
-            raise Refused(
-                "Calls share their processes, so cwd and env cannot hold {task} or {entry}."
-            )
-        lease = os.urandom(8).hex()
-        self._packer = packing.Packer(session, lease)
-        interpreter = pickling.this_interpreter()._replace(lease=lease, executor=lease)
-        template = template._replace(interpreter=interpreter)
-        own = {key: model.read_option(key, options.get(key)) for key in _OF_THE_JOB}
-        given = default_campaign() | {key: value for key, value in own.items() if value}
-        spec = model.make_spec(0, (), "", given)
-        self._make_dispatcher = partial(Dispatcher, session, template, spec)
-        self._is_shut_down = False
+class _Shared:
+    """What an executor has in common with those that its `options` returns."""
+
+    def __init__(self, session: Session, options: call_options.Options) -> None:
+        self.options = options
+        self.is_shut_down = False
+        self._session = session
         self._begin()
 
     def _begin(self) -> None:
-        self._dispatcher = self._make_dispatcher()
-        _DISPATCHERS.add(self._dispatcher)
-        weakref.finalize(self, _close, self._dispatcher)
+        self._sets = CallSets(self._session, self.options)
+        self.dispatcher = self._sets.dispatcher
+        _DISPATCHERS.add(self.dispatcher)
+        weakref.finalize(self, self.dispatcher.close).atexit = False
+        _finish_calls_of_child()
+
+    def sets(self) -> CallSets:
+        if self.is_shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        if self.dispatcher.pid != os.getpid():
+            self._begin()  # the thread and the calls are the parent's
+        return self._sets
+
+
+class Executor(concurrent.futures.Executor):
+    """What `Client.executor` returns."""
+
+    def __init__(self, session: Session, options: model.Options) -> None:
+        own = call_options.Options(session, options)
+        self._changes: model.Options = {}
+        self._settings = own.settings({})
+        self._shared = _Shared(session, own)
+
+    def options(self, **changes: Unpack[CallOptions]) -> Executor:
+        """The same executor, with other options for the calls that are submitted through this."""
+        other = copy.copy(self)
+        other._changes = call_options.merged(self._changes, call_options.checked(changes))
+        other._settings = self._shared.options.settings(other._changes)
+        return other
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """The function and its arguments are pickled before this returns."""
-        return self._add(fn, None, args, kwargs)
+        sets = self._shared.sets()
+        sets.look_at_modules()
+        return sets.add(self._settings, Function(fn), args, kwargs)
 
     def map(
         self,
@@ -73,67 +94,64 @@ class CallExecutor(Executor):
         """Unlike the standard one, it pickles `fn` once and cancels what is left in one go."""
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
-        if chunksize > 1:
+        interpreter = self._settings.template.interpreter
+        # A chunk's result would be by rank first.
+        if chunksize > 1 and not (interpreter and interpreter.each_rank):
             chunks = _chunks(zip(*iterables, strict=False), chunksize)
             results = self.map(_over_chunk(fn), chunks, timeout=timeout, **newer)
             return (result for chunk in results for result in chunk)
         if newer:  # Python 3.14's `buffersize`
             return super().map(fn, *iterables, timeout=timeout, **newer)
         deadline = None if timeout is None else time.monotonic() + timeout
+        sets, function, futures = self._shared.sets(), Function(fn), []
+        sets.look_at_modules()
         try:
-            pickled = self._packer.function(fn)
-        except Exception:
-            pickled = None  # each call then fails with the cause
-        calls = [self._add(fn, pickled, args, {}) for args in zip(*iterables, strict=False)]
-        return _results(self._dispatcher, calls, deadline)
+            for arguments in zip(*iterables, strict=False):
+                futures.append(sets.add(self._settings, function, arguments, {}))
+        except KeyboardInterrupt:
+            sets.dispatcher.cancel(futures)
+            raise
+        return _results(sets.dispatcher, futures, deadline)
+
+    def restart(self) -> None:
+        """Later calls get fresh processes, which import their modules anew."""
+        self._shared.sets().restart()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._is_shut_down = True
-        if self._dispatcher.pid != os.getpid():
-            return
-        self._dispatcher.close()
+        self._shared.is_shut_down = True
+        dispatcher = self._shared.dispatcher
+        dispatcher.close()
         if cancel_futures:
-            self._dispatcher.withdraw()
+            dispatcher.withdraw()
         if wait:
-            _join(self._dispatcher)
+            _join(dispatcher)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind and issubclass(kind, KeyboardInterrupt) and self._dispatcher.pid == os.getpid():
-            self._dispatcher.abandon()
+        if kind and issubclass(kind, KeyboardInterrupt):
+            self._shared.dispatcher.abandon()
         self.shutdown()
 
-    def _add(
-        self,
-        function: Callable[..., Any],
-        pickled: packing.PackedFunction | None,
-        arguments: tuple[Any, ...],
-        keywords: dict[str, Any],
-    ) -> Call:
-        if self._is_shut_down:
-            raise RuntimeError("cannot schedule new futures after shutdown")
-        if self._dispatcher.pid != os.getpid():
-            self._begin()  # the thread and the calls are the parent's
-        try:
-            pickled = pickled or self._packer.function(function)
-            body, values, _ = self._packer.call(pickled, arguments, keywords)
-            self._packer.wait_until_stored()
-            payload = Packed(body, values).to_bytes()
-        except Exception as error:
-            call = Call(self._dispatcher)
-            call.set_exception(error)
-            return call
-        return self._dispatcher.add(payload, function)
+    @property
+    def _max_workers(self) -> int:
+        """Dask reads this, or else runs only as many calls at once as this host has cores."""
+        return self._settings.template.max_parallel or _MOST_AT_ONCE
 
 
-def _results(dispatcher: Dispatcher, calls: list[Call], deadline: float | None) -> Iterator[Any]:
-    calls.reverse()
+def _results(
+    dispatcher: Dispatcher, futures: list[Future[Any]], deadline: float | None
+) -> Iterator[Any]:
+    futures.reverse()
     try:
-        while calls:
-            calls[-1].exception(None if deadline is None else deadline - time.monotonic())
-            yield calls.pop().result()
+        while futures:
+            try:
+                futures[-1].exception(None if deadline is None else deadline - time.monotonic())
+            except KeyboardInterrupt:  # in a notebook, the next cell would wait behind them
+                dispatcher.cancel(futures[::-1])
+                raise
+            yield futures.pop().result()
     finally:
-        if calls:
-            dispatcher.withdraw(reversed(calls))
+        if futures:
+            dispatcher.withdraw(reversed(futures))
 
 
 def _chunks(rows: Iterator[tuple[Any, ...]], size: int) -> Iterator[list[tuple[Any, ...]]]:
@@ -147,11 +165,6 @@ def _over_chunk(function: Callable[..., T]) -> Callable[[list[tuple[Any, ...]]],
 
     run.__name__ = getattr(function, "__name__", "calls")
     return run
-
-
-def _close(dispatcher: Dispatcher) -> None:
-    if dispatcher.pid == os.getpid():
-        dispatcher.close()
 
 
 def _join(dispatcher: Dispatcher) -> None:
@@ -168,5 +181,12 @@ def _join(dispatcher: Dispatcher) -> None:
 def _finish_calls() -> None:
     """As with the standard executors, a program does not end before its calls."""
     for dispatcher in list(_DISPATCHERS):
-        _close(dispatcher)
+        dispatcher.close()
         _join(dispatcher)
+
+
+def _finish_calls_of_child() -> None:
+    """A child of `multiprocessing` ends without `atexit`, but runs that module's finalizers."""
+    util, process = (sys.modules.get(f"multiprocessing.{name}") for name in ("util", "process"))
+    if util and process and process.parent_process():
+        util.Finalize(None, _finish_calls, exitpriority=_BEFORE_OTHER_FINALIZERS)

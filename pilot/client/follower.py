@@ -24,16 +24,20 @@ News = list[Progress] | Exception
 _FIRST_ANSWER = 5.0
 
 
+def seconds_of(timeout: Timeout) -> float | None:
+    if isinstance(timeout, timedelta):
+        return timeout.total_seconds()
+    if not isinstance(timeout, int | float | None):
+        raise Refused(f"timeout: {timeout!r} is neither seconds nor a timedelta.")
+    return timeout
+
+
 class Wait:
     """One caller's wait for some jobs, whether it blocks or awaits."""
 
     def __init__(self, jobs: Collection[int], timeout: Timeout) -> None:
-        if isinstance(timeout, timedelta):
-            timeout = timeout.total_seconds()
-        if not isinstance(timeout, int | float | None):
-            raise Refused(f"timeout: {timeout!r} is neither seconds nor a timedelta.")
         self.unended = set(jobs)
-        self._timeout = timeout
+        self._timeout = seconds_of(timeout)
         self._began = time.monotonic()
         self._answered = False
         self._absence: ServerUnavailable | None = None

@@ -1,6 +1,6 @@
-"""The keywords of `submit` and `executor`, for type checkers. `pilot.model.options` reads them."""
+"""The keywords of `submit`, `executor` and `options`, for type checkers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from os import PathLike
 from typing import Any, Protocol, TypedDict
@@ -45,7 +45,7 @@ class Alternative(TypedDict, total=False):
     min_time: Duration | None
 
 
-class ExecutorOptions(Alternative, total=False):
+class _CommonOptions(Alternative, total=False):
     alternatives: Iterable[Alternative | str] | None
     ranks_per_node: int | None
     signal: str | tuple[str | int, Duration] | None
@@ -67,7 +67,18 @@ class ExecutorOptions(Alternative, total=False):
     no_check: bool | None
 
 
-class SubmitOptions(ExecutorOptions, total=False):
+class CallOptions(_CommonOptions, total=False):
+    each_rank: bool | None
+
+
+class ExecutorOptions(CallOptions, total=False):
+    key: str | None
+    initializer: Callable[..., object] | None
+    initargs: Iterable[Any] | None
+    show_output: bool | None
+
+
+class SubmitOptions(_CommonOptions, total=False):
     each_node: bool | None
     stdin: Path | None
     array: str | Iterable[int] | None

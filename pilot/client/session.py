@@ -9,6 +9,7 @@ from typing import Any
 
 from pilot.client.channel import Channel
 from pilot.client.follower import Follower
+from pilot.client.leases import Leases
 from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 
@@ -29,6 +30,7 @@ class Session:
         self._turns = threading.Semaphore(_MOST_CHANNELS)
         self._lock = threading.Lock()
         self._follower: Follower | None = None
+        self.leases = Leases(self.folder)  # which outlast `close`, as executors and values do
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, (self.folder.path,)

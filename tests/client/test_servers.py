@@ -65,7 +65,7 @@ def test_a_call_whose_answer_is_lost_is_not_doubled(pq, monkeypatch):
 
     def lose_first_answers(channel, method, *arguments, **options):
         value = call_once(channel, method, *arguments, **options)
-        if method in ("submit", "extend") and method not in lost:
+        if method in ("submit", "add_calls") and method not in lost:
             lost.append(method)
             pq("server", "restart")
             channel.close()
@@ -76,7 +76,7 @@ def test_a_call_whose_answer_is_lost_is_not_doubled(pq, monkeypatch):
     with Client() as client, client.executor() as pool:
         assert list(pool.map(abs, [-1, -2, -3])) == [1, 2, 3]
         (job,) = client.jobs()
-        assert (len(job.tasks()), lost) == (3, ["submit", "extend"])
+        assert (len(job.tasks()), lost) == (3, ["submit", "add_calls"])
 
 
 def lose_first_answer(monkeypatch, lost_method, meanwhile):
