@@ -25,6 +25,13 @@ from pilot.protocol.views import CallResult
 PickledFunction = tuple[bytes, bool]
 
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
+# By the names of their types. Functions such as `random.choice` are their methods, so a copy would
+# give every process the same numbers, and one that `random.seed` does not reach.
+_GLOBAL_GENERATORS = {
+    "Random": ("random", "_inst"),
+    "RandomState": ("numpy.random.mtrand", "_rand"),
+    "Generator": ("torch", "default_generator"),
+}
 _REASONS = {
     "timeout": "ran past its time and was stopped",
     "memory": "ran out of memory",
@@ -39,9 +46,15 @@ class RemoteTraceback(Exception):
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the file names that cloudpickle 3.1.3 drops, without which tracebacks show no lines."""
+    """Sends a library's global random generator by name, so that each process uses its own.
+
+    It also keeps the file names that cloudpickle 3.1.3 drops, for the lines of tracebacks.
+    """
 
     def reducer_override(self, value: object) -> Any:
+        if is_global_generator(value):
+            module, name = _GLOBAL_GENERATORS[type(value).__name__]
+            return getattr, (sys.modules[module], name)
         if type(value) is not CodeType:
             return super().reducer_override(value)
         build, fields = self.dispatch_table[CodeType](value)
@@ -49,6 +62,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             value.co_filename if type(field) is str and field == "<dynamic-code>" else field
             for field in fields
         )
+
+
+def is_global_generator(value: object) -> bool:
+    place = _GLOBAL_GENERATORS.get(type(value).__name__)
+    return place is not None and value is getattr(sys.modules.get(place[0]), place[1], None)
 
 
 def _dumps(value: object) -> bytes:

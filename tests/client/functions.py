@@ -29,3 +29,14 @@ def unpicklable():
 
 def process_and_gpus(*_):
     return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def meet(folder):
+    """Waits for the other ranks. Each leaves a file that is named after its pid."""
+    (folder / f"{os.getpid()}.pid").touch()
+    while len(list(folder.glob("*.pid"))) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.02)

@@ -36,13 +36,6 @@ def family_of(kind: type) -> list[str]:
     return [f"{str(each.__module__).partition('.')[0]}.{each.__name__}" for each in kind.__mro__]
 
 
-def is_global_generator(value: object) -> bool:
-    """Calls draw from their own process's generator, so the state of this one does not count."""
-    return value is getattr(sys.modules.get("random"), "_inst", None) or value is getattr(
-        sys.modules.get("numpy.random.mtrand"), "_rand", None
-    )
-
-
 def _array(array: Any) -> Iterator[object]:
     is_by_column = array.flags.f_contiguous and not array.flags.c_contiguous
     yield from (array.dtype, array.shape, is_by_column)

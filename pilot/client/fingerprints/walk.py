@@ -21,6 +21,7 @@ from typing import Any
 
 import cloudpickle
 
+from pilot.client import pickling
 from pilot.client.fingerprints import libraries
 from pilot.client.fingerprints.bytecode import Chain, summary_of
 from pilot.client.fingerprints.libraries import Buffers
@@ -238,7 +239,7 @@ class Walk:
         if issubclass(kind, enum.Enum):
             own = _by_key(vars(value), lambda key: not (key[0] == key[-1] == "_"))
             return "member", kind, value._name_, value._value_, *own
-        if libraries.is_global_generator(value):
+        if pickling.is_global_generator(value):  # each process has its own
             return "global", kind
         family = _family_of(kind)
         if self._imported is not _NOTHING and not libraries.PER_PROCESS.isdisjoint(family):

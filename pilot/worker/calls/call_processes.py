@@ -92,7 +92,7 @@ class CallProcesses:
         assert template.interpreter
         # The call itself goes through the runner's socket.
         run, command = run._replace(entry=None), partial(self._runner.command, template.interpreter)
-        if run.nodes or template.tmpdir:
+        if run.nodes or template.tmpdir or template.interpreter.each_rank:
             return OwnProcess(self._services, run, template, command, self._ended)
         return WarmProcess(self._services, run, template, command, self._ended, self._forget)
 

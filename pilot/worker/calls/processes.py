@@ -11,6 +11,7 @@ from pilot.model.units import signal_name
 from pilot.protocol import messages as m
 from pilot.worker.calls.runner_socket import RunnerSocket
 from pilot.worker.calls.warm_process import Command, LongLivedProcess
+from pilot.worker.environment.hostfiles import alias, parts_of
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.task.first_node import EndCause, FirstNode
 from pilot.worker.task.resources import RunResources
@@ -100,7 +101,7 @@ class WarmProcess:
 
 
 class OwnProcess:
-    """Runs one call as a command of its own, for a call that needs other nodes or `--tmpdir`."""
+    """Runs one call as a command of its own, if it needs other nodes, ranks or `--tmpdir`."""
 
     def __init__(
         self,
@@ -113,8 +114,10 @@ class OwnProcess:
         self._report = report
         self._answer: m.Ended | None = None
         self._was_told_to_end = False
+        assert template.interpreter
+        layout = _layout(services, run, template) if template.interpreter.each_rank else None
         self._socket = RunnerSocket(
-            services.loop, template, bool(run.gpus), self._answered, lambda: None
+            services.loop, template, bool(run.gpus), self._answered, lambda: None, layout
         )
         descriptor = self._socket.far_end.fileno()
         resources = RunResources(services, run, template, find_command=command)
@@ -140,9 +143,17 @@ class OwnProcess:
         self._socket.close()
         if self._answer and ended.reason == m.EXIT and not ended.shortage:
             answer = self._answer._replace(extents=ended.extents, checksums=ended.checksums)
+            if ended.exit_code and not answer.value and answer.reason == m.EXIT:  # a rank crashed
+                answer = answer._replace(exit_code=ended.exit_code, stderr_tail=ended.stderr_tail)
             self._report(answer._replace(cpu_time=ended.cpu_time, peak_mem=ended.peak_mem))
         else:
             self._report(_unanswered(ended, self._was_told_to_end))
+
+
+def _layout(services: Services, run: m.Run, template: Template) -> tuple[object, ...]:
+    """A `runner_ranks.Layout`. Nodes go by their aliases, since workers may share a host."""
+    nodes = [(alias(n), part.ranks) for n, part in enumerate(parts_of(run, template, ""))]
+    return nodes, services.environments.node.agent, services.peers.addresses, template.signal
 
 
 def _unanswered(ended: m.Ended, on_purpose: bool) -> m.Ended:

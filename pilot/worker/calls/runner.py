@@ -9,6 +9,7 @@ writes on the descriptor must not change, unless the worker's first line asks fo
 """
 
 import contextlib
+import importlib
 import json
 import os
 import pickle
@@ -17,26 +18,31 @@ import struct
 import sys
 import traceback
 from functools import lru_cache
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from pilot.worker.calls import runner_gpus, runner_values
+    from pilot.worker.calls import runner_gpus, runner_ranks, runner_values
 
     _Answer = tuple[int, str, str, bytes]  # the status and the three parts
 
 DESCRIPTOR = 3
 # First comes a line of JSON: the submitter's version and `sys.path`, and the largest result.
 # A worker that knows `POISONED` adds whether the calls have GPUs. For a job with a lease it then
-# adds a dict of settings; see `_PackedCalls`.
+# adds a dict of settings; see `PackedCalls`.
 CALL = struct.Struct("<QQQI")  # job, task, attempt, and the length of the call that follows
 # The status, CPU seconds, peak bytes, and the lengths of the three parts that follow.
 ANSWER = struct.Struct("<BdQIII")  # the parts: a message, a traceback and a value
 # `POISONED` is a failure after which the process can no longer use its GPUs.
 # `UNREADY` is the initializer's failure. With `FILE_TROUBLE`, the message is an errno and a path.
 RETURNED, FAILED, UNFIT, POISONED, UNREADY, FILE_TROUBLE = range(6)
+# The files beside this one that it may load; see `runner_package.py`.
+MODULES = (
+    *("pickles", "runner", "runner_definitions", "runner_dial", "runner_gpus", "runner_imports"),
+    *("runner_mpi", "runner_package", "runner_rank", "runner_ranks", "runner_results"),
+    "runner_values",
+)
 
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 _MESSAGE_CHARACTERS = 500
@@ -48,38 +54,108 @@ _BRIEF = 0.002  # CPU seconds, in which a call cannot have taken or freed much m
 _kept_function = lru_cache(maxsize=64)(pickle.loads)
 
 
-def main() -> None:
+def main() -> int:
     os.set_inheritable(DESCRIPTOR, False)
     calls = os.fdopen(DESCRIPTOR, "rb", closefd=False)
     version, path, limit, *more = json.loads(calls.readline())
     # The submitter's path comes first, then this Python's own without this file's folder.
     sys.path[:] = path + [entry for entry in sys.path[1:] if entry not in path]
-    problem = _problem(version)
-    watch = _GpuWatch(more[0]) if more and not problem else None
-    form = _PackedCalls(more[1]) if more[1:] and not problem else _BareCalls(limit)
+    answerer = _answerer(version, limit, *more)
     spent = 0.0
     named = (-1, -1)
     while True:
         header = calls.read(CALL.size)
         if len(header) < CALL.size:
-            return
+            return answerer.exit_code
         job, task, attempt, size = CALL.unpack(header)
         os.environ["PQ_TASK_ID"] = str(task)
         if named != (job, attempt):
             named = (job, attempt)
             os.environ.update(PQ_JOB_ID=str(job), PQ_ATTEMPT=str(attempt))
         call = calls.read(size)
-        answer, texts = ((UNFIT, problem, "", b""), ()) if problem else _run(form, call)
-        status, message, trace, value = watch.checked(answer, texts) if watch else answer
+        status, message, trace, value = answerer.answer(call)
         own = resource.getrusage(resource.RUSAGE_SELF)
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         before, spent = spent, own[0] + own[1] + children[0] + children[1]
         parts = (message.encode(errors="replace"), trace.encode(errors="replace"), value)
         header = ANSWER.pack(status, spent - before, _peak.of_call(own), *map(len, parts))
         _send(b"".join((header, *parts)))
-        del call, answer, value, parts
+        del call, value, parts
         if spent - before > _BRIEF:
             _peak.forget()
+
+
+def _answerer(
+    version: str, limit: int, has_gpus: "bool | None" = None, settings: Any = None, *_: object
+) -> "_Unfit | _Caller | runner_ranks.Coordinator":
+    problem = problem_with(version)
+    if problem:
+        return _Unfit(problem)
+    _read_modules()
+    if settings and settings.get("each_rank"):
+        coordinator: runner_ranks.Coordinator = _module("runner_ranks").Coordinator(
+            version, has_gpus, settings
+        )
+        return coordinator
+    _module("runner_definitions").install()
+    form = PackedCalls(settings) if settings else _BareCalls(limit)
+    return _Caller(form, None if has_gpus is None else GpuWatch(has_gpus))
+
+
+class _Unfit:
+    exit_code = 0
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    def answer(self, call: bytes) -> "_Answer":
+        return UNFIT, self._problem, "", b""
+
+
+class _Caller:
+    """Runs calls in this process."""
+
+    exit_code = 0
+
+    def __init__(self, form: "_BareCalls | PackedCalls", watch: "GpuWatch | None") -> None:
+        self._form, self._watch = form, watch
+        has_ranks = os.environ.get("PQ_NUM_RANKS", "1") != "1"
+        self._lone_world = _module("runner_mpi").LoneWorld() if has_ranks else None
+        _surroundings.remember()
+
+    def answer(self, call: bytes) -> "_Answer":
+        problem = _surroundings.restore()
+        if problem:
+            return UNFIT, problem, "", b""
+        answer, texts = run(self._form, call)
+        if self._watch:
+            answer = self._watch.checked(answer, texts)
+        warning = self._lone_world and self._lone_world.warning()
+        if warning:
+            os.write(2, f"pq: {warning}.\n".encode())
+        return (RETURNED, warning, "", answer[3]) if warning and answer[0] == RETURNED else answer
+
+
+class _Surroundings:
+    """The folder and the umask in which each call begins."""
+
+    def __init__(self) -> None:
+        self._folder, self._umask = ".", 0o077
+
+    def remember(self) -> None:
+        with contextlib.suppress(OSError):  # it has been removed, which `restore` will tell
+            self._folder = os.getcwd()
+        self._umask = os.umask(self._umask)
+        os.umask(self._umask)
+
+    def restore(self) -> str:
+        """Returns the problem, if any. It goes by name, as the folder may have been made anew."""
+        os.umask(self._umask)
+        try:
+            os.chdir(self._folder)
+        except OSError as error:
+            return f"Cannot enter the folder {self._folder}: {error.strerror}."
+        return ""
 
 
 class _Peak:
@@ -106,22 +182,28 @@ class _Peak:
             file.write(b"5")
 
 
-_peak = _Peak()
+_peak, _surroundings = _Peak(), _Surroundings()
 
 
-def _load_beside(name: str) -> Any:
-    """The module in a file beside this one, as `pq_NAME`.
+def _read_modules() -> None:
+    """At the start, since a cleaner may remove the files."""
+    sources = {}
+    for name in MODULES:
+        path = os.path.join(os.path.dirname(__file__), f"{name}.py")
+        # An installation has `pickles` elsewhere, and the workers that run it there need none.
+        if name != "pickles" or os.path.exists(path):
+            with open(path, "rb") as file:
+                sources[name] = file.read()
+    names: dict[str, Any] = {"__name__": "pq_runner.runner_package"}
+    exec(sources["runner_package"], names)
+    names["install"](sources)
 
-    Load it at the start, since a cleaner may remove the file.
-    """
-    path = os.path.join(os.path.dirname(__file__), f"{name}.py")
-    module = sys.modules[f"pq_{name}"] = ModuleType(f"pq_{name}")
-    with open(path, "rb") as file:
-        exec(compile(file.read(), path, "exec"), vars(module))
-    return module
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"pq_runner.{name}")
 
 
-def _problem(version: str) -> str:
+def problem_with(version: str) -> str:
     own = f"{sys.version_info[0]}.{sys.version_info[1]}"
     where = f"{sys.executable} on {os.uname().nodename}"
     if own != version:
@@ -136,12 +218,12 @@ def _problem(version: str) -> str:
     return ""
 
 
-class _GpuWatch:
+class GpuWatch:
     """Turns an answer into `POISONED` if the call has left a GPU's context unusable."""
 
     def __init__(self, has_gpus: bool) -> None:
         self._has_gpus = has_gpus
-        gpus = _load_beside("runner_gpus")
+        gpus = _module("runner_gpus")
         self._tells_of_poison = gpus.tells_of_poison
         self._driver: runner_gpus.Driver = gpus.Driver()
         gpus.ShareSetter.install()
@@ -175,19 +257,20 @@ class _BareCalls:
         return _pickled(value)
 
 
-class _PackedCalls:
+class PackedCalls:
     """The calls of a job with a lease, whose large parts are files."""
 
     limit = sys.maxsize
 
-    def __init__(self, settings: "dict[str, Any]") -> None:
-        _load_beside("pickles")
-        module = _load_beside("runner_values")
+    def __init__(
+        self, settings: "dict[str, Any]", write: "runner_values.Write | None" = None
+    ) -> None:
+        module = _module("runner_values")
         self.troubles: tuple[type[BaseException], ...] = (module.FileTrouble,)
         self._values: runner_values.Values = module.Values(settings["spare_bytes"], _peak.forget)
         self._initializer = bytes.fromhex(settings["initializer"])
         self.is_ready = not self._initializer
-        self._drafts = ""
+        self._drafts, self._write = "", write or module.write_file
 
     def load(self, call: bytes) -> "runner_values.Loaded":
         staged = self._values.staged(call)
@@ -197,14 +280,15 @@ class _PackedCalls:
                 self._initializer, staged.initializer_files
             )
             initializer(*arguments)
+            _surroundings.remember()
             self.is_ready = True
         return self._values.load(staged.body, staged.files, staged.parents)
 
     def result(self, value: object) -> bytes:
-        return self._values.result(value, self._drafts)
+        return self._values.result(value, self._drafts, self._write)
 
 
-def _run(form: "_BareCalls | _PackedCalls", call: bytes) -> "tuple[_Answer, Sequence[str]]":
+def run(form: "_BareCalls | PackedCalls", call: bytes) -> "tuple[_Answer, Sequence[str]]":
     """The answer, and the texts of the exception and of those that it holds."""
     pid = os.getpid()
     try:
@@ -257,9 +341,9 @@ def _text(error: BaseException) -> str:
 
 
 def _failure(
-    error: BaseException, texts: "Sequence[str]", form: "_BareCalls | _PackedCalls"
+    error: BaseException, texts: "Sequence[str]", form: "_BareCalls | PackedCalls"
 ) -> "_Answer":
-    frames = error.__traceback__ and error.__traceback__.tb_next  # without `_run`
+    frames = error.__traceback__ and error.__traceback__.tb_next  # without `run`
     trace = "".join(traceback.format_exception(type(error), error, frames))
     trace = trace[-_TRACEBACK_CHARACTERS:]
     message = "".join(traceback.format_exception_only(type(error), error)).strip()
@@ -321,4 +405,4 @@ def _send(data: bytes) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -6,12 +6,15 @@ import threading
 
 from pilot.model.job import Interpreter
 from pilot.values import pickles
-from pilot.worker.calls import runner, runner_gpus, runner_values
+from pilot.worker.calls import runner
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.waits import touch
 from pilot.worker.node.scratch import OwnFolder
 
-_SOURCES = (pickles.__file__, runner_values.__file__, runner_gpus.__file__, runner.__file__)
+_SOURCES = [
+    pickles.__file__ if name == "pickles" else f"{os.path.dirname(runner.__file__)}/{name}.py"
+    for name in runner.MODULES
+]
 
 
 class RunnerFile:

@@ -34,14 +34,16 @@ class RunnerSocket:
         has_gpus: bool,
         on_answer: Callable[[m.Ended], None],
         on_hangup: Callable[[], None],
+        each_rank: object = None,
     ) -> None:
+        """`each_rank` is the `runner_ranks.Layout` of such a call."""
         self.is_poisoned = False  # the runner is unfit for another call; set before `on_answer`
         self._socket, self.far_end = socket.socketpair()
         self._socket.setblocking(False)
         self._loop = loop
         self._on_answer = on_answer
         self._on_hangup = on_hangup
-        self._greeting = _greeting(template, has_gpus)
+        self._greeting = _greeting(template, has_gpus, each_rank)
         self._unsent: memoryview | None = None
         self._received = bytearray()
         self._run: int | None = None
@@ -126,7 +128,7 @@ class RunnerSocket:
             peak_mem=peak_mem,
             value=bytes(memoryview(received)[end - sizes[2] :]) or None,
         )
-        if status != runner.RETURNED:
+        if status != runner.RETURNED or sizes[0]:  # a result may come with a warning
             texts = received[start : end - sizes[2]]
             ended = ended._replace(
                 message=texts[: sizes[0]].decode(errors="replace"),
@@ -138,12 +140,13 @@ class RunnerSocket:
         return True
 
 
-def _greeting(template: Template, has_gpus: bool) -> bytes:
+def _greeting(template: Template, has_gpus: bool, each_rank: object) -> bytes:
     interpreter = template.interpreter
     assert interpreter
     greeting: list[object] = [interpreter.version, interpreter.path, limits.RESULT_BYTES, has_gpus]
     if interpreter.lease:
         initializer = Packed.read(interpreter.initializer).body if interpreter.initializer else b""
         spare_bytes = 0 if template.request.mem else _SPARE_BYTES
-        greeting.append({"initializer": initializer.hex(), "spare_bytes": spare_bytes})
+        settings = {"initializer": initializer.hex(), "spare_bytes": spare_bytes}
+        greeting.append(settings | {"each_rank": each_rank})
     return json.dumps(greeting).encode() + b"\n"

@@ -13,15 +13,16 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-if TYPE_CHECKING or __package__:
-    from pilot.values import pickles
+if TYPE_CHECKING or __package__ != "pq_runner":
+    from pilot.values import pickles as pickles
 else:
-    pickles = sys.modules["pq_pickles"]
+    from . import pickles
 
 FILE_COUNT = struct.Struct("<I")
 
 Local = tuple[bytes, Sequence[str]]  # a body, and the paths of its files
 Loaded = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+Write = Callable[[str, pickles.Chunks], object]  # a result's file, by its path
 
 _KEPT_FUNCTIONS, _KEPT_LARGE_FUNCTIONS = 64, 4
 _MOST_COUNTED = 10_000
@@ -74,7 +75,8 @@ class Values:
             function = pickles.load(function, files, self._read, parents)
         return function, *pickles.load(arguments, files, self._read, parents)
 
-    def result(self, value: object, drafts: str) -> bytes:
+    @staticmethod
+    def result(value: object, drafts: str, write: Write) -> bytes:
         if pickles.is_small_atom(value):
             return FILE_COUNT.pack(0) + pickle.dumps(value)
         import cloudpickle
@@ -83,7 +85,7 @@ class Values:
 
         def store(chunks: "pickles.Chunks") -> int:
             paths.append(f"{drafts}.{len(paths)}")
-            _write(paths[-1], chunks)
+            write(paths[-1], chunks)
             return len(paths) - 1
 
         cutter = pickles.Cutter()
@@ -134,7 +136,7 @@ def _digest(path: str) -> str:
     return path.rpartition("/")[2].partition(".")[0]
 
 
-def _write(path: str, chunks: "pickles.Chunks") -> None:
+def write_file(path: str, chunks: "pickles.Chunks") -> None:
     try:
         if not os.path.isdir(folder := os.path.dirname(path)):
             os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)

@@ -182,7 +182,8 @@ class Environments:
         if own.gpus and gpu_share.is_shared(template):
             card = here.card_sizes.of(own.gpus[0]) if here.card_sizes else None
             found |= gpu_share.for_frameworks(template, run.command, parts, card, found)
-        needs_port = template.nodes_given or bool(run.gpus) or own.ranks > 1
+        each_rank = bool(template.interpreter and template.interpreter.each_rank)
+        needs_port = template.nodes_given or bool(run.gpus) or own.ranks > 1 or each_rank
         advice = self._advice(run, template, parts, files, needs_port, bool(of_the_site))
         prelude = ""
         if systems:

@@ -80,6 +80,7 @@ class Peers:
             port=listener.port,
             epoch=0,
         )
+        self.addresses = access.addresses
         self.contact = wire.pack(access)
         self.joins = Joins(loop, self._send_message)
         loop.watch(listener.socket.fileno(), self._drain)
