@@ -63,6 +63,10 @@ class AsyncJob:
         return self._job.name
 
     @property
+    def key(self) -> Awaitable[str | None]:
+        return asyncio.to_thread(lambda: self._job.key)
+
+    @property
     def state(self) -> Awaitable[str]:
         return asyncio.to_thread(lambda: self._job.state)
 

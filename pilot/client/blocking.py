@@ -74,6 +74,11 @@ class Job:
         return self._name
 
     @property
+    def key(self) -> str | None:
+        """The `key` that it was submitted with. This asks the server."""
+        return next(list_jobs(self._session.api, (str(self._id),)))["key"]
+
+    @property
     def state(self) -> str:
         """As it is now: `waiting`, `running`, `finished`, `failed` or `canceled`."""
         if self._finished:

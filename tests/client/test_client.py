@@ -72,6 +72,7 @@ def test_a_huge_range_is_never_listed(client):
 def test_a_key_returns_the_first_job(client, tmp_path):
     job = client.submit(["true"], key=str(tmp_path))
     assert client.submit(["true"], key=str(tmp_path)) == job
+    assert client.job(job.id).key == str(tmp_path)
     with pytest.raises(Refused, match="key"):
         client.submit(["false"], key=str(tmp_path))
 
