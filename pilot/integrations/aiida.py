@@ -1,6 +1,8 @@
 """AiiDA's scheduler plugin `pq`. It uses the command alone, so it works through any transport."""
 
 import json
+import math
+import re
 import shlex
 from datetime import datetime
 from typing import Any
@@ -14,7 +16,7 @@ try:
 except ImportError:  # up to AiiDA 2.6, the base class had these hooks
     from aiida.schedulers import Scheduler as BashCliScheduler  # type: ignore[assignment]
 
-_REFUSED = 2  # pq's exit code
+_REFUSED, _NO_SERVER = 2, 3  # pq's exit codes
 _STATES = {"waiting": JobState.QUEUED, "running": JobState.RUNNING}
 _EXIT_CODES = {
     "memory": "ERROR_SCHEDULER_OUT_OF_MEMORY",
@@ -60,13 +62,15 @@ class PqScheduler(BashCliScheduler):
         resources: Any = job_tmpl.job_resource
         ranks = resources.num_mpiprocs_per_machine
         cpus = resources.num_cores_per_machine or ranks * (resources.num_cores_per_mpiproc or 1)
-        stdout = job_tmpl.sched_output_path
+        stdout, custom = job_tmpl.sched_output_path, job_tmpl.custom_scheduler_commands or ""
+        # `#PQ --cpus` would win over such lines as `#SBATCH --exclusive`, and so drop them.
+        has_sbatch = re.search(r"^#SBATCH\s+-", custom, re.MULTILINE)
         options = {
             "name": job_tmpl.job_name,
             "alloc": job_tmpl.queue_name,
             "nodes": resources.num_machines,
             "ranks-per-node": ranks,
-            "cpus": cpus,
+            "cpus": None if has_sbatch else cpus,
             "gpus": resources.num_gpus_per_machine,
             "mem": job_tmpl.max_memory_kb and f"{job_tmpl.max_memory_kb}K",
             "time": job_tmpl.max_wallclock_seconds and f"{job_tmpl.max_wallclock_seconds}s",
@@ -79,11 +83,20 @@ class PqScheduler(BashCliScheduler):
         lines = [
             f"#PQ --{name}={shlex.quote(str(value))}" for name, value in options.items() if value
         ]
-        if job_tmpl.import_sys_environment is False:
-            lines.append("#PQ --clean-env")
-        if job_tmpl.custom_scheduler_commands:
-            lines.append(job_tmpl.custom_scheduler_commands)
-        return "\n".join(lines)
+        flags = {
+            "clean-env": job_tmpl.import_sys_environment is False,
+            "hold": job_tmpl.submit_as_hold,
+            "notify": job_tmpl.email_on_terminated,
+        }
+        lines += [f"#PQ --{name}" for name, is_set in flags.items() if is_set]
+        if has_sbatch:
+            lines.append(f"#SBATCH --cpus-per-task={math.ceil(cpus / ranks)}")
+        for name in ("account", "qos", "email"):
+            if value := job_tmpl.get(name):
+                self.logger.warning(
+                    "pq ignores %s=%s, as its queue file decides that.", name, value
+                )
+        return "\n".join(filter(None, [*lines, custom]))
 
     def _get_submit_command(self, submit_script: str) -> str:
         # The folder is this calculation's alone, so a submit that AiiDA repeats finds its job.
@@ -97,14 +110,14 @@ class PqScheduler(BashCliScheduler):
         if retval or not job.isdecimal():
             raise _failure("submit", retval, stdout, stderr)
         if stderr.strip():
-            self.logger.info("pq submit: %s", stderr.strip())
+            self.logger.warning("pq submit: %s", stderr.strip())
         return job
 
     def _get_joblist_command(self, jobs: list[str] | None = None, user: str | None = None) -> str:
         # Unlike a list of ids, a range may hold forgotten jobs, and is never too long.
         ids = [int(job) for job in jobs or ()]
         selector = f"{min(ids)}-{max(ids)}" if ids else "all"
-        return f"pq jobs {selector} --state waiting,running --json"
+        return _with_a_server(f"jobs {selector} --state waiting,running --json", bool(ids))
 
     def _parse_joblist_output(self, retval: int, stdout: str, stderr: str) -> list[JobInfo]:
         """The listed jobs. Raises on any failure, as AiiDA takes an unlisted job as done."""
@@ -114,7 +127,7 @@ class PqScheduler(BashCliScheduler):
         return list(map(_job_info, rows))
 
     def _get_kill_command(self, jobid: str) -> str:
-        return f"pq cancel {int(jobid)}"
+        return _with_a_server(f"cancel {int(jobid)}")
 
     def _parse_kill_output(self, retval: int, stdout: str, stderr: str) -> bool:
         if retval:
@@ -122,10 +135,10 @@ class PqScheduler(BashCliScheduler):
         return not retval
 
     def _get_detailed_job_info_command(self, job_id: str) -> str:
-        return f"pq tasks {int(job_id)} --json"
+        return _with_a_server(f"tasks {int(job_id)} --json")
 
     def get_detailed_job_info(self, job_id: str) -> dict[str, Any]:
-        """The job's tasks. Raises without a server, so that AiiDA asks again and misses nothing."""
+        """The job's tasks. Raises if no server answers, so that AiiDA asks again."""
         info: dict[str, Any] = super().get_detailed_job_info(job_id)
         if info["retval"] not in (0, _REFUSED):
             raise _failure("tasks", **info)
@@ -142,6 +155,20 @@ class PqScheduler(BashCliScheduler):
                 code: ExitCode = CalcJob.exit_codes[label]
                 return code
         return None
+
+
+def _with_a_server(arguments: str, is_about_jobs: bool = True) -> str:
+    """Shell code that runs pq, and starts the server if there is none.
+
+    For jobs that were submitted, the folder must be there: a server in a new one would list none
+    of them, and AiiDA would take them as done.
+    """
+    has_folder = ' && [ -d "${PQ_DIR:-$HOME/.pq}" ]' * is_about_jobs
+    again = f"pq server start || exit {_NO_SERVER}; pq {arguments}"
+    return (
+        f"(pq {arguments}; code=$?; "
+        f"if [ $code = {_NO_SERVER} ]{has_folder}; then {again}; else exit $code; fi)"
+    )
 
 
 def _rows(stdout: str) -> list[dict[str, Any]] | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import textwrap
@@ -128,11 +129,12 @@ def test_pq_s_reasons_become_exit_codes(pq, verdi_run):
 
 
 def test_a_repeated_submit_a_kill_and_a_missing_server(pq, verdi_run):
-    pq.start()
     script = """
-        import subprocess
+        import click, subprocess
+        from aiida.cmdline.commands.cmd_computer import computer_test
         from aiida.schedulers import JobState
         code = make_code("core.local")
+        computer_test(["cluster"], standalone_mode=False, obj=click.get_current_context().obj)
 
         def folder():
             given = inputs(code, scheduler_stdout="all of it", scheduler_stderr="all of it")
@@ -162,10 +164,18 @@ def test_a_repeated_submit_a_kill_and_a_missing_server(pq, verdi_run):
             assert info.submission_time.tzinfo and info.serialize()
 
             pq("server", "stop")
+            assert [info.job_id for info in scheduler.get_jobs(jobs=["2"])] == ["2"]
+            pq("server", "stop")
+            assert scheduler.get_detailed_job_info("2")["retval"] == 0
+
+            # A server in a new folder would list no job, and so have AiiDA take each as done.
+            pq("server", "stop")
+            os.rename(os.environ["PQ_DIR"], "away")
             with pytest.raises(SchedulerError, match="No server"):
                 scheduler.get_jobs(jobs=["2"])
             with pytest.raises(SchedulerError, match="No server"):
                 scheduler.get_detailed_job_info("2")
+            os.rename("away", os.environ["PQ_DIR"])
             assert scheduler.submit_job(second, "_aiidasubmit.sh") == "2"
 
         assert scheduler._parse_joblist_output(0, "[motd] Welcome\\n[]\\n", "") == []
@@ -173,4 +183,27 @@ def test_a_repeated_submit_a_kill_and_a_missing_server(pq, verdi_run):
             with pytest.raises(SchedulerError):
                 scheduler._parse_joblist_output(0, cut_short, "")
     """
-    run(pq, *verdi_run(pq, script))
+    pq.write_queues("queues: {}")
+    output, _ = run(pq, *verdi_run(pq, script))
+    assert re.search(r"all \d+ tests succeeded", output), output
+
+
+def test_no_option_is_dropped(pq, verdi_run):
+    pq.start("queues: {here: {backend: local, cpus: 8, mem: 8G}}")
+    script = """
+        code = make_code("core.local")
+        ranks = {"num_machines": 1, "num_mpiprocs_per_machine": 2}
+        threads = ranks | {"num_cores_per_mpiproc": 2}
+        cases = [
+            {"resources": threads, "account": "project7"},
+            {"resources": ranks, "custom_scheduler_commands": "#SBATCH --cpus-per-task=3"},
+            {"resources": threads, "custom_scheduler_commands": "#SBATCH --exclusive"},
+        ]
+        for options in cases:
+            shown = "echo share $PQ_CPUS $PQ_NUM_RANKS"
+            node = engine.run_get_node(Add, **inputs(code, append_text=shown, **options)).node
+            print(node.get_scheduler_stdout())
+    """
+    said = "".join(run(pq, *verdi_run(pq, script)))
+    assert re.findall("share (.*)", said) == ["4 2", "6 2", "8 2"]
+    assert "pq ignores account=project7" in said
