@@ -59,6 +59,7 @@ def test_each_failure_is_named_and_a_missing_server_is_waited_for(pq):
             input: "good", "broken", "greedy", "huge", "slow"
         rule good:
             output: "good"
+            resources: mem_mb=20
             shell: "touch began; until [ -e ../gate ]; do sleep 0.1; done; echo $TOKEN > {output}"
         rule broken:
             output: "broken"
@@ -66,7 +67,7 @@ def test_each_failure_is_named_and_a_missing_server_is_waited_for(pq):
         rule greedy:
             output: "greedy"
             resources: mem_mb=20
-            shell: "sleep 999"
+            shell: "python -c 'import time; held = bytes(range(200)) * 2**20; time.sleep(999)'"
         rule huge:
             output: "huge"
             resources: gpu="0.5", pq_tags="absent"
@@ -96,3 +97,35 @@ def test_each_failure_is_named_and_a_missing_server_is_waited_for(pq):
     assert "no luck" in (pq.cwd / f"inner/.snakemake/pq_logs/{jobs['broken']}.log").read_text()
     assert all(words in said for words in ("(0.5 needed)", "absent", "1h30m")), said
     assert "a secret" not in pq("jobs", "--json").stdout
+
+
+def test_however_a_run_block_ends_it_ends_its_job_alone(pq):
+    pq.start("queues: {here: {backend: local, cpus: 4, mem: 8G}}")
+    rules = """
+        ENDS = {
+            "exit0": "sys.exit(0)",
+            "exit3": "sys.exit(3)",
+            "interrupt": "raise KeyboardInterrupt",
+            "base": "raise BaseException",
+            "crash": "os.abort()",
+        }
+        rule all:
+            input: expand("{end}.alone", end=ENDS), "grouped"
+        rule alone:
+            output: "{end}.alone"
+            run:
+                shell("touch {output}")
+                exec(ENDS[wildcards.end])
+        rule grouped:
+            output: "grouped"
+            group: "some"
+            run:
+                sys.exit("no luck")
+    """
+    write(pq, "Snakefile", rules)
+    write(pq, "pilot.py", "raise RuntimeError('a file of the workflow')")
+    run(pq, *SNAKEMAKE, "--keep-going", code=1)
+    assert [path.name for path in pq.cwd.glob("*.alone")] == ["exit0.alone"]
+    assert sorted(job["state"] for job in pq.json("jobs")) == ["failed"] * 5 + ["finished"]
+    logs = "".join(path.read_text() for path in pq.cwd.glob(".snakemake/pq_logs/*"))
+    assert "SystemExit(3)" in logs and "SystemExit('no luck')" in logs

@@ -1,0 +1,125 @@
+import re
+
+from tests.engines.helpers import run, write
+from tests.engines.test_snakemake import SNAKEMAKE
+
+QUEUES = """\
+defaults: {backend: local, cpus: 4, mem: 8G, nodes: [1, 2]}
+queues:
+  cpu: {}
+  gpu: {gpus: 4, gpu_type: a100}
+"""
+# In place of Snakemake on the node, which takes a second to start, this reports the job's share.
+REPORT = (
+    'echo "$PQ_ALLOC $PQ_NUM_NODES $PQ_NUM_RANKS $PQ_CPUS'
+    ' $(echo $CUDA_VISIBLE_DEVICES | tr , " " | wc -w)"; exit; :'
+)
+
+
+def test_each_resource_is_honoured_or_refused(pq):
+    pq.start(QUEUES)
+    # The queue, its nodes, its ranks, and the CPUs and GPUs of the first node.
+    honoured = {
+        "cpus_per_task=4": "cpu 1 1 4 0",
+        "cpus_per_task=-1, slurm_account='x', qos='long', constraint=''": "cpu 1 1 1 0",
+        "nodes=2, tasks_per_node=4": "cpu 2 8 4 0",
+        "tasks=8, mpi='mpirun'": "cpu 2 8 4 0",
+        "tasks=3, cpus_per_task=2, mpi='srun'": "cpu 2 3 4 0",
+        "nodes=2, tasks=4": "cpu 2 4 2 0",
+        "slurm_partition='gpu'": "gpu 1 1 1 0",
+        "gres='gpu:2'": "gpu 1 1 1 2",
+        "gres='gpu:2', gpu_model='a100', cpus_per_gpu=2": "gpu 1 4 4 2",
+        "gpu_model='a100'": "gpu 1 1 1 1",
+        "gpu='0.5', gpu_model='a100'": "gpu 1 1 1 1",
+        "gpu=0, gpu_model='h100', tasks_per_gpu=2": "cpu 1 1 1 0",
+        "gpu=2, tasks_per_gpu=2": "gpu 1 4 4 2",
+        "nvidia_gpu=1, gpu_manufacturer='nvidia'": "gpu 1 1 1 1",
+        "gpu=2, nodes=2": "gpu 2 4 1 2",
+        "gpu=2, nodes=2, slurm_account='x', pq_alloc='gpu'": "gpu 2 2 1 2",
+        "gpu=2, nodes=2, slurm_partition='gpu'": "gpu 2 2 1 1",
+        "gpu=2, tasks=2": "gpu 1 2 2 2",
+        "gpu=2, tasks=2, slurm_partition='gpu'": "gpu 1 4 4 2",
+        """slurm_extra="'--gres=gpu:1 --mincpus=3'" """: "gpu 1 3 3 1",
+        "mem_mb=8192": "cpu 1 1 1 0",
+        "mem_mb=99999, mem_mb_per_cpu=1000": "cpu 1 1 1 0",
+        "cluster=1, licences=3, disk_mb=10**9": "cpu 1 1 1 0",
+    }
+    refused = {
+        "gres='gpu:5'": "(5 needed)",
+        "gpu=1, gpu_model='h100'": "gpu: no queue has h100, only a100",
+        "gres='nvme:10'": "gres: only an allocation can ask for --gres=nvme:10",
+        "clusters='far'": "clusters: only an allocation can ask for --clusters=far",
+        "mem_mb_per_cpu=3000, cpus_per_task=4": "memory",
+        "mem_mib=9000": "memory",
+        "slurm_extra='--wrap=x'": "slurm_extra: in --wrap=x",
+        "slurm_extra='--arr 1-3'": "slurm_extra may not set --array",
+        "tasks='many'": "tasks=many is not a whole number",
+    }
+    cases = {f"r{n}": text for n, text in enumerate([*honoured, *refused])}
+    rules = (f"rule {name}:\n  resources: {text}\n  shell: ':'\n" for name, text in cases.items())
+    write(pq, "Snakefile", "".join(rules))
+    pq.env["SBATCH_PARTITION"] = "cpu,gpu"  # which must not win over a rule's partition
+    _, said = run(pq, *SNAKEMAKE, *cases, "-k", "--precommand", REPORT, code=1)
+
+    shares = {}
+    for job in pq.json("jobs"):
+        shares[cases[job["name"]]] = pq("logs", job["id"]).stdout.strip()
+    assert shares == honoured
+    errors = dict(re.findall(r"Error in rule (\w+):\n\s+message: (.*?)For further", said, re.S))
+    assert {cases[name] for name in errors} == set(refused)
+    for name, message in errors.items():
+        assert refused[cases[name]] in message
+    assert said.count("slurm_account: ignored --account=x") == 1
+    assert "gpu_manufacturer has no effect" in said and "licences has" not in said
+
+
+def test_the_slurm_plugin_s_rules_on_slurm(cluster):
+    rules = """
+        rule all:
+            input: "ranks", "cards"
+        rule ranks:
+            output: "ranks"
+            resources: tasks=4, mpi="srun", slurm_partition="cpu", mem_mb_per_cpu=50
+            shell: "{resources.mpi} -n {resources.tasks} hostname > {output}"
+        rule cards:
+            output: "cards"
+            resources: gres="gpu:2", cpus_per_task=2, slurm_partition="gpu"
+            shell: "echo $(hostname) $SLURM_CPUS_PER_TASK $CUDA_VISIBLE_DEVICES > {output}"
+        rule astray:
+            resources: slurm_partition="bigmem"
+            shell: ":"
+    """
+    write(cluster, "Snakefile", rules)
+    _, said = run(cluster, *SNAKEMAKE, "all", "astray", "-k", code=1)
+    ranks = sorted((cluster.cwd / "ranks").read_text().split())
+    assert len(ranks) == 4 and ranks[0] == ranks[1] != ranks[2] == ranks[3]
+    assert re.fullmatch(r"gn\d 2 \d,\d\n", (cluster.cwd / "cards").read_text())
+    assert "slurm_partition: no queue has bigmem" in said and "choose one with pq_alloc" in said
+
+
+def test_a_group_has_what_its_rules_need_together(pq):
+    pq.start(QUEUES)
+    rules = """
+        rule all:
+            input: "joined", "huge"
+        rule part:
+            output: "part{n}"
+            group: "fits"
+            resources: cpus_per_task=2, gpu=1, mem_mb=20
+            run:
+                shell("sleep 2; echo $PQ_CPUS $CUDA_VISIBLE_DEVICES > {output}")
+        rule join:
+            input: "part1", "part2"
+            output: "joined"
+            group: "fits"
+            shell: "cat {input} > {output}"
+        rule huge:
+            output: "huge"
+            group: "unfit"
+            resources: cpus_per_task=5
+            shell: "touch {output}"
+    """
+    write(pq, "Snakefile", rules)
+    _, said = run(pq, *SNAKEMAKE, "-k", code=1)
+    assert re.fullmatch(r"(4 \d,\d\n){2}", (pq.cwd / "joined").read_text())
+    assert "(5 needed)" in said
