@@ -43,7 +43,7 @@ class LiveOutput:
         self._packed: dict[int, Unpacker] = {}
         self._patterns: dict[int, str] = {}
         self._positions: dict[int, dict[str, int]] = {}  # by task, in its own files
-        self._attempts: dict[int, int] = {}  # the latest that each task was seen to run
+        self._running: dict[int, TaskView] = {}  # as the server last said
         folder = paths.packed_folder(view["cwd"], view["job"])
         for stream, given in zip(paths.STREAMS, (view["stdout"], view["stderr"]), strict=True):
             if given is None:
@@ -62,13 +62,15 @@ class LiveOutput:
         if not self._patterns:
             return
         if ended is None:
-            for task in self._ask(None) or ():
-                self._attempts[task["task"]] = task["attempt"]
-                yield from self._read_files(task["task"], task)
+            if (running := self._ask(None)) is not None:
+                self._running = {task["task"]: task for task in running}
+            for number, task in self._running.items():
+                yield from self._read_files(number, task)
             return
         for number in ended:
+            last_seen = self._running.pop(number, None)
             if self._may_have_more(number):
-                yield from self._read_files(number, next(iter(self._ask(number) or ()), None))
+                yield from self._read_files(number, next(iter(self._ask(number) or ()), last_seen))
 
     def lags(self, tasks: Sequence[int]) -> bool:
         """Whether some of their output is known to be on its way."""
@@ -114,7 +116,7 @@ class LiveOutput:
         return False
 
     def _read_files(self, number: int, task: TaskView | None) -> Iterator[Output]:
-        latest = task["attempt"] if task else self._attempts.get(number, 1)
+        latest = task["attempt"] if task else 1
         node = "".join(task["nodes"][:1]) if task else ""
         for stream, pattern in self._patterns.items():
             first = 1 if "{attempt" in pattern else max(latest, 1)

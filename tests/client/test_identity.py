@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pytest
 
-from pilot.client.fingerprints import bytecode, source
+from pilot.client.fingerprints import bytecode, source, walk
 from pilot.client.identity import fingerprint
 from tests.support import until
 
@@ -64,7 +64,9 @@ def test_values_that_a_function_can_tell_apart_differ():
 )
 @pytest.mark.parametrize("count", [2, 20])
 def test_a_constant_counts_like_its_copy(make, count):
-    assert of([make()] * count) == of([make() for _ in range(count)])
+    shared = []
+    copies = [make() for _ in range(count)]
+    assert of([[make()] * count, shared, shared]) == of([copies, shared, shared])
 
 
 def test_the_order_of_keywords_does_not_count_but_that_of_a_dict_does():
@@ -108,6 +110,16 @@ def test_cycles_deep_nesting_and_dense_graphs():
 
     for make in (nested, doubled, graph):
         assert of(make(-1)) == of(make(-1)) != of(make(-2))
+
+
+def test_an_object_that_makes_new_parts_for_ever_is_refused(monkeypatch):
+    class Endless:
+        def __reduce__(self):
+            return print, (Endless(),)
+
+    monkeypatch.setattr(walk, "_DEEPEST", 100)
+    with pytest.raises(RecursionError, match="nested without end"):
+        of(Endless())
 
 
 def test_large_buffers_are_not_copied():
@@ -297,7 +309,8 @@ def with_model(model, script="", **others):
 
 def test_what_the_program_does_to_an_imported_module_does_not_count(digests):
     model = """
-        import collections, random, sqlite3, threading
+        import collections, random, sqlite3, threading, time
+        began = time.time()
         lock, database, rng = threading.Lock(), sqlite3.connect(":memory:"), random.Random()
         log_file = open("log", "a")
         cache, counts, calls, loaded = {}, collections.Counter(), 0, None
@@ -307,7 +320,7 @@ def test_what_the_program_does_to_an_imported_module_does_not_count(digests):
                 calls += 1
                 counts[x] += 1
                 loaded = late = cache[x] = rng.random(), late if calls > 9 else 0
-            print(database, file=log_file, flush=True)
+            print(database, began, file=log_file, flush=True)
         if __name__ == "__main__":
             f(0)
     """

@@ -5,6 +5,7 @@ global therefore counts by the statements that make it. It also counts by its va
 which shows what the import has read or registered, unless the statements alone tell that value.
 """
 
+import contextlib
 import hashlib
 import marshal
 import pkgutil
@@ -23,6 +24,13 @@ from pilot.client.own_modules import OwnModules, Stamp, globals_of, own_file, st
 _REFLECTION = frozenset(("globals", "eval", "exec"))
 _MODULES = ("sys", "modules")
 _SETTERS = frozenset(("globals", "vars", "locals", "exec", "setattr", "__dict__"))
+# Functions whose answer in a worker has nothing to do with the one here.
+_OF_THE_PROCESS = frozenset(
+    (
+        *("time", "time_ns", "perf_counter", "monotonic", "process_time", "now", "today"),
+        *("getpid", "gethostname", "uuid4", "urandom", "mkdtemp", "TemporaryDirectory"),
+    )
+)
 _EFFECTS = ("",)  # as a chain: what importing a module does besides making its globals
 _REST_PER_CHECK = 20  # files are checked for at most a twentieth of the time
 
@@ -151,7 +159,8 @@ class ImportedCode:
                 leads_to.append((other, chain))
                 return b""
 
-            digests.append(Walk(note, imported=names[name]).digest(names[name]))
+            with contextlib.suppress(Exception):  # nothing requires that it can be pickled
+                digests.append(Walk(note, imported=names[name]).digest(names[name]))
         return _Part(
             _digest(module, name, digests, aliases) if digests or aliases else b"", leads_to
         )
@@ -163,7 +172,7 @@ class ImportedCode:
             if source.opaque:
                 return False
         if not source.starts_plain(name):
-            return True
+            return not all(each.calls_any(_OF_THE_PROCESS) for each in source.makers[name])
         used = self._words_used_by_imports()
         return name in used or not _SETTERS.isdisjoint(source.mentions[""])
 

@@ -4,6 +4,7 @@ None of these libraries is imported here: an object's class shows that its libra
 """
 
 import ctypes
+import hashlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +15,12 @@ _PIECE_ITEMS = 1 << 16
 DERIVED = frozenset(
     (
         *("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "__static_attributes__"),
-        *("_abc_impl", "_value2member_map_", "_hashable_values_", "__annotations_cache__"),
+        *(
+            "_abc_impl",
+            "_value2member_map_",
+            "_hashable_values_",
+        ),
+        *("__annotations__", "__annotations_cache__", "__annotate__", "__annotate_func__"),
         *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
         *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"),
     )
@@ -34,6 +40,11 @@ PER_PROCESS = frozenset(
 def family_of(kind: type) -> list[str]:
     """The class and its bases, each as its top package and its name."""
     return [f"{str(each.__module__).partition('.')[0]}.{each.__name__}" for each in kind.__mro__]
+
+
+def is_seeded_hash(function: Any) -> bool:
+    """The `__hash__` that attrs writes holds a number that differs from process to process."""
+    return function.__name__ == "__hash__" and function.__code__.co_filename.startswith("<attrs ")  # type: ignore[no-any-return]
 
 
 def _array(array: Any) -> Iterator[object]:
@@ -78,15 +89,22 @@ def _typed_storage(storage: Any) -> Iterator[object]:
     yield from _storage(storage._untyped_storage)
 
 
-def _validator(decorator: Any) -> Iterable[object]:
-    return decorator.cls_var_name, decorator.func, decorator.info
+def _compiled(function: Any) -> Iterable[object]:
+    fixed = () if function._can_compile else function.nopython_signatures
+    return function.py_func, function.targetoptions, str(function.locals), str(fixed)
 
 
 class Buffers:
     """Bytes that count as if they were joined."""
 
     def __init__(self, pieces: Iterable[Any]) -> None:
-        self.pieces = pieces
+        self._pieces = pieces
+
+    def digest(self) -> bytes:
+        hasher = hashlib.sha256()
+        for piece in self._pieces:
+            hasher.update(piece)
+        return hasher.digest()
 
 
 # What counts of an object of exactly this class.
@@ -96,5 +114,12 @@ PARTS: dict[str, Callable[[Any], Iterable[object]]] = {
     "pandas.DataFrame": _frame,
     "torch.UntypedStorage": _storage,
     "torch.TypedStorage": _typed_storage,
-    "pydantic.Decorator": _validator,
+    "numpy.MaskedArray": lambda it: (it.data, it.mask, it.fill_value, it.hardmask),
+    "numba.CPUDispatcher": _compiled,
+    "pydantic.Decorator": lambda it: (it.cls_var_name, it.func, it.info),
+    "pydantic.ValidateCallWrapper": lambda it: (
+        (it.function, it.config_wrapper.config_dict, it.validate_return)
+        if hasattr(it, "config_wrapper")
+        else (it.__pydantic_validator__,)
+    ),
 }

@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
 from importlib.machinery import ModuleSpec
 from importlib.util import resolve_name
@@ -49,7 +49,11 @@ def _spec(name: str) -> ModuleSpec | None:
 
 
 def _loaded_spec(name: str) -> ModuleSpec | None:
-    spec = globals_of(sys.modules.get(name)).get("__spec__")
+    names = globals_of(sys.modules.get(name))
+    spec, path = names.get("__spec__"), names.get("__file__")
+    if isinstance(path, str) and not getattr(spec, "has_location", False):  # by an import hook
+        spec = ModuleSpec(name, None, origin=path)
+        spec.has_location, spec.submodule_search_locations = True, names.get("__path__")
     return spec if isinstance(spec, ModuleSpec) else None
 
 
@@ -78,6 +82,12 @@ class Statement:
     @cached_property
     def digest(self) -> bytes:
         return hashlib.sha256(ast.dump(self.node).encode()).digest()
+
+    def calls_any(self, functions: Container[str]) -> bool:
+        """Whether it is an assignment that calls a function with one of these names."""
+        calls = (each.func for each in _run(self.node) if isinstance(each, ast.Call))
+        is_assignment = isinstance(self.node, ast.Assign | ast.AnnAssign)
+        return is_assignment and any(word in functions for word in _words(calls))
 
     @cached_property
     def uses(self) -> tuple[tuple[Chain, ...], list[str]]:

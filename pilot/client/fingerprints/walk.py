@@ -1,7 +1,7 @@
 """The digest of a value, from all that a pickle of it would carry and nothing of this process.
 
 Each object's digest is the hash of its parts: atoms as they are, other objects by their digests.
-A mutable object that is met again counts by the order in which it was first met. That ends cycles,
+A mutable object that is met again counts by the place where it was first met. That ends cycles,
 and tells `[a, a]` from `[a, copy(a)]`.
 """
 
@@ -33,10 +33,15 @@ Parts = Iterable[object]
 Importer = Callable[[str, Chain | None], bytes]
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str))
-_BUILT_IN = frozenset((tuple, list, dict, set, frozenset, bytes, Buffers, FunctionType, type))
+_BUILT_IN = frozenset((tuple, list, dict, set, frozenset, bytes, FunctionType, type))
 _FORMAT = 2  # the last of marshal's that shows neither sharing nor interning
 _SLICE = 1 << 14
 _SORTING_DEPTHS = (3, 6, 12)
+_DEEPEST = 200_000
+# A place is the numbers of the parts that lead to it, as digits of one number modulo a prime.
+_PLACE_FACTOR, _PLACES = 0x9E3779B97F4A7C15, 2**127 - 1
+_CAREFUL_WITH_HASHES = sys.stdlib_module_names | {"numpy", "pandas", "sympy"}
+_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _NOTHING = object()
 
 _SENT, _OWN, _LIBRARY = "sent", "own", "library"  # how a module's contents get to a worker
@@ -55,29 +60,30 @@ class Walk:
         self._met: MutableMapping[int, bytes] = {}  # what stands for each object from now on
         self._kept: list[object] = []  # so that no id is used twice
         self._mutables = 0
-        self._depth = sys.maxsize
+        self._depth = _DEEPEST
 
     def digest(self, value: object) -> bytes:
         met = self._met
-        stack: list[tuple[Iterator[object], Any, object, int]] = []
-        parts, hasher, holder, before = iter((value,)), hashlib.sha256(), value, 0
+        stack: list[tuple[Iterator[tuple[int, object]], Any, object, int, int]] = []
+        parts: Iterator[tuple[int, object]] = enumerate((value,))
+        hasher, holder, before, place = hashlib.sha256(), value, 0, self._depth
         while True:
-            for part in parts:
+            for number, part in parts:
                 kind = type(part)
                 if kind in _ATOMS:
                     hasher.update(marshal.dumps(part, _FORMAT))  # type: ignore[arg-type]
+                elif kind is Buffers:
+                    hasher.update(b"*" + part.digest())  # type: ignore[attr-defined]
                 elif known := met.get(id(part)):
                     hasher.update(known)
                 elif len(stack) < self._depth:
-                    stack.append((parts, hasher, holder, before))
+                    stack.append((parts, hasher, holder, before, place))
                     holder, before, hasher = part, self._mutables, hashlib.sha256()
-                    if kind is Buffers:
-                        for piece in part.pieces:  # type: ignore[attr-defined]
-                            hasher.update(piece)
-                        hasher, parts = hashlib.sha256(b"*" + hasher.digest()), iter(())
-                    else:
-                        parts = iter(self._enter(part))
+                    place = (place * _PLACE_FACTOR + number + 1) % _PLACES
+                    parts = enumerate(self._enter(part, place))
                     break
+                elif self._depth == _DEEPEST:
+                    raise RecursionError(f"A {kind.__name__} is nested without end.")
             else:
                 if not stack:
                     return hasher.digest()
@@ -85,17 +91,19 @@ class Walk:
                 if self._is_constant(holder, before):
                     met[id(holder)] = digest
                     self._kept.append(holder)
-                parts, hasher, holder, before = stack.pop()
+                parts, hasher, holder, before, place = stack.pop()
                 hasher.update(digest)
 
     def _is_constant(self, value: object, mutables_before: int) -> bool:
-        """Whether the value counts the same each time, so that a copy is as good as itself."""
+        """Whether a copy of the value is as good as the value itself."""
         kind = type(value)
-        if issubclass(kind, tuple | frozenset):
+        if kind is list or kind is dict:
+            return False
+        if issubclass(kind, (tuple, frozenset)):
             return self._mutables == mutables_before
-        return kind is not Buffers and _is_compared_by_value(kind)
+        return _is_immutable(kind)
 
-    def _enter(self, value: Any) -> Parts:
+    def _enter(self, value: Any, place: int) -> Parts:
         kind = type(value)
         if kind is tuple:
             return _sequence("tuple", value)
@@ -106,7 +114,7 @@ class Walk:
         if kind not in _BUILT_IN and (stand_in := self._stand_in(value)) is not None:
             return "stand-in", stand_in
         if not issubclass(kind, tuple) or hasattr(value, "__dict__"):
-            self._met[id(value)] = b"@%d;" % self._mutables
+            self._met[id(value)] = b"@%d;" % place
             self._kept.append(value)
             self._mutables += 1
         if kind is list:
@@ -128,7 +136,7 @@ class Walk:
     def _set(self, tag: str, members: Collection[object]) -> Parts:
         if _are_flat(members):
             return tag, Buffers(sorted(marshal.dumps(each, _FORMAT) for each in members))  # type: ignore[arg-type]
-        if self._depth < sys.maxsize:
+        if self._depth < _DEEPEST:
             return tag, Buffers(sorted(self._outline(each, self._depth - 2) for each in members))
         return tag, *self._sorted(list(members), _SORTING_DEPTHS)
 
@@ -146,7 +154,7 @@ class Walk:
     def _outline(self, value: object, depth: int) -> bytes:
         """A digest of the upper levels, which leaves no trace in this walk."""
         walk = Walk(self._importer, self._stand_in, self._imported)
-        walk._met, walk._mutables, walk._depth = ChainMap({}, self._met), self._mutables, depth
+        walk._met, walk._depth = ChainMap({}, self._met), depth
         return walk.digest(value)
 
     def _by_name(self, value: object, name: str) -> Parts | None:
@@ -186,6 +194,11 @@ class Walk:
         if module == "functools" and "registry" in vars(function):  # the rest is a cache
             yield from ("singledispatch", dict(vars(function)["registry"]))
             return
+        if origin == _LIBRARY and (wrapped := self._wrapped_by_library(function)):
+            yield from (function.__qualname__, *wrapped)
+            return
+        if libraries.is_seeded_hash(function):
+            return
         yield from ("function", function.__qualname__, summary.digest, function.__doc__)
         yield from (function.__defaults__, function.__kwdefaults__, _annotations(function))
         yield from _by_key(vars(function))
@@ -214,8 +227,7 @@ class Walk:
         if not kind.__flags__ & _MADE_AT_RUN_TIME:
             return
         names = {key: each for key, each in vars(kind).items() if key not in libraries.DERIVED}
-        if not names.get("__annotations__"):  # reading them makes an empty dict
-            names.pop("__annotations__", None)
+        yield _annotations(kind)
         if "__dataclass_fields__" in names and str(kind.__doc__).startswith(f"{kind.__name__}("):
             del names["__doc__"]  # made from the reprs of the defaults
         yield from _by_key(names)
@@ -246,6 +258,8 @@ class Walk:
             return "per process", kind
         if parts := libraries.PARTS.get(family[0]):
             return itertools.chain([family[0]], parts(value))
+        if _origin(kind.__module__) == _LIBRARY and (wrapped := self._wrapped_by_library(value)):
+            return kind, *wrapped
         if issubclass(kind, set | frozenset | weakref.WeakSet):
             return (
                 kind,
@@ -253,6 +267,12 @@ class Walk:
                 {*value},
             )
         return self._reduced(value)
+
+    def _wrapped_by_library(self, wrapper: object) -> Parts:
+        """In a module, the source shows a decorator's arguments, and the rest is its own state."""
+        if self._imported is _NOTHING or "__wrapped__" not in (names := _attributes(wrapper)):
+            return ()
+        return "wrapped", names["__wrapped__"]
 
     def _reduced(self, value: Any) -> Parts:
         kind = type(value)
@@ -271,7 +291,6 @@ class Walk:
         return "object", build, arguments, state, *rest, setter
 
 
-_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _family_of: Callable[[Any], list[str]] = functools.lru_cache(maxsize=1024)(libraries.family_of)
 
 
@@ -299,10 +318,14 @@ def _is_imported(module: object) -> bool:
     return sys.modules.get(name) is module and _origin(name) != _SENT
 
 
-def _is_compared_by_value(kind: Any) -> bool:
-    """Or it is code, of which a program has only one anyway."""
-    is_code = kind is FunctionType or issubclass(kind, type | ModuleType)
-    return is_code or kind.__hash__ not in (None, object.__hash__)
+def _is_immutable(kind: Any) -> bool:
+    if kind is FunctionType or issubclass(kind, (type, ModuleType, enum.Enum)):
+        return True
+    if getattr(vars(kind).get("__dataclass_params__"), "frozen", False):
+        return True
+    # Elsewhere, as in PyTorch, a hash of its own does not show that a class is immutable.
+    is_careful = str(kind.__module__).partition(".")[0] in _CAREFUL_WITH_HASHES
+    return is_careful and kind.__hash__ not in (None, object.__hash__)
 
 
 def _are_flat(items: Collection[Any]) -> bool:
@@ -333,10 +356,10 @@ def _attributes(value: object) -> dict[str, Any]:
         return {}
 
 
-def _annotations(function: FunctionType) -> object:
+def _annotations(owner: Any) -> object:
     try:
-        return dict(function.__annotations__)
-    except NameError:  # since Python 3.14 they are evaluated only now
+        return dict(owner.__annotations__)
+    except Exception:  # since Python 3.14 they are evaluated only now
         return None
 
 
