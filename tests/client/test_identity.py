@@ -446,9 +446,21 @@ def test_an_edit_is_seen_without_a_reload_since_new_processes_run_it(write_model
         return keyed_model
 
     seen = [of(late)]
-    for text in ("N = 1", "N = 22"):
+    for text in ("N = 1", "N = 22", "N = 1"):
         write_model(text)
         importlib.invalidate_caches()
         until(lambda: of(late) not in seen)
         seen.append(of(late))
     assert "keyed_model" not in sys.modules
+
+
+def test_after_an_edit_a_call_matches_neither_version_since_either_may_run_it(write_model):
+    text = "N = {}\ndef f(): return N\ndef g(): return 0"
+    write_model(text.format(1))
+    model = importlib.import_module("keyed_model")
+    old, unaffected = of(model.f), of(model.g)
+    write_model(text.format(22))
+    until(lambda: of(model.f) != old)
+    mixed = of(model.f)
+    assert of(model.g) == unaffected
+    assert of(importlib.reload(model).f) not in (old, mixed)

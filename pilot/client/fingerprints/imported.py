@@ -5,13 +5,14 @@ global therefore counts by the statements that make it. It also counts by its va
 which shows what the import has read or registered, unless the statements alone tell that value.
 """
 
-import contextlib
 import hashlib
+import itertools
 import marshal
 import pkgutil
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import ClassVar, NamedTuple
 
@@ -44,43 +45,61 @@ class _Part(NamedTuple):
 
 
 class ImportedCode:
-    """Remembers all that it has worked out. `current` gives a new one after a reload or an edit."""
+    """The user's modules since the last reload, which gives later calls fresh processes.
+
+    After a mere edit, warm processes run the old code and fresh ones the new. Whatever the edit
+    reaches then counts by both versions, so that no later run takes such a result for its own.
+    """
 
     _latest: ClassVar["ImportedCode | None"] = None
 
     def __init__(self) -> None:
         self._modules = OwnModules()
+        self._values: dict[tuple[str, str], _Part] = {}
+        self._versions = [_Version(self._values)]
         self._path = sys.path[:]
-        self._sources: dict[str, Source | None] = {}
-        self._stamps: dict[str, Stamp] = {}
-        self._missing: set[str] = set()
-        self._parts: dict[_Target, _Part] = {}
-        self._globals: dict[tuple[str, str], _Part] = {}
-        self._digests: dict[_Target, bytes] = {}
-        self._used_by_imports: tuple[int, set[str]] = (0, set())
         self._next_check = 0.0
 
     @classmethod
     def current(cls) -> "ImportedCode":
-        if cls._latest is None or cls._latest._is_stale():
+        if cls._latest is None or cls._latest._modules.was_reloaded():
             cls._latest = cls()
+        cls._latest._look_for_edits()
         return cls._latest
-
-    def _is_stale(self) -> bool:
-        if self._modules.was_reloaded() or self._path != sys.path:
-            return True
-        if (began := time.monotonic()) < self._next_check:
-            return False
-        if any(stamp_of(path) != stamp for path, stamp in self._stamps.copy().items()):
-            return True
-        if any(map(own_spec, self._missing.copy())):
-            return True
-        now = time.monotonic()
-        self._next_check = now + min((now - began) * _REST_PER_CHECK, 1.0)
-        return False
 
     def digest(self, module: str, chain: Chain | None) -> bytes:
         """Of a target and all that it leads to. Nothing of a library counts."""
+        digests = (each.digest(module, chain) for each in self._versions)
+        return b"".join(digest for digest, _ in itertools.groupby(digests))
+
+    def _look_for_edits(self) -> None:
+        if (began := time.monotonic()) < self._next_check and self._path == sys.path:
+            return
+        self._path = sys.path[:]
+        if self._versions[-1].is_outdated():
+            self._versions.append(_Version(self._values))
+        now = time.monotonic()
+        self._next_check = now + min((now - began) * _REST_PER_CHECK, 1.0)
+
+
+class _Version:
+    """The modules as they were when first read. It remembers all that it has worked out."""
+
+    def __init__(self, values: dict[tuple[str, str], _Part]) -> None:
+        self._values = values
+        self._sources: dict[str, Source | None] = {}
+        self._stamps: dict[str, Stamp] = {}
+        self._found: dict[str, str | None] = {}  # each module's file, if it has one
+        self._parts: dict[_Target, _Part] = {}
+        self._digests: dict[_Target, bytes] = {}
+        self._used_by_imports: tuple[int, set[str]] = (0, set())
+
+    def is_outdated(self) -> bool:
+        return any(stamp_of(path) != stamp for path, stamp in self._stamps.copy().items()) or any(
+            _path_of(own_spec(module)) != path for module, path in self._found.copy().items()
+        )
+
+    def digest(self, module: str, chain: Chain | None) -> bytes:
         if (digest := self._digests.get((module, chain))) is None:
             targets: list[_Target] = [(module, chain)]
             seen, digests = set(targets), set()
@@ -96,11 +115,13 @@ class ImportedCode:
     def _source(self, module: str) -> Source | None:
         if module not in self._sources:
             package = module.rpartition(".")[0]
-            spec = own_spec(module) if not package or self._source(package) else None
-            if spec and spec.has_location and spec.origin:
-                self._stamps[spec.origin] = stamp_of(spec.origin)
-            elif not (spec or package or module in sys.modules):
-                self._missing.add(module)
+            parent = self._source(package) if package else None
+            may_be_own = not package or bool(parent and parent.folders)
+            spec = own_spec(module) if may_be_own else None
+            if path := _path_of(spec):
+                self._stamps[path] = stamp_of(path)
+            if spec or (may_be_own and module not in sys.modules):
+                self._found[module] = path
             self._sources[module] = Source(module, spec) if spec else None
         return self._sources[module]
 
@@ -122,8 +143,7 @@ class ImportedCode:
             leads_to = [(module, _EFFECTS), *((module, (name,)) for name in names), *stars]
             return _Part(b"", [*leads_to, *((each, None) for each in inner)])
         name, rest = chain[0], chain[1:]
-        if (part := self._globals.get((module, name))) is None:
-            part = self._globals[module, name] = self._global(module, source, name)
+        part = self._global(module, source, name)
         leads_to = [(module, _EFFECTS), *part.leads_to]
         leads_to += ((other, start + rest) for other, start in source.aliases.get(name, ()))
         leads_to += ((other, chain) for other, _ in source.aliases.get("*", ()))
@@ -154,16 +174,12 @@ class ImportedCode:
             stars = source.aliases.get("*", ())
             digests += (other.encode() for other, _ in stars if not self._source(other))
         if name in names and self._counts_by_value(source, name, names[name]):
-
-            def note(other: str, chain: Chain | None) -> bytes:
-                leads_to.append((other, chain))
-                return b""
-
-            with contextlib.suppress(Exception):  # nothing requires that it can be pickled
-                digests.append(Walk(note, imported=names[name]).digest(names[name]))
-        return _Part(
-            _digest(module, name, digests, aliases) if digests or aliases else b"", leads_to
-        )
+            if (value := self._values.get((module, name))) is None:
+                value = self._values[module, name] = _value(names[name])
+            digests.append(value.digest)
+            leads_to += value.leads_to
+        digest = _digest(module, name, digests, aliases) if digests or aliases else b""
+        return _Part(digest, leads_to)
 
     def _counts_by_value(self, source: Source, name: str, value: object) -> bool:
         if name not in source.makers:
@@ -188,6 +204,22 @@ class ImportedCode:
                 new -= words
             self._used_by_imports = len(loaded), words
         return self._used_by_imports[1]
+
+
+def _path_of(spec: ModuleSpec | None) -> str | None:
+    return spec.origin if spec and spec.has_location else None
+
+
+def _value(value: object) -> _Part:
+    def note(module: str, chain: Chain | None) -> bytes:
+        leads_to.append((module, chain))
+        return b""
+
+    leads_to: list[_Target] = []
+    try:
+        return _Part(Walk(note, imported=value).digest(value), leads_to)
+    except Exception:  # nothing requires that it can be pickled
+        return _Part(b"", leads_to)
 
 
 def _used_by(statements: Iterable[Statement], module: str, source: Source) -> Iterator[_Target]:

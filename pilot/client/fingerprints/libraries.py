@@ -4,10 +4,11 @@ None of these libraries is imported here: an object's class shows that its libra
 """
 
 import ctypes
-import hashlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from blake3 import blake3
 
 _PIECE_ITEMS = 1 << 16
 
@@ -81,7 +82,7 @@ def _storage(storage: Any) -> Iterator[object]:
     yield str(storage.device)
     if storage.device.type != "meta" and storage.nbytes():
         held = storage.cpu()
-        yield Buffers([(ctypes.c_char * held.nbytes()).from_address(held.data_ptr())])
+        yield Buffers([(ctypes.c_ubyte * held.nbytes()).from_address(held.data_ptr())]).digest()
 
 
 def _typed_storage(storage: Any) -> Iterator[object]:
@@ -90,8 +91,16 @@ def _typed_storage(storage: Any) -> Iterator[object]:
 
 
 def _compiled(function: Any) -> Iterable[object]:
-    fixed = () if function._can_compile else function.nopython_signatures
+    fixed = () if getattr(function, "_can_compile", True) else function.nopython_signatures
     return function.py_func, function.targetoptions, str(function.locals), str(fixed)
+
+
+def _vectorised(function: Any) -> Iterable[object]:
+    return *_compiled(function._dispatcher), function.identity, function._frozen and function.types
+
+
+def _validated(call: Any) -> Iterable[object]:
+    return call.function, call.config_wrapper.config_dict, call.validate_return
 
 
 class Buffers:
@@ -101,9 +110,9 @@ class Buffers:
         self._pieces = pieces
 
     def digest(self) -> bytes:
-        hasher = hashlib.sha256()
+        hasher = blake3()
         for piece in self._pieces:
-            hasher.update(piece)
+            hasher.update(piece if type(piece) is bytes else memoryview(piece).cast("B"))
         return hasher.digest()
 
 
@@ -116,10 +125,7 @@ PARTS: dict[str, Callable[[Any], Iterable[object]]] = {
     "torch.TypedStorage": _typed_storage,
     "numpy.MaskedArray": lambda it: (it.data, it.mask, it.fill_value, it.hardmask),
     "numba.CPUDispatcher": _compiled,
+    "numba.DUFunc": _vectorised,
     "pydantic.Decorator": lambda it: (it.cls_var_name, it.func, it.info),
-    "pydantic.ValidateCallWrapper": lambda it: (
-        (it.function, it.config_wrapper.config_dict, it.validate_return)
-        if hasattr(it, "config_wrapper")
-        else (it.__pydantic_validator__,)
-    ),
+    "pydantic.ValidateCallWrapper": _validated,
 }

@@ -5,6 +5,7 @@ A mutable object that is met again counts by the place where it was first met. T
 and tells `[a, a]` from `[a, copy(a)]`.
 """
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -159,7 +160,7 @@ class Walk:
 
     def _by_name(self, value: object, name: str) -> Parts | None:
         """None unless a worker finds it under this name."""
-        module = getattr(value, "__module__", None) or pickle.whichmodule(value, name)  # type: ignore[attr-defined]
+        module = getattr(value, "__module__", "")
         if value is self._imported and _origin(module) == _OWN:
             return None
         if (origin := _origin(module)) == _SENT:
@@ -257,8 +258,9 @@ class Walk:
         if self._imported is not _NOTHING and not libraries.PER_PROCESS.isdisjoint(family):
             return "per process", kind
         if parts := libraries.PARTS.get(family[0]):
-            return itertools.chain([family[0]], parts(value))
-        if _origin(kind.__module__) == _LIBRARY and (wrapped := self._wrapped_by_library(value)):
+            with contextlib.suppress(AttributeError):  # another version has other attributes
+                return family[0], *parts(value)
+        if (wrapped := self._wrapped_by_library(value)) and _origin(kind.__module__) == _LIBRARY:
             return kind, *wrapped
         if issubclass(kind, set | frozenset | weakref.WeakSet):
             return (
