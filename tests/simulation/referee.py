@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 from pilot.model.matching import Offer, mismatches
 from pilot.model.units import PARTS, to_parts
+from pilot.protocol.calls import Packed
 
 
 class Referee:
@@ -168,6 +169,8 @@ class Referee:
         assert now >= submitted + spec.begin, "a start before its --begin"
         assert not spec.hold or run.job in self.released, "it is held"
         parents = [*spec.after_tasks, *((parent, run.task) for parent in spec.after_each)]
+        if execution.template.interpreter and execution.template.interpreter.lease:
+            parents += Packed.read(run.entry).parents
         parents += [
             key for key in self.by_task if key[0] in spec.after and key[0] not in self.extended
         ]
@@ -202,8 +205,16 @@ class Referee:
         """A task is canceled for a dependency only if a parent of its own did not finish."""
         record, lookup = job.record, self.world.server.state.lookup
         parents = {*record.after, *record.after_each, *dict(record.after_tasks)}
-        if not parents.isdisjoint(self.amended | self.forgettable):
-            return
+        if job.lease:
+            for task in (task["task"] for task in tasks if task["reason"] == "dependency"):
+                own = self.world.server.state.call_parents.of(job, task)
+                results = [lookup.call_result(*each) for each in own]
+                assert not all(each and each.state == "finished" for each in results)
+        elif parents.isdisjoint(self.amended | self.forgettable):
+            self._check_cancels_of_commands(job, tasks)
+
+    def _check_cancels_of_commands(self, job, tasks):
+        record, lookup = job.record, self.world.server.state.lookup
         for task in (task["task"] for task in tasks if task["reason"] == "dependency"):
             own = [*record.after_tasks, *((parent, task) for parent in record.after_each)]
             states = [lookup.task_states(parent, [n])[n] for parent, n in own]

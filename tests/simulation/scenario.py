@@ -119,9 +119,32 @@ def _submit(user, dice):
     if dice.random() < 0.25:
         for option in ("each_node", "after", "after_any"):  # an executor has none of these
             options.pop(option, None)
-        user.submit_calls(options.pop("tasks") or 1, **options)
+        count = options.pop("tasks") or 1
+        if dice.random() < 0.3:
+            user.submit_calls(count, **options)
+        else:
+            _drive_executor(user, dice, count, options)
     else:
         user.submit(**options)
+
+
+def _drive_executor(user, dice, count, options):
+    lease, world = f"{dice.getrandbits(64):x}", user.world
+    user.open_executor_job(lease, count, dice.random() < 0.5, **options)
+    for _ in range(dice.randint(0, 4)):
+        world.after(dice.uniform(0, STORM / 3), _add_children, user, dice, lease)
+    end = (dice.uniform(1, STORM / 2), user.insist, "end_leases", [lease], dice.random() < 0.8)
+    user.insist("take_leases", [lease], then=lambda _: world.after(*end))
+
+
+def _add_children(user, dice, lease):
+    server = user.world.server
+    jobs = filter(None, map(server.state.lookup.find, user.jobs)) if server.machine else ()
+    leases = {job.id: job.lease for job in jobs if job.lease}
+    calls = [(job, task) for job in leases for task in range(user.jobs[job])]
+    for job in (job for job in leases if leases[job] == lease):
+        parents = [tuple(dice.choices(calls, k=dice.choice((0, 1, 1, 5)))) for _ in range(4)]
+        user.add_to_open_job(job, parents)
 
 
 def _amend(user, dice):
@@ -157,7 +180,7 @@ def forget(user, dice):
 def _add_calls(user, dice):
     server = user.world.server
     jobs = filter(None, map(server.state.lookup.find, user.jobs)) if server.machine else ()
-    if of_calls := [job.id for job in jobs if job.template.value.interpreter]:
+    if of_calls := [job.id for job in jobs if job.template.value.interpreter and not job.lease]:
         job = dice.choice(of_calls)
         user.world.referee.extended.add(job)
         user.add_calls(job, dice.randint(1, 6))

@@ -6,6 +6,7 @@ from pilot.model.errors import ServerUnavailable
 from pilot.model.job import Interpreter, JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.units import to_parts
+from pilot.protocol.calls import Packed
 from pilot.queuefile.parse import parse_config
 from tests.simulation.world import World
 
@@ -67,6 +68,20 @@ class User:
             self.jobs[job] = max(self.jobs[job], first + count)
 
         self.insist("extend", job, first, (b"call",) * count, then=note)
+
+    def open_executor_job(self, lease, count, shares_limits, **options):
+        python = _PYTHON._replace(lease=lease, executor="e1", shares_limits=shares_limits)
+        self.submit(interpreter=python, entries=(Packed(b"call").to_bytes(),) * count, **options)
+
+    def add_to_open_job(self, job, parents):
+        """A call for each tuple of parents."""
+        first = self.jobs[job]
+
+        def note(closed):
+            self.jobs[job] = max(self.jobs[job], first + (0 if closed else len(parents)))
+
+        calls = [Packed(b"call", (), each).to_bytes() for each in parents]
+        self.insist("add_calls", [(job, first, calls)], then=note)
 
     def insist(self, method, *arguments, then=None):
         answered = []

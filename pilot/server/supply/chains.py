@@ -67,7 +67,7 @@ class Chains:
     def begin_with_waiting(self, task_class: TaskClass) -> None:
         """Where a step is shorter than the wait, the next must be queued before it has started."""
         job, length = task_class.next_up, task_class.expected_length
-        if not isinstance(job, Job) or job.count > 1 or length is None:
+        if not isinstance(job, Job) or job.count > 1 or job.is_open or length is None:
             return
         is_bought_for = any(each.route in task_class.routes[:1] for each in self._coming)
         if is_bought_for and self._lifecycle.job_parents.dependents(job.id):
@@ -129,8 +129,8 @@ def _fits_future(task_class: TaskClass, tasks: int, end: _End) -> bool:
 
 
 def _end_of(job: Job, now: float) -> _End | None:
-    """None while tasks of it have yet to start, or may have to start again."""
-    if job.waiting or job.template.value.signal is not None:
+    """None while tasks of it have yet to come or to start, or may have to start again."""
+    if job.is_open or job.waiting or job.template.value.signal is not None:
         return None
     latest = islice(reversed(job.tasks.values()), SAMPLED)
     slots = [task.run.slots[0] for task in latest if task.run]
