@@ -29,9 +29,9 @@ def validate(state: State) -> None:
         _check_job(state, job, waiting)
         assert job.active == active[job], f"job {job.id} miscounts its runs"
         assert job.parallel == parallel[job.shared_runs or job], "an executor miscounts its runs"
-    assert state.lifecycle.running_tasks == sum(job.running for job in jobs)
-    assert state.lifecycle.running_jobs == sum(bool(job.running) for job in jobs)
-    assert state.lifecycle.task_totals()[WAITING] == sum(job.waiting for job in jobs)
+    assert state.lifecycle.totals.running_tasks == sum(job.running for job in jobs)
+    assert state.lifecycle.totals.running_jobs == sum(bool(job.running) for job in jobs)
+    assert state.lifecycle.totals.tasks()[WAITING] == sum(job.waiting for job in jobs)
     for task_class in state.backlog.classes.values():
         _check_class(task_class, waiting.pop(task_class, 0))
         for way in task_class.others:

@@ -497,7 +497,7 @@ class Handlers:
         raise AnsweredLater
 
     def stop(self, force: bool) -> None:
-        running = self._state.lifecycle.running_tasks
+        running = self._state.lifecycle.totals.running_tasks
         if running and not force and not self._server.is_stopping:
             raise Refused(
                 f"{counted(running, 'task')} would be cut short, to run again at the next start. "

@@ -164,7 +164,7 @@ class Calls:
             job.chunk = (first, entries)
         job.count += len(entries)
         self._take(job, first, calls)
-        self._lifecycle.count_tasks("all", len(entries))
+        self._lifecycle.totals.count_tasks("all", len(entries))
         self._lifecycle.changed[job.id] = job
         if not job.is_held and job.fresh:
             self._backlog.add_job(job)

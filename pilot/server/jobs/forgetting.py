@@ -154,10 +154,10 @@ class Forgetting:
         if job.ended != ended:  # it has run again meanwhile, so its costs have changed
             return (yield from self._drop(job))
         self.costs.keep(costs)
-        self._lifecycle.count_job(job.state, -1)
+        self._lifecycle.totals.count_job(job.state, -1)
         counts = {FINISHED: job.finished, FAILED: job.failed, CANCELED: job.canceled}
         for state, count in (counts | {"all": job.count}).items():
-            self._lifecycle.count_tasks(state, -count)
+            self._lifecycle.totals.count_tasks(state, -count)
         self._lifecycle.drop_recent(job.id)
         self._events.add(self._slicer.now, JobForgotten(job.id))
         self._writer.drop_job(job.id, job.record.key)

@@ -4,7 +4,7 @@ What follows from an end or a cancel is done at once, up to a slice in each turn
 off, and a rebuilt state finds it again.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Container, Mapping, Sequence
 from heapq import heappop, heappush
 
@@ -19,6 +19,7 @@ from pilot.server.jobs.job_parents import JobParents
 from pilot.server.jobs.lookup import JobLookup
 from pilot.server.jobs.slices import REST, Slicer, Steps
 from pilot.server.jobs.task_news import TaskNews
+from pilot.server.jobs.totals import Totals
 from pilot.server.queueing.backlog import Backlog
 from pilot.server.store.event_log import EventLog, JobEnded, TaskEnded
 from pilot.server.store.reader import StoreReader
@@ -42,7 +43,7 @@ class Lifecycle:
         self.changed: dict[int, Job] = {}  # since the last `save`
         self.results: list[tuple[int, CallResult]] = []  # of function calls, by job
         self.recent: deque[Job] = deque(maxlen=RECENT_JOBS)
-        self.running_jobs = self.running_tasks = 0
+        self.totals = Totals(writer, reader, lookup.unended)
         self.voided: list[Run] = []  # runs of canceled tasks, which have yet to be killed
         self.ending_runs = EndingRuns(writer, reader)
         # Of the ending runs of an earlier state, which have no slots in this one.
@@ -55,10 +56,6 @@ class Lifecycle:
             backlog.count_run(request, 1)
         self.job_parents = JobParents(reader, lookup, self.ending_runs)
         self.task_news = TaskNews()
-        # Over the whole store: ended jobs and ended tasks by state, and all tasks as "all".
-        self._jobs: Counter[str] = Counter(reader.meta("job_totals", {}))
-        self._tasks: Counter[str] = Counter(reader.meta("task_totals", {}))
-        self._totals_changed = False
         self._reopenings: int = reader.meta("reopenings", 0)
         self._writer = writer
         self._slicer = slicer
@@ -108,24 +105,6 @@ class Lifecycle:
                 self._cancel_next_call(now)
         self._is_advancing = False
 
-    def job_totals(self) -> dict[str, int]:
-        waiting = len(self._lookup.unended) - self.running_jobs
-        ended = {state: self._jobs[state] for state in (FINISHED, FAILED, CANCELED)}
-        return {WAITING: waiting, RUNNING: self.running_jobs, **ended}
-
-    def task_totals(self) -> dict[str, int]:
-        ended = {state: self._tasks[state] for state in (FINISHED, FAILED, CANCELED)}
-        waiting = self._tasks["all"] - self.running_tasks - sum(ended.values())
-        return {WAITING: waiting, RUNNING: self.running_tasks, **ended}
-
-    def count_tasks(self, state: str, change: int) -> None:
-        self._tasks[state] += change
-        self._totals_changed = True
-
-    def count_job(self, state: str, change: int) -> None:
-        self._jobs[state] += change
-        self._totals_changed = True
-
     def open(self, job: Job) -> None:
         """Take in an unended job, and let its tasks wait if nothing holds them."""
         self._lookup.unended[job.id] = job
@@ -161,7 +140,7 @@ class Lifecycle:
 
     def reopen(self, job: Job) -> None:
         """Makes an ended job unended again, as it is about to get waiting tasks."""
-        self.count_job(job.state, -1)
+        self.totals.count_job(job.state, -1)
         self._reopenings += 1
         self._writer.put_meta("reopenings", self._reopenings)
         job.reopened = Reopening(self._reopenings, self._lookup.last_job)
@@ -260,8 +239,8 @@ class Lifecycle:
         job, change = task.job, (state == RUNNING) - (task.state == RUNNING)
         task.state = state
         if change:
-            self.running_jobs += bool(job.running + change) - bool(job.running)
-            self.running_tasks += change
+            self.totals.running_jobs += bool(job.running + change) - bool(job.running)
+            self.totals.running_tasks += change
             job.running += change
             if not job.running:
                 job.end_stretch()
@@ -403,10 +382,7 @@ class Lifecycle:
             if job.ended is None:
                 writer.put_progress(job.id, job.progress())
         self.changed.clear()
-        if self._totals_changed:
-            self._totals_changed = False
-            writer.put_meta("job_totals", dict(self._jobs))
-            writer.put_meta("task_totals", dict(self._tasks))
+        self.totals.save()
 
     def _open_next(self) -> None:
         job = self._opening.popleft()
@@ -430,7 +406,7 @@ class Lifecycle:
             job.rest_canceled = (reason, now)
             job.canceled += rest
             job.cancel_reason = job.cancel_reason or reason
-            self.count_tasks(CANCELED, rest)
+            self.totals.count_tasks(CANCELED, rest)
             self.changed[job.id] = job
             if job.id in self.task_news.children:
                 self.task_news.add(job.id, None)
@@ -488,7 +464,7 @@ class Lifecycle:
         else:
             job.canceled += 1
             job.cancel_reason = job.cancel_reason or reason
-        self.count_tasks(state, 1)
+        self.totals.count_tasks(state, 1)
         self.changed[job.id] = job
         self._writer.put_outcome(job.id, task, outcome, value, job.round)
         self._events.add(
@@ -519,7 +495,7 @@ class Lifecycle:
         if job.has_task_parents:
             self.task_news.jobs.append(job)
         del self._lookup.unended[job.id]
-        self.count_job(job.state, 1)
+        self.totals.count_job(job.state, 1)
         self.recent.append(job)
         # Written at once, because from now on the job is read from the store.
         self._writer.put_progress(job.id, job.progress())

@@ -123,7 +123,7 @@ class Reruns:
         if retry.on_hold:
             typed = " ".join(as_typed(retry.on_hold))
             notes.append(f"The hold on {named(retry.on_hold)} stays, until `pq release {typed}`.")
-        if downstream is False and self._lifecycle.task_totals()[CANCELED]:
+        if downstream is False and self._lifecycle.totals.tasks()[CANCELED]:
             yield from self._task_parents.settled()
             retry.downstream = yield from self._downstream.count(retry.targets)
         return {

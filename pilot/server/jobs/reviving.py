@@ -104,8 +104,8 @@ class Reviver:
         if has_ended:
             self._lifecycle.reopen(job)
         self._lifecycle.changed[job.id] = job
-        self._lifecycle.count_tasks(FAILED, -failed)
-        self._lifecycle.count_tasks(CANCELED, -canceled)
+        self._lifecycle.totals.count_tasks(FAILED, -failed)
+        self._lifecycle.totals.count_tasks(CANCELED, -canceled)
         job.failed, job.canceled = job.failed - failed, job.canceled - canceled
         job.fail_reason = job.fail_reason if job.failed else None
         job.cancel_reason = job.cancel_reason if job.canceled else None

@@ -169,7 +169,7 @@ class Submissions:
         self._events.add_prepared(batch.pages)
         for event in batch.events:
             self._events.add(batch.jobs[0].record.submitted, event)
-        self._lifecycle.count_tasks("all", batch.tasks)
+        self._lifecycle.totals.count_tasks("all", batch.tasks)
         self._lifecycle.open_all(batch.jobs)
 
     def _examine(

@@ -33,7 +33,7 @@ def of_allocations(state: State) -> Steps[Report]:
     now = state.slicer.now
     holdings = Holdings(state, Window(0.0, now))
     yield from holdings.read_allocations(with_timelines=True)
-    jobs, tasks = state.lifecycle.job_totals(), state.lifecycle.task_totals()
+    jobs, tasks = state.lifecycle.totals.jobs(), state.lifecycle.totals.tasks()
     return {"time": now, "queues": holdings.queue_uses(), "jobs": jobs, "tasks": tasks}
 
 

@@ -33,8 +33,8 @@ def status(state: State, server: ServerInfo, now: float) -> Status:
             port=server["port"],
             started=server["started"],
         ),
-        "jobs": state.lifecycle.job_totals(),
-        "tasks": state.lifecycle.task_totals(),
+        "jobs": state.lifecycle.totals.jobs(),
+        "tasks": state.lifecycle.totals.tasks(),
         "workers": _capacity(state),
         "queues": queue_views(state, state.supply.live.values(), now),
         "recent": [_view(state, job, stuck, now) for job in _jobs_to_show(state, stuck)],
@@ -72,7 +72,7 @@ def _jobs_to_show(state: State, stuck: _StuckClasses) -> list[Job]:
 
 def _failed(state: State) -> Iterator[Job]:
     """Those that have just ended first, since their ids may be old."""
-    most = min(state.lifecycle.job_totals()[FAILED], _MOST_FAILED)
+    most = min(state.lifecycle.totals.jobs()[FAILED], _MOST_FAILED)
     latest = [job for job in reversed(state.lifecycle.recent) if job.state == FAILED][:most]
     yield from latest
     known = {job.id for job in latest} | state.faults.set_aside.keys()
