@@ -16,6 +16,7 @@ from pilot.model.errors import Refused
 from pilot.model.job import Interpreter, JobSpec, Template
 from pilot.model.matching import Request
 from pilot.model.script import Script
+from pilot.protocol.calls import Packed
 from pilot.protocol.folder import Folder
 from pilot.server.salvage.main import salvage
 from pilot.server.salvage.pages import PAGE
@@ -279,6 +280,25 @@ def test_each_call_gets_a_result_if_salvage_completes_its_cancel(tmp_path):
     assert world.server.state.lookup.unended[job].canceling
     _, world = salvaged(tmp_path / "pq", {"": stored(world.server.database)})
     assert len(world.server.call("watch_calls", job, tuple(range(50)))) == 50
+
+
+def test_an_executor_s_calls_keep_their_parents_identities_and_values(tmp_path):
+    world = world_with(QUEUES)
+    python = Interpreter("python", "3.11", (), "a1", "e1")
+    job = User(world).submit(interpreter=python, entries=(Packed(b"f", identity=b"i").to_bytes(),))
+    world.server.call("add_calls", [(job, 1, [Packed(b"g", (), ((job, 0),)).to_bytes()])])
+    world.server.database.executescript("DELETE FROM call_identities; DELETE FROM job_leases")
+    scripts = world.scripts
+    _, world = salvaged(tmp_path / "pq", {"": stored(world.server.database)})
+    world.scripts |= scripts
+    world.server.value_folders |= {"a1", "b2"}
+    world.run_for(1000)
+    first, second = tasks_of(world)[job]
+    assert second["state"] == "finished" and first["ended"] <= second["started"]
+    assert world.server.call("find_calls", [b"i"], []) == ((job, 0, (), False),)
+    assert world.server.value_folders == {"a1"}
+    (view,) = world.server.call("jobs", [str(job)], (), 0)["rows"]
+    assert (view["state"], view["reason"]) == ("canceled", "salvage")  # calls may be missing
 
 
 @pytest.mark.parametrize("harm", ["DELETE FROM keys", "UPDATE keys SET job = job % 4 + 1"])
