@@ -293,7 +293,7 @@ def test_an_executor_s_calls_keep_their_parents_identities_and_values(tmp_path):
     world.scripts |= scripts
     world.server.value_folders |= {"a1", "b2"}
     world.run_for(1000)
-    first, second = tasks_of(world)[job]
+    first, second = tasks_of(world)[job].values()
     assert second["state"] == "finished" and first["ended"] <= second["started"]
     assert world.server.call("find_calls", [b"i"], []) == ((job, 0, (), False),)
     assert world.server.value_folders == {"a1"}
