@@ -77,6 +77,7 @@ class JobView(TypedDict):
     on_hold: bool
     begin: float | None
     use: "UseView | None"  # by those running tasks of which it is known; None unless some run
+    open: bool  # its executor may add calls
 
 
 class UseView(TypedDict):

@@ -175,7 +175,7 @@ def test_a_child_of_multiprocessing_waits_for_its_calls(client, shared):
     assert [(job.state, len(job.tasks())) for job in jobs] == [("finished", 100)] * 2
 
 
-def test_what_comes_after_an_executor_waits_for_all_of_its_jobs(client, gate):
+def test_what_comes_after_an_executor_waits_for_all_of_its_jobs(client, shared, gate):
     with client.executor() as pool:
         first = pool.submit(abs, -1)
         first.result()
@@ -185,6 +185,7 @@ def test_what_comes_after_an_executor_waits_for_all_of_its_jobs(client, gate):
         pool.shutdown(wait=False)
         until(slow.running)
         assert (job.state, after.state) == ("waiting", "waiting")
+        assert "open for more calls" in shared("jobs", job.id).stdout
         gate.open()
     assert job.state == after.wait() == "finished"
 

@@ -83,6 +83,8 @@ def test_calls_wait_for_their_parents_in_any_job_across_restarts(site):
     restart(world, ["a1", "b2"])
     assert states(user, other) == ["waiting", "waiting", "finished", "finished"]
     assert f"task {slow}.7 (running)" in world.server.call("why", str(other), 0)["summary"]
+    (shown,) = world.server.call("show", str(other), 1)["parents"]
+    assert (shown["job"], shown["task"], shown["state"]) == (other, 0, "waiting")
     world.run_for(60)
     root, (first, second, *_) = user.tasks(slow)[7], user.tasks(other)
     assert root["ended"] <= first["started"] and first["ended"] <= second["started"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pilot.cli.render.bars import task_bar
 from pilot.cli.render.table import RED, Line, Styled, state_cell
-from pilot.model.job import ENDED_STATES, FAILED, RUNNING, STATES
+from pilot.model.job import ENDED_STATES, FAILED, RUNNING, STATES, WAITING
 from pilot.model.units import format_duration, format_size, signal_name
 from pilot.protocol.views import AllocationView, JobView, TaskView, UseView
 
@@ -82,10 +82,11 @@ def _job_note(job: JobView) -> object:
     if parents := job["waits_for"]:
         more = f" and {len(parents) - 1:,} more" if len(parents) > 1 else ""
         return f"after job {parents[0]}{more}"
-    if sum(job["tasks"].values()) == 1:
+    is_idle = job.get("open") and not (job["tasks"][WAITING] or job["tasks"][RUNNING])
+    if sum(job["tasks"].values()) == 1 and not is_idle:
         return job["reason"]
     counts = [f"{job['tasks'][s]:,} {s}" for s in (RUNNING, FAILED) if job["tasks"][s]]
-    return ", ".join(counts) or job["reason"]
+    return ", ".join([*counts, "open for more calls"] if is_idle else counts) or job["reason"]
 
 
 USE_HEADERS = (">CPU USE?", ">MEM USE?", ">GPU USE?", ">GPU MEM?")

@@ -194,6 +194,13 @@ class Job:
             return RUNNING if self.running else WAITING
         return FAILED if self.failed else CANCELED if self.canceled or self.cut_short else FINISHED
 
+    @property
+    def reason(self) -> str | None:
+        """Why it did not finish, once it has ended."""
+        if self.ended is None:
+            return None
+        return self.fail_reason or self.cut_short or self.cancel_reason
+
     def id_at(self, position: int) -> int:
         return self.ids.at(position) if self.ids else position
 

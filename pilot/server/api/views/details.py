@@ -37,7 +37,7 @@ def details(state: State, job: Job, task: int | None) -> Details:
         "name": record.name,
         "campaign": record.campaign,
         "state": job.state,
-        "reason": None if job.ended is None else job.fail_reason or job.cancel_reason,
+        "reason": job.reason,
         "on_hold": job.on_hold,
         "begin": record.begin,
         "submitted": record.submitted,
@@ -83,7 +83,9 @@ def _options(job: Job) -> dict[str, Any]:
 
 def _parents(state: State, job: Job, task: int | None) -> Iterator[ParentView]:
     record = job.record
+    of_call = () if task is None else state.call_parents.of(job, task)
     parents: list[tuple[str, int, int | None]] = [
+        *(("after", *each) for each in of_call[:_MOST_PARENTS]),
         *(("after", parent, None) for parent in record.after[:_MOST_PARENTS]),
         *(("after", *each) for each in record.after_tasks[:_MOST_PARENTS]),
         *(("after_any", parent, None) for parent in record.after_any[:_MOST_PARENTS]),

@@ -88,12 +88,11 @@ def watched(
 
 def job_view(state: State, job: Job, now: float) -> JobView:
     record, template = job.record, job.template.value
-    reason = job.fail_reason or job.cut_short or job.cancel_reason
     return {
         "id": job.id,
         "name": record.name,
         "state": job.state,
-        "reason": None if job.ended is None else reason,
+        "reason": job.reason,
         "tasks": {
             WAITING: job.waiting,
             RUNNING: job.running,
@@ -116,6 +115,7 @@ def job_view(state: State, job: Job, now: float) -> JobView:
         "on_hold": job.on_hold and job.ended is None,
         "begin": record.begin,
         "use": use_of_job(job),
+        "open": job.is_open,
     }
 
 
