@@ -155,3 +155,36 @@ POOLS = """
 def test_a_call_s_own_pools_take_the_script_s_functions_and_classes(shared):
     Path("program.py").write_text(textwrap.dedent(POOLS))
     shared.run_program(sys.executable, "program.py", cwd=".")
+
+
+INITIALIZED = """
+    import threading, pilot
+
+    MODEL, CACHE, SETTINGS = None, {}, {"rate": 1}
+
+    class Holder:
+        model = None
+
+    def load():
+        global MODEL, UNDECLARED
+        MODEL = Holder.model = UNDECLARED = SETTINGS["rate"]
+        CACHE["lock"] = threading.Lock()
+
+    def look():
+        return MODEL, Holder.model, UNDECLARED, list(CACHE), SETTINGS["rate"]
+
+    def replace(model):
+        global MODEL
+        MODEL = Holder.model = model
+
+    with pilot.Client().executor(cpus=4, initializer=load) as pool:
+        assert pool.submit(look).result() == (1, 1, 1, ["lock"], 1)
+        pool.submit(replace, 2).result()
+        assert pool.submit(look).result() == (2, 2, 1, ["lock"], 1)
+        SETTINGS["rate"] = 3
+        assert pool.submit(look).result() == (2, 2, 1, ["lock"], 3)
+"""
+
+
+def test_calls_see_what_the_initializer_has_set_in_the_script_s_globals(shared):
+    shared.run_program(sys.executable, "-c", textwrap.dedent(INITIALIZED))

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from pilot.worker.calls import runner_gpus, runner_ranks, runner_values
+    from pilot.worker.calls import runner_globals, runner_gpus, runner_ranks, runner_values
 
     _Answer = tuple[int, str, str, bytes]  # the status and the three parts
 
@@ -39,9 +39,9 @@ ANSWER = struct.Struct("<BdQIII")  # the parts: a message, a traceback and a val
 RETURNED, FAILED, UNFIT, POISONED, UNREADY, FILE_TROUBLE = range(6)
 # The files beside this one that it may load; see `runner_package.py`.
 MODULES = (
-    *("pickles", "runner", "runner_definitions", "runner_dial", "runner_gpus", "runner_imports"),
-    *("runner_mpi", "runner_package", "runner_rank", "runner_ranks", "runner_results"),
-    "runner_values",
+    *("pickles", "runner", "runner_definitions", "runner_dial", "runner_globals", "runner_gpus"),
+    *("runner_imports", "runner_mpi", "runner_package", "runner_rank", "runner_ranks"),
+    *("runner_results", "runner_values"),
 )
 
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
@@ -270,21 +270,28 @@ class PackedCalls:
         self._values: runner_values.Values = module.Values(settings["spare_bytes"], _peak.forget)
         self._initializer = bytes.fromhex(settings["initializer"])
         self.is_ready = not self._initializer
+        self._names: runner_globals.InitializedNames | None = None
         self._drafts, self._write = "", write or module.write_file
 
     def load(self, call: bytes) -> "runner_values.Loaded":
         staged = self._values.staged(call)
         self._drafts = staged.drafts
         if not self.is_ready:
+            names = self._names = _module("runner_globals").InitializedNames()
             initializer, arguments, _ = self._values.load(
                 self._initializer, staged.initializer_files
             )
-            initializer(*arguments)
+            names.initialize(initializer, arguments)
             _surroundings.remember()
             self.is_ready = True
-        return self._values.load(staged.body, staged.files, staged.parents)
+        loaded = self._values.load(staged.body, staged.files, staged.parents)
+        if self._names:
+            self._names.give()
+        return loaded
 
     def result(self, value: object) -> bytes:
+        if self._names:
+            self._names.take_back()
         return self._values.result(value, self._drafts, self._write)
 
 

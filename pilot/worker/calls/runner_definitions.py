@@ -32,6 +32,7 @@ _tokens: "weakref.WeakKeyDictionary[Any, _Token]" = weakref.WeakKeyDictionary()
 _births: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # of children
 _received: dict[_Token, Any] = {}  # from other processes, by token
 _namespaces: dict[_Token, dict[str, Any]] = {}  # likewise
+_arrivals: list[Any] | None = None
 _own_main = sys.modules["__main__"]  # which must outlast its place there
 
 
@@ -46,11 +47,20 @@ def install() -> None:
     after_import("multiprocessing.spawn", _install_in_children)
 
 
+def record_arrivals() -> list[Any]:
+    """A list that gets each function and class as it is unpickled. The caller empties it."""
+    global _arrivals
+    _arrivals = []
+    return _arrivals
+
+
 def _noting(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
     def make_and_note(*arguments: Any) -> Any:
         made = make(*arguments)
         _tokens.setdefault(made, (os.getpid(), next(_moments)))
+        if _arrivals is not None:
+            _arrivals.append(made)
         return made
 
     return make_and_note

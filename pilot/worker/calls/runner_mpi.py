@@ -4,11 +4,11 @@ import importlib.util
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,8 +63,9 @@ _FAMILIES = (
 def find_launcher() -> Launcher:
     """The launcher of the library that mpi4py loads here. This process does not load it."""
     if choice := os.environ.get(CHOICE, "").strip():
-        words = () if choice == "none" else tuple(shlex.split(choice))
-        return Launcher(words, f"${CHOICE} is none")
+        if choice == "none":
+            return Launcher(why_none=f"${CHOICE} is none")
+        return Launcher(tuple(choice.split()))
     if not importlib.util.find_spec("mpi4py"):
         return Launcher(why_none=f"{sys.executable} has no mpi4py")
     probe = _output([sys.executable, "-c", _PROBE, *sys.path], MPI4PY_RC_INITIALIZE="0")
@@ -123,7 +124,17 @@ class WorldCheck:
     ) -> None:
         """It checks as mpi4py is imported, so that no rank gets to work as if it were alone."""
         self._launcher, self._expected, self._fail = launcher, (rank, size), fail
-        after_import("mpi4py.MPI", lambda _: self.check())
+        after_import("mpi4py.MPI", self._imported)
+
+    def _imported(self, mpi: Any) -> None:
+        self.check()
+        for name in "Init", "Init_thread":  # for a function that starts MPI by itself
+            setattr(mpi, name, partial(self._start, getattr(mpi, name)))
+
+    def _start(self, start: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
+        result = start(*arguments, **keywords)
+        self.check()
+        return result
 
     def check(self) -> None:
         (rank, size), world = self._expected, _world()

@@ -237,7 +237,9 @@ class Coordinator:
 
     def _lost(self, keeper: _Keeper) -> None:
         if ranks := [rank for rank in keeper.ranks if rank not in self._answers]:
-            message = f"{self._name(ranks[0])} was ended before the function returned"
+            message = (
+                f"{self._name(ranks[0])} was ended before the function returned; see its stderr"
+            )
             self._fail(_without_exception(_RANK_GONE, message, 1))
 
     def _launcher_exited(self, code: int) -> None:
