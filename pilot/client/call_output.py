@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from pilot.client.background import log
@@ -47,20 +48,30 @@ class CallOutput:
         self._jobs: dict[int, LiveOutput | None] = {}  # None until the server has described it
         self._shared = SharedFiles()
         self._lines = _Lines()
+        self._joined: set[int] = set()
         self._warned: set[int] = set()
         self._absent_until = 0.0
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def follow(self, job: int) -> None:
+    def expect(self, template: Template, name: str) -> None:
+        """Before a job is made. Afterwards, what a file held could not be told from its output."""
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            for pattern in filter(None, (template.stdout, template.stderr)):
+                self._shared.skip_older_output(pattern, template.cwd, name)
+
+    def follow(self, job: int, is_joined: bool = False) -> None:
+        """Of a job that an earlier run has made, only what is printed from now on is shown."""
         with self._lock, self._guarded(job):
             if job in self._jobs or self._closed.is_set():
                 return
             self._jobs[job] = None
-            self._output_of(job)
+            if is_joined:
+                self._joined.add(job)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="pq-output", daemon=True)
                 self._thread.start()
+            self._output_of(job)
 
     def ended(self, job: int, *tasks: int) -> None:
         """Returns once all output of these calls is shown. Several cost hardly more than one."""
@@ -108,9 +119,10 @@ class CallOutput:
             if is_urgent:
                 self._absent_until = 0.0
             if view := self._ask(lambda server: server.output(str(job))):
-                self._jobs[job] = LiveOutput(
-                    view, self._shared, lambda task: self._tasks(job, task)
-                )
+                output = LiveOutput(view, self._shared, partial(self._tasks, job))
+                self._jobs[job] = output
+                if job in self._joined:
+                    output.skip_to_the_end()
         return self._jobs[job]
 
     def _tasks(self, job: int, task: int | None) -> list[TaskView] | None:

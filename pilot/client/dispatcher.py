@@ -71,6 +71,8 @@ class Dispatcher:
     def add(self, unsent: Unsent) -> None:
         """The first call with its options is sent at once, so that a refusal reaches the caller."""
         is_first = not unsent.set.is_accepted
+        if is_first and self._output:
+            self._output.expect(unsent.set.template, unsent.set.spec.name)
         with self._lock:
             self._begin()
             self._sender.add(unsent)
@@ -263,7 +265,7 @@ class Dispatcher:
         """Asks for the results that these calls have already, and for all later ones."""
         tasks = self._awaited.tasks(job) if tasks is None else tasks
         if self._output:
-            self._output.follow(job)
+            self._output.follow(job, is_joined=job not in self._sender.jobs)
         for start in range(0, len(tasks) or 1, _ASKED_AT_ONCE):
             self._ask(job, tasks[start : start + _ASKED_AT_ONCE])
 

@@ -1,8 +1,11 @@
 """Reads both streams of an array as they grow, at a cost that ended tasks do not add to."""
 
 import contextlib
+import itertools
+import math
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,6 +32,20 @@ Output = tuple[Source, int, bytes]  # with the attempt, where that is known
 class SharedFiles(dict[str, int]):
     """How far each file has been read that tasks share. Several jobs may append to one."""
 
+    def skip_older_output(
+        self, pattern: str, cwd: str, name: str, job: int = 0, submitted: float = math.inf
+    ) -> None:
+        """Tasks append to such a file, so it may hold an earlier program's output."""
+        if not paths.is_shared(pattern, True) or ("{job" in pattern and not job):
+            return
+        for attempt in itertools.count(1):
+            path = os.path.normpath(paths.plain_path(pattern, cwd, job, 0, attempt, name))
+            found = _status(path)
+            is_older = found and ("{job" not in pattern or found.st_mtime < submitted)
+            self.setdefault(path, found.st_size if found and is_older else 0)
+            if not (found and "{attempt" in pattern):
+                return
+
 
 class LiveOutput:
     """`ask` gives one task, or those that run for None. It gives None if the server is away."""
@@ -44,14 +61,16 @@ class LiveOutput:
         self._patterns: dict[int, str] = {}
         self._positions: dict[int, dict[str, int]] = {}  # by task, in its own files
         self._running: dict[int, TaskView] = {}  # as the server last said
+        self._skipped_at = 0.0
         folder = paths.packed_folder(view["cwd"], view["job"])
         for stream, given in zip(paths.STREAMS, (view["stdout"], view["stderr"]), strict=True):
             if given is None:
                 self._packed[stream] = Unpacker(folder, view["store"], None, stream)
             elif self._whole(given) not in map(self._whole, self._patterns.values()):
                 self._patterns[stream] = given
-                if paths.is_shared(given, True):
-                    self._skip_older_output(given)
+                shared.skip_older_output(
+                    given, view["cwd"], view["name"], view["job"], view["submitted"]
+                )
 
     def read(self, ended: Sequence[int] | None) -> Iterator[Output]:
         """What is new: at least that of these tasks, which have ended, or else of all that run."""
@@ -71,6 +90,16 @@ class LiveOutput:
             last_seen = self._running.pop(number, None)
             if self._may_have_more(number):
                 yield from self._read_files(number, next(iter(self._ask(number) or ()), last_seen))
+
+    def skip_to_the_end(self) -> None:
+        self._skipped_at = time.time()
+        for unpacker in self._packed.values():
+            for _ in unpacker.chunks():
+                pass
+        for pattern in self._patterns.values():
+            path = self._path(pattern, 0, 1)
+            if "{job" in pattern and path in self._shared and (found := _status(path)):
+                self._shared[path] = found.st_size
 
     def lags(self, tasks: Sequence[int]) -> bool:
         """Whether some of their output is known to be on its way."""
@@ -93,16 +122,6 @@ class LiveOutput:
             pattern, view["cwd"], view["job"], task, attempt, view["name"], node
         )
         return os.path.normpath(path)
-
-    def _skip_older_output(self, pattern: str) -> None:
-        """Tasks append to a shared file, which may hold an earlier program's output."""
-        attempt = 1
-        while found := _status(path := self._path(pattern, 0, attempt)):
-            is_ours = "{job" in pattern and found.st_mtime >= self._view["submitted"]
-            self._shared.setdefault(path, 0 if is_ours else found.st_size)
-            if "{attempt" not in pattern:
-                break
-            attempt += 1
 
     def _may_have_more(self, task: int) -> bool:
         """Spares the server a question about a task that has printed nothing."""
@@ -131,6 +150,8 @@ class LiveOutput:
                     continue
                 if path not in positions and is_left_over(found, self._view["submitted"], task):
                     continue
+                if found.st_mtime < self._skipped_at:
+                    positions.setdefault(path, found.st_size)
                 self._positions[number] = positions
                 source = Source(stream, self._view["job"], number)
                 part = attempt if "{attempt" in pattern else 0

@@ -10,15 +10,14 @@ import psutil
 import pytest
 
 from pilot import Client, Refused
-from pilot.client.call_output import CallOutput, refuse_discarded_output
-from pilot.client.submission import Submission
+from pilot.client.call_output import CallOutput
 from tests.support import until
 
 PLACES = {
     "packed": {},
     "own files": {"stdout": "logs/{task}.out", "stderr": "logs/{task}.err"},
     "a file for each attempt": {"stdout": "{job}.{task}.{attempt}.out"},
-    "shared files": {"stdout": "all.out", "stderr": "all.err"},
+    "shared files": {"stdout": "all.out", "stderr": "{job}.err"},
 }
 everywhere = pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
 
@@ -159,7 +158,21 @@ def test_files_are_read_while_the_server_is_away(pq, capsys, gate):
     assert lines == ["early", "early", "late", "late"]
 
 
+@everywhere
+def test_an_executor_shows_a_calls_output_before_its_result_but_not_again(client, capsys, place):
+    def say(text):
+        print(text, end="")
+        print(text, file=sys.stderr)
+
+    Path("all.out").write_text("old\n")
+    for expected in ("one\ntwo\n", ""):
+        with client.executor(show_output=True, key=os.getcwd(), **place) as pool:
+            for text, priority in (("one", 1), ("two", 2)):
+                pool.options(priority=priority).submit(say, text).result()
+            assert capsys.readouterr() == (expected, expected)
+
+
 @pytest.mark.parametrize("option", [{"stdout": "none"}, {"stderr": "/dev/null"}])
 def test_discarded_output_is_refused(client, option):
     with pytest.raises(Refused, match=r"Leave out std... or show_output"):
-        refuse_discarded_output(Submission(client._session).template(option))
+        client.executor(show_output=True, **option)

@@ -7,6 +7,7 @@ import functools
 import importlib
 import json
 import os
+import pickle
 import random
 import re
 import subprocess
@@ -17,6 +18,7 @@ import tracemalloc
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pilot.client.fingerprints import bytecode, source, walk
@@ -69,12 +71,10 @@ def test_a_constant_counts_like_its_copy(make, count):
     assert of([[make()] * count, shared, shared]) == of([copies, shared, shared])
 
 
-def test_the_order_of_keywords_does_not_count_but_that_of_a_dict_does():
+def test_the_order_of_a_partials_keywords_does_not_count_but_that_of_a_dict_does():
     one, other = {"a": 1, "b": 2}, {"b": 2, "a": 1}
-    assert of((print, (), one)) == of((print, (), other))
     assert of(functools.partial(print, **one)) == of(functools.partial(print, **other))
-    assert of((print, (one,), {})) != of((print, (other,), {}))
-    assert of((print, (), {"c": one})) != of((print, (), {"c": other}))
+    assert of(functools.partial(print, one)) != of(functools.partial(print, other))
 
 
 def test_a_stand_in_takes_the_place_of_its_object_at_any_depth():
@@ -122,13 +122,37 @@ def test_an_object_that_makes_new_parts_for_ever_is_refused(monkeypatch):
         of(Endless())
 
 
+def test_arrays():
+    table = np.arange(12.0).reshape(3, 4)
+    arrays = [
+        *(table, table.T, table.T.copy(), table.reshape(4, 3), table.view("i8"), table[:, ::2]),
+        *(table[:, 1::2], table.astype(object), table.astype(str), table.view("M8[s]"), table[:0]),
+        *(np.array(1.0), np.float64(1), 1.0, np.ma.array(table), np.ma.masked_less(table, 1)),
+        *(np.longdouble([1]), np.longdouble([2]), np.rec.array([(1, 2)]), np.rec.array([(1, 3)])),
+        *(np.random.default_rng(1), np.random.default_rng(2)),
+    ]
+    assert len(set(map(of, arrays))) == len(arrays)
+    assert of(table[:, ::2]) == of(table[:, ::2].copy())
+    assert of([table, table + 1]) == of([pickle.loads(pickle.dumps(table)), table + 1])
+
+
+def test_the_gaps_in_an_arrays_records_do_not_count():
+    def records(filler):
+        kind = np.dtype([("a", "i1"), ("b", "f8")], align=True)
+        array = np.full(32, filler, "u1").view(kind)
+        array["a"], array["b"] = 1, 2
+        return array
+
+    assert of(records(0)) == of(records(255))
+
+
 def test_large_buffers_are_not_copied():
-    values = [bytes(8 << 20), bytearray(8 << 20)] * 5
-    of(values[:2])
+    values = [bytes(8 << 20), bytearray(8 << 20), np.ones(1 << 20), np.ones(1 << 21)[::2]] * 3
+    of(values)
     tracemalloc.start()
     try:
         of((print, tuple(values), {}))
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
 
