@@ -97,7 +97,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 # Snakemake needs Python 3.11 or newer. The tests compile the few files that they import.
 $(ENGINES)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(ENGINES)
-	$(ENGINES_INSTALL) --no-compile '.[dev,aiida,hydra,parsl,snakemake]'
+	$(ENGINES_INSTALL) --no-compile '.[dev,aiida,hydra,parsl,snakemake]' pandas scikit-learn
 	@touch $@
 
 $(TORCH)/.installed: pyproject.toml

@@ -392,6 +392,7 @@ REACHED = {
     "a module's __getattr__": with_model(
         "import b\ndef f(): b.n", b="def __getattr__(n): return X"
     ),
+    "a very long formula": with_model(f"import b\ndef f(x): return b.n{' + x' * 1500}", b="n = X"),
     "a module sent by value": with_model(
         "N = 0\ndef f(): N",
         "import cloudpickle\ncloudpickle.register_pickle_by_value(model)\nmodel.N = X",

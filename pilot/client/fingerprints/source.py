@@ -5,12 +5,14 @@ import __future__
 import ast
 import contextlib
 import hashlib
+import marshal
 import sys
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
 from importlib.machinery import ModuleSpec
 from importlib.util import resolve_name
+from typing import Any
 
 from pilot.client.fingerprints.bytecode import Chain, nested_in, summary_of
 from pilot.client.own_modules import globals_of, is_own
@@ -81,7 +83,12 @@ class Statement:
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(ast.dump(self.node).encode()).digest()
+        """Unlike `ast.dump`, this copes with a generated sum of thousands of terms."""
+        hasher = hashlib.sha256()
+        for node in ast.walk(self.node):
+            fields = [_outlined(value) for _, value in ast.iter_fields(node)]
+            hasher.update(marshal.dumps((type(node).__name__, fields), 2))
+        return hasher.digest()
 
     def calls_any(self, functions: Container[str]) -> bool:
         """Whether it is an assignment that calls a function with one of these names."""
@@ -93,7 +100,10 @@ class Statement:
     def uses(self) -> tuple[tuple[Chain, ...], list[str]]:
         """The globals that it names, and what its functions import."""
         module, flags = ast.Module([self.node], []), __future__.annotations.compiler_flag
-        code = compile(module, "<statement>", "exec", flags, dont_inherit=True)
+        try:
+            code = compile(module, "<statement>", "exec", flags, dont_inherit=True)
+        except (RecursionError, SyntaxError):  # a tree may not be as deep as a text
+            return _rough_uses(self.node)
         imports = [name for inner in nested_in(code) for name in inner.imports]
         summary = summary_of(code)
         if not any(isinstance(each, ast.Import | ast.ImportFrom) for each in _run(self.node)):
@@ -128,7 +138,6 @@ class Source:
                 return
         try:
             body = ast.parse(data, path).body
-            compile(ast.Module(body, []), path, "exec", dont_inherit=True)
         except (SyntaxError, ValueError, RecursionError):
             self.opaque = hashlib.sha256(data).digest()
             return
@@ -219,6 +228,27 @@ def _run(top: ast.AST, into_classes: bool = False) -> Iterator[ast.AST]:
         waiting += reversed([each for each in ast.iter_child_nodes(node) if each not in skipped])
 
 
+def _outlined(field: Any) -> Any:
+    """A node's field without the nodes in it."""
+    if isinstance(field, list):
+        return [_outlined(each) for each in field]
+    return () if isinstance(field, ast.AST) else field
+
+
+def _rough_uses(top: ast.AST) -> tuple[tuple[Chain, ...], list[str]]:
+    """As `Statement.uses`, but with local variables too, and without attributes."""
+    names, imports = set(), list[str]()
+    for node in ast.walk(top):
+        if isinstance(node, ast.Name):
+            names.add((node.id,))
+        elif isinstance(node, ast.Import):
+            imports += (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = "." * node.level + (f"{node.module}." if node.module else "")
+            imports += (start + each.name for each in node.names)
+    return tuple(names), imports
+
+
 def _words(nodes: Iterable[ast.AST]) -> Iterator[str]:
     for node in nodes:
         if isinstance(node, ast.Name):
@@ -227,12 +257,17 @@ def _words(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield node.attr
 
 
-def _is_plain(node: ast.AST | None) -> bool:
+def _is_plain(top: ast.expr | None) -> bool:
     """Whether it is made of literals and standard containers alone."""
-    if isinstance(node, ast.Call):
-        kind = ast.unparse(node.func).removeprefix("collections.")
-        contents = node.args[1:] if kind == "defaultdict" else node.args
-        return kind in _CONTAINERS and all(map(_is_plain, [*contents, *node.keywords]))
-    if isinstance(node, ast.expr) and not isinstance(node, _LITERALS):
-        return False
-    return node is None or all(map(_is_plain, ast.iter_child_nodes(node)))
+    nodes: list[ast.AST] = [top] if top else []
+    for node in nodes:
+        if isinstance(node, ast.Call):
+            kind = ".".join(_words(ast.walk(node.func))).removesuffix(".collections")
+            if kind not in _CONTAINERS:
+                return False
+            nodes += (*node.args[kind == "defaultdict" :], *node.keywords)
+        elif isinstance(node, ast.expr) and not isinstance(node, _LITERALS):
+            return False
+        else:
+            nodes += ast.iter_child_nodes(node)
+    return True
