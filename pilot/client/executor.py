@@ -18,7 +18,7 @@ from pilot.upgraded import refuse_if_upgraded
 refuse_if_upgraded()  # a program may import this module long after the rest
 # ruff: noqa: E402
 
-from pilot.client import call_options
+from pilot.client import call_options, dask_calls
 from pilot.client.call_sets import CallSets, Function
 from pilot.client.dispatcher import Dispatcher
 from pilot.client.future import Future
@@ -81,7 +81,7 @@ class Executor(concurrent.futures.Executor):
         """The function and its arguments are pickled before this returns."""
         sets = self._shared.sets()
         sets.look_at_modules()
-        return sets.add(self._settings, Function(fn), args, kwargs)
+        return sets.add(self._settings, Function(dask_calls.guarded(fn)), args, kwargs)
 
     def map(
         self,

@@ -65,6 +65,7 @@ class _CommonOptions(Alternative, total=False):
     stdout: Path | None
     stderr: Path | None
     no_check: bool | None
+    notify: bool | None
 
 
 class CallOptions(_CommonOptions, total=False):
@@ -89,5 +90,4 @@ class SubmitOptions(_CommonOptions, total=False):
     after_each: JobOrId | str | Iterable[JobOrId | str] | None
     hold: bool | None
     begin: Duration | datetime | None
-    notify: bool | None
     key: str | None
