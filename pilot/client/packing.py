@@ -9,7 +9,10 @@ import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+
+import cloudpickle
 
 from pilot.client import pickling, tables
 from pilot.client.errors import CallFailed
@@ -193,15 +196,22 @@ class _Pickler(tables.Pickler):
         self._contents = contents
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, _STAND_INS):
+        if type(value) is FunctionType:
+            if value in _OF_CLOUDPICKLE:
+                return NotImplemented
+        elif isinstance(value, _STAND_INS):
             return self.cutter.reduced_to(self._contents.part_for(value))
-        if _is_strided_array(value):
+        elif _is_strided_array(value):
             # Only a contiguous array is pickled as a buffer, which calls can share.
             return value.copy().__reduce_ex__(pickles.PROTOCOL)  # type: ignore[attr-defined]
         return super().reducer_override(value)
 
 
 _STAND_INS = (Parent, Value)
+# Every function's pickle names several of these. cloudpickle is slow to see that they are imported.
+_OF_CLOUDPICKLE = frozenset(
+    each for each in vars(cloudpickle.cloudpickle).values() if type(each) is FunctionType
+)
 
 
 def _is_strided_array(value: Any) -> bool:

@@ -206,3 +206,27 @@ def test_a_result_waits_for_the_next_server(pq, gate):
         pq("server", "start")
         assert future.result() == data[::-1]
         assert client.job("last").tasks()[0].attempt == 1
+
+
+def test_puts_and_parents_reach_a_node_on_either_route(site, route):
+    data = os.urandom(MIB)
+    with Client(site.dir) as client, client.executor(tags=route) as pool:
+        put = client.put(bytearray(data))
+        parents = [pool.submit(lambda data, n: data[n:], put, n) for n in range(3)]
+        joined = pool.submit(lambda: b"".join([*parents, put]))
+        assert joined.result() == data + data[1:] + data[2:] + data
+
+
+def test_a_failed_initializer_fails_its_call_and_is_tried_in_a_fresh_process(client, tmp_path):
+    def begin(path, data):
+        with path.open("a") as file:
+            print(os.getpid(), file=file)
+        if len(path.read_text().split()) == 1:
+            raise KeyError(len(data))
+
+    given = (path := tmp_path / "pids", bytes(MIB))
+    with client.executor(initializer=begin, initargs=given) as pool:
+        assert pool.submit(os.getpid).exception().args == (MIB,)
+        pid = pool.submit(os.getpid).result()
+    first, second = map(int, path.read_text().split())
+    assert first != second == pid
