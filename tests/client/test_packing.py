@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pilot import CallFailed, Refused
-from pilot.client import packing
+from pilot.client import packing, pickling
 from pilot.client.session import Session
+from pilot.model import limits
 from pilot.protocol.calls import Packed
 from pilot.values import files, pickles
 from pilot.worker.calls.runner_values import Values
@@ -240,6 +241,11 @@ def test_a_damaged_result_is_never_returned(line, harm):
     harm(Path(files.path_of(root, value)))
     with pytest.raises(CallFailed, match=r"result of call 1\.2 is lost: .*(damaged|No such file)"):
         packing.value_of(line.session, 1, 2, result)
+
+
+def test_a_call_for_an_older_server_keeps_its_limit():
+    with pytest.raises(Refused, match="limit is 64M"):
+        pickling.pickle_call(pickling.pickle_function(len), (bytes(limits.CALL_BYTES),), {})
 
 
 def near_a_frame_s_size(make):
