@@ -19,7 +19,7 @@ from pilot.client.session import Session
 from pilot.model import limits
 from pilot.protocol.calls import Packed
 from pilot.values import files, pickles
-from pilot.worker.calls.runner_values import Values
+from pilot.worker.calls.runner_values import Values, write_file
 from tests.client.functions import echo
 
 LARGE = 300_000
@@ -234,7 +234,7 @@ def test_a_put_whose_folder_is_gone_says_so(line):
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"x" * LARGE)])
 def test_a_damaged_result_is_never_returned(line, harm):
     root = line.session.folder.values
-    answer = line.runner.result(bytes(LARGE), f"{line.folder}/.draft")
+    answer = line.runner.result(bytes(LARGE), f"{line.folder}/.draft", write_file)
     value = files.keep(f"{line.folder}/.draft.0", root, line.lease, lambda _: None)
     result = Packed(answer[4:], (value,))
     assert packing.value_of(line.session, 1, 2, result) == bytes(LARGE)
