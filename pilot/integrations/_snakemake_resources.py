@@ -159,7 +159,7 @@ def _add_gpus(request: Request, given: dict[str, Any]) -> bool:
 def _extra_words(text: str) -> list[str]:
     try:
         words = shlex.split(text)
-        if len(words) == 1 and " -" in words[0]:  # profiles often quote the whole of it again
+        if len(words) == 1 and text[0] in "'\"":  # profiles often quote the whole of it again
             words = shlex.split(words[0])
     except ValueError:
         raise pilot.Refused("slurm_extra: a quote is left open. Close it.") from None

@@ -78,7 +78,8 @@ class Executor(RemoteExecutor):
         taken, in_the_way = self._journal.take(job)
         entries: list[Entry] = [*taken]
         if taken:
-            job.attempt = max(member.attempt for member in members(job))
+            if job.is_group() and (attempt := max(each.attempt for each in job.jobs)) > job.attempt:
+                job.attempt = attempt
         else:
             try:
                 entries.append(self._submit(job, in_the_way))
