@@ -1,67 +1,105 @@
-"""Runs function calls that each have their own options, with an executor per set of options."""
+"""Runs an engine's function calls, which each have their own options."""
 
-import os
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Executor, Future
-from typing import Any, NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from pilot import Client, ServerUnavailable
+import pilot
 
 T = TypeVar("T")
 
-_KEPT = 16  # beyond this many, idle executors are closed: each has a thread and a connection
+Options = Mapping[str, Any]
 
-
-class _Entry(NamedTuple):
-    executor: Executor
-    unsettled: set[Future[Any]]
+_OF_THE_EXECUTOR = ("key", "initializer", "initargs", "show_output")
 
 
 class Executors:
-    """An executor, and so a job, for each set of options. Safe across threads."""
+    """One executor, unless calls differ in what `options()` cannot change. Safe across threads."""
 
-    def __init__(self, client: Client, name: str) -> None:
+    def __init__(self, client: "pilot.Client", name: str) -> None:
         self._client = client
-        self._name = f"{name}-{os.urandom(3).hex()}"  # unique, so `close` can find its jobs
-        self._entries: dict[str, _Entry] = {}
+        self._name = name
+        self._executors: list[tuple[Options, pilot.Executor]] = []
+        self._unsettled: dict[Future[Any], Options] = {}
         self._lock = threading.Lock()
         self._closed = False
 
-    def submit(self, options: Mapping[str, Any], call: Callable[[], T]) -> Future[T]:
-        key = repr(sorted(options.items()))
-        with self._lock:
-            if self._closed:
-                raise RuntimeError("cannot schedule new futures after shutdown")
-            if key not in self._entries:
-                self._retire_idle()
-                self._entries[key] = _Entry(
-                    self._client.executor(name=self._name, **options), set()
-                )
-            entry = self._entries[key]
-            future = entry.executor.submit(call)
-            entry.unsettled.add(future)
-        future.add_done_callback(entry.unsettled.discard)
+    def submit(
+        self, options: Options, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> Future[T]:
+        future = self._executor_for(options).submit(function, *args, **kwargs)
+        self._unsettled[future] = options
+        future.add_done_callback(self._unsettled.pop)
         return future
+
+    def busy_jobs(self) -> list[tuple["pilot.Job", Options]]:
+        """The jobs that have calls left, each with its options."""
+        unsettled = self._unsettled.copy()
+        jobs = _by_job(unsettled).items()
+        return [(self._client.job(job), unsettled[next(iter(calls))]) for job, calls in jobs]
+
+    def cancel(self, futures: Iterable[Future[Any]]) -> None:
+        """Unlike a future's `cancel`, this also stops calls that run."""
+        with suppress(pilot.ServerUnavailable):
+            chosen, everything = _by_job(futures), _by_job(self._unsettled.copy())
+            for number, calls in chosen.items():
+                job = self._client.job(number)
+                if everything[number].keys() <= calls.keys():
+                    job.cancel()
+                else:
+                    for task in sorted(calls.values(), reverse=True):  # so that none starts
+                        job.cancel(task)
 
     def close(self) -> None:
         """Cancels the calls that have not ended, since nobody is left to read their results."""
         with self._lock:
             self._closed = True
-        entries = self._entries.values()
-        for entry in entries:
-            entry.executor.shutdown(wait=False, cancel_futures=True)
-        if not all(future.done() for entry in entries for future in entry.unsettled.copy()):
-            try:
-                for job in self._client.jobs(state=("waiting", "running")):
-                    if job.name == self._name:
-                        job.cancel()
-            except ServerUnavailable:
-                return
-        for entry in entries:
-            entry.executor.shutdown()
+        for _, executor in self._executors:
+            if not all(future.done() for future in self._unsettled.copy()):
+                executor.__exit__(KeyboardInterrupt, None, None)  # as Ctrl-C in its `with` does
+            executor.shutdown()
 
-    def _retire_idle(self) -> None:
-        if len(self._entries) >= _KEPT:
-            for key in [key for key, entry in self._entries.items() if not entry.unsettled]:
-                self._entries.pop(key).executor.shutdown(wait=False)
+    def _executor_for(self, options: Options) -> "pilot.Executor":
+        changes = {"name": self._name, **options}
+        own = {keyword: changes.pop(keyword) for keyword in _OF_THE_EXECUTOR if keyword in changes}
+        return self._executor_with(own).options(**changes)
+
+    def _executor_with(self, options: Options) -> "pilot.Executor":
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            for known, executor in self._executors:
+                with suppress(ValueError):  # arrays among the initargs cannot be compared
+                    if known == options:
+                        return executor
+            self._executors.append((options, self._client.executor(**options)))
+            return self._executors[-1][1]
+
+
+def _by_job(futures: Iterable[Any]) -> dict[int, dict[Future[Any], int]]:
+    """The task of each call that has not ended."""
+    found: dict[int, dict[Future[Any], int]] = defaultdict(dict)
+    for future in futures:
+        if not future.done() and (name := future.task):
+            job, task = map(int, name.split("."))
+            found[job][future] = task
+    return found
+
+
+def failure_of(future: Future[Any]) -> Exception | None:
+    """Waits for a call. If it has no result, returns an error that an engine takes as one.
+
+    An engine would take SystemExit and its like for its own: it would hang, or exit with 0.
+    """
+    try:
+        error = future.exception()
+    except CancelledError:
+        return CancelledError("The call was canceled.")
+    if error is None or isinstance(error, Exception):
+        return error
+    failure = pilot.CallFailed(f"The call ended with {error!r}, and so has no result.")
+    failure.__cause__ = error
+    return failure

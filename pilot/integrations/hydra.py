@@ -5,11 +5,10 @@ Hydra imports this whenever any application starts, so the client is loaded only
 
 import logging
 import os
-import re
-from collections.abc import Sequence
-from concurrent.futures import CancelledError, Future
-from contextlib import closing
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -28,27 +27,18 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 import pilot
+from pilot.integrations._executors import Executors, failure_of
+from pilot.integrations._hydra_options import LauncherOptions, Request, request_of
+
+__all__ = ["LauncherOptions", "TaskLauncher"]
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class LauncherOptions:
-    """The keys of `hydra.launcher`. An amount "per task" is for all of a run's nodes together."""
-
-    _target_: str = "hydra_plugins.pq_launcher.PqLauncher"
-    alloc: Any = None  # a name or a list, like `tags` and `not_tags`
-    tags: Any = None
-    not_tags: Any = None
-    nodes_per_task: int | None = None
-    cpus_per_task: int | None = None
-    gpus_per_task: float | None = None
-    mem_per_task: str | None = None
-    resources_per_task: dict[str, float] = field(default_factory=dict)
-    time_per_task: str | None = None
-    retries_per_task: int | None = None
-    max_tasks_per_node: int | None = None
-    max_tasks_at_once: int | None = None
+# What the job that waits for a run shares with it, so that both start in the same allocation.
+_PLACE = (
+    *("alloc", "tags", "not_tags", "nodes", "cpus", "gpus", "mem", "resources", "ranks_per_node"),
+    *("time", "min_time", "alternatives", "priority", "campaign", "no_check"),
+)
 
 
 class TaskLauncher(Launcher):
@@ -61,6 +51,7 @@ class TaskLauncher(Launcher):
         self._context = hydra_context
         self._function = task_function
         self._config = config
+        self._waited_for: set[str] = set()  # later batches do not wait for the same again
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
@@ -82,82 +73,133 @@ class TaskLauncher(Launcher):
         config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
         with open_dict(config):
             config.hydra.job.id = config.hydra.job.num = number
+            if config.hydra.launcher.get("cwd") is not None:
+                config.hydra.sweep.dir = os.path.abspath(config.hydra.sweep.dir)
         return config
 
     def _run_all(self, configs: list[DictConfig], output: str) -> list[JobReturn]:
-        from pilot.integrations._executors import Executors
-
         files = {"stdout": f"{output}.out", "stderr": f"{output}.err"}
-        requests = [_options_of(config.hydra.launcher) | files for config in configs]
-        run = partial(_run, Singleton.get_state(), self._context, self._function)
+        requests = [request_of(config.hydra.launcher) for config in configs]
+        for request, config in zip(requests, configs, strict=True):
+            if "key" in request.options:
+                _forget_time(config)
+        function = partial(_run, Singleton.get_state(), self._context, self._function)
         name = self._config.hydra.job.name
-        with pilot.Client() as client, closing(Executors(client, name)) as executors:
-            futures = [
-                executors.submit(options, partial(run, config))
-                for options, config in zip(requests, configs, strict=True)
-            ]
-            return list(map(_result, futures, configs))
+        futures: dict[int, Future[Any]] = {}
+        with (
+            pilot.Client() as client,
+            closing(Executors(client, name)) as executors,
+            closing(self._as_ready(client, requests)) as ready,
+        ):
+            for index, error in ready:
+                if error:
+                    futures[index] = Future()
+                    futures[index].set_exception(error)
+                else:
+                    options, _, stdin = requests[index]
+                    futures[index] = executors.submit(
+                        files | options, function, configs[index], stdin
+                    )
+            return [_result(futures[index], config) for index, config in enumerate(configs)]
 
+    def _as_ready(
+        self, client: "pilot.Client", requests: list[Request]
+    ) -> Generator[tuple[int, Exception | None], None, None]:
+        """Yields each run's index once it may start, or with the reason why it never will.
 
-def _options_of(launcher: DictConfig) -> dict[str, Any]:
-    """The launcher's options as `Client.executor` takes them, with amounts per node."""
-    given: Any = OmegaConf.to_container(launcher, resolve=True)
-    nodes = given["nodes_per_task"]
-    options = {
-        "alloc": given["alloc"],
-        "tags": given["tags"],
-        "not_tags": given["not_tags"],
-        "cpus": given["cpus_per_task"],
-        "gpus": given["gpus_per_task"],
-        "mem": given["mem_per_task"],
-        "resources": given["resources_per_task"],
-        "time": given["time_per_task"],
-        "retries": given["retries_per_task"],
-        "max_per_node": given["max_tasks_per_node"],
-        "max_parallel": given["max_tasks_at_once"],
-        "nodes": nodes,
-    }
-    if nodes is None or nodes <= 1:
-        return options
-    for keyword in ("cpus", "gpus"):
-        if amount := options[keyword]:
-            if amount % nodes:
-                raise pilot.Refused(
-                    f"{keyword}_per_task={amount:g} cannot be spread evenly over "
-                    f"nodes_per_task={nodes}. Give a multiple of {nodes}."
+        An executor takes no `after`, `hold` or `begin`, so a job that does nothing waits instead.
+        """
+        waiting: dict[str, list[int]] = {}
+        ready = []
+        for index, request in enumerate(requests):
+            if request.waits and repr(request.waits) not in self._waited_for:
+                waiting.setdefault(repr(request.waits), []).append(index)
+            else:
+                ready.append(index)
+        name = f"{self._config.hydra.job.name}-start"
+        descriptions = [_gate(requests[indexes[0]]) for indexes in waiting.values()]
+        jobs = client.submit_many(descriptions, name=name, stdout="none", stderr="none")
+        gates = dict(zip(jobs, waiting, strict=True))
+        try:
+            for job, waits in gates.items():
+                log.info(
+                    "%d runs start after job %d, which has %s", len(waiting[waits]), job.id, waits
                 )
-            options[keyword] = amount // nodes
-    if size := re.fullmatch(r"(\d*\.?\d+)\s*([A-Za-z]+)", (options["mem"] or "").strip()):
-        options["mem"] = f"{float(size[1]) / nodes:f}{size[2]}"
-    options["resources"] = {name: each / nodes for name, each in options["resources"].items()}
-    return options
+            yield from ((index, None) for index in ready)
+            for job in client.as_completed(jobs):
+                waits, error = gates.pop(job), None
+                if job.state == "finished":
+                    self._waited_for.add(waits)
+                else:
+                    error = pilot.PilotError(f"The run did not start.\n{job.why()}")
+                yield from ((index, error) for index in waiting[waits])
+        finally:
+            with suppress(pilot.ServerUnavailable):
+                for job in gates:
+                    job.cancel()
+
+
+def _forget_time(config: DictConfig) -> None:
+    """A config remembers when its sweep began, so it would never equal that of an earlier sweep."""
+    values: Any = OmegaConf.to_container(config, resolve=False)
+    del values["hydra"]["run"]  # a sweep does not use it
+    if "${now:" in str(values):
+        raise pilot.Refused(
+            "With hydra.launcher.key, runs must be the same in each sweep, but the config holds "
+            "${now:...}, as hydra.sweep.dir does by default. Give values that stay, as in "
+            "hydra.sweep.dir=scan."
+        )
+    OmegaConf.get_cache(config).pop("now", None)
+
+
+def _gate(request: Request) -> dict[str, Any]:
+    place = {key: request.options[key] for key in _PLACE if key in request.options}
+    return {"command": ["true"], **place, **request.waits}
 
 
 def _run(
-    singletons: Any, context: HydraContext, function: TaskFunction, config: DictConfig
+    singletons: Any,
+    context: HydraContext,
+    function: TaskFunction,
+    config: DictConfig,
+    stdin: str | None = None,
 ) -> JobReturn:
-    """Runs one configuration of the sweep, on a worker."""
+    """Runs one configuration of the sweep, on a worker. Stored calls name this function."""
     Singleton.set_state(singletons)
     setup_globals()
-    result = run_job(
-        task_function=function,
-        config=config,
-        job_dir_key="hydra.sweep.dir",
-        job_subdir_key="hydra.sweep.subdir",
-        hydra_context=context,
-    )
+    with _input_from(stdin) if stdin else nullcontext():
+        result = run_job(
+            task_function=function,
+            config=config,
+            job_dir_key="hydra.sweep.dir",
+            job_subdir_key="hydra.sweep.subdir",
+            hydra_context=context,
+        )
     result.return_value  # noqa: B018  Raises if the run failed, so that its task fails too.
     return result
 
 
-def _result(future: Future[JobReturn], config: DictConfig) -> JobReturn:
+@contextmanager
+def _input_from(path: str) -> Iterator[None]:
+    """For the run and the programs that it starts."""
+    with open(path) as file:
+        before, descriptor = sys.stdin, os.dup(0)
+        os.dup2(file.fileno(), 0)
+        sys.stdin = file
+        try:
+            yield
+        finally:
+            sys.stdin = before
+            os.dup2(descriptor, 0)
+            os.close(descriptor)
+
+
+def _result(future: Future[Any], config: DictConfig) -> JobReturn:
     """A run's result. A failure is returned, not raised, so that the sweeper can judge it."""
-    try:
-        return future.result()
-    except CancelledError:
-        error: Exception = pilot.PilotError(f"Run #{config.hydra.job.num} was canceled.")
-    except Exception as raised:
-        error = raised
+    if (error := failure_of(future)) is None:
+        found = future.result()
+        first: JobReturn = found[0] if isinstance(found, list) else found  # with `each_rank`
+        return first
     overrides: Any = OmegaConf.to_container(config.hydra.overrides.task)
     result = JobReturn(
         overrides=overrides,

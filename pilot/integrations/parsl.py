@@ -1,6 +1,6 @@
 """A Parsl executor, whose apps each ask for their own resources."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from os import PathLike
@@ -10,19 +10,22 @@ from parsl.executors.base import ParslExecutor
 from parsl.executors.errors import InvalidResourceSpecification
 
 from pilot import Client, Refused
-from pilot.integrations._executors import Executors
+from pilot.integrations import _parsl_app
+from pilot.integrations._executors import Executors, failure_of
+from pilot.integrations._parsl_keys import renamed, request_of
+from pilot.integrations._parsl_priority import Priorities
 
 __all__ = ["PqExecutor"]
 
-# What Parsl's own executors call these, so that apps written for them run unchanged.
-_SYNONYMS = {"cores": "cpus", "memory": "mem", "num_nodes": "nodes"}
+_LAUNCHERS = ("mpiexec", "srun", "aprun")
 
 
 class PqExecutor(ParslExecutor):
     """Runs each app as a pq task.
 
-    `options` are those of `Client.executor`. An app's `parsl_resource_specification` holds the
-    same keys, and wins.
+    `options` are those of `Client.executor`, or the keys of Parsl's own executors. An app's
+    `parsl_resource_specification` holds the same keys, and wins. The highest `priority` starts
+    first; with `parsl_priority` the lowest does, as with `HighThroughputExecutor`.
     """
 
     def __init__(
@@ -32,14 +35,20 @@ class PqExecutor(ParslExecutor):
         dir: str | PathLike[str] | None = None,
         storage_access: Sequence[Any] | None = None,
         working_dir: str | None = None,
+        parsl_priority: bool = False,
+        mpi_launcher: str = "mpiexec",
         **options: Any,
     ) -> None:
         super().__init__()
+        if mpi_launcher not in _LAUNCHERS:
+            raise Refused(f"mpi_launcher: {mpi_launcher!r} is not one of {', '.join(_LAUNCHERS)}.")
         self.label = label
         self.storage_access = storage_access
         self.working_dir = working_dir
         self._dir = dir
-        self._defaults = _options_of(options)
+        self._launcher = mpi_launcher
+        self._priorities = Priorities(lowest_first=parsl_priority)
+        self._defaults = renamed(options)
         self._running: tuple[Client, Executors] | None = None
 
     def __repr__(self) -> str:
@@ -59,13 +68,20 @@ class PqExecutor(ParslExecutor):
     ) -> Future[Any]:
         if self._running is None:
             raise RuntimeError(f"The executor '{self.label}' is not running. Call parsl.load().")
+        executors, given = self._running[1], resource_specification or {}
+        request = request_of(self._defaults, given, self._launcher)
         output = f"{self.run_dir}/{self.label}/{{job}}.{{task}}"
-        options = {"stdout": f"{output}.out", "stderr": f"{output}.err"}
-        options = _with_mpi_prefix(options | self._defaults | _options_of(resource_specification))
+        options = {"stdout": f"{output}.out", "stderr": f"{output}.err"} | request.options
+        options["priority"] = self._priority_of(options.get("priority"), executors)
+        function = partial(_parsl_app.run, func)  # alike for all calls of an app, so stored once
         try:
-            return self._running[1].submit(options, partial(func, *args, **kwargs))
+            call = executors.submit(options, function, request.setup, *args, **kwargs)
         except Refused as error:
-            raise InvalidResourceSpecification(set(resource_specification), str(error)) from None
+            raise InvalidResourceSpecification(set(given), str(error)) from None
+        app: Future[Any] = Future()
+        app.set_running_or_notify_cancel()
+        call.add_done_callback(partial(_settle, app, request.only_first_rank))
+        return app
 
     def shutdown(self) -> None:
         """Stops the apps that have not ended, as Parsl's other remote executors do."""
@@ -75,19 +91,17 @@ class PqExecutor(ParslExecutor):
                 running[1].close()
         super().shutdown()
 
-
-def _options_of(specification: Mapping[str, Any]) -> dict[str, Any]:
-    if "name" in specification:
-        raise InvalidResourceSpecification({"name"}, "pq names the jobs after the label.")
-    options = dict(specification)
-    for synonym in _SYNONYMS.keys() & options.keys():
-        keyword, value = _SYNONYMS[synonym], options.pop(synonym)
-        if keyword in options:
-            raise InvalidResourceSpecification({synonym, keyword}, "They mean the same. Give one.")
-        options[keyword] = f"{value}M" if synonym == "memory" else value
-    return options
+    def _priority_of(self, given: Any, executors: Executors) -> int:
+        were_spread = self._priorities.are_spread
+        priority = self._priorities.of(given)
+        if self._priorities.are_spread and not were_spread:
+            for job, options in executors.busy_jobs():
+                job.modify(priority=self._priorities.of(options["priority"]))
+        return priority
 
 
-def _with_mpi_prefix(options: dict[str, Any]) -> dict[str, Any]:
-    """Sets the variable that Parsl's MPI apps start with. In a task, plain mpiexec will do."""
-    return options | {"env": {"PARSL_MPI_PREFIX": "mpiexec", **(options.get("env") or {})}}
+def _settle(app: Future[Any], only_first_rank: bool, call: Future[Any]) -> None:
+    if (error := failure_of(call)) is not None:
+        app.set_exception(error)
+    else:
+        app.set_result(call.result()[0] if only_first_rank else call.result())

@@ -53,3 +53,36 @@ def check_example(pq, text, models):
     ranks = sorted(re.findall(r"simulate on (cn\d)\n", text))
     assert len(ranks) == 4 and ranks[0] == ranks[1] != ranks[2] == ranks[3], text
     assert placements(pq) == [("cpu", "cpu", 1), *[("gpu", "gpu", 1)] * models, ("mpi", "cpu", 2)]
+
+
+def script(pq, *parts):
+    """Runs a Python program, whose own assertions are the test."""
+    text = "\n".join(map(textwrap.dedent, (*parts, "print('the end')")))
+    output, errors = run(pq, "python", write(pq, "program.py", text))
+    assert output.endswith("the end\n"), errors  # or it has exited with 0 half-way
+    return output, errors
+
+
+# For a program: each way in which a function can end without a result, and what its error says.
+BAD_ENDS = """
+import asyncio, os, pilot, signal, sys, threading, time
+from concurrent.futures import CancelledError
+
+def throw(error):
+    raise error
+
+def cancel_itself():
+    pilot.Client().job(os.environ["PQ_JOB_ID"]).cancel(int(os.environ["PQ_TASK_ID"]))
+    time.sleep(999)
+
+BAD_ENDS = [
+    (lambda: sys.exit(0), "SystemExit(0)"),
+    (lambda: throw(KeyboardInterrupt), "KeyboardInterrupt"),
+    (lambda: throw(GeneratorExit), "GeneratorExit"),
+    (lambda: throw(asyncio.CancelledError), "CancelledError"),
+    (lambda: os._exit(0), "`pq why"),
+    (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+    (lambda: throw(ValueError(threading.Lock())), "_thread.lock"),
+    (cancel_itself, "cancel"),
+]
+"""

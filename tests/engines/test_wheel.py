@@ -9,7 +9,8 @@ def test_the_engines_meet_an_installed_pq_that_imports_none_of_them(pq):
         print(*{name.partition(".")[0] for name in sys.modules})
     """
     loaded = run(pq, "python", "-c", code)[0].split()
-    assert not [name for name in loaded if name.startswith(("aiida", "hydra", "parsl", "snake"))]
+    engines = "aiida", "dask", "hydra", "joblib", "parsl", "snake"
+    assert not [name for name in loaded if name.startswith(engines)]
 
 
 def test_engines_that_do_not_use_pq_do_not_load_its_client(pq):
