@@ -75,11 +75,15 @@ def keep(connection: Connection, contact: dict[str, Any]) -> None:
         work = work._replace(staged=_with_paths(work.staged, _fetch(connection)))
     except (EOFError, ConnectionError):
         _await_end()
+    if not (problem := runner.problem_with(work.version)):
+        from . import runner_definitions  # it needs cloudpickle
+
+        runner_definitions.install()
     ranks = {}
     for rank in work.ranks:
         if not (pid := os.fork()):
             connection.close()
-            _run(dial(contact, rank), work, rank, contact["addresses"][0])
+            _run(dial(contact, rank), work, rank, contact["addresses"][0], problem)
             return
         ranks[pid] = rank
     _watch(connection, ranks)
@@ -170,7 +174,7 @@ def _watch(connection: Connection, ranks: dict[int, int]) -> None:
         is_dismissed.wait(_END_PATIENCE)
 
 
-def _run(connection: Connection, work: Work, rank: int, first_node: str) -> None:
+def _run(connection: Connection, work: Work, rank: int, first_node: str, problem: str) -> None:
     def finish(answer: Answer) -> None:
         """The rank stays until all have answered, or its exit would fail those that still run."""
         if threading.current_thread() is threading.main_thread():
@@ -197,11 +201,8 @@ def _run(connection: Connection, work: Work, rank: int, first_node: str) -> None
         finish(Answer(runner.FAILED, message, "", b""))
 
     _settle_in(work, rank, first_node)
-    if problem := runner.problem_with(work.version):
+    if problem:
         finish(Answer(runner.UNFIT, problem, "", b""))
-    from . import runner_definitions
-
-    runner_definitions.install()
     world = WorldCheck(work.launcher, rank, int(os.environ["WORLD_SIZE"]), fail)
     watch, form = runner.GpuWatch(work.has_gpus), runner.PackedCalls(work.settings, send_file)
     answer, texts = runner.run(form, pickle.dumps(tuple(work.staged)))
