@@ -5,11 +5,12 @@ whether it may be kept, the body of its arguments and keywords). A failed call's
 `pilot.client.pickling` describes. `pilot.values.pickles` says what a body is.
 """
 
+import marshal
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import cloudpickle
@@ -27,6 +28,7 @@ T = TypeVar("T", covariant=True)
 
 _SHARED_BYTES = 1024  # a shorter body costs less than its file would
 _REMEMBERED_FUNCTIONS = 256
+_MARSHAL_VERSION = 2  # the bytes of later ones vary with the counts of references
 _MOST_ARGUMENTS = 32  # that are looked at one by one
 
 
@@ -199,6 +201,11 @@ class _Pickler(tables.Pickler):
         if type(value) is FunctionType:
             if value in _OF_CLOUDPICKLE:
                 return NotImplemented
+        elif type(value) is CodeType:
+            try:  # much quicker than field by field; the runner's Python is of the same version
+                return marshal.loads, (marshal.dumps(value, _MARSHAL_VERSION),)
+            except ValueError:
+                pass  # some tool has put an object among its constants
         elif isinstance(value, _STAND_INS):
             return self.cutter.reduced_to(self._contents.part_for(value))
         elif _is_strided_array(value):
