@@ -1,12 +1,12 @@
 """A joblib backend. Importing this module makes `joblib.parallel_config(backend="pq")` work."""
 
+import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import cached_property
-from os import PathLike
 from typing import Any
 
 from joblib import Parallel, register_parallel_backend
@@ -42,17 +42,24 @@ class PqBackend(AutoBatchingMixin, ParallelBackendBase):
         nesting_level: int | None = None,
         inner_max_num_threads: int | None = None,
         *,
-        dir: str | PathLike[str] | None = None,
+        dir: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(nesting_level=nesting_level, inner_max_num_threads=inner_max_num_threads)
         self._options = self._latest_options = options
         self._options_of: weakref.WeakKeyDictionary[Parallel, dict[str, Any]]
         self._options_of = weakref.WeakKeyDictionary()
-        self._calls = _Calls(dir)
+        self._dir = dir
+        self._calls_by_process: dict[int, _Calls] = {}  # a forked child has none of the threads
         self._seconds = 0.0
-        # joblib does not tell a backend when its `parallel_config` ends.
-        weakref.finalize(self, self._calls.end)
+
+    @property
+    def _calls(self) -> "_Calls":
+        if os.getpid() not in self._calls_by_process:
+            calls = self._calls_by_process.setdefault(os.getpid(), _Calls(self._dir))
+            # joblib does not tell a backend when its `parallel_config` ends.
+            weakref.finalize(self, calls.end)
+        return self._calls_by_process[os.getpid()]
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -121,7 +128,7 @@ class _Calls:
     they run in a thread of their own, where they cannot hold up the executor's.
     """
 
-    def __init__(self, dir: str | PathLike[str] | None) -> None:
+    def __init__(self, dir: str | os.PathLike[str] | None) -> None:
         self._dir = dir
         self._lock = threading.RLock()
         self._executors: Executors | None = None
@@ -196,8 +203,22 @@ class _Calls:
                 with self._lock:
                     is_wanted = self._unreported.pop(future, None)
                 if is_wanted:
-                    callback(future)
+                    _call_back(parallel, callback, future)
         return True
+
+
+def _call_back(parallel: Parallel, callback: Callback, future: Future[Any]) -> None:
+    """The callback takes further items from the user's iterator, which may exit."""
+    try:
+        callback(future)
+    except BaseException as error:
+        parallel._original_iterator = _failing(error)  # joblib raises an iterator's `Exception`
+        parallel.dispatch_next()
+
+
+def _failing(cause: BaseException) -> Iterator[Any]:
+    yield from ()
+    raise RuntimeError(f"The loop was stopped by {cause!r} while it took more items.") from cause
 
 
 register_parallel_backend("pq", PqBackend)

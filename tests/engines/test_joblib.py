@@ -81,6 +81,10 @@ def test_n_jobs_threads_and_nesting(pq):
             each(shared.append, range(3), n_jobs=-1, require="sharedmem")
             assert sorted(shared) == [0, 1, 2]
             assert each(on_pq_again, [0]) == [True]
+            child = multiprocessing.get_context("fork").Process(target=each, args=(abs, [1]))
+            child.start()
+            child.join()
+            assert child.exitcode == 0
             assert each(abs, range(-5000, 0)) == list(range(5000, 0, -1))
 
         names = "PQ_CPUS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"
@@ -115,6 +119,8 @@ def test_errors_stop_their_own_loop_and_no_other(pq):
                 each(time.sleep, [999] * 9, timeout=0.5)
             with pytest.raises(TypeError, match="pickle"):
                 each(id, [0] * 9 + [threading.Lock()], n_jobs=2)
+            with pytest.raises(RuntimeError, match="SystemExit"):
+                each(abs, (n if n < 20 else sys.exit(0) for n in range(99)), n_jobs=2)
             endless = each(abs, itertools.count(), n_jobs=2, return_as="generator_unordered")
             assert len(set(itertools.islice(endless, 50))) == 50
             endless.close()

@@ -221,6 +221,25 @@ def test_apps_start_in_the_order_of_their_priorities(pq, parsl_priority, order):
     script(pq, APPS, program)
 
 
+def test_with_a_key_only_apps_that_have_returned_are_reused(pq):
+    pq.start()
+    pq.worker("--cpus", 1)
+    program = """
+        def step(name):
+            with open("ran", "a") as file:
+                file.write(name)
+            return name == "a" or Path("mended").read_text()
+
+        with load(key="flow"):
+            assert call(lambda: step("a"))
+            print(type(begin(lambda: step("b")).exception()).__name__)
+    """
+    assert script(pq, APPS, program)[0].startswith("FileNotFoundError")
+    write(pq, "mended", "yes")
+    assert script(pq, APPS, program)[0].startswith("NoneType")
+    assert (pq.cwd / "ran").read_text() == "abb"
+
+
 def test_400_priorities_share_a_connection(pq):
     pq.start()
     pq.worker("--cpus", 2)
