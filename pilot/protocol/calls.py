@@ -14,6 +14,8 @@ from pilot.model.job import TaskName
 from pilot.protocol import wire
 from pilot.protocol.schema import read
 
+_ONLY_A_BODY = ((), (), b"")
+
 
 class StoredValue(NamedTuple):
     """A file in a lease's folder, named after the hash of its bytes."""
@@ -37,7 +39,11 @@ class Packed(NamedTuple):
     @classmethod
     def read(cls, data: bytes) -> "Packed":
         """The inverse of `to_bytes`, or `Malformed`."""
-        return read(cls, wire.unpack(data))
+        fields = wire.unpack(data)
+        # Most are only a body, and each is read several times on its way.
+        if type(fields) is tuple and fields[1:] == _ONLY_A_BODY and type(fields[0]) is bytes:
+            return tuple.__new__(cls, fields)
+        return read(cls, fields)
 
 
 class Batch(NamedTuple):
