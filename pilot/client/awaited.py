@@ -12,8 +12,8 @@ from pilot.model.job import TaskName
 
 
 class Awaited:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()  # the garbage collector may cancel a `map`
+    def __init__(self, lock: "threading.RLock") -> None:
+        self._lock = lock
         self._marks: dict[int, bytearray] = {}  # by job; 1 at the place of each awaited task
         self._futures: WeakValueDictionary[TaskName, Future[Any]] = WeakValueDictionary()
         self._count = 0
@@ -33,6 +33,9 @@ class Awaited:
             self._futures[name] = future
             self._count += not marks[task]
             marks[task] = 1
+
+    def future(self, name: TaskName) -> Future[Any] | None:
+        return self._futures.get(name)
 
     def take(self, name: TaskName) -> tuple[bool, Future[Any] | None]:
         """Whether the call was awaited, and its future if that lives. The taker must settle it."""

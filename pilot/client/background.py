@@ -1,16 +1,44 @@
 """What the client's background threads share."""
 
+import _thread
 import contextlib
 import logging
 import os
 import select
+import threading
 import time
+from collections.abc import Callable
 
 from pilot.model.errors import ServerUnavailable
 
 log = logging.getLogger("pilot")
 
 _QUIET_ABSENCE = 5.0  # a restart is over sooner
+
+
+def uninterrupted(work: Callable[[], object]) -> None:
+    """Ctrl-C ends only the wait for this work. It strikes the main thread, so another does it."""
+    errors: list[BaseException] = []
+    working = threading.Lock()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            errors.append(error)
+        working.release()
+
+    working.acquire()
+    try:
+        if threading.current_thread() is threading.main_thread():
+            _thread.start_new_thread(run, ())  # Ctrl-C can break `Thread.start` itself
+        else:
+            run()
+    except RuntimeError:  # Python is exiting, or the user may have no more threads
+        run()
+    working.acquire()
+    if errors:
+        raise errors.pop()
 
 
 class Bell:

@@ -6,11 +6,13 @@ Rules:
 - A batch is kept until it is acknowledged. Sending it again is harmless.
 - Any thread may send, so that none waits for the executor's own, which runs users' callbacks. For
   the same reason no future is settled here.
+- Nothing may interrupt the sending: a batch that is half made gives calls each other's results.
 """
 
 import os
 import threading
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from itertools import islice
@@ -70,14 +72,14 @@ class _MoreCalls:
 
 
 class CallSender:
-    def __init__(self, awaited: Awaited) -> None:
+    def __init__(self, awaited: Awaited, lock: "threading.RLock") -> None:
         self.sending = threading.RLock()  # held while the server may not know all awaited calls
         # For the executor's thread: calls that cannot be sent, and jobs with tasks to ask for.
         self.failed: deque[tuple[Future[Any], BaseException]] = deque()
         self.to_watch: deque[tuple[int, list[int] | None]] = deque()
         self.jobs: list[int] = []  # that it has made
         self._awaited = awaited
-        self._lock = threading.RLock()  # the garbage collector may call `take_back`
+        self._lock = lock
         self._unsent: dict[Future[Any], Unsent] = {}
         self._bytes = 0
         self._batch: _NewJob | _MoreCalls | None = None
@@ -90,8 +92,9 @@ class CallSender:
     def is_full(self) -> bool:
         return self._bytes > _MOST_BYTES or len(self._unsent) > _MOST_CALLS
 
-    def has_sent(self, future: Future[Any]) -> bool:
-        return not self._batch and future not in self._unsent
+    def has_sent(self, futures: Iterable[Future[Any]]) -> bool:
+        with self.sending:
+            return not self._batch and not any(map(self._unsent.__contains__, futures))
 
     def add(self, unsent: Unsent) -> None:
         with self._lock:
@@ -120,7 +123,7 @@ class CallSender:
         """Returns once the calls that were added so far are sent."""
         with self.sending:
             waiting = self.unsent()
-            while self._batch or (waiting and any(map(self._unsent.__contains__, waiting))):
+            while not self.has_sent(waiting):
                 self.send_batch(api)
 
     def send_batch(self, api: Api) -> None:
@@ -146,7 +149,8 @@ class CallSender:
             if parents is None:
                 continue
             calls, earlier = unsent.set, unsent.earlier
-            is_joined = earlier is not None and earlier.parents == parents
+            # Its identity tells which parent goes where, and a set of futures has no order.
+            is_joined = earlier is not None and set(earlier.parents) == set(parents)
             if size >= _BATCH_BYTES or (batch.calls and not (is_joined or calls.job)):
                 break
             if not self.take_back(unsent.future):

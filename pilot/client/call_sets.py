@@ -13,13 +13,14 @@ from pilot.client.call_sender import CallSet, Unsent
 from pilot.client.dispatcher import Dispatcher
 from pilot.client.future import Future
 from pilot.client.own_modules import OwnModules
-from pilot.client.packing import PackedCall, Packer
+from pilot.client.packing import NotInACall, PackedCall, Packer
 from pilot.client.session import Session
 from pilot.model.errors import Refused
 from pilot.protocol import features
 from pilot.protocol.calls import Packed
 
 _EDITS_INTERVAL = 2.0
+_OLDER = "It is older than this pq: run `pq server restart`."
 
 
 class Function:
@@ -86,6 +87,8 @@ class CallSets:
                     calls.identity, function.fingerprint, given
                 )
         except Exception as error:
+            if isinstance(error, NotInACall) and not calls.packer:
+                error = Refused(f"The server takes no futures as arguments. {_OLDER}")
             future._why_unsent = error
             future.set_exception(error)
             return future
@@ -96,8 +99,10 @@ class CallSets:
         parent._is_argument = True
         if parent._dispatcher is self.dispatcher:
             return
-        if (folder := parent._dispatcher.session.folder.path) != self._session.folder.path:
-            raise Refused(f"A future of the server in {folder} is an argument. Pass its result.")
+        if parent._dispatcher.origin != self.dispatcher.origin:
+            raise Refused(
+                "A future of another or an earlier server is an argument. Pass its result."
+            )
         if parent.task is None and not parent.done():
             raise Refused("A future was not yet sent when this process forked. Pass its result.")
 
@@ -119,10 +124,7 @@ class CallSets:
         assert settings.template.interpreter
         wanted = self._keys or self._options.initializer or settings.template.interpreter.each_rank
         if wanted and not self._has_leases:
-            raise Refused(
-                "The server knows no key, initializer or each_rank. It is older than this pq: run "
-                "`pq server restart`."
-            )
+            raise Refused(f"The server knows no key, initializer or each_rank. {_OLDER}")
         return self._has_leases
 
     def _give_lease(self, calls: CallSet, shares_limits: bool) -> None:
@@ -153,7 +155,7 @@ def _pack(
     packer = calls.packer
     if function.set is not calls:
         function.packed = (packer.function if packer else pickling.pickle_function)(function.value)
-        function.set = calls
+        function.set, function.fingerprint = calls, b""
     if packer:
         return packer.call(function.packed, arguments, keywords)
     return PackedCall(pickling.pickle_call(function.packed, arguments, keywords), (), ())

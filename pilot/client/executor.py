@@ -20,12 +20,13 @@ refuse_if_upgraded()  # a program may import this module long after the rest
 
 from pilot.client import call_options, dask_calls
 from pilot.client.call_sets import CallSets, Function
-from pilot.client.dispatcher import Dispatcher
+from pilot.client.dispatcher import Dispatcher, Futures
 from pilot.client.future import Future
 from pilot.client.keywords import CallOptions
 from pilot.client.session import Session
 from pilot.model import alternatives, moments  # noqa: F401  # or they load late, after an upgrade
 from pilot.model import options as model
+from pilot.model.errors import Refused, ServerUnavailable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -57,6 +58,11 @@ class _Shared:
         if self.is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         if self.dispatcher.pid != os.getpid():
+            if self.options.key is not None:
+                raise Refused(
+                    "An executor with a key cannot be used after a fork, since equal calls of the "
+                    "processes would share one result. Make one here, with a key of its own."
+                )
             self._begin()  # the thread and the calls are the parent's
         return self._sets
 
@@ -109,7 +115,7 @@ class Executor(concurrent.futures.Executor):
             for arguments in zip(*iterables, strict=False):
                 futures.append(sets.add(self._settings, function, arguments, {}))
         except KeyboardInterrupt:
-            sets.dispatcher.cancel(futures)
+            sets.dispatcher.withdraw_later(futures, even_running=True)
             raise
         return _results(sets.dispatcher, futures, deadline)
 
@@ -122,9 +128,9 @@ class Executor(concurrent.futures.Executor):
         dispatcher = self._shared.dispatcher
         dispatcher.close()
         if cancel_futures:
-            dispatcher.withdraw()
+            _withdraw(dispatcher, None)
         if wait:
-            _join(dispatcher)
+            _join([dispatcher])
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind and issubclass(kind, KeyboardInterrupt):
@@ -143,15 +149,24 @@ def _results(
     futures.reverse()
     try:
         while futures:
-            try:
-                futures[-1].exception(None if deadline is None else deadline - time.monotonic())
-            except KeyboardInterrupt:  # in a notebook, the next cell would wait behind them
-                dispatcher.cancel(futures[::-1])
-                raise
+            futures[-1].exception(None if deadline is None else deadline - time.monotonic())
             yield futures.pop().result()
-    finally:
-        if futures:
-            dispatcher.withdraw(reversed(futures))
+    except GeneratorExit:  # the garbage collector may get here under any lock
+        dispatcher.withdraw_later(futures[::-1])
+        raise
+    except KeyboardInterrupt:  # in a notebook, the next cell would wait behind them
+        dispatcher.withdraw_later(futures[::-1], even_running=True)
+        raise
+    except BaseException:
+        _withdraw(dispatcher, futures[::-1])
+        raise
+
+
+def _withdraw(dispatcher: Dispatcher, futures: Futures) -> None:
+    try:
+        dispatcher.withdraw(futures)
+    except ServerUnavailable:
+        dispatcher.withdraw_later(futures)
 
 
 def _chunks(rows: Iterator[tuple[Any, ...]], size: int) -> Iterator[list[tuple[Any, ...]]]:
@@ -167,22 +182,24 @@ def _over_chunk(function: Callable[..., T]) -> Callable[[list[tuple[Any, ...]]],
     return run
 
 
-def _join(dispatcher: Dispatcher) -> None:
+def _join(dispatchers: list[Dispatcher]) -> None:
     """Waits for the calls. Ctrl-C cancels them, as nobody would be left to read the results."""
     try:
-        dispatcher.join()
+        for each in dispatchers:
+            each.close()
+            each.join()
     except KeyboardInterrupt:
-        dispatcher.abandon()
-        dispatcher.join()
+        for each in dispatchers:
+            each.abandon()
+        for each in dispatchers:
+            each.join()
         raise
 
 
 @atexit.register
 def _finish_calls() -> None:
     """As with the standard executors, a program does not end before its calls."""
-    for dispatcher in list(_DISPATCHERS):
-        dispatcher.close()
-        _join(dispatcher)
+    _join(list(_DISPATCHERS))
 
 
 def _finish_calls_of_child() -> None:

@@ -32,11 +32,15 @@ _MARSHAL_VERSION = 2  # the bytes of later ones vary with the counts of referenc
 _MOST_ARGUMENTS = 32  # that are looked at one by one
 
 
+class NotInACall(pickle.PicklingError):
+    """A future is pickled by something else than a `Packer`."""
+
+
 class Parent:
     """A future of pq's. Anywhere in a call, it stands for its result."""
 
     def __reduce__(self) -> NoReturn:
-        raise pickle.PicklingError(
+        raise NotInACall(
             "A future can only be pickled as part of a call to an executor of pq's. "
             "Use its result() here."
         )

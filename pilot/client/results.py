@@ -1,5 +1,6 @@
 """Turns what the server keeps of an ended call into a value or an exception."""
 
+import contextlib
 import math
 import threading
 import time
@@ -12,7 +13,7 @@ from pilot.client.channel import Channel
 from pilot.client.errors import CallFailed, TimedOut
 from pilot.client.session import Session
 from pilot.model.errors import Refused, ServerUnavailable
-from pilot.model.job import CANCELED, DEPENDENCY, FINISHED, TaskName
+from pilot.model.job import CANCELED, DEPENDENCY, FINISHED, WAITING, TaskName
 from pilot.model.units import format_duration
 from pilot.protocol.calls import Packed
 from pilot.protocol.rpc import RESULTS
@@ -126,6 +127,11 @@ def result_of(session: Session, job: int, task: int, timeout: float | None) -> A
 
 def wait_for(session: Session, job: int, task: int, timeout: float | None) -> CallResult | None:
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    # Reading many results must not cost a connection each. An older server refuses this.
+    with contextlib.suppress(Refused, ServerUnavailable):
+        (row,) = session.api.call_results([(job, task)])
+        if row.state != WAITING:
+            return row
     absence = Absence()
     with Channel(session.folder) as channel:
         while True:

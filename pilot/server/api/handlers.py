@@ -287,7 +287,7 @@ class Handlers:
 
     def watch_calls(self, job: int, tasks: Sequence[int]) -> list[views.CallResult]:
         found = self._state.lookup.one(str(job))
-        self._server.subscriptions.watch_calls(self._rpc.subscriber, job)
+        self._server.subscriptions.watch_calls(self._rpc.subscriber, found)
         return _sliced(call_views.ended_among(self._state, found, tasks))
 
     def call_results(self, calls: Sequence[TaskName]) -> list[views.CallResult]:

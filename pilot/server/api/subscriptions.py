@@ -4,7 +4,7 @@ They are known only by their peers and by job ids, so they outlast a rebuilt sta
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from pilot.model import limits
@@ -56,8 +56,9 @@ class Subscriptions:
                 others = self._watchers.get(job.id)
                 self._watchers[job.id] = self._with(others, subscriber) if others else alone
 
-    def watch_calls(self, subscriber: Subscriber, job: int) -> None:
-        self._callers[job] = self._with(self._callers.get(job, ()), subscriber)
+    def watch_calls(self, subscriber: Subscriber, job: Job) -> None:
+        if not _has_all_results(job):
+            self._callers[job.id] = self._with(self._callers.get(job.id, ()), subscriber)
 
     def poll_events(self, peer: bytes, rpc: int, cursor: int, now: float) -> None:
         self._polls.append(_Poll(peer, rpc, cursor, now + _LONGEST_POLL))
@@ -91,7 +92,7 @@ class Subscriptions:
                 if request in changed or job.id in changed or job.tasks:
                     self._moved.add(job.id)
 
-    def news(self, state: State, changed: Iterable[Job], now: float) -> Iterator[Sent]:
+    def news(self, state: State, changed: Collection[Job], now: float) -> Iterator[Sent]:
         """The pushes and replies that are due. Ask only once the turn's changes are on disk."""
         if self._watchers:
             yield from self._progress(state, changed, now)
@@ -100,6 +101,8 @@ class Subscriptions:
         if state.lifecycle.results:
             yield from self._results(state.lifecycle.results)
             state.lifecycle.results.clear()
+        for job in filter(_has_all_results, changed if self._callers else ()):
+            self._callers.pop(job.id, None)
         if self._polls:
             yield from self._events(state, now)
 
@@ -155,6 +158,11 @@ class Subscriptions:
                 )
             else:
                 self._polls.append(poll)
+
+
+def _has_all_results(job: Job) -> bool:
+    """The job of an older client may get more calls after its end."""
+    return job.ended is not None and bool(job.lease)
 
 
 def _basis_of_stuck(state: State) -> object:

@@ -74,12 +74,13 @@ class Calls:
     def add(self, batches: Sequence[Batch]) -> list[int]:
         """All or nothing. If some of the jobs are closed, it returns their ids."""
         counts: dict[int, int] = {}
-        new, closed = [], []
+        new, closed, is_repeat = [], [], False
         for job_id, first, entries in batches:
             if (job := self._lookup.find(job_id)) is None:
                 closed.append(job_id)
                 continue
             count = counts.get(job_id, job.count)
+            is_repeat |= first < job.count
             if not job.lease or not 0 <= first <= count:
                 raise Refused(f"Job {job_id} cannot take function calls from number {first} on.")
             if entries := entries[count - first :]:
@@ -87,8 +88,8 @@ class Calls:
                 closed += [] if job.is_open else [job_id]
                 new.append((job, entries, count))
                 counts[job_id] = count + len(entries)
-        if closed:
-            return closed
+        if closed:  # a repeat was taken whole, though a job may have been forgotten since
+            return closed if new or not is_repeat else []
         checked = [self._checked(entries, counts, (job.id, n)) for job, entries, n in new]
         for (job, entries, _), calls in zip(new, checked, strict=True):
             self._append(job, entries, calls)
