@@ -20,7 +20,10 @@ from pilot.protocol import features
 from pilot.protocol.calls import Packed
 
 _EDITS_INTERVAL = 2.0
-_OLDER = "It is older than this pq: run `pq server restart`."
+_OLDER = (
+    "This executor began on a server that is older than this pq, and so has no {}. Run "
+    "`pq server restart`, and make a new executor."
+)
 
 
 class Function:
@@ -88,7 +91,7 @@ class CallSets:
                 )
         except Exception as error:
             if isinstance(error, NotInACall) and not calls.packer:
-                error = Refused(f"The server takes no futures as arguments. {_OLDER}")
+                error = Refused(_OLDER.format("futures or `put` values as arguments"))
             future._why_unsent = error
             future.set_exception(error)
             return future
@@ -121,11 +124,14 @@ class CallSets:
         if self._has_leases is None:
             offered = self._session.starting_api.ping().get("features", ())
             self._has_leases = features.LEASES in offered
+        if self._has_leases:
+            return True
         assert settings.template.interpreter
-        wanted = self._keys or self._options.initializer or settings.template.interpreter.each_rank
-        if wanted and not self._has_leases:
-            raise Refused(f"The server knows no key, initializer or each_rank. {_OLDER}")
-        return self._has_leases
+        if self._keys or self._options.initializer or settings.template.interpreter.each_rank:
+            raise Refused(_OLDER.format("key, initializer or each_rank"))
+        if settings.shares_limits and any(each.shares_limits for each in self._sets):
+            raise Refused(_OLDER.format("limits that count over several sets of options"))
+        return False
 
     def _give_lease(self, calls: CallSet, shares_limits: bool) -> None:
         lease, initializer = self.dispatcher.take_lease(), None

@@ -60,6 +60,7 @@ class Dispatcher:
         self._leases: list[str] = []
         self._unwanted: deque[tuple[Futures, bool]] = deque()  # see `withdraw_later`
         self._closing = self._abandoned = self._rung = self._watching = False
+        self._is_complete = False  # the program has submitted all that it meant to
         self._broken: BaseException | None = None
         self._warned: set[str] = set()
         self._bell: Bell | None = Bell()  # until it stops, since futures may be kept for long
@@ -163,10 +164,11 @@ class Dispatcher:
                 "up. Give that future a callback, or pass it to a call."
             )
 
-    def close(self) -> None:
-        """Takes no more calls, and stops once all are settled."""
+    def close(self, is_complete: bool = True) -> None:
+        """Takes no more calls, and stops once all are settled. Only the first `close` counts."""
         if self.pid == os.getpid():
             with self._lock:
+                self._is_complete = self._is_complete if self._closing else is_complete
                 self._closing = True
             self._ring()
 
@@ -281,7 +283,8 @@ class Dispatcher:
             if self._output:
                 self._output.close()
             if self._leases:
-                self.session.leases.end(self._leases, not (self._abandoned or self._broken))
+                is_cut_short = self._abandoned or self._broken or not self._is_complete
+                self.session.leases.end(self._leases, not is_cut_short)
         finally:
             self._stopped.set()
 

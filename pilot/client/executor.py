@@ -182,11 +182,11 @@ def _over_chunk(function: Callable[..., T]) -> Callable[[list[tuple[Any, ...]]],
     return run
 
 
-def _join(dispatchers: list[Dispatcher]) -> None:
+def _join(dispatchers: list[Dispatcher], is_complete: bool = True) -> None:
     """Waits for the calls. Ctrl-C cancels them, as nobody would be left to read the results."""
     try:
         for each in dispatchers:
-            each.close()
+            each.close(is_complete)
             each.join()
     except KeyboardInterrupt:
         for each in dispatchers:
@@ -199,7 +199,8 @@ def _join(dispatchers: list[Dispatcher]) -> None:
 @atexit.register
 def _finish_calls() -> None:
     """As with the standard executors, a program does not end before its calls."""
-    _join(list(_DISPATCHERS))
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)  # not at a prompt
+    _join(list(_DISPATCHERS), is_complete=not isinstance(uncaught, KeyboardInterrupt))
 
 
 def _finish_calls_of_child() -> None:

@@ -33,7 +33,7 @@ _MOST_ARGUMENTS = 32  # that are looked at one by one
 
 
 class NotInACall(pickle.PicklingError):
-    """A future is pickled by something else than a `Packer`."""
+    """A future or a `Value` is pickled, but not by a `Packer`."""
 
 
 class Parent:
@@ -66,7 +66,7 @@ class Value(Generic[T]):
             raise Refused(f"The value could not be stored in {self._root}. Check its disk.")
 
     def __reduce__(self) -> NoReturn:
-        raise pickle.PicklingError(
+        raise NotInACall(
             "What `put` returns can only be pickled as part of a call to an executor of pq's. "
             "Use the object itself here."
         )

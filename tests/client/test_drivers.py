@@ -116,6 +116,47 @@ def test_a_child_is_run_again_with_its_parent(client, shared, tmp_path):
     assert set(first).isdisjoint(second) and graph() == second
 
 
+def test_the_order_in_which_a_call_names_its_parents_need_not_be_the_same(client, tmp_path):
+    def task(names):
+        with client.executor(key=str(tmp_path)) as pool:
+            parents = {"a": pool.submit(abs, -1), "b": pool.submit(abs, -2)}
+            child = pool.submit(dict, **{name: parents[name] for name in names})
+        assert child.result() == {"a": 1, "b": 2}
+        return child.task
+
+    assert task("ab") == task("ba")
+
+
+def test_a_forked_child_shares_no_key_and_waits_for_no_future_of_its_parent(shared):
+    text = """
+        import os, pilot
+        pool = pilot.Client().executor(key=os.getcwd(), tags="absent", no_check=True)
+        stuck = pool.submit(abs, -1)
+        if not os.fork():
+            for attempt in stuck.result, lambda: pool.submit(abs, -1):
+                try:
+                    attempt()
+                except (RuntimeError, pilot.Refused) as error:
+                    print(error)
+        else:
+            os.wait()
+            stuck.cancel()
+    """
+    pending, keyed = run(shared, text).splitlines()
+    assert "only the parent gets its result" in pending and "a key of its own" in keyed
+
+
+def test_a_program_that_dies_of_ctrl_c_leaves_no_job_that_says_finished(client, shared):
+    text = """
+        import pilot
+        pool = pilot.Client().executor()
+        print(pool.submit(abs, -1).task)
+        raise KeyboardInterrupt
+    """
+    job = client.job(start(shared, text).communicate()[0].partition(".")[0])
+    assert (job.state, job.result(0)) == ("canceled", 1)
+
+
 def test_a_call_that_still_waits_gets_the_resources_of_the_new_run(client, tmp_path):
     earlier = client.executor(key=str(tmp_path), tags="absent", no_check=True)
     stuck = earlier.submit(abs, -1)

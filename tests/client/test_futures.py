@@ -4,6 +4,8 @@ import asyncio
 import concurrent.futures as cf
 import gc
 import os
+import shutil
+import signal
 import sys
 import threading
 import weakref
@@ -11,8 +13,9 @@ import weakref
 import psutil
 import pytest
 
-from pilot import AsyncClient, CallFailed, Client, Refused, TimedOut
+from pilot import AsyncClient, CallFailed, Client, Refused, ServerUnavailable, TimedOut
 from pilot.client import call_sender, results
+from pilot.client.channel import Channel
 from tests.client.functions import echo, fail, pass_gate, process_and_gpus, unpicklable
 from tests.support import until
 
@@ -174,6 +177,98 @@ def test_a_callback_that_exits_ends_nothing_else(client, gate):
         assert pool.submit(abs, -1).result() == 1
 
 
+def test_a_callback_that_would_wait_forever_is_told_so(client, gate):
+    with client.executor(cpus=4) as pool:
+        first, second = pool.submit(pass_gate, gate.path), pool.submit(abs, -1)
+        outcome = cf.Future()
+
+        def wait(_):
+            with pytest.raises(RuntimeError, match="A callback cannot wait"):
+                second.result()
+            outcome.set_result("told")
+
+        first.add_done_callback(wait)
+        gate.open()
+        assert (outcome.result(), second.result()) == ("told", 1)
+
+
+def test_an_exception_that_is_false_is_raised(client):
+    class NoProblems(Exception):
+        def __len__(self):
+            return 0
+
+    with client.executor() as pool, pytest.raises(NoProblems):
+        pool.submit(fail, NoProblems()).result()
+
+
+def test_ctrl_c_while_a_batch_is_made_mixes_up_no_results(client, monkeypatch):
+    append, interrupted = call_sender.CallSender._append, threading.Event()
+
+    def interrupt(*_):
+        if not interrupted.is_set():
+            interrupted.set()
+            raise KeyboardInterrupt
+
+    def append_late(*arguments):
+        while not interrupted.wait(0.02):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return append(*arguments)
+
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    with client.executor() as pool:
+        pool.submit(abs, 0).result()
+        monkeypatch.setattr(call_sender.CallSender, "_append", append_late)
+        with monkeypatch.context() as patch:  # the executor's thread leaves the sending to this one
+            patch.setattr(call_sender.CallSender, "has_unsent", False)
+            futures = [pool.submit(abs, -number) for number in range(3)]
+            with pytest.raises(KeyboardInterrupt):
+                futures[0].task  # noqa: B018
+        futures.append(pool.submit(abs, -3))
+        assert [future.result() for future in futures] == [0, 1, 2, 3]
+    signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_finalizer_may_give_up_calls_while_its_thread_holds_a_lock(client):
+    with client.executor() as pool, cf.ThreadPoolExecutor(1) as other:
+        stuck = pool.options(tags="absent", no_check=True).submit(abs, -1)
+        calls, dispatcher = pool.map(abs, [-1, stuck]), pool._shared.dispatcher
+        assert next(calls) == 1
+        other.submit(dispatcher._sender.sending.acquire).result()
+        with dispatcher._lock:
+            calls.close()
+            stuck.cancel()
+        other.submit(dispatcher._sender.sending.release)
+    assert stuck.cancelled()
+    assert [task.reason for task in client.job("last").tasks("canceled")] == ["user"]
+
+
+def test_cancel_futures_outlasts_a_missing_server(client, monkeypatch):
+    call, missed = Channel.call, []
+
+    def miss_once(channel, method, *arguments, **options):
+        if method == "withdraw" and not missed:
+            missed.append(method)
+            raise ServerUnavailable("as if it were away")
+        return call(channel, method, *arguments, **options)
+
+    monkeypatch.setattr(Channel, "call", miss_once)
+    pool = client.executor(tags="absent", no_check=True)
+    stuck = pool.submit(abs, -1)
+    pool.shutdown(cancel_futures=True)
+    assert missed and stuck.cancelled()
+
+
+def test_the_futures_of_ended_executors_hold_no_descriptors(client):
+    def future():
+        with client.executor(tags="absent", no_check=True) as pool:
+            (found := pool.submit(abs, -1)).cancel()
+        return found
+
+    futures, before = [future()], psutil.Process().num_fds()
+    futures += [future() for _ in range(10)]
+    until(lambda: psutil.Process().num_fds() < before + 10, what="descriptors to be closed")
+
+
 def test_the_client_keeps_nothing_of_calls_that_outrun_the_workers(client, gate, monkeypatch):
     monkeypatch.setattr(call_sender, "_MOST_CALLS", 50)
     with client.executor(cpus=4) as pool:
@@ -197,3 +292,19 @@ def test_options_that_nothing_can_meet_and_futures_of_other_servers_are_refused(
                 other.options(cpus=99).submit(abs, -1)
         with pytest.raises(Refused, match="Pass its result"):
             pool.submit(abs, other.submit(abs, -1)).result()
+
+
+def test_a_new_folder_in_the_same_place_gives_no_other_program_s_results(pq):
+    def start_afresh():
+        pq.start()
+        return Client(pq.dir).executor(no_check=True)
+
+    pool = start_afresh()
+    old = pool.submit(abs, -1)
+    pq.kill_server()
+    shutil.rmtree(pq.dir)
+    new = start_afresh()
+    assert new.submit(abs, -2).task == "1.0"
+    assert "deleted or replaced" in str(old.exception())
+    assert "an earlier server" in str(new.submit(abs, old).exception())
+    new.shutdown(cancel_futures=True)

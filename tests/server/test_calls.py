@@ -129,6 +129,26 @@ def test_a_cancel_closes_the_job_and_a_batch_is_then_taken_nowhere(site):
     assert len(user.tasks(other)) == 1
 
 
+def test_a_batch_that_comes_again_stays_taken_though_one_of_its_jobs_is_forgotten(site):
+    world, user = site(nodes=1)
+    gone, other = open_job(world, user), open_job(world, user, "b2")
+    batch = [(gone, 1, [call()]), (other, 1, [call()])]
+    assert not world.server.call("add_calls", batch)
+    world.run_for(10)
+    world.server.call("forget", [str(gone)])
+    assert not world.server.call("add_calls", batch) and len(user.tasks(other)) == 2
+
+
+def test_the_server_keeps_no_reader_of_an_ended_job_s_results(site):
+    world, user = site(nodes=1)
+    job = open_job(world, user)
+    world.server.call("watch_calls", job, [0])
+    world.server.call("end_leases", ["a1"], True)
+    world.run_for(10)
+    assert len(world.server.call("watch_calls", job, [0])) == 1
+    assert not world.server.machine.subscriptions._callers
+
+
 def test_max_fails_cancels_what_waits_and_leaves_the_job_open(site):
     world, user = site(nodes=1, cpus=1)
     job = open_job(world, user, max_fails=1, code=lambda run: int(run.task == 0))

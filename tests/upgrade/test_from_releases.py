@@ -101,6 +101,18 @@ def test_nothing_breaks_between_the_upgrade_and_the_restart(pq, installed, relea
     assert old.poll() is None and new.poll() is None
 
 
+def test_a_new_executor_refuses_what_the_old_server_cannot_do(pq, installed):
+    pq.start()
+    installed.upgrade()
+    driver = installed.driver()
+    driver("import pilot; pool = pilot.Client().executor(max_parallel=1, no_check=True)")
+    driver("first = pool.submit(abs, -1)")
+    assert "has no futures" in driver("str(pool.submit(abs, first).exception())")
+    driver("import unittest; refusal = unittest.TestCase().assertRaisesRegex")
+    driver("_ = refusal(pilot.Refused, 'has no limits', pool.options(priority=1).submit, abs, 1)")
+    assert driver("first.cancel()")
+
+
 def test_a_local_allocation_is_replaced_for_function_calls(pq, installed):
     pq.start("queues: {here: {backend: local, cpus: 2, max_allocations: 1, idle_timeout: 1h}}")
     running = pq.submit(*gated("go"))
