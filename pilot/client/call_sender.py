@@ -263,7 +263,7 @@ class CallSender:
 
 
 def _entry(unsent: Unsent, parents: tuple[TaskName, ...]) -> bytes:
-    body, values, _ = unsent.call
+    body, values = unsent.call[:2]
     if unsent.set.packer is None:
         return body
     return Packed(body, values, parents, unsent.future._identity).to_bytes()

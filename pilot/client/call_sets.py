@@ -85,7 +85,8 @@ class CallSets:
                 self._take_as_parent(parent)
             if self._keys:
                 function.fingerprint = function.fingerprint or call_keys.digest(function.value)
-                given = call_keys.digest((arguments, dict(sorted(keywords.items()))))
+                shared = function.value if unsent.call.is_one else None
+                given = call_keys.digest((shared, arguments, dict(sorted(keywords.items()))))
                 future._identity = self._keys.next_identity(
                     calls.identity, function.fingerprint, given
                 )
@@ -138,7 +139,7 @@ class CallSets:
         calls.packer = Packer(self._session, lease)
         if self._options.initializer:
             function, arguments = self._options.initializer
-            body, values, parents = _pack(calls, Function(function), arguments, {})
+            body, values, parents, _ = _pack(calls, Function(function), arguments, {})
             if parents:
                 raise Refused("An initializer cannot take a future. Pass its result.")
             initializer = Packed(body, values).to_bytes()

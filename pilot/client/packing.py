@@ -6,17 +6,19 @@ whether it may be kept, the body of its arguments and keywords). A failed call's
 """
 
 import marshal
+import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from types import CodeType, FunctionType
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import cloudpickle
 
-from pilot.client import pickling, tables
+from pilot.client import pickling, sent_classes, tables
 from pilot.client.errors import CallFailed
+from pilot.client.own_modules import globals_of
 from pilot.client.session import Session
 from pilot.model.errors import Refused
 from pilot.protocol.calls import Packed, StoredValue
@@ -39,6 +41,8 @@ class NotInACall(pickle.PicklingError):
 class Parent:
     """A future of pq's. Anywhere in a call, it stands for its result."""
 
+    _identity = b""  # if its executor has a key
+
     def __reduce__(self) -> NoReturn:
         raise NotInACall(
             "A future can only be pickled as part of a call to an executor of pq's. "
@@ -54,7 +58,7 @@ class Value(Generic[T]):
         self._root = session.folder.values
         writer = self._writer = LeaseWriter(self._root, lease)  # others link to what it knows
         contents = _Contents(writer)
-        body = contents.body_of(value)
+        body = contents.body_from(contents.pickled(value))
         if contents.parents:
             raise Refused(
                 "A future cannot be put. Pass it to the call itself, or put its result()."
@@ -80,7 +84,7 @@ class Value(Generic[T]):
     def _load(self) -> T:
         """A fresh copy of the object."""
         try:
-            loaded: T = pickles.load(self._body, self._values, partial(_read, self._root))
+            loaded: T = _load(self._root, self._body, self._values)
         except _Unreadable as error:
             raise Refused(f"A value that was put is lost: {error}. Put it again.") from None
         return loaded
@@ -101,6 +105,7 @@ class PackedCall(NamedTuple):
     body: bytes
     values: tuple[StoredValue, ...]
     parents: tuple[Parent, ...]
+    is_one: bool = False  # the function and the arguments share an object
 
 
 class PackedFunction(NamedTuple):
@@ -108,6 +113,7 @@ class PackedFunction(NamedTuple):
     values: tuple[StoredValue, ...]
     parents: tuple[Parent, ...]
     may_keep: bool
+    carrier: "_Carrier | None"
 
 
 class Packer:
@@ -119,16 +125,19 @@ class Packer:
 
     def function(self, function: Callable[..., Any]) -> PackedFunction:
         contents = _Contents(self._writer)
-        body = contents.body_of(function)
+        pickler = contents.pickled(function)
+        body = contents.body_from(pickler)
         # Each call has its own copy of a future's result or a put, also as a global.
-        may_keep = pickling.may_keep(function) and not contents.has_stand_ins
-        return PackedFunction(body, tuple(contents.values), contents.all_parents(), may_keep)
+        is_plain = pickling.may_keep(function)
+        may_keep, values = is_plain and not contents.has_stand_ins, tuple(contents.values)
+        carrier = None if is_plain else _Carrier(function, pickler)
+        return PackedFunction(body, values, contents.all_parents(), may_keep, carrier)
 
     def call(
         self, function: PackedFunction, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
     ) -> PackedCall:
         """Once this returns, the caller may change its objects."""
-        body, values, parents, may_keep = function
+        body, values, parents, may_keep, carrier = function
         is_repeated = len(body) > _SHARED_BYTES and self._has_come_before(body)
         is_simple = not keywords and len(arguments) <= _MOST_ARGUMENTS
         is_simple = is_simple and all(map(pickles.is_small_atom, arguments))
@@ -137,7 +146,11 @@ class Packer:
             contents = _Contents(self._writer, values, parents)
             body = contents.as_file(body) if is_repeated else body
             each = (*arguments[:_MOST_ARGUMENTS], *list(keywords.values())[:_MOST_ARGUMENTS])
-            given = given or contents.body_of((arguments, dict(keywords)), each)
+            if not given:
+                pickler = contents.pickled((arguments, dict(keywords)), each)
+                if carrier and carrier.shares_with(pickler):
+                    return self._as_one(carrier.function, arguments, keywords, each)
+                given = contents.body_from(pickler)
             values, parents = tuple(contents.values), contents.all_parents()
         call = pickle.dumps((body, len(function.values), may_keep, given))
         return PackedCall(call, values, parents)
@@ -145,6 +158,19 @@ class Packer:
     def wait_until_stored(self) -> None:
         """Returns once the values of all calls packed so far are safe on the server's disk."""
         self._writer.sync()
+
+    def _as_one(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        keywords: Mapping[str, Any],
+        members: Sequence[object],
+    ) -> PackedCall:
+        """In `submit(graph.remove, node)`, the node must arrive as that graph's own."""
+        contents, whole = _Contents(self._writer), partial(function, *arguments, **keywords)
+        body = contents.body_from(contents.pickled(whole, (function, *members)))
+        call = pickle.dumps((body, len(contents.values), False, pickle.dumps(((), {}))))
+        return PackedCall(call, tuple(contents.values), contents.all_parents(), is_one=True)
 
     def _has_come_before(self, body: bytes) -> bool:
         """A function is stored from its second call on, so that one-off closures make no files."""
@@ -154,6 +180,25 @@ class Packer:
             self._functions.clear()
         self._functions[hash(body)] = None
         return False
+
+
+class _Carrier:
+    """A function that carries data, such as a bound method."""
+
+    def __init__(self, function: Callable[..., Any], pickler: tables.Pickler) -> None:
+        self.function, self._pickler = function, pickler
+
+    def shares_with(self, other: tables.Pickler) -> bool:
+        """Whether both picklers have met some mutable object."""
+        own = self._mutables
+        return bool(own) and not own.keys().isdisjoint(other.memo.copy())
+
+    @cached_property
+    def _mutables(self) -> dict[int, object]:
+        met = self._pickler.memo.copy()
+        kinds = {type(each) for _, each in met.values()}
+        mutable = {kind for kind in kinds if not pickling.is_immutable(kind)}
+        return {key: each for key, (_, each) in met.items() if type(each) in mutable}
 
 
 class _Contents:
@@ -173,10 +218,12 @@ class _Contents:
     def all_parents(self) -> tuple[Parent, ...]:
         return tuple(parent for _, parent in self.parents.values()) if self.parents else ()
 
-    def body_of(self, value: object, members: Sequence[object] = ()) -> bytes:
+    def pickled(self, value: object, members: Sequence[object] = ()) -> tables.Pickler:
         """If it is large, its tables and then these members of it are pickled one by one."""
-        cutter = tables.pickled(partial(_Pickler, self), value, members)
-        return cutter.body(self._store)
+        return tables.pickled(partial(_Pickler, self), value, members)
+
+    def body_from(self, pickler: tables.Pickler) -> bytes:
+        return pickler.cutter.body(self._store)
 
     def as_file(self, body: bytes) -> bytes:
         return pickles.stored_body(self._store([body]))
@@ -210,6 +257,8 @@ class _Pickler(tables.Pickler):
                 return marshal.loads, (marshal.dumps(value, _MARSHAL_VERSION),)
             except ValueError:
                 pass  # some tool has put an object among its constants
+        elif issubclass(type(value), type):
+            sent_classes.note(value, _mark_of)  # type: ignore[arg-type]
         elif isinstance(value, _STAND_INS):
             return self.cutter.reduced_to(self._contents.part_for(value))
         elif _is_strided_array(value):
@@ -223,6 +272,13 @@ _STAND_INS = (Parent, Value)
 _OF_CLOUDPICKLE = frozenset(
     each for each in vars(cloudpickle.cloudpickle).values() if type(each) is FunctionType
 )
+
+
+def _mark_of(value: object) -> bytes | None:
+    """What tells a put or a future from others, if a class holds it."""
+    if isinstance(value, Value):
+        return b"".join([value._body, *(each.digest for each in value._values)])
+    return (value._identity or os.urandom(16)) if isinstance(value, Parent) else None
 
 
 def _is_strided_array(value: Any) -> bool:
@@ -245,15 +301,26 @@ def _read(root: str, value: StoredValue, kind: int) -> Any:
     return data.decode(errors="surrogatepass") if kind == pickles.TEXT else data
 
 
+def _load(root: str, body: bytes, values: Sequence[StoredValue]) -> Any:
+    return pickles.load(body, values, partial(_read, root), define=sent_classes.define)
+
+
 def _loaded(session: Session, name: str, result: Packed) -> Any:
     try:
-        return pickles.load(result.body, result.values, partial(_read, session.folder.values))
+        return _load(session.folder.values, result.body, result.values)
     except _Unreadable as error:
         raise CallFailed(f"The result of call {name} is lost: {error}.") from None
     except BaseException as error:
         raise CallFailed(
             f"Call {name} returned a value that cannot be unpickled here: {error!r}."
         ) from error
+
+
+def expect_own_classes() -> None:
+    """Another run's results are then instances of this script's classes, where those are equal."""
+    for each in [*globals_of(sys.modules.get("__main__")).values()]:
+        if issubclass(type(each), type):
+            sent_classes.note(each, _mark_of)
 
 
 def value_of(session: Session, job: int, task: int, result: Packed) -> Any:
@@ -265,7 +332,10 @@ def failure_of(session: Session, job: int, row: CallResult) -> BaseException:
     """What a failed call raised if possible, else a `CallFailed`. Its value is a `Packed`."""
     try:
         return pickling.failure_of(
-            job, row, lambda value: _loaded(session, f"{job}.{row.task}", Packed.read(value))
+            job,
+            row,
+            lambda value: _loaded(session, f"{job}.{row.task}", Packed.read(value)),
+            partial(pickles.loads, define=sent_classes.define),
         )
     except CallFailed as error:
         return CallFailed(f"{error} It had raised {row.message}")

@@ -5,12 +5,13 @@ A finished call's value is a pickle of its result. A failed one's, if the functi
 pickle of (the exception's own pickle or None, its traceback as text).
 """
 
+import enum
 import io
 import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -32,6 +33,7 @@ _GLOBAL_GENERATORS = {
     "RandomState": ("numpy.random.mtrand", "_rand"),
     "Generator": ("torch", "default_generator"),
 }
+_CAREFUL_WITH_HASHES = sys.stdlib_module_names | {"numpy", "pandas", "sympy"}
 _REASONS = {
     "timeout": "ran past its time and was stopped",
     "memory": "ran out of memory",
@@ -67,6 +69,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def is_global_generator(value: object) -> bool:
     place = _GLOBAL_GENERATORS.get(type(value).__name__)
     return place is not None and value is getattr(sys.modules.get(place[0]), place[1], None)
+
+
+def is_immutable(kind: Any) -> bool:
+    if kind is FunctionType or issubclass(kind, (type, ModuleType, enum.Enum)):
+        return True
+    if getattr(vars(kind).get("__dataclass_params__"), "frozen", False):
+        return True
+    # Elsewhere, as in PyTorch, a hash of its own does not show that a class is immutable.
+    is_careful = str(kind.__module__).partition(".")[0] in _CAREFUL_WITH_HASHES
+    return is_careful and kind.__hash__ not in (None, object.__hash__)
 
 
 def _dumps(value: object) -> bytes:
@@ -121,7 +133,10 @@ def unpickle_value(job: int, task: int, value: bytes) -> Any:
 
 
 def failure_of(
-    job: int, result: CallResult, load: Callable[[bytes], Any] = pickle.loads
+    job: int,
+    result: CallResult,
+    load: Callable[[bytes], Any] = pickle.loads,
+    load_exception: Callable[[bytes], Any] = pickle.loads,
 ) -> BaseException:
     """What the function raised if possible, else a `CallFailed`."""
     reason = result.reason or "exit"
@@ -132,7 +147,7 @@ def failure_of(
         return CallFailed(f"Call {name} {what}{cause}. See `pq why {name}`.", reason)
     pickled, traceback = load(result.value)
     try:
-        error = pickle.loads(pickled)
+        error = load_exception(pickled)
     except BaseException:
         error = None
     if not isinstance(error, BaseException):

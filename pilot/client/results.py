@@ -120,6 +120,7 @@ def result_of(session: Session, job: int, task: int, timeout: float | None) -> A
     if (row := wait_for(session, job, task, timeout)) is None:
         name, waited = f"{job}.{task}", format_duration(timeout or 0)
         raise TimedOut(f"Call {name} has not ended after {waited}. See `pq why {name}`.")
+    packing.expect_own_classes()
     if row.state != FINISHED:
         raise Failures(session).of(job, row)
     return value_of(session, job, row)

@@ -5,6 +5,8 @@ dumped first, each by itself, and the object's own dump then only refers to them
 """
 
 import contextlib
+import operator
+import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,6 +18,8 @@ from pilot.values.pickles import ATOMS, INLINE_BYTES, PROTOCOL, Cutter
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LEAST_MEMBERS = (1000, 50)  # the second is tried if the first leaves too much
+_HOOKS = ("__setstate__", "__hash__", "__reduce__", "__reduce_ex__")
+_REFERENCE_BYTES = 17  # of a dump that only refers to an earlier one's object
 _WITHOUT_STATE = (type, FunctionType, BuiltinFunctionType, CodeType, ModuleType)
 
 
@@ -36,26 +40,25 @@ class Pickler(pickling.Pickler):
         self.cutter = cutter
 
 
-def pickled(make: Callable[[Cutter], Pickler], value: object, members: Sequence[object]) -> Cutter:
+def pickled(make: Callable[[Cutter], Pickler], value: object, members: Sequence[object]) -> Pickler:
     """If the value is large, these members of it get a dump each too, after the tables."""
     try:
         return _dumped(make(_SmallCutter()), [value])
     except _Unsuitable:
         pass
     for least in _LEAST_MEMBERS:
-        with contextlib.suppress(_Unsuitable):
+        # In another order than pickle's own, a chain of objects may be too deep.
+        with contextlib.suppress(_Unsuitable, pickle.PicklingError, RecursionError):
             tables, others = _survey(make(_SmallCutter()), value, least)
-            pickler = make(Cutter())
-            _dump_apart(pickler, _lasting(tables), others)
-            return _dumped(pickler, [*members, value])
+            return _dumped(_dumped_apart(make, _lasting(tables), others), [*members, value])
     return _dumped(make(Cutter()), [*members, value])
 
 
-def _dumped(pickler: Pickler, values: Sequence[object]) -> Cutter:
+def _dumped(pickler: Pickler, values: Sequence[object]) -> Pickler:
     for value in values:
         pickler.dump(value)
         pickler.cutter.cut()
-    return pickler.cutter
+    return pickler
 
 
 def _survey(pickler: Pickler, value: object, least: int) -> tuple[list[Any], dict[int, object]]:
@@ -78,24 +81,50 @@ def _survey(pickler: Pickler, value: object, least: int) -> tuple[list[Any], dic
 
 
 def _lasting(tables: list[Any]) -> list[Any]:
-    """Leaves out those that a `__reduce__` has made, since it will make new ones. Longest first."""
+    """Leaves out those that a `__reduce__` has made, since it will make new ones."""
     tables.append([])
     counts = [sys.getrefcount(table) for table in tables]
-    lasting = (table for table, count in zip(tables, counts, strict=True) if count > counts[-1])
-    return sorted(lasting, key=len, reverse=True)
+    return [table for table, count in zip(tables, counts, strict=True) if count > counts[-1]]
 
 
-def _dump_apart(pickler: Pickler, tables: Sequence[object], others: dict[int, object]) -> None:
-    """A table may lead back to its owner, whose `__setstate__` would then find it half filled."""
+def _dumped_apart(
+    make: Callable[[Cutter], Pickler], tables: list[Any], others: dict[int, object]
+) -> Pickler:
+    """The longest comes first if it may, since a dump's bytes depend on what came before it."""
+    longest_first = sorted(tables, key=len, reverse=True)
+    if any(map(operator.is_not, tables, longest_first)):
+        with contextlib.suppress(_Unsuitable):
+            return _dumped_in_turn(make(Cutter()), longest_first, others, is_reordered=True)
+    return _dumped_in_turn(make(Cutter()), tables, others, is_reordered=False)
+
+
+def _dumped_in_turn(
+    pickler: Pickler, tables: list[Any], others: dict[int, object], is_reordered: bool
+) -> Pickler:
+    """No `__setstate__` or `__hash__` may find half made what pickle's own order has finished.
+
+    So no table may lead back to its owner. If its members have such code, it may not lead to a
+    later table either, nor be out of turn.
+    """
     usual = pickler.reducer_override
+    has_code: dict[type, bool] = {}
+    is_out_of_turn = is_reordered
 
     def reducer_override(met: object) -> Any:
-        if id(met) in others:
+        if (kind := type(met)) not in has_code:
+            has_code[kind] = any(type(getattr(kind, e, None)) is FunctionType for e in _HOOKS)
+        if id(met) in others or (is_reordered and has_code[kind]):
             raise _Unsuitable
         return usual(met)
 
     pickler.__dict__["reducer_override"] = reducer_override
     try:
-        _dumped(pickler, tables)
+        for table in tables:
+            before = pickler.cutter.size
+            _dumped(pickler, [table])
+            is_out_of_turn |= pickler.cutter.size - before <= _REFERENCE_BYTES
     finally:
         del pickler.__dict__["reducer_override"]
+    if is_out_of_turn and any(has_code.values()):
+        raise _Unsuitable
+    return pickler

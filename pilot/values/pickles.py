@@ -8,17 +8,20 @@ and replaced by the opcode for an out-of-band buffer, with which pickle takes an
 """
 
 import contextlib
+import io
 import mmap
 import os
 import pickle
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 File = TypeVar("File")
 Chunks = Sequence[bytes | memoryview]
 Store = Callable[[Chunks], int]  # makes a file of these, and gives its place
 Part = tuple[int, Any]  # a kind, and what that kind needs
+# Gives a class that came by value its attributes. It is told whether they are from a part.
+Define = Callable[[type, Any, bool], object]
 
 PROTOCOL = 5
 INLINE_BYTES = 1 << 16  # from this size on, pickle also writes a string by itself
@@ -38,6 +41,8 @@ _STRINGS = (
     (pickle.BINUNICODE8, 8, TEXT),
     (pickle.BYTEARRAY8, 8, BYTEARRAY),
 )
+_SETS_CLASS = "_class_setstate"  # cloudpickle's function
+_SETS_CLASS_BYTES = _SETS_CLASS.encode()
 _OWN_PIECE_BYTES = 1 << 14
 _PARTS_PER_DOUBLING = 16  # of the least size, so that no object makes thousands of files
 _LEAST_MAPPED_BYTES = 1 << 18
@@ -90,7 +95,13 @@ class Cutter:
         self._written, self._ends_with_header = [], False
 
     def body(self, store: Store) -> bytes:
-        """It loads as the object of the last dump."""
+        """It loads as the object of the last dump. The cutter then lets go of all buffers."""
+        try:
+            return self._body(store)
+        finally:
+            self._dumps, self._parts = [], []
+
+    def _body(self, store: Store) -> bytes:
         if not self._parts and len(self._dumps) == 1 and self.size <= INLINE_BYTES:
             return b"".join(self._dumps[0])
         pieces = [
@@ -170,23 +181,44 @@ def load(
     files: Sequence[File],
     read: Callable[[File, int], Any],
     parents: Sequence[tuple[bytes, Sequence[File]]] = (),
+    define: Define | None = None,
+    is_nested: bool = False,
 ) -> Any:
     """`read` gives a file as an object of some kind."""
     if body[:1] == _PLAIN:
-        return pickle.loads(body)
+        return loads(body, define, is_nested)
     if body[:1] == _STORED:
-        return load(unstored(body, files, read), files, read, parents)
+        return load(unstored(body, files, read), files, read, parents, define, is_nested)
     pieces, parts = pickle.loads(memoryview(body)[1:])
 
     def loaded(kind: int, of: Any) -> Any:
         if kind == NESTED:
-            return iter([load(of[0], [files[place] for place in of[1]], read)])
+            return iter([load(of[0], [files[place] for place in of[1]], read, (), define, True)])
         if kind == PARENT:
-            return iter([load(parents[of][0], parents[of][1], read)])
+            return iter([load(parents[of][0], parents[of][1], read, (), define, True)])
         return read(files[of], kind)
 
     stream = b"".join(read(files[each], BUFFER) if type(each) is int else each for each in pieces)
-    return pickle.loads(stream, buffers=(loaded(*part) for part in parts))
+    return loads(stream, define, is_nested, (loaded(*part) for part in parts))
+
+
+def loads(
+    stream: bytes, define: Define | None, is_nested: bool = False, buffers: Iterable[Any] = ()
+) -> Any:
+    if not (define and _SETS_CLASS_BYTES in stream):
+        return pickle.loads(stream, buffers=buffers)
+    unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
+    unpickler.define = lambda kind, state: define(kind, state, is_nested)
+    return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    define: Callable[[type, Any], object]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == _SETS_CLASS and module.startswith("cloudpickle."):
+            return self.define
+        return super().find_class(module, name)
 
 
 def read_file(path: str, kind: int, may_map: bool = False) -> Any:

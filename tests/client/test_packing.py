@@ -195,6 +195,53 @@ def test_a_table_that_leads_back_to_its_owner_is_whole_when_the_owner_wakes(line
     assert line(same, graph).count == 20_000
 
 
+@pytest.mark.parametrize("owner", ["dict", "object"])
+def test_no_table_is_half_filled_when_an_object_in_another_wakes(line, owner):
+    class Counting:
+        def __setstate__(self, state):
+            vars(self).update(state, count=len(state["table"]))
+
+    counter, world = Counting(), {}
+    if owner == "dict":  # the first table leads to the second, through what holds both
+        first = [(world, str(n)) for n in range(20_000)]
+        counter.table, second = first, [counter] * 1000
+    else:  # the longer table leads back to the object that holds it
+        first = [counter] * 1000
+        counter.table = second = [(counter, str(n)) for n in range(20_000)]
+    world.update(first=first, second=second)
+    arrived = line(same, world)
+    assert arrived["second" if owner == "dict" else "first"][0].count == 20_000
+
+
+def test_a_chain_that_pickles_from_one_end_only(line):
+    chain = [[]]
+    for n in range(20_000):
+        chain.append([chain[-1], str(n)])
+    forward, backward = line(echo, chain, [*chain[::-1], None])[0]
+    assert backward[0] is forward[-1]
+
+
+@pytest.mark.parametrize("size", [3, 30_000])
+def test_a_method_and_its_arguments_share_their_objects(line, size):
+    nodes = [[str(n)] for n in range(size)]
+
+    def place_of(node):
+        return [each is node for each in nodes].index(True)
+
+    assert line(place_of, nodes[2]) == line(functools.partial(place_of), node=nodes[2]) == 2
+    assert line({(key := object()): 1}.get, key) == 1
+    assert not line.pack(place_of, [nodes[2][0], np.float64]).is_one
+
+
+def test_a_buffer_can_grow_while_a_map_goes_on(line):
+    data = bytearray(LARGE)
+    packed = line.packer.function(functools.partial(len, data))
+    data += b"more"
+    call = line.packer.call(packed, (), {})
+    line.packer.wait_until_stored()
+    assert line.run(call) == LARGE
+
+
 def test_many_arrays_and_many_arguments_make_few_files(line):
     arrays = [np.full(9000, n) for n in range(200)]
     assert all(map(np.array_equal, line(same, arrays), arrays))

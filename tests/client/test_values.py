@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from pilot import CallFailed, Client, Refused
-from pilot.model.limits import MIB
+from pilot.client.call_sets import CallSets
+from pilot.model.limits import MIB, RESULT_BYTES
 from pilot.values import files, relay
 from tests.client.functions import fail, pass_gate
 from tests.support import Pq, until
@@ -110,6 +111,15 @@ def test_a_copy_that_a_cleaner_took_is_fetched_again(site, route, pool):
     assert pool.submit(bytes, data).result() == data
 
 
+@pytest.mark.parametrize("left", [10, MIB])
+def test_a_copy_that_was_damaged_in_the_cache_is_fetched_again(site, route, pool, left):
+    data = bytearray(os.urandom(MIB))
+    assert pool.submit(len, data).result() == MIB
+    cached(site, route)[name_of(data)].write_bytes(bytes(left))
+    assert pool.options(priority=1).submit(bytes, data).result() == data
+    assert pool.submit(bytes, data).result() == data
+
+
 @pytest.mark.parametrize(
     ("harm", "words"),
     [(Path.unlink, "No such file"), (lambda path: path.write_bytes(bytes(MIB)), "it is damaged")],
@@ -146,6 +156,14 @@ def test_a_call_s_peak_memory_is_its_own(client):
     idle = (time.sleep, 0)
     first, large, later = peaks(idle, (len, bytes(40 * MIB)), idle)
     assert large > first + 35 * MIB and later < first + 10 * MIB
+
+
+def test_a_result_without_a_lease_keeps_its_limit(client, monkeypatch):
+    monkeypatch.setattr(CallSets, "_server_has_leases", lambda *_: False)
+    with client.executor() as pool:
+        assert pool.submit(bytes, MIB).result() == bytes(MIB)
+        with pytest.raises(CallFailed, match=r"too large.* limit is 64M"):
+            pool.submit(bytes, RESULT_BYTES).result()
 
 
 def carry_out(root, transfer, before=lambda operation: None):

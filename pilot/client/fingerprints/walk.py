@@ -41,8 +41,7 @@ _SORTING_DEPTHS = (3, 6, 12)
 _DEEPEST = 200_000
 # A place is the numbers of the parts that lead to it, as digits of one number modulo a prime.
 _PLACE_FACTOR, _PLACES = 0x9E3779B97F4A7C15, 2**127 - 1
-_CAREFUL_WITH_HASHES = sys.stdlib_module_names | {"numpy", "pandas", "sympy"}
-_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _NOTHING = object()
 
 _SENT, _OWN, _LIBRARY = "sent", "own", "library"  # how a module's contents get to a worker
@@ -56,7 +55,9 @@ class Walk:
         importer: Importer,
         stand_in: Callable[[object], bytes | None] = lambda _: None,
         imported: object = _NOTHING,
+        follows_globals: bool = True,
     ) -> None:
+        self._follows_globals = follows_globals
         self._importer, self._stand_in, self._imported = importer, stand_in, imported
         self._met: MutableMapping[int, bytes] = {}  # what stands for each object from now on
         self._kept: list[object] = []  # so that no id is used twice
@@ -102,7 +103,7 @@ class Walk:
             return False
         if issubclass(kind, (tuple, frozenset)):
             return self._mutables == mutables_before
-        return _is_immutable(kind)
+        return pickling.is_immutable(kind)
 
     def _enter(self, value: Any, place: int) -> Parts:
         kind = type(value)
@@ -154,7 +155,7 @@ class Walk:
 
     def _outline(self, value: object, depth: int) -> bytes:
         """A digest of the upper levels, which leaves no trace in this walk."""
-        walk = Walk(self._importer, self._stand_in, self._imported)
+        walk = Walk(self._importer, self._stand_in, self._imported, self._follows_globals)
         walk._met, walk._depth = ChainMap({}, self._met), depth
         return walk.digest(value)
 
@@ -205,7 +206,7 @@ class Walk:
         yield from _by_key(vars(function))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             yield from self._variable(name, _content(cell), summary.cells)
-        if origin == _LIBRARY:
+        if origin == _LIBRARY or not self._follows_globals:
             yield module
             return
         if origin == _OWN and self._imported is not _NOTHING:
@@ -225,7 +226,7 @@ class Walk:
 
     def _class(self, kind: type) -> Iterator[object]:
         yield from ("class", kind.__module__, kind.__qualname__, type(kind), kind.__bases__)
-        if not kind.__flags__ & _MADE_AT_RUN_TIME:
+        if not kind.__flags__ & MADE_AT_RUN_TIME:
             return
         names = {key: each for key, each in vars(kind).items() if key not in libraries.DERIVED}
         yield _annotations(kind)
@@ -318,16 +319,6 @@ def _origin(module: object) -> str:
 def _is_imported(module: object) -> bool:
     name = globals_of(module).get("__name__", "")
     return sys.modules.get(name) is module and _origin(name) != _SENT
-
-
-def _is_immutable(kind: Any) -> bool:
-    if kind is FunctionType or issubclass(kind, (type, ModuleType, enum.Enum)):
-        return True
-    if getattr(vars(kind).get("__dataclass_params__"), "frozen", False):
-        return True
-    # Elsewhere, as in PyTorch, a hash of its own does not show that a class is immutable.
-    is_careful = str(kind.__module__).partition(".")[0] in _CAREFUL_WITH_HASHES
-    return is_careful and kind.__hash__ not in (None, object.__hash__)
 
 
 def _are_flat(items: Collection[Any]) -> bool:

@@ -36,7 +36,7 @@ from .runner_dial import authenticated
 from .runner_mpi import CHOICE, RANK_VARIABLES, find_launcher
 from .runner_rank import PIECE_BYTES, Answer, Arrival, Work, allow_many_files, received
 from .runner_results import RankResults
-from .runner_values import FileTrouble, Staged
+from .runner_values import FileTrouble, Staged, check_unchanged
 
 _CONTACT = "PQ_RANKS_CONTACT"  # it has the key, which others could read in a command line
 _KEEPER = (
@@ -109,7 +109,7 @@ class Coordinator:
         self._results = RankResults(staged.drafts)
         try:
             paths = chain(staged.files, staged.initializer_files, *(p for _, p in staged.parents))
-            files = {path: (path, _size_of(path)) for path in paths}
+            files = {path: (path, _size_of(path, staged)) for path in paths}
             self._nodes = [_Node(files) for _ in self._layout.nodes]
             launched = self._start()
             if failure := self._wait():
@@ -332,8 +332,9 @@ def _send_files(connection: Connection, node: _Node) -> None:
         node.files = {path: (there[path], size) for path, (_, size) in node.files.items()}
 
 
-def _size_of(path: str) -> int:
+def _size_of(path: str, staged: Staged) -> int:
     try:
+        check_unchanged(path, staged.stamps)
         return os.path.getsize(path)
     except OSError as error:
         raise FileTrouble(path, error) from None

@@ -4,10 +4,12 @@ The worker has put all files of a call on this node, and checked them. It sends 
 `Staged`. A result goes back as the number of files that were written for it, and its body.
 """
 
+import errno
 import os
 import pickle
 import struct
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
@@ -22,6 +24,8 @@ FILE_COUNT = struct.Struct("<I")
 
 Local = tuple[bytes, Sequence[str]]  # a body, and the paths of its files
 Loaded = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+Stamp = tuple[int, int]  # a file's size and date
+States = dict[type, Any]  # the attributes that a pickle has brought for its classes
 Write = Callable[[str, pickles.Chunks], object]  # a result's file, by its path
 
 _KEPT_FUNCTIONS, _KEPT_LARGE_FUNCTIONS = 64, 4
@@ -37,6 +41,7 @@ class Staged(NamedTuple):
     parents: Sequence[Local]  # their results
     initializer_files: Sequence[str]
     drafts: str  # a result's files get this path, with ".0", ".1" and so on
+    stamps: Mapping[str, Stamp] = {}  # of the files, when the worker checked them
 
 
 class FileTrouble(BaseException):
@@ -44,6 +49,43 @@ class FileTrouble(BaseException):
 
     def __init__(self, path: str, error: OSError) -> None:
         super().__init__(f"{error.errno or 0} {path}")
+
+
+def stamp_of(path: str) -> Stamp:
+    found = os.stat(path)
+    return found.st_size, found.st_mtime_ns
+
+
+def check_unchanged(path: str, stamps: Mapping[str, Stamp]) -> None:
+    if path in stamps and stamp_of(path) != stamps[path]:
+        raise OSError(errno.ESTALE, "it has changed")
+
+
+class _Classes:
+    """A process has each of the driver's classes once, and each pickle of it overwrites that.
+
+    A call must see it as at its own submit: not as a later call, a put or a parent has it.
+    """
+
+    def __init__(self) -> None:
+        self.wanted: States = {}  # by the present call
+        self._present: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+    def define(self, kind: type, state: Any, is_nested: bool = False) -> None:
+        from cloudpickle import cloudpickle
+
+        cloudpickle._class_setstate(kind, state)
+        self._present[kind] = id(state)
+        if not is_nested:
+            self.wanted[kind] = state
+
+    def restore(self) -> None:
+        from cloudpickle import cloudpickle
+
+        for kind, state in self.wanted.items():
+            if self._present[kind] != id(state):
+                # The lookup lets `runner_definitions` note that the class has arrived anew.
+                self.define(cloudpickle._lookup_class_or_track(None, kind), state)
 
 
 class Values:
@@ -57,11 +99,15 @@ class Values:
         self._spare_bytes, self._on_freed = spare_bytes, on_freed
         self._strings: dict[tuple[str, int], bytes | str] = {}  # the last used comes last
         self._reads: Counter[tuple[str, int]] = Counter()
-        self._functions: dict[object, Callable[..., Any]] = {}  # likewise
-        self._large_functions: dict[object, Callable[..., Any]] = {}
+        self._functions: dict[object, tuple[Callable[..., Any], States]] = {}  # likewise
+        self._large_functions: dict[object, tuple[Callable[..., Any], States]] = {}
+        self._classes = _Classes()
+        self._stamps: Mapping[str, Stamp] = {}
 
     def staged(self, message: bytes) -> Staged:
-        return Staged(*pickle.loads(message))
+        staged = Staged(*pickle.loads(message))
+        self._stamps = staged.stamps
+        return staged
 
     def load(self, body: bytes, files: Sequence[str], parents: Sequence[Local] = ()) -> Loaded:
         """A call's function, arguments and keywords. `pilot.client.packing` is the other end."""
@@ -69,11 +115,16 @@ class Values:
             self._drop_strings(set(map(_digest, chain(files, *(each for _, each in parents)))))
         function, own_files, may_keep, arguments = pickle.loads(body)
         function = pickles.unstored(function, files, self._read)
+        classes = self._classes
+        classes.wanted = {}
         if may_keep:
             function = self._kept_function(function, files[:own_files])
         else:
-            function = pickles.load(function, files, self._read, parents)
-        return function, *pickles.load(arguments, files, self._read, parents)
+            function = pickles.load(function, files, self._read, parents, classes.define)
+        given, keywords = pickles.load(arguments, files, self._read, parents, classes.define)
+        if classes.wanted:
+            classes.restore()
+        return function, given, keywords
 
     @staticmethod
     def result(value: object, drafts: str, write: Write) -> bytes:
@@ -97,8 +148,11 @@ class Values:
     def _kept_function(self, body: bytes, files: Sequence[str]) -> Callable[..., Any]:
         kept = self._large_functions if files else self._functions
         key = (body, *map(_digest, files)) if files else body
-        function = kept.pop(key, None) or pickles.load(body, files, self._read)
-        kept[key] = function
+        if (found := kept.pop(key, None)) is None:
+            function = pickles.load(body, files, self._read, define=self._classes.define)
+            found = function, self._classes.wanted
+        function, states = kept[key] = found
+        self._classes.wanted = states.copy()
         if len(kept) > (_KEPT_LARGE_FUNCTIONS if files else _KEPT_FUNCTIONS):
             del kept[next(iter(kept))]
         return function
@@ -108,6 +162,7 @@ class Values:
         if (value := self._strings.pop(key, None)) is None:
             try:
                 value = pickles.read_file(path, kind, may_map=True)
+                check_unchanged(path, self._stamps)
             except OSError as error:
                 raise FileTrouble(path, error) from None
             if kind not in (pickles.BYTES, pickles.TEXT):

@@ -171,7 +171,8 @@ class Staging:
         paths = call.hold.paths
         parents = [(parent.body, paths(parent.values)) for parent in call.parents]
         call.parents = []
-        self._begin(call, (packed.body, paths(packed.values), parents, paths(first), call.drafts))
+        staged = packed.body, paths(packed.values), parents, paths(first), call.drafts
+        self._begin(call, (*staged, call.hold.stamps()))
 
     def _begin(self, call: _Call, staged: tuple[object, ...]) -> None:
         begin, call.begin = call.begin, None

@@ -19,6 +19,7 @@ from pilot.model.errors import NO_SPACE
 from pilot.model.units import format_size
 from pilot.protocol.calls import StoredValue
 from pilot.values import files, relay
+from pilot.worker.calls.runner_values import Stamp, stamp_of
 from pilot.worker.calls.transfers import Transfers
 from pilot.worker.io.event_loop import EventLoop
 from pilot.worker.io.launch_error import LaunchError
@@ -35,6 +36,7 @@ class _Entry:
     value: StoredValue
     run: int  # that first asked for it
     path: str = ""  # once it has been checked
+    stamp: Stamp = (0, 0)  # by which a runner sees whether it has changed since
     room: int = 0  # that its copy takes
     users: int = 0
     last_used: float = 0.0
@@ -51,6 +53,9 @@ class Hold:
 
     def paths(self, values: Iterable[StoredValue]) -> list[str]:
         return [self.entries[value].path for value in values]
+
+    def stamps(self) -> dict[str, Stamp]:
+        return {entry.path: entry.stamp for entry in self.entries.values()}
 
     def tell(self, error: LaunchError | None) -> None:
         then, self.then = self.then, None
@@ -134,10 +139,10 @@ class ValueCache:
             self._forget(entry)
         return entry.users > 0
 
-    def _fetched(self, entry: _Entry, copy: str, result: str | LaunchError) -> None:
+    def _fetched(self, entry: _Entry, copy: str, result: tuple[str, Stamp] | LaunchError) -> None:
         self._fetches -= 1
         waiting, entry.waiting = entry.waiting, []
-        if result == copy:
+        if not isinstance(result, LaunchError) and result[0] == copy:
             self._copies[entry.value.digest] = copy
         else:
             self._used, entry.room = self._used - entry.room, 0
@@ -148,7 +153,7 @@ class ValueCache:
             for hold in waiting:
                 hold.tell(result)
         else:
-            entry.path = result
+            entry.path, entry.stamp = result
             if not entry.users:
                 entry.last_used, self._idle[entry] = self._loop.now(), None
             for hold in waiting:
@@ -189,33 +194,33 @@ class ValueCache:
 
     def _brought(
         self, value: StoredValue, path: str, twin: str | None, evicted: list[str]
-    ) -> relay.Transfer[str]:
-        """Returns the path of a checked file: `path`, or else the one in the server's folder."""
+    ) -> relay.Transfer[tuple[str, Stamp]]:
+        """Returns a checked file and its stamp: `path`, or else the one in the server's folder."""
         touch(self._folder)
         _remove(evicted)
         source = files.path_of(self.root, value) if self.root else ""
         try:
             if source and not (path and self._copied(value, source, path, twin)):
                 files.check(source, value, touch)
-                return source
+                return source, stamp_of(source)
             if not source:
                 self._make_folder()
-                if not _linked(twin, path):
+                if not _linked(value, twin, path):
                     self._require_room(value)
                     yield from relay.download(value, path, touch)
+            return path, stamp_of(path)
         except BaseException as error:
             files.remove(path)
             if isinstance(error, OSError):
                 raise self._failure(value, source, error) from None
             raise
-        return path
 
     def _copied(self, value: StoredValue, source: str, path: str, twin: str | None) -> bool:
         touch(source)
         device = os.stat(source).st_dev
         try:
             self._make_folder()
-            if _linked(twin, path):
+            if _linked(value, twin, path):
                 return True
             is_tight = shutil.disk_usage(self._folder).free < 2 * value.size
             if is_tight or os.stat(self._folder).st_dev == device:
@@ -253,9 +258,10 @@ class ValueCache:
         return LaunchError(f"keep a value of {format_size(value.size)} in {self._folder}", error)
 
 
-def _linked(twin: str | None, path: str) -> bool:
+def _linked(value: StoredValue, twin: str | None, path: str) -> bool:
     with contextlib.suppress(OSError):
         if twin:
+            files.check(twin, value, touch)
             os.link(twin, path)
             return True
     return False
