@@ -122,16 +122,24 @@ def request_of(defaults: Mapping[str, Any], given: Mapping[str, Any], launcher: 
     return Request(options, setup, only_first_rank)
 
 
+def _ranks_per_node(options: Mapping[str, Any], own: Mapping[str, Any]) -> int:
+    """From MPIExecutor's keys, of which the app's own win. 0 if there are none."""
+    is_overruled = own.get("num_ranks") is not None and "ranks_per_node" not in own
+    if options.get("ranks_per_node") and not is_overruled:
+        return _count("ranks_per_node", options["ranks_per_node"])
+    if "num_ranks" not in options:
+        return 0
+    nodes = _count("num_nodes", options.get("nodes", 1))
+    return math.ceil(_count("num_ranks", options["num_ranks"]) / nodes)
+
+
 def _spread_ranks(options: dict[str, Any], own: Mapping[str, Any]) -> int | None:
     """Replaces MPIExecutor's `num_ranks` by a shape that holds them, and returns it."""
     if "num_ranks" not in options:
         return None
+    each = options["ranks_per_node"] = _ranks_per_node(options, own)
     ranks = _count("num_ranks", options.pop("num_ranks"))
     nodes = _count("num_nodes", options.get("nodes", 1))
-    if options.get("ranks_per_node") and ("ranks_per_node" in own or "num_ranks" not in own):
-        each = _count("ranks_per_node", options["ranks_per_node"])
-    else:
-        each = options["ranks_per_node"] = math.ceil(ranks / nodes)
     if ranks > nodes * each:
         reason = f"{ranks} ranks at {each} per node need num_nodes={math.ceil(ranks / each)}."
         raise InvalidResourceSpecification({"num_ranks", "ranks_per_node"}, reason)
@@ -151,7 +159,8 @@ def _spread_processes(options: dict[str, Any], own: Mapping[str, Any]) -> bool:
         del options["nodes"]
     given = {key: options.pop(key) for key in _PER_PROCESS if key in options}
     nodes = _count("num_nodes", options.get("nodes", 1))
-    processes = _count("num_tasks", given.get("num_tasks", 1))
+    ranks = None if "num_tasks" in given else _ranks_per_node(options, own)
+    processes = nodes * ranks if ranks else _count("num_tasks", given.get("num_tasks", 1))
     each, rest = divmod(processes, nodes)
     if rest:
         reason = f"pq starts equally many on each node. Give a multiple of {nodes} as num_tasks."
@@ -160,7 +169,7 @@ def _spread_processes(options: dict[str, Any], own: Mapping[str, Any]) -> bool:
         options["cpus"] = each * _count("cores_per_task", given.get("cores_per_task", 1))
     if "gpus" not in own and "gpus_per_task" in given:
         options["gpus"] = each * _amount("gpus_per_task", given["gpus_per_task"])
-    if processes == 1:
+    if ranks or processes == 1:  # an MPI app starts its ranks by itself
         return False
     only_first_rank = not options.get("each_rank")
     options.update(ranks_per_node=each, each_rank=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pilot
+from pilot.integrations._snakemake_given import PQ_S_PLACE, refuse_unread_gpus, resources_of
 
 # Resources that stand for one option of sbatch, as they are.
 _AS_THEY_ARE = {
@@ -27,9 +28,8 @@ _OF_THE_SLURM_PLUGIN = frozenset((
     *_AS_THEY_ARE, "cpus_per_task", "cpus_per_gpu", "tasks_per_node", "tasks_per_gpu", "gres",
     "gpu_model", "mem_mb_per_cpu", "slurm_extra",
 ))  # fmt: skip
-_OWN = frozenset(("pq_alloc", "pq_tags"))
-_GPUS = ("gpu", "gpus", "nvidia_gpu")
-_LOOKS_LIKE_A_REQUEST = re.compile(r"gpu_manufacturer|(slurm|pq)_.*")
+_LOOKS_LIKE_A_REQUEST = re.compile(r".*gpu.*|partition|queue|(slurm|pq)_.*")
+_ASKS_FOR_GPUS = re.compile(r"-G|--gpus|(.*[=,/])?gpu(:|,|$)")
 # What slurm_extra may not set, by sbatch's long and short name, with the way out.
 _NOT_EXTRA = (
     ("--array", "-a", "Snakemake submits each job by itself, so leave it out"),
@@ -58,7 +58,7 @@ class Request:
 
 def request_of(job: Any, wrapper_mb: int) -> Request:
     """`wrapper_mb` is added to a limit on memory. Raises `Refused`."""
-    given = _given(job)
+    given = resources_of(job)
     request = Request({"alloc": given.get("pq_alloc"), "tags": given.get("pq_tags")})
     if runtime := given.get("runtime"):
         request.options["time"] = f"{runtime}m"
@@ -69,21 +69,16 @@ def request_of(job: Any, wrapper_mb: int) -> Request:
     if given.keys() & _OF_THE_SLURM_PLUGIN or (tasks > 1 and not nodes):
         _add_lines(request, given, threads, job.is_group(), wrapper_mb)
     else:
-        gpus = _gpus(given)
+        gpus = given.get("gpu")
         # Without a number of ranks, pq would count one for each of the threads.
         ranks = math.ceil(tasks / (nodes or 1)) or (1 if nodes and not gpus else None)
         counts = {"nodes": nodes or None, "ranks_per_node": ranks, "cpus": threads * (ranks or 1)}
         request.options |= counts | {"gpus": gpus}
+    words = (word for _, line in request.lines for word in line)
+    if not (request.options.get("gpus") or any(map(_ASKS_FOR_GPUS.match, words))):
+        refuse_unread_gpus(given)
     request.notes += _notes(given)
     return request
-
-
-def _given(job: Any) -> dict[str, Any]:
-    # Snakemake writes <TBD> for what depends on files that do not exist yet.
-    given = {name: value for name, value in job.resources.items() if value not in ("<TBD>", "")}
-    if isinstance(given.get("cluster"), int):  # a count for Snakemake's scheduler, and no name
-        del given["cluster"]
-    return given
 
 
 def _has_slurm_s_counts(given: dict[str, Any]) -> bool:
@@ -91,14 +86,14 @@ def _has_slurm_s_counts(given: dict[str, Any]) -> bool:
 
     For rules that are written for pq, `gpu` counts for each node, and `tasks` over all.
     """
-    return bool(given.keys() & _OF_THE_SLURM_PLUGIN) and not given.keys() & _OWN
+    return bool(given.keys() & _OF_THE_SLURM_PLUGIN) and not given.keys() & PQ_S_PLACE
 
 
 def _notes(given: dict[str, Any]) -> Iterator[str]:
     for name in filter(_LOOKS_LIKE_A_REQUEST.fullmatch, given):
-        if name not in _OF_THE_SLURM_PLUGIN | _OWN:
-            yield f"The resource {name} has no effect. pq_alloc and pq_tags choose where jobs run."
-    if _gpus(given) and _whole(given, "nodes") > 1:
+        if name not in {"gpu", *_OF_THE_SLURM_PLUGIN, *PQ_S_PLACE}:
+            yield f"The resource {name} has no effect on pq. It takes gpu, pq_alloc and pq_tags."
+    if given.get("gpu") and _whole(given, "nodes") > 1:
         scope = "over all nodes" if _has_slurm_s_counts(given) else "for each node"
         yield f'The resource gpu counts {scope} here. gres="gpu:N" always counts for each node.'
 
@@ -139,12 +134,12 @@ def _add_lines(
 
 def _add_gpus(request: Request, given: dict[str, Any]) -> bool:
     """Adds gres, gpu and gpu_model. True if they ask for GPUs."""
-    gpus, gres = _gpus(given), str(given.get("gres", ""))
+    gpus, gres = given.get("gpu"), str(given.get("gres", ""))
     model = f"{given['gpu_model']}:" if given.get("gpu_model") else ""
     in_gres = bool(re.search(r"\bgpu\b(?!:0\b)", gres))
     if model and in_gres and not gpus:
         gres = re.sub(r"\bgpu(?::(\d+))?(?=,|$)", lambda m: f"gpu:{model}{m[1] or 1}", gres)
-    elif model and not given.keys() & _GPUS:
+    elif model and not gpus:
         gpus = 1
     request.add("gres", "gres", gres)
     if gpus and not str(gpus).isdecimal():  # sbatch has no share of a GPU
@@ -170,11 +165,6 @@ def _extra_words(text: str) -> list[str]:
             if word[:2] == short or (len(start) > 3 and option.startswith(start)):
                 raise pilot.Refused(f"slurm_extra may not set {option}. {way_out}.")
     return words
-
-
-def _gpus(given: dict[str, Any]) -> int | str | None:
-    count: int | str | None = next((given[name] for name in _GPUS if name in given), None)
-    return None if count in (0, "0") else count
 
 
 def _whole(given: dict[str, Any], name: str) -> int:

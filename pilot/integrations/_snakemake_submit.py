@@ -11,6 +11,10 @@ from typing import Any
 import pilot
 from pilot.integrations._snakemake_resources import Request
 
+# A batch script would run elsewhere, but a rule may get its GPUs by nothing else than its place.
+_UNMET = re.compile(r"(.*: )ignored .* \((no queue or worker names .*)\)\.")
+_SHORT = {"-p": "--partition", "-C": "--constraint", "-G": "--gpus", "-M": "--clusters"}
+
 
 def submit(
     client: "pilot.Client", request: Request, code: str, script: str, **options: Any
@@ -26,7 +30,13 @@ def submit(
         return text.replace("--alloc", "pq_alloc")
 
     def keep_note(record: logging.LogRecord) -> bool:
-        request.notes.append(reworded(record.getMessage().removeprefix("pq: ")))
+        note = record.getMessage().removeprefix("pq: ")
+        if unmet := _UNMET.fullmatch(note):  # it comes before the job is sent
+            raise pilot.Refused(
+                f"{unmet[1]}{unmet[2]}. Give a queue that partition, constraint or gpu_type, "
+                "or choose one with --alloc."
+            )
+        request.notes.append(reworded(note))
         return False
 
     logger = logging.getLogger("pilot")
@@ -48,7 +58,8 @@ def submit(
 @contextmanager
 def _without_rival_variables(request: Request) -> Iterator[None]:
     """`SBATCH_*` variables win over a script's lines, but must not win over a rule's resources."""
-    names = {word.partition("=")[0] for _, words in request.lines for word in words}
+    words = (word for _, line in request.lines for word in line)
+    names = {_SHORT.get(word[:2]) or word.partition("=")[0] for word in words}
     rivals = {f"SBATCH_{name[2:].upper().replace('-', '_')}" for name in names}
     if "--mem-per-cpu" in names:
         rivals |= {"SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_GPU"}

@@ -132,6 +132,7 @@ class _Calls:
         self._dir = dir
         self._lock = threading.RLock()
         self._executors: Executors | None = None
+        self._has_key = False
         self._unreported: dict[Future[Any], tuple[Parallel, Callback]] = {}
         self._ended: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
 
@@ -149,6 +150,7 @@ class _Calls:
         self, parallel: Parallel, options: Mapping[str, Any], batch: Batch, callback: Callback
     ) -> Future[Any]:
         with self._lock:
+            self._has_key = self._has_key or bool(options.get("key"))
             executors = self._executors = self._executors or self._begin()
             try:
                 future = executors.submit(options, run, batch)
@@ -194,7 +196,7 @@ class _Calls:
         try:
             future = self._ended.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
-            return False
+            return self._has_key  # a new executor would give equal calls this one's results
         if future is None:
             return False
         if found := self._unreported.get(future):

@@ -139,6 +139,21 @@ def test_errors_stop_their_own_loop_and_no_other(pq):
     script(pq, LOOPS, BAD_ENDS, program)
 
 
+def test_with_a_key_equal_calls_all_run_also_after_a_pause(pq):
+    pq.start()
+    pq.worker("--cpus", 2)
+    program = """
+        pilot.integrations.joblib._IDLE_SECONDS = 0.01
+        with parallel_config(backend="pq", key="draws"):
+            first = each(os.urandom, [8, 8])
+            time.sleep(0.5)
+            print(*sorted({draw.hex() for draw in first + each(os.urandom, [8, 8])}))
+    """
+    draws = script(pq, LOOPS, program)[0]
+    assert len(draws.splitlines()[0].split()) == 4
+    assert script(pq, LOOPS, program)[0] == draws
+
+
 def test_a_shared_array_is_stored_once(pq):
     pq.start()
     pq.worker("--cpus", 2)

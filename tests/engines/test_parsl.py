@@ -172,6 +172,8 @@ def test_the_keys_of_parsl_s_executors_keep_their_meaning(pq):
             given = variables("PQ_CPUS", "CUDA_VISIBLE_DEVICES", "A")
             keys = {"ranks": 1, "cores_per_rank": 3, "gpus_per_rank": 2, "environment": {"A": "a"}}
             assert call(given, **keys) == "3 0,1 a"
+            for ranks in {"ranks_per_node": 2}, {"num_nodes": 2, "num_ranks": 4}:
+                assert call(given, cores_per_rank=2, gpus_per_rank=1, **ranks) == "4 0,1 -"
             assert call(os.getcwd, ppn=1, nnodes=1, run_dir="/usr") == "/usr"
             with pytest.raises(pilot.CallFailed, match="ran past its time"):
                 call(hold(0, 999), timeout=0.5)

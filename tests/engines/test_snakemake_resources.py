@@ -31,7 +31,11 @@ def test_each_resource_is_honoured_or_refused(pq):
         "gres='gpu:2', gpu_model='a100', cpus_per_gpu=2": "gpu 1 4 4 2",
         "gpu_model='a100'": "gpu 1 1 1 1",
         "gpu='0.5', gpu_model='a100'": "gpu 1 1 1 1",
-        "gpu=0, gpu_model='h100', tasks_per_gpu=2": "cpu 1 1 1 0",
+        "gpu=0, tasks_per_gpu=2": "cpu 1 1 1 0",
+        "gpu=0, nvidia_gpu=2": "gpu 1 2 1 2",
+        "slurm_extra='-p gpu'": "gpu 1 1 1 0",
+        "slurm_extra='-G 1', gpu_manufacturer='nvidia'": "gpu 1 1 1 1",
+        "slurm_partition='big', pq_alloc='cpu'": "cpu 1 1 1 0",
         "gpu=2, tasks_per_gpu=2": "gpu 1 4 4 2",
         "nvidia_gpu=1, gpu_manufacturer='nvidia'": "gpu 1 1 1 1",
         "gpu=2, nodes=2": "gpu 2 4 1 2",
@@ -47,6 +51,13 @@ def test_each_resource_is_honoured_or_refused(pq):
     refused = {
         "gres='gpu:5'": "(5 needed)",
         "gpu=1, gpu_model='h100'": "gpu: no queue has h100, only a100",
+        "gpu=0, gpu_model='a100'": "has a gpu_model, but gpu=0",
+        "gpu=0.5": 'Give it as text: gpu="0.5"',
+        "gpus_per_node=1": "gpus_per_node gets the rule no GPU",
+        "gpu_manufacturer='amd'": "gpu_manufacturer gets the rule no GPU",
+        "slurm_partition='accel'": "slurm_partition: no queue or worker names accel",
+        "constraint='cuda'": "constraint: no queue or worker names cuda",
+        "slurm_extra='-C cuda'": "slurm_extra: no queue or worker names cuda",
         "gres='nvme:10'": "gres: only an allocation can ask for --gres=nvme:10",
         "clusters='far'": "clusters: only an allocation can ask for --clusters=far",
         "mem_mb_per_cpu=3000, cpus_per_task=4": "memory",
@@ -71,6 +82,42 @@ def test_each_resource_is_honoured_or_refused(pq):
         assert refused[cases[name]] in message
     assert said.count("slurm_account: ignored --account=x") == 1
     assert "gpu_manufacturer has no effect" in said and "licences has" not in said
+
+
+def test_no_default_or_group_takes_a_rule_s_gpus(pq):
+    pq.start(QUEUES)
+    rules = """
+        rule plain:
+            shell: ":"
+        rule partition:
+            resources: slurm_partition="gpu", gpus=2
+            shell: ":"
+        rule model:
+            resources: gpu_model="a100"
+            shell: ":"
+        rule share:
+            shell: ":"
+        rule first:
+            output: "first"
+            group: "late"
+            shell: ":"
+        rule second:
+            input: "first"
+            group: "late"
+            resources: gpu=lambda wildcards, input: int(open(input[0]).read())
+            shell: ":"
+    """
+    write(pq, "Snakefile", rules)
+    targets = "plain", "partition", "model", "share", "second"
+    defaults = "--default-resources", "gpu=0", "gpu_model=h100", "pq_alloc=cpu"
+    changes = "--set-resources", "share:gpu=0.25", "partition:gpu_model=a100"
+    options = *defaults, *changes, "-k", "--precommand", REPORT
+    _, said = run(pq, *SNAKEMAKE, *targets, *options, code=1)
+    shares = {job["name"]: pq("logs", job["id"]).stdout.strip() for job in pq.json("jobs")}
+    assert shares == {"plain": "cpu 1 1 1 0", "partition": "gpu 1 1 1 2"}
+    assert "model has a gpu_model, but gpu=0" in said
+    assert "rounds gpu=0.25 of share to 0" in said
+    assert "gpu of second depends on a file" in said
 
 
 def test_the_slurm_plugin_s_rules_on_slurm(cluster):
