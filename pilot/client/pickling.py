@@ -22,17 +22,11 @@ from pilot.model.errors import Refused
 from pilot.model.job import Interpreter
 from pilot.model.units import format_size
 from pilot.protocol.views import CallResult
+from pilot.values import generators
 
 PickledFunction = tuple[bytes, bool]
 
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
-# By the names of their types. Functions such as `random.choice` are their methods, so a copy would
-# give every process the same numbers, and one that `random.seed` does not reach.
-_GLOBAL_GENERATORS = {
-    "Random": ("random", "_inst"),
-    "RandomState": ("numpy.random.mtrand", "_rand"),
-    "Generator": ("torch", "default_generator"),
-}
 _CAREFUL_WITH_HASHES = sys.stdlib_module_names | {"numpy", "pandas", "sympy"}
 _REASONS = {
     "timeout": "ran past its time and was stopped",
@@ -54,21 +48,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """
 
     def reducer_override(self, value: object) -> Any:
-        if is_global_generator(value):
-            module, name = _GLOBAL_GENERATORS[type(value).__name__]
-            return getattr, (sys.modules[module], name)
         if type(value) is not CodeType:
-            return super().reducer_override(value)
+            return generators.by_name(value) or super().reducer_override(value)
         build, fields = self.dispatch_table[CodeType](value)
         return build, tuple(
             value.co_filename if type(field) is str and field == "<dynamic-code>" else field
             for field in fields
         )
-
-
-def is_global_generator(value: object) -> bool:
-    place = _GLOBAL_GENERATORS.get(type(value).__name__)
-    return place is not None and value is getattr(sys.modules.get(place[0]), place[1], None)
 
 
 def is_immutable(kind: Any) -> bool:

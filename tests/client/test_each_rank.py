@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import socket
+import sys
 import time
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client as Dial
@@ -94,6 +95,7 @@ def test_the_cause_is_reported_although_its_echo_comes_first(pool, tmp_path):
     [
         (lambda: ctypes.string_at(0), "rank 1 on .* was killed by SIGSEGV"),
         (lambda: os._exit(0), "rank 1 on .* exited with code 0 before the function returned"),
+        (lambda: sys.exit(0), "rank 1 on .* exited with SystemExit: 0 before the function"),
     ],
 )
 def test_a_rank_s_end_ends_the_others(pool, tmp_path, end, words):
@@ -112,6 +114,8 @@ def test_a_stranger_is_turned_away_and_cancel_leaves_nothing(client, pool, tmp_p
     coordinator = psutil.Process(pids[0]).parent().parent()
     (listening,) = (c for c in coordinator.net_connections() if c.status == psutil.CONN_LISTEN)
     assert listening.laddr.ip == "127.0.0.1"
+    with socket.create_connection(listening.laddr) as stranger:
+        stranger.sendall(b"GET / HTTP/1.0\r\n\r\n")
     with pytest.raises(AuthenticationError):
         Dial(tuple(listening.laddr), authkey=b"a guess")
     client.job(int(future.task.partition(".")[0])).cancel()

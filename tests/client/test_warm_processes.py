@@ -39,6 +39,9 @@ def test_only_the_user_s_own_generators_are_copied(pool):
     pool.restart()
     second = pool.submit(draw, own).result()
     assert first[0] != second[0] and first[1] != second[1]
+    returned = pool.submit(lambda: lambda: (choice(range(2**60)), rand()))
+    drawn = [pool.submit(lambda draw: draw(), returned).result() for _ in range(2)]
+    assert len({*drawn[0], *drawn[1]}) == 4
     assert first[2:] == second[2:] == (own.random(), own_of_numpy.rand())
     expected = random.Random(5)
     assert pool.submit(seeded).result() == (
@@ -100,6 +103,7 @@ def test_sets_of_options_share_a_process_unless_it_would_differ(client, shared, 
 POOLS = """
     import dataclasses, multiprocessing, pickle, sys, threading
     from concurrent.futures import ProcessPoolExecutor
+    from random import random
     import pilot
 
     SCALE, GUARD = None, None
@@ -122,6 +126,18 @@ POOLS = """
     def negated(x):
         return -x
 
+    def drawn():
+        return random()
+
+    def store(points):
+        points.append(Point(5))
+
+    def among_children():
+        context = multiprocessing.get_context("spawn")
+        with context.Manager() as manager, context.Pool(1) as pool:
+            pool.apply(store, (points := manager.list(),))
+            return points[0] == Point(5) and pool.apply(drawn) != drawn()
+
     def spread(method, given):
         context = multiprocessing.get_context(method)
         with context.Pool(1, set_scale, (2,)) as pool:
@@ -143,12 +159,16 @@ POOLS = """
     with pilot.Client().executor(cpus=4) as pool:
         for method in "fork", "spawn", "forkserver":
             assert pool.submit(spread, method, negated).result(), method
+        assert pool.submit(among_children).result()
         assert pool.submit(with_a_lock, "fork").result() == [1]
         assert "guarded and the globals" in str(pool.submit(with_a_lock, "spawn").exception())
         assert pool.submit(in_a_lasting_pool, negated).result() == -4
         assert pool.submit(in_a_lasting_pool, Point).result() == Point(4)
         assert pool.submit(in_a_lasting_pool, lambda x: negated(x + 1)).result() == -5
         assert pool.submit(lambda: pickle.loads(pickle.dumps(Point(1)))).result() == Point(1)
+        for SCALE in 1, 2, 1:
+            by_name = lambda: pickle.loads(pickle.dumps(scaled))(Point(1)).x
+            assert pool.submit(by_name).result() == SCALE
 """
 
 
@@ -158,31 +178,45 @@ def test_a_call_s_own_pools_take_the_script_s_functions_and_classes(shared):
 
 
 INITIALIZED = """
-    import threading, pilot
-
-    MODEL, CACHE, SETTINGS = None, {}, {"rate": 1}
+    import enum, threading, pilot
 
     class Holder:
         model = None
 
+    class Kind(enum.Enum):
+        PLAIN = 1
+
+        def model(self):
+            return MODEL
+
+    MODEL, COUNT, CACHE, SETTINGS = None, 0, {}, {"rate": 1, "kind": Kind.PLAIN}
+
     def load():
-        global MODEL, UNDECLARED
+        global MODEL, COUNT, UNDECLARED
         MODEL = Holder.model = UNDECLARED = SETTINGS["rate"]
+        COUNT = 0
         CACHE["lock"] = threading.Lock()
 
     def look():
         return MODEL, Holder.model, UNDECLARED, list(CACHE), SETTINGS["rate"]
 
+    class Broken:
+        def __reduce__(self):
+            return int, ("no number",)
+
     def replace(model):
-        global MODEL
+        global MODEL, COUNT
         MODEL = Holder.model = model
+        COUNT += 1
 
     with pilot.Client().executor(cpus=4, initializer=load) as pool:
         assert pool.submit(look).result() == (1, 1, 1, ["lock"], 1)
         pool.submit(replace, 2).result()
+        assert type(pool.submit(print, Holder(), Broken()).exception()) is ValueError
         assert pool.submit(look).result() == (2, 2, 1, ["lock"], 1)
         SETTINGS["rate"] = 3
         assert pool.submit(look).result() == (2, 2, 1, ["lock"], 3)
+        assert pool.submit(lambda: (COUNT, Kind.PLAIN.model())).result() == (1, 2)
 """
 
 

@@ -28,6 +28,7 @@ from pilot.client.fingerprints.bytecode import Chain, summary_of
 from pilot.client.fingerprints.libraries import Buffers
 from pilot.client.fingerprints.source import absolute
 from pilot.client.own_modules import globals_of, is_own
+from pilot.values import generators
 
 Parts = Iterable[object]
 # The digest of a chain in a module, of all of the module's globals for (), or its source for None.
@@ -253,7 +254,7 @@ class Walk:
         if issubclass(kind, enum.Enum):
             own = _by_key(vars(value), lambda key: not (key[0] == key[-1] == "_"))
             return "member", kind, value._name_, value._value_, *own
-        if pickling.is_global_generator(value):  # each process has its own
+        if generators.by_name(value):  # each process has its own
             return "global", kind
         family = _family_of(kind)
         if self._imported is not _NOTHING and not libraries.PER_PROCESS.isdisjoint(family):

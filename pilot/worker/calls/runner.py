@@ -37,9 +37,11 @@ ANSWER = struct.Struct("<BdQIII")  # the parts: a message, a traceback and a val
 # `POISONED` is a failure after which the process can no longer use its GPUs.
 # `UNREADY` is the initializer's failure. With `FILE_TROUBLE`, the message is an errno and a path.
 RETURNED, FAILED, UNFIT, POISONED, UNREADY, FILE_TROUBLE = range(6)
-# The files beside this one that it may load; see `runner_package.py`.
+# The files that it may load; see `runner_package.py`.
+_OF_VALUES = ("generators", "pickles")
 MODULES = (
-    *("pickles", "runner", "runner_definitions", "runner_dial", "runner_globals", "runner_gpus"),
+    *_OF_VALUES,
+    *("runner", "runner_definitions", "runner_dial", "runner_globals", "runner_gpus"),
     *("runner_imports", "runner_mpi", "runner_package", "runner_rank", "runner_ranks"),
     *("runner_results", "runner_values"),
 )
@@ -185,15 +187,20 @@ class _Peak:
 _peak, _surroundings = _Peak(), _Surroundings()
 
 
+def path_of(module: str) -> str:
+    """A worker's copies lie side by side. An installation has some of them in `pilot.values`."""
+    folder, name = os.path.dirname(__file__), f"{module}.py"
+    if module in _OF_VALUES and not os.path.exists(os.path.join(folder, name)):
+        folder = os.path.join(folder, "..", "..", "values")
+    return os.path.join(folder, name)
+
+
 def _read_modules() -> None:
     """At the start, since a cleaner may remove the files."""
     sources = {}
     for name in MODULES:
-        path = os.path.join(os.path.dirname(__file__), f"{name}.py")
-        # An installation has `pickles` elsewhere, and the workers that run it there need none.
-        if name != "pickles" or os.path.exists(path):
-            with open(path, "rb") as file:
-                sources[name] = file.read()
+        with open(path_of(name), "rb") as file:
+            sources[name] = file.read()
     names: dict[str, Any] = {"__name__": "pq_runner.runner_package"}
     exec(sources["runner_package"], names)
     names["install"](sources)
@@ -284,10 +291,11 @@ class PackedCalls:
             names.initialize(initializer, arguments)
             _surroundings.remember()
             self.is_ready = True
-        loaded = self._values.load(staged.body, staged.files, staged.parents)
-        if self._names:
-            self._names.give()
-        return loaded
+        try:
+            return self._values.load(staged.body, staged.files, staged.parents)
+        finally:  # a load that fails may have reset a class too
+            if self._names:
+                self._names.give()
 
     def result(self, value: object) -> bytes:
         if self._names:

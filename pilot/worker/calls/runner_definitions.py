@@ -2,7 +2,8 @@
 
 They have arrived by value, so pickle cannot find them by name in this process's `__main__`.
 
-- For plain pickle, which mpi4py and PyTorch use, `__main__` gives the newest one of each name.
+- For plain pickle, which mpi4py and PyTorch use, `__main__` gives the one that the calling code
+  knows by that name, or else the newest.
 - For multiprocessing, each has a *token*. A forked child has inherited it, with its globals, and
   needs only that. Any other child also gets a copy.
 """
@@ -13,18 +14,25 @@ import itertools
 import os
 import pickle
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import cloudpickle
 
 from . import runner_package
 from .runner_imports import after_import
 
+if TYPE_CHECKING or __package__ != "pq_runner":
+    from pilot.values import generators
+else:
+    from . import generators
+
 _Token = tuple[int, int]  # the process that first had the thing, and the moment at which it came
 
+_PASSED_ON_BYTES = 1 << 20  # of a copy that a child sends with each message that needs it
 _NAMESPACE = "__pq_namespace__"  # a function's globals hold their own token under this name
 
 _moments = itertools.count()
@@ -72,10 +80,11 @@ def _known() -> list[Any]:
 
 
 def _by_name(name: str) -> Any:
-    for each in _known():
-        if each.__qualname__ == name and each.__module__ == "__main__":
-            return each
-    raise AttributeError(f"module '__main__' has no attribute '{name}'")
+    named = [e for e in _known() if e.__qualname__ == name and e.__module__ == "__main__"]
+    if not named:
+        raise AttributeError(f"module '__main__' has no attribute '{name}'")
+    in_use = (frame.f_globals.get(name) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((each for each in in_use if any(each is known for known in named)), named[0])
 
 
 def _extend_pickler(reduction: Any) -> None:
@@ -121,7 +130,9 @@ def _reduce(_: pickle.Pickler, value: Any) -> Any:
     else:
         is_inherited = bool(children) and all(_births.get(each, -1) > moment for each in children)
     if is_inherited and not is_spawned:
-        return _find, (token, None, "the process did not inherit it")
+        # What has come as a copy may be new to the other children, such as a manager.
+        copy = _copy_to_pass_on(token) if token in _received else None
+        return _find, (token, copy, "the process did not inherit it")
     try:
         return _find, (token, _copy_of(value), "")
     except Exception as error:
@@ -129,6 +140,16 @@ def _reduce(_: pickle.Pickler, value: Any) -> Any:
         if not is_spawned:  # it may be meant for one of the children that have it
             return _find, (token, None, problem)
         raise pickle.PicklingError(f"{problem}. Define it in a module, or use fork.") from error
+
+
+@functools.cache
+def _copy_to_pass_on(token: _Token) -> bytes | None:
+    """None if it would be a burden, since most messages go to the parent, which needs no copy."""
+    try:
+        copy = _copy_of(_received[token])
+    except Exception:
+        return None
+    return copy if len(copy) <= _PASSED_ON_BYTES else None
 
 
 def _copy_of(value: Any) -> bytes:
@@ -139,7 +160,14 @@ def _copy_of(value: Any) -> bytes:
     return file.getvalue()
 
 
-class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """For what leaves this process, as a result or for a child."""
+
+    def reducer_override(self, value: object) -> Any:
+        return generators.by_name(value) or super().reducer_override(value)
+
+
+class _Copier(Pickler):
     """Functions that share their globals here do so in the child, as a pool's initializer needs."""
 
     def __init__(self, file: io.BytesIO) -> None:

@@ -5,16 +5,10 @@ import sys
 import threading
 
 from pilot.model.job import Interpreter
-from pilot.values import pickles
 from pilot.worker.calls import runner
 from pilot.worker.io.launch_error import LaunchError
 from pilot.worker.io.waits import touch
 from pilot.worker.node.scratch import OwnFolder
-
-_SOURCES = [
-    pickles.__file__ if name == "pickles" else f"{os.path.dirname(runner.__file__)}/{name}.py"
-    for name in runner.MODULES
-]
 
 
 class RunnerFile:
@@ -22,7 +16,7 @@ class RunnerFile:
 
     def __init__(self, scratch: str) -> None:
         self._sources = {}
-        for source in _SOURCES:
+        for source in map(runner.path_of, runner.MODULES):
             with open(source, "rb") as file:
                 self._sources[f"{scratch}/{os.path.basename(source)}"] = file.read()
         self._scratch = OwnFolder(scratch)

@@ -4,18 +4,19 @@ Each pickle of such a function brings its own globals, with the driver's values.
 the initializer has set or changed are put into all of them, and from then on belong to the process.
 """
 
+import dis
 import pickle
 import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from . import runner_definitions
 
-_UNCHANGING = (str, bytes, int, float, type(None), type, FunctionType, ModuleType)
+_UNCHANGING = (str, bytes, int, float, type(None))
 _ABSENT = object()
 
 
@@ -32,6 +33,8 @@ class InitializedNames:
         functions = [each for each in self._arrivals if isinstance(each, FunctionType)]
         modules = {id(each.__globals__): _Snapshot(each.__globals__) for each in functions}
         classes = {each: _Snapshot(vars(each)) for each in self._arrivals if isinstance(each, type)}
+        for each in functions:  # `COUNT = 0` counts even if that is the driver's value too
+            modules[id(each.__globals__)].assigned |= _assigned_globals(each.__code__)
         initializer(*arguments)
         for snapshot in modules.values():
             if changes := snapshot.changes():
@@ -41,11 +44,11 @@ class InitializedNames:
 
     def give(self) -> None:
         """Once a call has been unpickled."""
-        for each in self._arrivals:
-            if isinstance(each, type):
-                for name, value in self._of_classes.get(each, {}).items():
-                    setattr(each, name, value)
-            elif shared := self._of_modules.get(each.__globals__.get("__name__", "")):
+        for kind, attributes in self._of_classes.items():
+            for name, _ in _rebound(attributes, vars(kind)):
+                setattr(kind, name, attributes[name])
+        for each in [each for each in self._arrivals if isinstance(each, FunctionType)]:
+            if shared := self._of_modules.get(each.__globals__.get("__name__", "")):
                 each.__globals__.update(shared)
                 self._functions.add(each)
         self._arrivals.clear()
@@ -70,11 +73,16 @@ def _rebound(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[tuple[st
     ]
 
 
+def _assigned_globals(code: CodeType) -> set[str]:
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_GLOBAL"}
+
+
 class _Snapshot:
     """A name that the initializer only reads must go on following the driver's value."""
 
     def __init__(self, names: Mapping[str, Any]) -> None:
         self.names, self._values = names, dict(names)
+        self.assigned: set[str] = set()
         self._checksums = {name: _checksum(names[name]) for name in _ordinary(names)}
 
     def changes(self) -> dict[str, Any]:
@@ -82,9 +90,9 @@ class _Snapshot:
 
     def _differs(self, name: str) -> bool:
         value, before = self.names[name], self._checksums.get(name)
-        if value is not self._values.get(name, _ABSENT) or before is None:
+        if name in self.assigned or value is not self._values.get(name, _ABSENT):
             return True
-        return _checksum(value, most_bytes=before[0]) != before
+        return before is not None and _checksum(value, most_bytes=before[0]) != before
 
 
 def _ordinary(names: Mapping[str, Any]) -> list[str]:
@@ -96,10 +104,19 @@ def _checksum(value: object, most_bytes: float = float("inf")) -> tuple[int, int
     file = _Summing(most_bytes)
     try:
         if not isinstance(value, _UNCHANGING):
-            cloudpickle.Pickler(file).dump(value)
+            _DataPickler(file).dump(value)
     except Exception:
         return None
     return file.size, file.crc
+
+
+class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """An object has not changed just because its methods use a global that has."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, FunctionType | type) and value is not int:
+            return int, (id(value),)
+        return super().reducer_override(value)
 
 
 class _Summing:

@@ -207,6 +207,9 @@ def _run(connection: Connection, work: Work, rank: int, first_node: str, problem
     watch, form = runner.GpuWatch(work.has_gpus), runner.PackedCalls(work.settings, send_file)
     answer, texts = runner.run(form, pickle.dumps(tuple(work.staged)))
     world.check()
+    if texts and texts[0].startswith("SystemExit:"):  # raised in the driver, it would end that too
+        how = f"exited with {answer[1]} before the function returned"
+        answer = answer[0], f"rank {rank} on {os.uname().nodename} {how}", answer[2], b""
     finish(Answer(*watch.checked(answer, texts), is_echo=any(map(_ECHO.search, texts))))
 
 

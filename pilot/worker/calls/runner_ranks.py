@@ -47,6 +47,10 @@ _KEEPER = (
 )
 _WITH_PYTHON = '[ -x "$0" ] && exec "$0" "$@"; exec "$PQ_AGENT_PYTHON" "$@"'
 _EXIT_PATIENCE = 30.0  # for the ranks to finalize MPI and run their exit handlers
+_CUT_SHORT = (
+    f"its ranks were ended, since they had not exited {_EXIT_PATIENCE:.0f} seconds after the "
+    "function returned. Let it wait for the threads and processes that it starts"
+)
 
 # Failures, by how likely each is the cause of the others, with how long to wait for a likelier one.
 _CRASH, _EXCEPTION, _ABORT, _LAUNCHER_GONE, _RANK_GONE, _ECHO = range(6)
@@ -119,8 +123,7 @@ class Coordinator:
             return self._failed(_trouble(trouble))
         except OSError as error:
             return self._failed(_unfit(f"cannot start its ranks: {error}"))
-        self._dismiss(launched)
-        return runner.RETURNED, "", "", value
+        return runner.RETURNED, "" if self._dismiss(launched) else _CUT_SHORT, "", value
 
     def _start(self) -> list[subprocess.Popen[bytes]]:
         if self._layout.signal:
@@ -173,8 +176,8 @@ class Coordinator:
         self._results.discard()
         return status, message, tail, b""
 
-    def _dismiss(self, launched: Sequence[subprocess.Popen[bytes]]) -> None:
-        """Lets the ranks exit, and waits for the launchers to pass on the last of their output."""
+    def _dismiss(self, launched: Sequence[subprocess.Popen[bytes]]) -> bool:
+        """Lets the ranks exit. True once the launchers have passed on the last of their output."""
         for each in *(k.connection for k in self._keepers), *(c for _, c in self._answers.values()):
             with contextlib.suppress(OSError):
                 each.send(None)
@@ -183,7 +186,8 @@ class Coordinator:
             try:
                 self._events.get(timeout=max(deadline - time.monotonic(), 0))
             except queue.Empty:
-                return
+                return False
+        return True
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._places[rank][0]}"

@@ -130,7 +130,7 @@ class Values:
     def result(value: object, drafts: str, write: Write) -> bytes:
         if pickles.is_small_atom(value):
             return FILE_COUNT.pack(0) + pickle.dumps(value)
-        import cloudpickle
+        from .runner_definitions import Pickler  # it needs cloudpickle
 
         paths: list[str] = []
 
@@ -140,7 +140,7 @@ class Values:
             return len(paths) - 1
 
         cutter = pickles.Cutter()
-        cloudpickle.Pickler(cutter, pickles.PROTOCOL, cutter.keeps_in_band).dump(value)
+        Pickler(cutter, pickles.PROTOCOL, cutter.keeps_in_band).dump(value)
         cutter.cut()
         body = cutter.body(store)
         return FILE_COUNT.pack(len(paths)) + body
