@@ -3,15 +3,19 @@
 import hashlib
 import threading
 from collections import Counter
+from typing import Any
 from weakref import WeakKeyDictionary
 
+from pilot.client import sent_classes
+from pilot.client.fingerprints.libraries import DERIVED
 from pilot.client.future import Future
-from pilot.client.identity import fingerprint
+from pilot.client.identity import fingerprint, version_of_modules
 from pilot.client.packing import Value
 from pilot.model.job import Template
 
 _IDENTITY_BYTES = 20
-_OF_VALUES: "WeakKeyDictionary[Value[object], bytes]" = WeakKeyDictionary()
+_WITHOUT_EFFECT = DERIVED | {"__doc__"}  # that of a dataclass may hold addresses
+_OF_VALUES: "WeakKeyDictionary[Value[object], tuple[object, bytes]]" = WeakKeyDictionary()
 
 
 class CallKeys:
@@ -45,7 +49,19 @@ def _stand_in(value: object) -> bytes | None:
     if isinstance(value, Future):
         return value._identity or f"task {value.task}".encode()
     if isinstance(value, Value):
-        if value not in _OF_VALUES:
-            _OF_VALUES[value] = digest(value._load())
-        return _OF_VALUES[value]
+        version, known = version_of_modules(), _OF_VALUES.get(value)
+        if known is None or known[0] is not version:
+            known = _OF_VALUES[value] = version, _of_put(value)
+        return known[1]
     return None
+
+
+def _of_put(value: Value[object]) -> bytes:
+    """It carries the script's classes as they were then, which this program's may no longer be."""
+    carried = []
+
+    def define(kind: type, state: Any, is_nested: bool) -> None:
+        sent_classes.define(kind, state, is_nested)
+        carried.append({n: each for n, each in state[0].items() if n not in _WITHOUT_EFFECT})
+
+    return digest((value._load(define), carried))

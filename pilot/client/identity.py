@@ -6,6 +6,11 @@ from pilot.client.fingerprints.imported import ImportedCode
 from pilot.client.fingerprints.walk import Walk
 
 
+def version_of_modules() -> object:
+    """Another object after each edit or reload, which may change any fingerprint."""
+    return ImportedCode.current().version
+
+
 def fingerprint(value: object, stand_in: Callable[[object], bytes | None]) -> bytes:
     """A digest that is equal in any process in which `value` means the same.
 

@@ -81,10 +81,11 @@ class Value(Generic[T]):
     def __deepcopy__(self, memo: object) -> "Value[T]":
         return self
 
-    def _load(self) -> T:
+    def _load(self, define: pickles.Define = sent_classes.define) -> T:
         """A fresh copy of the object."""
+        read = partial(_read, self._root)
         try:
-            loaded: T = _load(self._root, self._body, self._values)
+            loaded: T = pickles.load(self._body, self._values, read, define=define)
         except _Unreadable as error:
             raise Refused(f"A value that was put is lost: {error}. Put it again.") from None
         return loaded
@@ -301,13 +302,10 @@ def _read(root: str, value: StoredValue, kind: int) -> Any:
     return data.decode(errors="surrogatepass") if kind == pickles.TEXT else data
 
 
-def _load(root: str, body: bytes, values: Sequence[StoredValue]) -> Any:
-    return pickles.load(body, values, partial(_read, root), define=sent_classes.define)
-
-
 def _loaded(session: Session, name: str, result: Packed) -> Any:
+    read = partial(_read, session.folder.values)
     try:
-        return _load(session.folder.values, result.body, result.values)
+        return pickles.load(result.body, result.values, read, define=sent_classes.define)
     except _Unreadable as error:
         raise CallFailed(f"The result of call {name} is lost: {error}.") from None
     except BaseException as error:

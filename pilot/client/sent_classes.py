@@ -6,10 +6,11 @@ this run's classes. And no result changes a class of this program's.
 """
 
 import contextlib
+import itertools
 import sys
 import weakref
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -18,7 +19,7 @@ from pilot.client.fingerprints.walk import MADE_AT_RUN_TIME, Walk
 from pilot.client.own_modules import globals_of
 
 _sent: "weakref.WeakSet[type]" = weakref.WeakSet()
-_counts: Counter[str] = Counter()  # of the classes with each digest that no global is named after
+_numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)  # by digest
 
 
 def note(kind: type, stand_in: Callable[[object], bytes | None]) -> None:
@@ -42,12 +43,11 @@ def _track(kind: type, digest: str) -> None:
     with cloudpickle._DYNAMIC_CLASS_TRACKER_LOCK:
         if kind in ids:  # by another thread
             return
-        if not is_named:
-            _counts[digest] += 1
-            digest += f".{_counts[digest]}"
-        if (old := classes.get(digest)) is not None:
+        numbered = (f"{digest}.{number}" for number in _numbers[digest])
+        name = digest if is_named else next(each for each in numbered if each not in classes)
+        if (old := classes.get(name)) is not None:
             ids.pop(old, None)
-        ids[kind], classes[digest] = digest, kind
+        ids[kind], classes[name] = name, kind
 
 
 def define(kind: type, state: Any, is_nested: bool) -> None:

@@ -11,6 +11,7 @@ from pilot.model.limits import MIB
 from pilot.protocol.calls import StoredValue
 from pilot.protocol.folder import draft_path, sync_folder
 from pilot.values.folders import leases_in
+from pilot.values.pickles import make_private_folder, open_private
 
 DIGEST_BYTES = 32
 PIECE_BYTES = MIB
@@ -66,14 +67,9 @@ def is_there(root: str, value: StoredValue) -> bool:
 
 def make_folder(root: str, lease: str) -> str:
     for folder in root, f"{root}/{lease}":
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(folder, 0o700)
+        if make_private_folder(folder):
             sync_folder(os.path.dirname(folder))
     return folder
-
-
-def open_private(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
 
 
 def write_draft(folder: str, chunks: Iterable[bytes | memoryview]) -> str:

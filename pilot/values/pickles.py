@@ -221,6 +221,25 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def open_private(path: str, flags: int = 0) -> int:
+    """For writing. Its owner can read and write it whatever the umask is."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o600)
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        os.fchmod(descriptor, 0o600)
+    return descriptor
+
+
+def make_private_folder(path: str) -> bool:
+    """False if it was there."""
+    try:
+        os.mkdir(path, 0o700)
+    except FileExistsError:
+        return False
+    with contextlib.suppress(OSError):  # a set-group-ID bit must stay, for the group's quota
+        os.chmod(path, os.stat(path).st_mode | 0o700)
+    return True
+
+
 def read_file(path: str, kind: int, may_map: bool = False) -> Any:
     """Writing to the object never changes the file. With `may_map`, the file must not change."""
     with open(path, "rb") as file:

@@ -120,6 +120,27 @@ def test_files_are_private_and_leases_share_them(tmp_path):
     assert modes == [0o600, 0o700, 0o700]
 
 
+@pytest.mark.parametrize("umask", [0, 0o222, 0o777])
+def test_modes_do_not_depend_on_the_umask(line, umask):
+    before = os.umask(umask)
+    try:
+        line(len, bytes(LARGE))
+        line.runner.result(bytes(LARGE), f"{line.folder.parent}/other/.draft", write_file)
+    finally:
+        os.umask(before)
+    made = [line.folder.parent, *line.folder.parent.rglob("*")]
+    assert sorted(stat.S_IMODE(each.stat().st_mode) for each in made) == [0o600] * 2 + [0o700] * 3
+
+
+def test_values_are_copied_on_a_file_system_without_hard_links(line, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refuse)
+    data, other = os.urandom(LARGE), Line(tmp_path / "pq", "other")
+    assert line(same, line.put(data)) == other(same, data) == data
+
+
 def test_a_put_is_copied_where_it_cannot_be_linked(line, tmp_path):
     data = os.urandom(LARGE)
     assert line(same, Line(tmp_path / "another server").put(data)) == data

@@ -60,6 +60,28 @@ RUN_AGAIN = """
             assert pool.submit(lambda made, _: made == make(), parent, sizes).result()
             print(parent.task, sized.task)
 """
+PUTS = """
+    import importlib, pathlib
+
+    def through_key(function, argument):
+        with pq.executor(key="puts") as pool:
+            return pool.submit(function, argument).result()
+
+    for then in 1, 2:
+        SCALE = then
+        put, SCALE = pq.put(Point(1)), 5
+        assert through_key(lambda point: point.scaled(), put) == then
+
+    sys.path.insert(0, sys.argv[1])
+    (path := pathlib.Path(sys.argv[1], "model.py")).write_text("class Model: size = 1")
+    import model
+
+    put = pq.put(model.Model())
+    assert through_key(lambda it: it.size, put) == 1
+    path.write_text("class Model: size = 22")
+    importlib.reload(model)
+    assert through_key(lambda it: it.size, put) == 22
+"""
 READ = """
     job, task = map(int, sys.argv[1].split("."))
     assert pq.job(job).result(task) == make()
@@ -73,6 +95,10 @@ def run(pq, text, *arguments):
 
 def test_methods_see_the_globals_of_the_moment_whatever_copies_have_arrived(shared):
     run(shared, CHANGED_GLOBAL)
+
+
+def test_a_put_counts_with_the_classes_that_its_calls_get(shared, tmp_path):
+    run(shared, PUTS, tmp_path)
 
 
 def test_an_earlier_run_s_results_are_instances_of_this_run_s_classes(shared):

@@ -67,6 +67,10 @@ class ImportedCode:
         cls._latest._look_for_edits()
         return cls._latest
 
+    @property
+    def version(self) -> object:
+        return self._versions[-1]
+
     def digest(self, module: str, chain: Chain | None) -> bytes:
         """Of a target and all that it leads to. Nothing of a library counts."""
         digests = (each.digest(module, chain) for each in self._versions)

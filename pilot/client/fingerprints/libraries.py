@@ -16,11 +16,7 @@ _PIECE_ITEMS = 1 << 16
 DERIVED = frozenset(
     (
         *("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "__static_attributes__"),
-        *(
-            "_abc_impl",
-            "_value2member_map_",
-            "_hashable_values_",
-        ),
+        *("_abc_impl", "_value2member_map_", "_hashable_values_"),
         *("__annotations__", "__annotations_cache__", "__annotate__", "__annotate_func__"),
         *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
         *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"),
@@ -99,6 +95,10 @@ def _vectorised(function: Any) -> Iterable[object]:
     return *_compiled(function._dispatcher), function.identity, function._frozen and function.types
 
 
+def _tree(tree: Any) -> Iterable[object]:
+    return tree.data, tree.leafsize, tree.boxsize, tree.indices, tree.size
+
+
 def _validated(call: Any) -> Iterable[object]:
     return call.function, call.config_wrapper.config_dict, call.validate_return
 
@@ -124,6 +124,8 @@ PARTS: dict[str, Callable[[Any], Iterable[object]]] = {
     "torch.UntypedStorage": _storage,
     "torch.TypedStorage": _typed_storage,
     "numpy.MaskedArray": lambda it: (it.data, it.mask, it.fill_value, it.hardmask),
+    "scipy.KDTree": _tree,
+    "scipy.cKDTree": _tree,
     "numba.CPUDispatcher": _compiled,
     "numba.DUFunc": _vectorised,
     "pydantic.Decorator": lambda it: (it.cls_var_name, it.func, it.info),

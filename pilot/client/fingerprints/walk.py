@@ -114,12 +114,12 @@ class Walk:
             return "bytes", Buffers([value])
         if kind is frozenset:
             return self._set("frozenset", value)
-        if kind not in _BUILT_IN and (stand_in := self._stand_in(value)) is not None:
-            return "stand-in", stand_in
         if not issubclass(kind, tuple) or hasattr(value, "__dict__"):
             self._met[id(value)] = b"@%d;" % place
             self._kept.append(value)
             self._mutables += 1
+        if kind not in _BUILT_IN and (stand_in := self._stand_in(value)) is not None:
+            return "stand-in", stand_in
         if kind is list:
             return _sequence("list", value)
         if kind is dict:
@@ -202,7 +202,8 @@ class Walk:
             return
         if libraries.is_seeded_hash(function):
             return
-        yield from ("function", function.__qualname__, summary.digest, function.__doc__)
+        yield from ("function", function.__name__, function.__qualname__)
+        yield from (summary.digest, function.__doc__)
         yield from (function.__defaults__, function.__kwdefaults__, _annotations(function))
         yield from _by_key(vars(function))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -194,9 +194,9 @@ def _digest(path: str) -> str:
 def write_file(path: str, chunks: "pickles.Chunks") -> None:
     try:
         if not os.path.isdir(folder := os.path.dirname(path)):
-            os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-            os.makedirs(folder, 0o700, exist_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            pickles.make_private_folder(os.path.dirname(folder))
+            pickles.make_private_folder(folder)
+        with open(pickles.open_private(path, os.O_TRUNC), "wb") as file:
             file.writelines(chunks)
     except OSError as error:
         raise FileTrouble(path, error) from None

@@ -18,7 +18,7 @@ from functools import partial
 from pilot.model.errors import NO_SPACE
 from pilot.model.units import format_size
 from pilot.protocol.calls import StoredValue
-from pilot.values import files, relay
+from pilot.values import files, pickles, relay
 from pilot.worker.calls.runner_values import Stamp, stamp_of
 from pilot.worker.calls.transfers import Transfers
 from pilot.worker.io.event_loop import EventLoop
@@ -225,7 +225,7 @@ class ValueCache:
             is_tight = shutil.disk_usage(self._folder).free < 2 * value.size
             if is_tight or os.stat(self._folder).st_dev == device:
                 return False
-            with open(files.open_private(path), "wb") as file:
+            with open(pickles.open_private(path), "wb") as file:
                 copied = files.identify(value.lease, _written(source, file.write))
         except OSError:
             files.remove(path)
@@ -237,7 +237,7 @@ class ValueCache:
     def _make_folder(self) -> None:
         touch(self._folder)
         self._scratch.restore()
-        os.makedirs(self._folder, 0o700, exist_ok=True)
+        pickles.make_private_folder(self._folder)
 
     def _require_room(self, value: StoredValue) -> None:
         usage = shutil.disk_usage(self._folder)
