@@ -14,7 +14,7 @@ from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from pilot import Client, Refused, ServerUnavailable
 from pilot.integrations._executors import Executors, failure_of
-from pilot.integrations._joblib_batch import Batch, run
+from pilot.integrations._joblib_batch import Batch, protect_memmaps, run
 
 __all__ = ["PqBackend"]
 
@@ -153,6 +153,7 @@ class _Calls:
             self._has_key = self._has_key or bool(options.get("key"))
             executors = self._executors = self._executors or self._begin()
             try:
+                protect_memmaps(batch)
                 future = executors.submit(options, run, batch)
             except Exception as error:  # raised in a callback, it would leave joblib waiting
                 future = Future()

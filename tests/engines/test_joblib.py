@@ -154,6 +154,30 @@ def test_with_a_key_equal_calls_all_run_also_after_a_pause(pq):
     assert script(pq, LOOPS, program)[0] == draws
 
 
+def test_a_write_to_a_memmap_is_not_lost_in_silence(pq):
+    pq.start()
+    pq.worker("--cpus", 1)
+    program = """
+        import numpy
+
+        def fill(array):
+            array[:] = 1
+            return array.sum()
+
+        with parallel_config(backend="pq", key="maps"):
+            for size in 4, 1 << 18:
+                results = numpy.memmap("results", float, "w+", shape=size)
+                assert each(numpy.sum, [results]) == [0]
+                for array in results, results[2:]:
+                    with pytest.raises(ValueError, match="copy of a memmap"):
+                        each(fill, [array])
+                with pytest.raises(ValueError, match="read-only"):
+                    Parallel()([delayed(fill)(array=numpy.asarray(results))])
+                assert each(fill, [numpy.memmap("results", float, "c")]) == [size]
+    """
+    script(pq, LOOPS, program)
+
+
 def test_a_shared_array_is_stored_once(pq):
     pq.start()
     pq.worker("--cpus", 2)
