@@ -44,6 +44,7 @@ ON_SLURM = """
 
     def fail_in_rank_3(how):
         from mpi4py import MPI
+        MPI.COMM_WORLD.barrier()  # ranks that are still starting MPI would call Abort at a crash
         if MPI.COMM_WORLD.rank == 3:
             how(MPI.COMM_WORLD)
         MPI.COMM_WORLD.barrier()
