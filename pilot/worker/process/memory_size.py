@@ -67,7 +67,13 @@ class MemorySize:
 
     def _count(self, found: Sequence[Process]) -> int:
         began = time.thread_time()
-        self._shared = {each.pid: each.rss - procfs.proportional_size(each) for each in found}
+        found = [each for each in found if not procfs.uses_parents_memory(each)]
+        sizes = [procfs.proportional_size(each) for each in found]
+        self._shared = {}
+        for each, size in zip(found, sizes, strict=True):
+            # One that has ended meanwhile has left its part to others, which may have counted it.
+            now = procfs.describe(each.pid)
+            self._shared[each.pid] = each.rss - min(size, now.rss if now else 0)
         self._counted = found
         self._counted_at, self._cost = time.monotonic(), time.thread_time() - began
         size = sum(each.rss - self._shared[each.pid] for each in found)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a process
+_KCMP = {"x86_64": 312, "aarch64": 272, "riscv64": 272, "ppc64le": 354}.get(os.uname().machine)
+_KCMP_VM = 1
 PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
@@ -121,6 +123,18 @@ def proportional_size(process: Process) -> int:
     if found:
         return int(found[1]) * 1024
     return process.rss if describe(process.pid) else 0
+
+
+def uses_parents_memory(process: Process) -> bool:
+    """True between `vfork` and `exec`, when /proc shows all of the parent's memory as its own."""
+    if not is_unloaded(process.pid):
+        return False
+    pair = process.pid, process.parent
+    order = ctypes.CDLL(None).syscall(_KCMP, *pair, _KCMP_VM, 0, 0) if _KCMP else -1
+    if order >= 0:
+        return order == 0
+    # Containers may forbid that call. This is wrong only while the parent's threads allocate.
+    return len({_read(f"/proc/{pid}/statm") for pid in pair}) == 1
 
 
 def pin(processes: Iterable[Process], cpus: Iterable[int]) -> None:
