@@ -50,28 +50,30 @@ def test_a_shuffle_on_disk_is_right_or_fails(pq):
     pq.start()
     pq.worker("--cpus", 2)
     program = """
-        import dask, dask.bag, pilot, pytest
+        import dask, dask.bag, pilot, pytest, tempfile
         from pathlib import Path
 
         def sizes(grouper):
-            return dict(dask.bag.range(40, npartitions=4).groupby(grouper).starmap(size).compute())
+            folder = tempfile.mkdtemp(dir=".")  # its own, as a failed run's tasks may still run
+            with dask.config.set(temporary_directory=folder):
+                groups = dask.bag.range(40, npartitions=4).groupby(lambda n: grouper(n, folder))
+                return dict(groups.starmap(size).compute())
 
         def size(key, rows):
             return key, len(rows)
 
-        def elsewhere(number):  # to a task on another node, the folder is a new one
-            for path in Path("shuffles").glob("*/.pq-shuffle"):
+        def elsewhere(number, folder):  # to a task on another node, the folder is a new one
+            for path in Path(folder).glob("*/.pq-shuffle"):
                 path.unlink(missing_ok=True)
             return number % 2
 
-        Path("shuffles").mkdir()
         with pilot.Client().executor() as pool:
-            dask.config.set(scheduler=pool, temporary_directory="shuffles")
-            assert sizes(lambda n: n % 2) == {0: 20, 1: 20}
+            dask.config.set(scheduler=pool)
+            assert sizes(lambda n, _: n % 2) == {0: 20, 1: 20}
             with pytest.raises(RuntimeError, match="dataframe.shuffle.method"):
                 sizes(elsewhere)
             with dask.config.set(scheduler=None, pool=pool):  # Dask then pickles tasks by itself
-                assert sizes(lambda n: n % 2) == {0: 20, 1: 20}
+                assert sizes(lambda n, _: n % 2) == {0: 20, 1: 20}
                 with pytest.raises(RuntimeError, match="dataframe.shuffle.method"):
                     sizes(elsewhere)
             dask.config.set({"dataframe.shuffle.method": "tasks"})
