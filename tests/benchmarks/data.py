@@ -4,7 +4,9 @@ Dask gets every array through `scatter`, whose time counts, as does that of pq's
 """
 
 import contextlib
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import common as c
@@ -15,6 +17,7 @@ import with_pq
 MB = 1_000_000
 SHARING_CALLS, SHARED_BYTES = 1000, 100 * MB
 CARRYING_CALLS, CARRIED_BYTES = 50, 20 * MB
+TOUCHED_BYTES = 6000 * MB  # more than either system takes
 
 
 class Pool(NamedTuple):
@@ -57,7 +60,13 @@ def negated(array):
 def warm_pool():
     with {"pq": pq_pool, "dask": dask_pool}[sys.argv[2]]() as pool:
         pool.gather([pool.submit(negated, np.zeros(9)) for _ in range(200)])
+        touch_memory()
         yield pool
+
+
+def touch_memory():
+    """A hypervisor takes back free memory, which would slow whichever system is measured first."""
+    np.ones(TOUCHED_BYTES, np.uint8)
 
 
 def random_array(size):
@@ -90,7 +99,21 @@ def carrying():
     return seconds
 
 
+def syncing():
+    """The least that any system needs which keeps those arguments and results safe on disk."""
+    array = random_array(CARRIED_BYTES)
+
+    def write(number):
+        with open(str(number), "wb") as file:
+            file.write(array)
+            file.flush()
+            os.fsync(file.fileno())
+
+    touch_memory()
+    with ThreadPoolExecutor(4) as threads:
+        return c.timed(lambda: list(threads.map(write, range(2 * CARRYING_CALLS))))
+
+
 if __name__ == "__main__":
-    c.drive(
-        {"sharing": lambda: sharing(True), "implicit": lambda: sharing(False), "carrying": carrying}
-    )
+    shared = {"sharing": lambda: sharing(True), "implicit": lambda: sharing(False)}
+    c.drive(shared | {"carrying": carrying, "syncing": syncing})

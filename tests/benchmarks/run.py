@@ -30,7 +30,12 @@ PEERS = {
     "jobs": ("pq", "hyperqueue"),
     "process": ("pq",),
 }
-DATA = {"sharing": ("pq", "dask"), "implicit": ("pq",), "carrying": ("pq", "dask")}
+DATA = {
+    "sharing": ("pq", "dask"),
+    "implicit": ("pq",),
+    "carrying": ("pq", "dask"),
+    "syncing": ("disk",),
+}
 SCALE = (
     *("workers=10", "workers=2000", "waiting=1000", "waiting=1000000"),
     *("requests=1", "requests=1000", "crowd", "ended=100000", "ended=1000000"),

@@ -41,6 +41,7 @@ ROWS = {
     "sharing": ("1,000 calls that share 100 MB, s", [Target(("dask",), most=1)]),
     "implicit": ("the same without put, s", []),
     "carrying": ("50 calls of 20 MB each way, s", [Target(("dask",), most=1)]),
+    "syncing": ("only writing and syncing those 2 GB, s", []),
     "chain": ("chain of 200 tasks, ms per link", [Target(_PEERS, most=1)]),
     "single": ("one task on an idle worker, ms", [Target(("hyperqueue",), most=1.25)]),
     # Three points, at the worst.
