@@ -59,7 +59,12 @@ def test_it_catches_a_stale_attempt_s_result_being_accepted(monkeypatch):
     monkeypatch.setattr(RunDispatcher, "report", report_without_fencing)
     with pytest.raises(AssertionError, match=r"seed \d+: .*a stale result"):
         for seed in range(2000):
-            scenario.run(seed)
+            try:
+                scenario.run(seed)
+            except AssertionError as error:
+                # The same fault also frees the CPUs of an attempt that still runs.
+                if "oversubscribed" not in str(error):
+                    raise
 
 
 @pytest.mark.sweep
