@@ -23,10 +23,10 @@ from pilot.model.job import Interpreter
 from pilot.model.units import format_size
 from pilot.protocol.views import CallResult
 from pilot.values import generators
+from pilot.values.pickles import ATOMS
 
 PickledFunction = tuple[bytes, bool]
 
-_ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 _CAREFUL_WITH_HASHES = sys.stdlib_module_names | {"numpy", "pandas", "sympy"}
 _REASONS = {
     "timeout": "ran past its time and was stopped",
@@ -99,7 +99,7 @@ def pickle_function(function: Callable[..., Any]) -> PickledFunction:
 def pickle_call(
     function: PickledFunction, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
 ) -> bytes:
-    simple = not keywords and _ATOMS.issuperset(map(type, arguments))
+    simple = not keywords and ATOMS.issuperset(map(type, arguments))
     call = (pickle.dumps if simple else _dumps)((*function, arguments, keywords))
     if len(call) > limits.CALL_BYTES:
         raise Refused(

@@ -51,6 +51,10 @@ class Request:
     lines: list[tuple[str, list[str]]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def words(self) -> list[str]:
+        return [word for _, line in self.lines for word in line]
+
     def add(self, resource: str, option: str, value: object) -> None:
         if value:
             self.lines.append((resource, [f"--{option}={value}"]))
@@ -74,8 +78,7 @@ def request_of(job: Any, wrapper_mb: int) -> Request:
         ranks = math.ceil(tasks / (nodes or 1)) or (1 if nodes and not gpus else None)
         counts = {"nodes": nodes or None, "ranks_per_node": ranks, "cpus": threads * (ranks or 1)}
         request.options |= counts | {"gpus": gpus}
-    words = (word for _, line in request.lines for word in line)
-    if not (request.options.get("gpus") or any(map(_ASKS_FOR_GPUS.match, words))):
+    if not (request.options.get("gpus") or any(map(_ASKS_FOR_GPUS.match, request.words))):
         refuse_unread_gpus(given)
     request.notes += _notes(given)
     return request

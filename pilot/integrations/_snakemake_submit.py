@@ -58,8 +58,7 @@ def submit(
 @contextmanager
 def _without_rival_variables(request: Request) -> Iterator[None]:
     """`SBATCH_*` variables win over a script's lines, but must not win over a rule's resources."""
-    words = (word for _, line in request.lines for word in line)
-    names = {_SHORT.get(word[:2]) or word.partition("=")[0] for word in words}
+    names = {_SHORT.get(word[:2]) or word.partition("=")[0] for word in request.words}
     rivals = {f"SBATCH_{name[2:].upper().replace('-', '_')}" for name in names}
     if "--mem-per-cpu" in names:
         rivals |= {"SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_GPU"}
