@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from autoalloc.backends.registry import BATCH_SYSTEMS
 from autoalloc.backends.scratch import SCRATCH_VARIABLES
+from autoalloc.stand_ins import drop_stand_ins
 
 # These hold ids of this host's devices, which mean nothing on another.
 GPU_VARIABLES = (
@@ -47,11 +48,13 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     if _is_in_job(environment):
         dropped |= _JOB_OTHERS | _PARALLEL_SETTINGS | _set_by_pq(environment)
     prefixes = _JOB_PREFIXES + _COMMAND_PREFIXES
-    return {
+    kept = {
         name: value
         for name, value in environment.items()
         if name in _KEPT_FOR_COMMANDS or not (name in dropped or name.startswith(prefixes))
     }
+    drop_stand_ins(kept)
+    return kept
 
 
 def for_launcher(environment: Mapping[str, str]) -> dict[str, str]:

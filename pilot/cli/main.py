@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import click
 
+from autoalloc.stand_ins import drop_stand_ins
 from pilot.cli.base import EXIT_INTERRUPTED, EXIT_NO_SERVER, EXIT_REFUSED, LazyGroup, examples
 from pilot.cli.render.terminal import complain, drop_output, note
 from pilot.model.errors import PilotError, ServerUnavailable
@@ -70,6 +71,7 @@ pq = LazyGroup(
             for name in ("cancel", "retry", "modify", "hold", "release", "forget")
         },
         **{name: f"{name}:{name}" for name in ("status", "top", "report", "events")},
+        "as-slurm": "as_slurm:as_slurm",
         "init": "init:init",
         "alloc": alloc,
         "worker": worker,
@@ -101,6 +103,7 @@ def main() -> NoReturn:
     if sys.getfilesystemencoding() == "ascii":  # it could open no path with an accent in it
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     _prepare_streams()
+    drop_stand_ins(os.environ)
     try:
         code = _run(sys.argv[1:])
         sys.stdout.flush()

@@ -17,29 +17,36 @@ from pilot.model.script import Script
 from pilot.model.units import format_size
 
 if TYPE_CHECKING:
+    from pilot.directives.header import Sbatch
     from pilot.directives.merge import Merged
 
 _FROM_INPUT = "(stdin)"  # the program, if the script came from one of pq's own descriptors
 
 
 def submission_for(
-    caller: Caller, words: tuple[str, ...], options: dict[str, Any], whole: Submission | None = None
+    caller: Caller,
+    words: tuple[str, ...],
+    options: dict[str, Any],
+    whole: Submission | None = None,
+    sbatch: "Sbatch | None" = None,
 ) -> tuple[Submission, list[str]]:
     """The submission, and notes for the user. `whole` is a larger one that it will join."""
     submission = whole.new_part() if whole else Submission(caller)
     is_piped = not words or own_input.is_own(words[0])
-    if is_piped:
+    if sbatch:
+        path, data = sbatch.path, sbatch.body
+    elif is_piped:
         data = _piped_script(submission.own_input, words, options)
         words, path = (_FROM_INPUT, *words[1:]), ""
     else:
         path, data = read_script(words[0], options.get("cwd", ""))
     header: Merged | None = None
-    if may_have_directives(data):
+    if sbatch or may_have_directives(data):
         from pilot.directives.merge import merged
 
         if not is_piped:
             launcher(words[0], options.get("cwd", ""))  # refuses a script that cannot start at all
-        header = merged(words[0], data, options, caller.starting_api, caller.folder)
+        header = merged(words[0], data, options, caller.starting_api, caller.folder, sbatch)
         options = header.options
     spec = submission.add(words, options)
     template, notes = submission.templates[spec.template], model.hints(spec)
@@ -59,7 +66,7 @@ def submission_for(
     if template.placeholders and not (is_piped or data):
         _refuse_own_headers(words[0], template.cwd, spec)
     notes += _unread_header_notes(words, options.get("cwd", ""))
-    notes += filter(None, [submission.unread_input_note(words)])
+    notes += filter(None, [None if sbatch else submission.unread_input_note(words)])
     if template.script:  # its body and its variables are known only now
         template = template._replace(scratch_used=submission.scratch.unset(template, words, ""))
     submission.templates[spec.template] = template

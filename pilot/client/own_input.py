@@ -73,14 +73,14 @@ def _read_once(purpose: str, path: str, reader: Callable[[BinaryIO], T]) -> T:
 
 
 def _why_input_is_missed(words: Sequence[str]) -> str | None:
-    if _has_data():
+    if has_data():
         return "The task does not get what waits on pq's standard input. For that, add `--stdin -`."
     if len(words) == 1 and _READS_COMMANDS.fullmatch(os.path.basename(words[0])):
         return f"A task's standard input is empty, so {words[0]} has nothing to do. See --stdin."
     return None
 
 
-def _has_data() -> bool:
+def has_data() -> bool:
     try:
         found = os.fstat(0)
         if stat.S_ISREG(found.st_mode):

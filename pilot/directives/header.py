@@ -16,7 +16,7 @@ _BEFORE_COMMENT = re.compile(r"""(?:[^#'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*(?=#
 _PBS = BATCH_MARKS["pbs"]  # its lines may be indented or continued, and follow lines with a colon
 _CONTINUED = re.compile(r"(?<!\\)(\\\\)*\\$")
 _MOST_NOTES = 12
-ENVIRONMENT = 0  # the line of an option that a variable gives
+ENVIRONMENT, COMMAND_LINE = 0, -1  # the lines of options that stand in no script
 
 
 class Directive(NamedTuple):
@@ -33,6 +33,17 @@ class Option(NamedTuple):
 
 
 @dataclass
+class Sbatch:
+    """A call of the stand-in for sbatch."""
+
+    path: str  # absolute; empty if the script has no file
+    body: bytes
+    options: Sequence[Option]  # on its command line
+    # Filled in when the script is read: the options that the stand-in itself acts on or keeps.
+    own: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
 class Header:
     """A script's directives, and notes on what is ignored in them."""
 
@@ -40,12 +51,14 @@ class Header:
     directives: list[Directive] = field(default_factory=list)
     ignored: list[tuple[int, str]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # on the script as a whole
+    sbatch: Sbatch | None = None
 
     @property
     def dialect(self) -> str | None:
         """The batch system whose directives count, if it has any."""
         marks = {directive.mark for directive in self.directives}
-        return next((name for name, mark in BATCH_MARKS.items() if mark in marks), None)
+        found = next((name for name, mark in BATCH_MARKS.items() if mark in marks), None)
+        return "slurm" if self.sbatch else found
 
     def ignore(self, line: int, what: str, why: str) -> None:
         self.ignored.append((line, f"ignored {what} ({why})."))
@@ -95,7 +108,7 @@ class Header:
                 yield from options
 
     def _place(self, line: int) -> str:
-        return self.script if line == ENVIRONMENT else f"{self.script}, line {line}"
+        return self.script if line <= ENVIRONMENT else f"{self.script}, line {line}"
 
 
 def read_header(script: str, text: str) -> Header:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pilot.directives import BATCH_MARKS, PQ_MARK
-from pilot.directives.header import Header, read_header
+from pilot.directives.header import Header, Sbatch, read_header
 from pilot.directives.needs import NO_MAIL, Extra, Layout, Needs
 from pilot.directives.own import read_own
 from pilot.model import values
@@ -27,7 +27,12 @@ class Merged(NamedTuple):
 
 
 def merged(
-    script: str, data: bytes, typed: Mapping[str, Any], server: Api, folder: Folder
+    script: str,
+    data: bytes,
+    typed: Mapping[str, Any],
+    server: Api,
+    folder: Folder,
+    sbatch: Sbatch | None = None,
 ) -> Merged:
     """The options of a script's directives, together with those `typed` on the command line.
 
@@ -35,6 +40,9 @@ def merged(
     the server asked about its queues.
     """
     header = read_header(script, decode_text(data))
+    if sbatch and header.dialect == "pbs" and all(o.name != "ignore-pbs" for o in sbatch.options):
+        raise Refused(f"{script} has #PBS lines. Use `pq submit`, or give --ignore-pbs.")
+    header.sbatch = sbatch
     overrides = laid_over(read_own(header), typed)
     dialect = header.dialect
     if dialect is None:
@@ -49,7 +57,9 @@ def merged(
     for line, mark, text in header.directives:
         if mark not in (PQ_MARK, BATCH_MARKS[dialect]):
             header.ignore(line, f"{mark} {text}", f"the {BATCH_MARKS[dialect]} lines count instead")
-    if needs.parents:
+    if needs.parents and sbatch:
+        _find_parents(needs, server)
+    elif needs.parents:
         _check_parents(header, needs, dialect, server)
     counters = _use_server_settings(header, needs, overrides, server)
     layout = placed(header, needs, overrides, server, Partitions(folder), counters)
@@ -82,7 +92,7 @@ def _use_server_settings(
     except Refused as error:
         if "'settings'" not in str(error):  # as an older server names what it lacks
             raise
-        settings = {"resources": {}, "notifies": False}
+        settings = {"resources": {}, "notifies": False, "default_queue": None}
     counters = settings["resources"]
     left = [_uncounted(header, extra, needs, counters) for extra in needs.extras]
     needs.extras = [extra for extra in left if extra]
@@ -114,6 +124,25 @@ def _uncounted(
     needs.options["resources"] = (*needs.options.get("resources", ()), *pairs)
     text = ",".join(rest)
     return extra._replace(typed=f"the licence {text}", wanted=frozenset([text])) if rest else None
+
+
+def _find_parents(needs: Needs, server: Api) -> None:
+    """Puts pq's own ids in place of those that the stand-ins have printed."""
+    from pilot.model.ranges import TaskIds
+    from pilot.model.slurm_ids import SlurmIds
+    from pilot.protocol.as_slurm import Choice, scripts
+
+    def own(given: str) -> str:
+        number, _, index = given.partition(".")
+        choice = Choice(((int(number[:18]), int(index[:18]) if index else None),), (), 0.0)
+        for found in scripts(server, choice):
+            if found.array and (index or int(number) != SlurmIds(found.serial, found.count).of_job):
+                return f"{found.job}.{TaskIds(found.array).at(found.tasks[0].position)}"
+            return str(found.job)
+        raise Refused(f"Job dependency problem: pq has no job {given.replace('.', '_')}.")
+
+    for keyword in needs.options.keys() & set(PARENT_OPTIONS):
+        needs.options[keyword] = tuple(map(own, needs.options[keyword]))
 
 
 def _check_parents(header: Header, needs: Needs, dialect: str, server: Api) -> None:

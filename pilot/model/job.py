@@ -20,6 +20,7 @@ HANGUP = "hangup"  # why a job with --pty, or an executor's, is canceled if its 
 DISCARD = "none"  # as `stdout` or `stderr`
 GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the job or the queue says otherwise
 CONTINUE_EXIT_CODE = 75  # a signalled task's "continue me"
+CLUSTER = "pq"  # its name in `pq as-slurm`, and that of the partition where there is no queue
 
 TaskName = tuple[int, int]  # a job's id and a task's
 
@@ -36,6 +37,20 @@ class Interpreter(NamedTuple):
     initializer: bytes | None = None  # a `Packed` call, with which each process begins
     each_rank: bool = False
     shares_limits: bool = False  # `max_parallel` and `max_per_node` count over that executor
+
+
+class Labels(NamedTuple):
+    """What sbatch was told, and squeue and sacct are to say again. pq does not act on these."""
+
+    partition: str = ""
+    account: str = ""
+    qos: str = ""
+    comment: str = ""
+
+    def partition_among(self, queue: str | None) -> str:
+        """The partition of a task that runs in this queue: one of those that it asked for."""
+        asked = list(filter(None, self.partition.split(",")))
+        return asked[0] if asked and queue not in asked else queue or CLUSTER
 
 
 class Template(NamedTuple):
@@ -71,6 +86,7 @@ class Template(NamedTuple):
     shared_limits: tuple[int, ...] = ()  # the resources in `limits` where the server had the same
     alternatives: tuple[Request, ...] = ()  # from `--or`, each whole, and numbered from 1
     pty: bool = False  # the task gets the terminal of `pq run`
+    as_slurm: Labels | None = None  # set if it came from a stand-in of `pq as-slurm`
 
     @property
     def requests(self) -> tuple[Request, ...]:

@@ -2,16 +2,21 @@
 
 from collections.abc import Mapping
 
+from autoalloc.stand_ins import drop_stand_ins
+
 BASH_ENV_FILE = "bash-env"  # among the worker's programs
 USER_S_BASH_ENV = "PQ_BASH_ENV"
 # What pq told frameworks of a share of a GPU, as NAME=VALUE words. A value may be one item of the
 # user's own comma-separated list.
 GPU_DEFAULTS = "PQ_GPU_DEFAULTS"
+AS_SLURM = "PQ_AS_SLURM"  # makes a task's wrappers act as the stand-ins of `pq as-slurm`
 
 
 def without_pq_s(environment: Mapping[str, str]) -> dict[str, str]:
     """For a job that a task submits: those that still have pq's value are as they were before."""
     found = dict(environment)
+    found.pop(AS_SLURM, None)
+    drop_stand_ins(found)
     if "PQ_JOB_ID" in found and found.get("OMP_NUM_THREADS") == _cpus_per_rank(found):
         found.pop("OMP_NUM_THREADS", None)
     if found.get("BASH_ENV", "").endswith(f"/worker/bin/{BASH_ENV_FILE}"):

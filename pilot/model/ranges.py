@@ -102,6 +102,12 @@ class TaskIds:
         index = bisect_right(self._starts, position) - 1
         return self._ranges[index][position - self._starts[index]]
 
+    def between(self, start: int, stop: int) -> list[range]:
+        """The ids at these positions."""
+        first, end = bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1)
+        parts = zip(self._ranges[first:end], self._starts[first:end], strict=True)
+        return [ids[max(start - offset, 0) : stop - offset] for ids, offset in parts]
+
     def position(self, task: int) -> int | None:
         index = bisect_right(self.spans, task, key=lambda span: span[0]) - 1
         if index < 0 or task not in self._ranges[index]:

@@ -7,6 +7,9 @@ import re
 from collections.abc import Callable, Collection, Iterable
 
 from pilot.model.errors import Refused
+from pilot.model.slurm_ids import is_slurm_id
+
+NO_SLURM_RANGE = "The ids that sbatch prints make no range. List them, or use pq's own."
 
 _ID = r"\d{1,18}"
 _CAMPAIGN, _NAME = "@", "name:"
@@ -29,12 +32,16 @@ def read_selector(text: str) -> str:
         raise Refused(f"'{text}' is not a job. {_FORMS}")
     if found[2] and int(found[2]) < int(found[1]):
         raise Refused(f"The range '{text}' is empty. Count upwards.")
+    if found[2] and is_slurm_id(int(found[1])):
+        raise Refused(NO_SLURM_RANGE)
     return "-".join(str(int(end)) for end in found.groups() if end)
 
 
 def read_target(text: str) -> tuple[str, int | None]:
     """`JOB` or `JOB.TASK`. A pattern is never split, since names may hold dots."""
     job, dot, task = (text, "", "") if is_pattern(text) else text.partition(".")
+    if not dot and (found := re.fullmatch(rf"(\d{{10}})_({_ID})", text, re.ASCII)):  # as in squeue
+        return found[1], int(found[2])
     if dot and not (job and re.fullmatch(_ID, task.strip(), re.ASCII)):
         raise Refused(f"'{text}' is not a task. Write it as JOB.TASK, such as 12.3.")
     return read_selector(job), int(task) if dot else None

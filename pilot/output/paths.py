@@ -4,8 +4,9 @@ import os
 import re
 
 STDOUT, STDERR = STREAMS = (0, 1)
-# What follows a colon serves batch scripts' patterns: a width, `last` for a digit, or `short`.
-_PLACEHOLDER = re.compile(r"\{(job|task|attempt|name|node(?=:))(?::(\d\d?|last|short))?\}")
+# What follows a colon serves batch scripts' patterns: a width, `last` for a digit, `short`, or
+# `slurm` for the job's or the task's id in `pq as-slurm`.
+_PLACEHOLDER = re.compile(r"\{(job|task|attempt|name|node(?=:))(?::(\d\d?|last|short|slurm))?\}")
 
 
 def default_pattern(stream: int) -> str:
@@ -14,12 +15,21 @@ def default_pattern(stream: int) -> str:
 
 
 def plain_path(
-    pattern: str, cwd: str, job: int, task: int, attempt: int, name: str, node: str = ""
+    pattern: str,
+    cwd: str,
+    job: int,
+    task: int,
+    attempt: int,
+    name: str,
+    node: str = "",
+    slurm_ids: tuple[int, int] = (0, 0),  # the job's and the task's
 ) -> str:
     # A slash in the job's name must not lead into another folder.
     values = {"job": job, "task": task, "attempt": attempt, "name": name.replace("/", "_")}
 
     def replace(found: re.Match[str]) -> str:
+        if found[2] == "slurm":
+            return str(slurm_ids[found[1] == "task"])
         text, form = str(values.get(found[1], node.partition(".")[0])), found[2] or ""
         return text.zfill(int(form)) if form.isdecimal() else text[-1] if form == "last" else text
 
@@ -30,7 +40,7 @@ def is_shared(pattern: str, array: bool, own_folders: bool = False) -> bool:
     """Whether several tasks of the job write to one file."""
     if own_folders and not pattern.startswith(("/", "..")):
         return False
-    return array and not re.search(r"\{task(:\d+)?\}", pattern)
+    return array and not re.search(r"\{task(:\d+|:slurm)?\}", pattern)
 
 
 def packed_folder(cwd: str, job: int) -> str:

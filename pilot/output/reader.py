@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeVar
 from pilot.model.errors import Refused
 from pilot.model.job import DISCARD, ENDED_STATES, FAILED, FINISHED, RUNNING
 from pilot.model.placeholders import common_folder
+from pilot.model.ranges import TaskIds
+from pilot.model.slurm_ids import SlurmIds
 from pilot.output import paths
 from pilot.output.packed import Chunk, Unpacker
 from pilot.protocol import legacy
@@ -70,6 +72,7 @@ class Reader:
         given = view["stderr"] if stderr else view["stdout"]
         self.discarded = given == DISCARD
         self._pattern = given or paths.default_pattern(stream)
+        self._task_ids = TaskIds(tuple(view.get("spans") or [(0, 1, 1)]))
         self._positions: dict[str, int] = {}
         self._complete: set[tuple[int, int]] = set()  # tasks and attempts
         self._packed = None
@@ -117,7 +120,10 @@ class Reader:
     def _path(self, task: TaskView, attempt: int, node: str | None = None) -> str:
         view, node = self._view, node or "".join(task["nodes"][:1])
         cwd, job = task.get("cwd", view["cwd"]), view["job"]
-        return paths.plain_path(self._pattern, cwd, job, task["task"], attempt, view["name"], node)
+        number, name = task["task"], view["name"]
+        ids = SlurmIds(view.get("serial", 0), self._task_ids.count)
+        slurm_ids = ids.of_job, ids.at(self._task_ids.position(number) or 0)
+        return paths.plain_path(self._pattern, cwd, job, number, attempt, name, node, slurm_ids)
 
     def _read_plain(self) -> Iterator[Piece]:
         for task in self._tasks():

@@ -20,13 +20,14 @@ SHARED_ENVIRONMENTS = "templates that share an environment"
 CHANGED_TIME = "a new time limit for a running task"
 POOLS = "pools"
 EXEC = "pq exec"
+SIGNALS = "scancel and scontrol from outside a task"
 LEASES = "function calls with stored values"  # see `pilot.protocol.calls`
 
 # Every job has these without asking, so requiring them would leave older peers no work at all.
 CAPTURED = ("umask", "limits", "shared_limits")
 # The server alone acts on these, so any worker will do.
 _OF_THE_SERVER = ("more_mem", "more_time", "counters")
-_NOT_OPTIONS = {"scratch_used": "the site's scratch variables"}
+_NOT_OPTIONS = {"scratch_used": "the site's scratch variables", "as_slurm": "pq as-slurm"}
 _NOT_OPTIONS |= dict.fromkeys(("lease", "executor", "generation", "shares_limits"), LEASES)
 
 _ADDED_FIELDS: dict[type, tuple[str, ...]] = {
@@ -40,7 +41,9 @@ def _of_field(name: str) -> str:
 
 
 OF_OPTIONS = frozenset(_of_field(name) for names in _ADDED_FIELDS.values() for name in names)
-OF_THIS_RELEASE = OF_OPTIONS | {CALLS, OWN_REQUEST, SHARED_ENVIRONMENTS, CHANGED_TIME, POOLS, EXEC}
+OF_THIS_RELEASE = OF_OPTIONS.union(
+    (CALLS, OWN_REQUEST, SHARED_ENVIRONMENTS, CHANGED_TIME, POOLS, EXEC, SIGNALS)
+)
 
 
 def options_in(value: Any) -> Iterator[str]:

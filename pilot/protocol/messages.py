@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from pilot.model.job import Template
 from pilot.model.matching import Pool, Request
+from pilot.model.slurm_ids import SlurmIds
 from pilot.protocol import legacy
 from pilot.protocol.schema import Malformed, reader
 
@@ -27,7 +28,7 @@ WORKER_LOST = "worker_lost"
 KILLED = "killed"  # by order of the server, or of the task's first node
 RETURNED = "returned"  # never started
 CANCELED = "canceled"  # by its own scancel or qdel
-REQUEUED = "requeued"  # by its own `scontrol requeue` or qrerun
+REQUEUED = "requeued"  # by `scontrol requeue` or qrerun
 
 # What a run was short of, through no fault of its task's.
 SHORT_ON_NODE = "node"  # processes, descriptors, memory, or room in the worker's own folder
@@ -224,6 +225,10 @@ class Run(NamedTuple):
     pool: str | None = None  # on this node
     zones: tuple[int, ...] = ()  # on a worker with pools: how many of `cpus` to take from each
 
+    @property
+    def slurm_ids(self) -> SlurmIds:
+        return SlurmIds(self.first_serial, self.array[2] if self.array else 1)
+
 
 class Kill(NamedTuple):
     run: int
@@ -242,6 +247,18 @@ class ChangeTime(NamedTuple):
     time: float
 
 
+class Signal(NamedTuple):
+    run: int
+    number: int
+    to: str  # as in `Script.signal_to`
+
+
+class Requeue(NamedTuple):
+    """End the run, and report it as `REQUEUED`."""
+
+    run: int
+
+
 class Acknowledge(NamedTuple):
     runs: tuple[int, ...]
 
@@ -255,7 +272,8 @@ class Resync(NamedTuple):
 
 
 ToServer = Hello | Ended | Stalled | Use | Leaving | Goodbye
-ToWorker = Welcome | Define | Run | Kill | Revoke | ChangeTime | Acknowledge | Stop | Resync
+AboutRuns = Run | Kill | Revoke | ChangeTime | Signal | Requeue | Acknowledge
+ToWorker = Welcome | Define | AboutRuns | Stop | Resync
 
 # A message's code on the wire. A code is never changed or given to another message.
 _KINDS: dict[int, Any] = {
@@ -274,6 +292,8 @@ _KINDS: dict[int, Any] = {
     12: Stalled,
     13: ChangeTime,
     14: Use,
+    15: Signal,
+    16: Requeue,
 }
 _CODES = {kind: code for code, kind in _KINDS.items()}
 

@@ -19,6 +19,7 @@ from pilot.model.selectors import is_pattern, selectors_of
 from pilot.protocol import schema, views
 
 if TYPE_CHECKING:  # or every command would import it
+    from pilot.protocol.as_slurm import Choice, Page
     from pilot.protocol.calls import Batch, EarlierCall
     from pilot.protocol.report import Answer, Question
 
@@ -31,6 +32,8 @@ Send = Callable[..., Any]  # takes a method's name and its arguments, and return
 
 # Indexes of specs, with their entries as 0.1.0 read them: to match the keys that it stored.
 OlderEntries = Sequence[tuple[int, tuple[str, ...]]]
+
+Attempt = tuple[int, int, int]  # a job's id, a task's, and the number of its attempt
 
 
 class Place(NamedTuple):
@@ -47,7 +50,7 @@ class Place(NamedTuple):
 
 
 class Api(Protocol):
-    """The server implements this. Every method but a retry is safe to repeat; see `edits`."""
+    """The server implements this. All but a retry and a signal is safe to repeat; see `edits`."""
 
     def ping(self) -> views.ServerInfo:
         """Which server this is."""
@@ -149,6 +152,15 @@ class Api(Protocol):
 
     def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:
         """A target is a selector and maybe a task. Returns how many tasks were canceled."""
+
+    def slurm_jobs(self, choice: Choice, cursor: tuple[int, int]) -> Page:
+        """The jobs of Slurm scripts. The first cursor is (0, 0)."""
+
+    def signal(self, attempts: Sequence[Attempt], number: int, to: str) -> int:
+        """Returns how many of them still ran. A repeat sends the signal again."""
+
+    def requeue(self, attempts: Sequence[Attempt]) -> int:
+        """Has them ended and run again. Repeat it until it returns 0: none runs any more."""
 
     def withdraw(self, job: int, tasks: Sequence[int]) -> Sequence[int]:
         """Cancels those of these tasks that no worker holds, and returns their ids."""

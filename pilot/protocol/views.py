@@ -42,6 +42,7 @@ class ServerInfo(ServerSummary):
 class Submitted(TypedDict):
     jobs: Sequence[int]
     notes: Sequence[str]
+    slurm_id: int | None  # of a lone Slurm script. Older servers lack it
 
 
 class Edited(TypedDict):
@@ -205,6 +206,8 @@ class OutputView(TypedDict):
     placeholders: bool  # `cwd` differs from task to task
     open_mode: str | None  # a batch script's
     has_reruns: bool  # some task has had, or is to have, a second attempt
+    serial: int  # these two give the ids in the paths of `pq as-slurm`
+    spans: Sequence[tuple[int, int, int]] | None
 
 
 class AttemptOutput(TypedDict):
@@ -333,6 +336,7 @@ class Recipe(TypedDict):
 class Settings(TypedDict):
     resources: dict[str, float]  # the counters over all nodes
     notifies: bool  # there is a `notify` line
+    default_queue: str | None  # for a small task that names none. Older servers lack it
 
 
 class Status(TypedDict):

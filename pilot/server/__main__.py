@@ -3,6 +3,7 @@
 import os
 import sys
 
+from autoalloc.stand_ins import drop_stand_ins
 from pilot.model.errors import PilotError, Refused
 from pilot.protocol.claims import standing_claim
 from pilot.protocol.folder import Folder
@@ -48,6 +49,7 @@ def _detach() -> bool:
         return False
 
 
+drop_stand_ins(os.environ)
 if _detach():
     _main(Folder(sys.argv[1]), ServerOptions.from_text(sys.argv[2]))
 os._exit(0)  # a thread may still be waiting on a batch command

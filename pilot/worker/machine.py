@@ -18,7 +18,7 @@ Rules:
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pilot.model.job import Template
@@ -51,6 +51,7 @@ class End(NamedTuple):
 class Signal(NamedTuple):
     run: int
     signal: int
+    to: str | None = None  # None for those that its `--signal` is for
 
 
 class Redial(NamedTuple):
@@ -78,6 +79,7 @@ class _Held:
     ending: str | None = None  # the reason for which it is being ended
     warned: bool = False  # of the allocation's end
     warned_of_limit: bool = False
+    signals: list[Signal] = field(default_factory=list)  # that came before it had begun
 
 
 class WorkerMachine:
@@ -154,6 +156,7 @@ class WorkerMachine:
     def began(self, run: int, now: float) -> None:
         """Its first process has started; on another node, it has joined the first."""
         self._held[run].began = now
+        self._pass_signals(self._held[run])
 
     def stopped(self, run: int, now: float) -> None:
         """Its command has ended, or is being ended."""
@@ -309,6 +312,14 @@ class WorkerMachine:
                 if held := self._held.get(message.run):
                     request = held.template.request._replace(time=message.time)
                     held.template = held.template._replace(request=request)
+            case m.Signal():
+                if held := self._held.get(message.run):
+                    held.signals.append(Signal(*message))
+                    self._pass_signals(held)
+            case m.Requeue():
+                held = self._held.get(message.run)
+                if held and held.began is not None and not held.has_stopped:
+                    self._end(held, m.REQUEUED, now)
             case m.Welcome():
                 self.id, self._epoch, self._store = message.worker, message.epoch, message.store
                 self._timeout, self._hears_stalls = message.worker_timeout, message.hears_stalls
@@ -357,6 +368,11 @@ class WorkerMachine:
         elif held.ending is None:
             held.ending = reason
             self.effects.append(End(held.run.id, reason))
+
+    def _pass_signals(self, held: _Held) -> None:
+        if held.began is not None:
+            self.effects += held.signals
+            held.signals.clear()
 
     def _enforce_times(self, held: _Held, now: float) -> None:
         request, signal = held.template.request, held.template.signal

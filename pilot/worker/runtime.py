@@ -250,7 +250,7 @@ class Runtime:
                     self._calls.end(effect.run)
             case decisions.Signal():
                 if running := self._running.get(effect.run):
-                    running.signal(effect.signal)
+                    running.signal(effect.signal, effect.to)
                 else:
                     self._calls.signal(effect.run, effect.signal)
             case decisions.Redial():

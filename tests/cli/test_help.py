@@ -94,4 +94,5 @@ def test_submit_imports_nothing_heavy(shared):
     done = shared("submit", "true", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "zmq" in imported
-    assert not imported & {"asyncio", "yaml", "rich", "asyncssh", "psutil", "sqlite3", "autoalloc"}
+    heavy = {"asyncio", "yaml", "rich", "asyncssh", "psutil", "sqlite3", "autoalloc.backends"}
+    assert not imported & heavy

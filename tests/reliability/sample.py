@@ -9,7 +9,7 @@ import sqlite3
 from pathlib import Path
 from unittest import mock
 
-from pilot.model.job import Interpreter, JobSpec, Template
+from pilot.model.job import Interpreter, JobSpec, Labels, Template
 from pilot.model.matching import Request
 from pilot.model.script import Script, Spread
 from pilot.protocol.calls import Packed, StoredValue
@@ -119,6 +119,8 @@ def _fill(world):
     stored = Template(Request(), "/data/{task}", dialect="slurm", script=script, placeholders=True)
     stored = stored._replace(input=b"text", grace=30.0, umask=0o077, limits=((3, -1),))
     call("submit", "script", [stored], [JobSpec(0, ("./job.sh",), "entries", array=((1, 6, 2),))])
+    labelled = stored._replace(as_slurm=Labels("cpu", "proj", "normal", "a comment"))
+    call("submit", "sbatch", [labelled], [JobSpec(0, ("./job.sh",), "entries", begin=300.0)])
     stage = user.submit(
         tasks=4, seconds=lambda run: 999 if run.task else 1, cpus=2, campaign="scan"
     )

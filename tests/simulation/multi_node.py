@@ -200,7 +200,7 @@ class Resources:
         self._has_folders = False
         then()
 
-    def signal(self, number):
+    def signal(self, number, to=None):
         for process in (
             self._live_processes()[:1] if self._each_node or not self.run.node_rank else ()
         ):

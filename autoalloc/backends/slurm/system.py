@@ -196,8 +196,8 @@ class Slurm(BatchSystem):
             "SLURM_JOB_NUM_NODES": str(len(nodes)),
             "SLURM_NTASKS": tasks,
             "SLURM_NPROCS": tasks,
-            "SLURM_TASKS_PER_NODE": _repeated(node.ranks for node in nodes),
-            "SLURM_JOB_CPUS_PER_NODE": _repeated(node.cpus for node in nodes),
+            "SLURM_TASKS_PER_NODE": repeated(node.ranks for node in nodes),
+            "SLURM_JOB_CPUS_PER_NODE": repeated(node.cpus for node in nodes),
             "SLURM_CPUS_PER_TASK": str(min(node.cpus_per_rank for node in nodes)),
             "SLURM_CPUS_ON_NODE": str(own.cpus),
             "SLURM_NODEID": str(shape.node_rank),
@@ -245,7 +245,7 @@ def node_list_variables(names: Sequence[str]) -> dict[str, str]:
     return dict.fromkeys(("SLURM_NODELIST", "SLURM_JOB_NODELIST"), ",".join(names))
 
 
-def _repeated(counts: Iterable[int]) -> str:
+def repeated(counts: Iterable[int]) -> str:
     """Counts per node in Slurm's short form, such as `8(x2),4`."""
     runs = ((count, len(list(same))) for count, same in itertools.groupby(counts))
     return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)

@@ -26,6 +26,7 @@ in_login_shell 'cd && printf "%s\\0" "$(uname -n)" && realpath -msz -- "${PQ_DIR
 _RUN = """\
 printf %s "$input" | in_login_shell '
     unset "${!SQUEUE_@}" "${!SCANCEL_@}" "${!PQ_@}"
+    PATH=${PATH//pq-as-slurm/pq-as-slurm-off} # in case a login file has put the stand-ins first
     type -P -- "$2" >/dev/null || { echo "$2: command not found on $HOSTNAME" >&2; exit 127; }
     exec timeout -s KILL "$1" env "${@:3}"' "$@"
 """

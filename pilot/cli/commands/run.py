@@ -25,6 +25,7 @@ from pilot.protocol.views import OutputView
 
 if TYPE_CHECKING:
     from pilot.client.channel import Channel
+    from pilot.client.submission import Submission
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 
@@ -47,21 +48,26 @@ def run(words: tuple[str, ...], pty: bool, **values: Any) -> None:
         from pilot.cli.commands.run_pty import run_on_terminal
 
         sys.exit(run_on_terminal(words, given(values)))
-    channel, job = connect(), None
+    channel = connect()
+    sys.exit(run_job(channel, lambda: prepared(channel, words, given(values))))
+
+
+def run_job(channel: "Channel", prepare: Callable[[], "Submission"]) -> int:
+    job = None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        submission = prepared(channel, words, given(values))
+        submission = prepare()
         channel.connect(start=True)
         with interrupts_held():  # or a job could be left behind whose id nobody knows
             job = send(submission)
         code = _see_through(channel, job)
         if text := submission.unread_input_note():  # a slow writer had sent nothing at the submit
             note(text)
-        sys.exit(code)
+        return code
     except KeyboardInterrupt:
         if job is not None:
             cancel(channel, job)
-        sys.exit(EXIT_INTERRUPTED)
+        return EXIT_INTERRUPTED
 
 
 def _see_through(channel: "Channel", job: int) -> int:

@@ -27,12 +27,16 @@ from pilot.protocol import interactive as talk
 from pilot.protocol.rpc import Place
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
-_IMPLIED = {"stdout": DISCARD, "stderr": DISCARD, "max_restarts": 0}  # these win over directives
+IMPLIED = {"stdout": DISCARD, "stderr": DISCARD, "max_restarts": 0}  # these win over directives
 
 
 def run_on_terminal(words: tuple[str, ...], options: dict[str, Any]) -> int:
-    channel, job = connect(), None
-    submission = _prepared(channel, words, options)
+    channel = connect()
+    return run_attached(channel, _prepared(channel, words, options))
+
+
+def run_attached(channel: Channel, submission: Submission) -> int:
+    job = None
     try:
         with leaving_on_signals():
             channel.connect(start=True)
@@ -61,7 +65,7 @@ def _prepared(channel: Channel, words: tuple[str, ...], options: dict[str, Any])
             "--pty gives standard input to the task, so --stdin, --each-line or a script cannot "
             "take it too. Leave one of them out."
         )
-    submission, notes = submission_for(channel, words, _IMPLIED | options)
+    submission, notes = submission_for(channel, words, IMPLIED | options)
     (spec,) = submission.specs
     template = submission.templates[spec.template]._replace(pty=True)
     check_interactive(template, spec)

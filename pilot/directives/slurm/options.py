@@ -69,6 +69,9 @@ REFUSED = {
         "sbatch would not run the script. Remove the line.",
     ),
 }
+# The stand-in for sbatch acts on these itself, and keeps the labels for squeue and sacct.
+OF_THE_STAND_IN = ("parsable", "quiet", "verbose", "wait", "comment", "ignore-pbs", "clusters")
+LABELS = ("partition", "account", "qos", "comment")
 LONG = frozenset((*AMOUNTS, *SETTINGS, *FOR_SRUN, *OF_THE_ALLOCATION, *IGNORED, *REFUSED))
 
 # These take no value, or one only after an equals sign.

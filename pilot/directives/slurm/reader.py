@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pilot.directives import BATCH_MARKS
-from pilot.directives.header import ENVIRONMENT, Header, Option
+from pilot.directives.header import ENVIRONMENT, Header, Option, Sbatch
 from pilot.directives.needs import (
     NO_EFFECT,
     OWN_PARENTS,
@@ -27,13 +27,14 @@ from pilot.directives.slurm.layouts import Amounts
 from pilot.hardware.limits import RESOURCES
 from pilot.model import values
 from pilot.model.errors import Refused, did_you_mean
-from pilot.model.job import DISCARD
+from pilot.model.job import CLUSTER, DISCARD
 from pilot.model.options import ARRAY_OPTIONS, PARENT_OPTIONS, read_option
 from pilot.model.script import TO_SHELL, TO_STEPS
 
 _NO_LIMIT = ("unlimited", "infinite", "-1")
 _ONE_THREAD = {"hint": "nomultithread", "threads-per-core": "1", "ntasks-per-core": "1"}
 _MAIL_AT_THE_END = {"END", "FAIL", "TIME_LIMIT", "INVALID_DEPEND"}
+_UNSET_IF_EMPTY = ("constraint", "dependency", "partition", "exclude", "nodelist")
 _WIDEST_NUMBER = 10  # in a file's name
 
 
@@ -45,6 +46,8 @@ def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
         option = found.pop("dependency")
         header.ignore(option.line, option.typed, OWN_PARENTS)
     is_array = "array" in found or any(k in overrides for k in ARRAY_OPTIONS)
+    if header.sbatch:
+        _for_the_stand_in(header.sbatch, found, is_array)
     for name, option in found.items():
         with header.about(option):
             if name == "exclusive" and option.value in ("user", "mcs"):
@@ -68,15 +71,28 @@ def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
 def _last_of_each(header: Header) -> dict[str, Option]:
     found: dict[str, Option] = {}
     lines = header.options(BATCH_MARKS["slurm"], known.name_of, known.FLAGS, tight_comments=True)
-    for option in (*lines, *_from_environment()):
+    typed = header.sbatch.options if header.sbatch else ()
+    for option in (*lines, *_from_environment(), *typed):
         if option.name is None:
             with header.at(option.line):
                 raise Refused(_unknown(option.typed.replace("=", " ").partition(" ")[0]))
-        if option.name in known.SIZES and option.line == ENVIRONMENT:
+        if option.name in known.SIZES and option.line <= ENVIRONMENT:
             found = {name: each for name, each in found.items() if name not in known.SIZES}
         found.pop(option.name, None)
-        found[option.name] = option
+        if option.value or option.name not in _UNSET_IF_EMPTY:
+            found[option.name] = option
     return found
+
+
+def _for_the_stand_in(sbatch: Sbatch, found: dict[str, Option], is_array: bool) -> None:
+    """Takes out the options that are sbatch's own business, and adds its default output."""
+    kept = found.keys() & {*known.OF_THE_STAND_IN, *known.LABELS}
+    sbatch.own |= {name: found[name].value for name in kept}
+    for name in known.OF_THE_STAND_IN:
+        if name != "clusters" or sbatch.own.get(name) in ("all", CLUSTER):
+            found.pop(name, None)
+    default = "slurm-%A_%a.out" if is_array else "slurm-%j.out"
+    found.setdefault("output", Option(ENVIRONMENT, "output", default, f"--output={default}"))
 
 
 def _unknown(word: str) -> str:
@@ -145,7 +161,7 @@ def _read_setting(header: Header, option: Option, needs: Needs, is_array: bool) 
         needs.variables[known.FOR_SRUN[name]] = value or "1"
     elif name in ("output", "error", "input"):
         keyword = {"output": "stdout", "error": "stderr", "input": "stdin"}[name]
-        path = _path(value, is_array)
+        path = _path(value, is_array, as_slurm=bool(header.sbatch))
         needs.options[keyword] = None if path == DISCARD and name == "input" else path
     elif name == "mail-type":
         kinds = value.upper().replace("ALL", "BEGIN,END,REQUEUE").split(",")
@@ -225,7 +241,7 @@ def slurm_seconds(text: str) -> int:
     return math.ceil(seconds / 60) * 60
 
 
-def _path(text: str, is_array: bool) -> str:
+def _path(text: str, is_array: bool, as_slurm: bool) -> str:
     """A file name pattern of sbatch's as one of pq's."""
     if text in ("/dev/null", "none"):
         return DISCARD
@@ -238,6 +254,8 @@ def _path(text: str, is_array: bool) -> str:
         own = f"{job}_{{task}}" if is_array else job  # in Slurm, each task has an id of its own
         meanings = {"A": job, "a": task, "j": own, "J": own, "x": "{name}", "N": "{node:short}"}
         meanings |= {"b": "0" * (width - 1) + "{task:last}", "s": "batch", "%": "%"}
+        if as_slurm:  # its ids are as wide as a number gets
+            meanings |= {"A": "{job:slurm}", "j": "{task:slurm}", "J": "{task:slurm}"}
         return getpass.getuser() if letter == "u" else meanings.get(letter, "0".zfill(width))
 
     return re.sub(r"%(\d{0,9})([AabjJxntsuN%])", replace, text)

@@ -14,17 +14,18 @@ from pilot.model.job import RUNNING, WAITING, JobSpec, TaskName, Template
 from pilot.model.matching import Request
 from pilot.model.units import counted
 from pilot.protocol import views
+from pilot.protocol.as_slurm import Choice, Page
 from pilot.protocol.calls import Batch, EarlierCall
 from pilot.protocol.report import Answer, Question
-from pilot.protocol.rpc import Api, OlderEntries, Place
+from pilot.protocol.rpc import Api, Attempt, OlderEntries, Place
 from pilot.protocol.schema import Malformed, Reader, read, reader
-from pilot.server.api import admin, places
+from pilot.server.api import admin, places, running_scripts
 from pilot.server.api.attachments import Attachments
 from pilot.server.api.leases import Leases
 from pilot.server.api.report import answers
 from pilot.server.api.subscriptions import Subscriber, Subscriptions
+from pilot.server.api.views import as_slurm, details, jobs, search, status, supply, why
 from pilot.server.api.views import calls as call_views
-from pilot.server.api.views import details, jobs, search, status, supply, why
 from pilot.server.api.views.output_attempts import output_attempts
 from pilot.server.jobs.range_checks import checked_leases
 from pilot.server.jobs.slices import REST, Steps
@@ -35,7 +36,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _ITEMS_AT_ONCE = 2000
 # What `Api` names without importing it.
-_LATE_TYPES = {kind.__name__: kind for kind in (Answer, Question, Batch, EarlierCall)}
+_LATE_TYPES = {kind.__name__: kind for kind in (Answer, Question, Batch, EarlierCall, Choice, Page)}
 _OLDER = "It is older than this pq: run `pq server restart`."
 
 
@@ -350,6 +351,15 @@ class Handlers:
     def cancel(self, targets: Sequence[tuple[str, int | None]]) -> int:
         return _sliced(self._state.canceling.cancel(targets))
 
+    def slurm_jobs(self, choice: Choice, cursor: tuple[int, int]) -> Page:
+        return as_slurm.page(self._state, choice, cursor, self._now)
+
+    def signal(self, attempts: Sequence[Attempt], number: int, to: str) -> int:
+        return running_scripts.signal(self._state, attempts, number, to)
+
+    def requeue(self, attempts: Sequence[Attempt]) -> int:
+        return running_scripts.requeue(self._state, attempts)
+
     @_writes
     def withdraw(self, job: int, tasks: Sequence[int]) -> list[int]:
         return _sliced(self._state.canceling.withdraw(job, tasks))
@@ -445,7 +455,11 @@ class Handlers:
 
     def settings(self) -> views.Settings:
         server = self._state.router.config.server
-        return {"resources": server.resources, "notifies": server.notify is not None}
+        return {
+            "resources": server.resources,
+            "notifies": server.notify is not None,
+            "default_queue": supply.default_queue(self._state, Request()),
+        }
 
     @_writes
     def load_queues(self, text: str, path: str | None) -> list[str]:

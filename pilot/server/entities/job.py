@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from pilot.model.changes import Requests
 from pilot.model.job import CANCELED, FAILED, FINISHED, RUNNING, WAITING, TaskName, Template
-from pilot.model.ranges import TaskIds
+from pilot.model.ranges import Span, TaskIds
+from pilot.model.slurm_ids import SlurmIds
 from pilot.protocol import features
 from pilot.server.entities.pace import Pace
 from pilot.server.entities.task_states import ASSIGNED
@@ -135,6 +136,12 @@ class Job:
         return interpreter.lease if interpreter else ""
 
     @property
+    def slurm_ids(self) -> SlurmIds | None:
+        template = self.template.value
+        is_slurm_s = template.script and template.dialect == "slurm"
+        return SlurmIds(self.record.serial, self.count) if is_slurm_s else None
+
+    @property
     def parallel(self) -> int:
         """The runs that count against its --max-parallel."""
         return (self.shared_runs or self).active
@@ -147,6 +154,11 @@ class Job:
     @property
     def is_array(self) -> bool:
         return self.ids is not None or self.record.entries is not None
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """Its tasks' ids."""
+        return self.record.array or ((0, self.count, 1),)
 
     @property
     def fresh(self) -> int:

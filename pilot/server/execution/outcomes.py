@@ -66,7 +66,7 @@ class Outcomes:
             ended = ended._replace(message="it canceled itself")
             self._lifecycle.finish(task, _outcome(run, ended, CANCELED, "user", now), now)
         elif reason == m.REQUEUED:
-            self._requeue(run, ended, "requeued itself", "continue", now)
+            self._requeue(run, ended, "was requeued", "continue", now)
         elif ended.shortage:
             self._hold_back(run, ended, now)
         elif _asks_to_continue(ended):

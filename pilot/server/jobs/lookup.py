@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 from pilot.model import selectors
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import CANCELED, FINISHED, WAITING
+from pilot.model.slurm_ids import is_slurm_id
 from pilot.protocol.edits import IDS, NO_JOBS
 from pilot.protocol.views import CallResult
 from pilot.server.entities.job import Job, SharedRuns, SharedTemplate
@@ -52,6 +53,14 @@ class JobLookup:
 
     def find(self, job: int) -> Job | None:
         return self.unended.get(job) or next(self.between(job, job), None)
+
+    def with_slurm_id(self, number: int) -> tuple[Job, int | None] | None:
+        """The job, with a position if the id is that of one task of an array."""
+        near = self._reader.job_near_slurm_id(number) if is_slurm_id(number) else None
+        job = self.find(near) if near else None
+        if not (job and (ids := job.slurm_ids)) or (position := ids.position(number)) is None:
+            return None
+        return job, None if number == ids.of_job else position
 
     def task_states(self, job_id: int, tasks: Sequence[int]) -> dict[int, str]:
         """How each has ended, or else `WAITING`. It is empty if the job has been forgotten."""
@@ -192,10 +201,23 @@ class JobLookup:
                 f"'{selector}' is not a job. Give an id, a range such as 3-7, last or all."
             )
         first = int(found[1])
+        if is_slurm_id(first) and first > self.last_job:
+            return self._span_of_slurm_id(first, is_range=found[2] is not None)
         if found[2] is None and self.find(first) is None:
             fate = "has been forgotten or lost" if 0 < first <= self.last_job else "does not exist"
             raise Refused(f"Job {first} {fate}. See `pq jobs`.")
         return first, int(found[2] or first)
+
+    def _span_of_slurm_id(self, number: int, is_range: bool) -> tuple[int, int]:
+        job, position = self.with_slurm_id(number) or (None, None)
+        if is_range:
+            raise Refused(selectors.NO_SLURM_RANGE)
+        if job is None:
+            raise Refused(f"Job {number} does not exist, or has been forgotten. See `pq jobs`.")
+        if position is not None:
+            task = f"{job.id}.{job.id_at(position)}"
+            raise Refused(f"{number} is one task of an array. Name it as {task}.")
+        return job.id, job.id
 
 
 def _merged(spans: Spans) -> Spans:

@@ -44,6 +44,7 @@ class _Batch:
         self.tasks = 0
         self.rows: list[tuple[int, int, bytes]] = []
         self.entries: list[tuple[Job, Sequence[str | bytes]]] = []
+        self.slurm_ids: list[tuple[int, int]] = []
         self.pages: list[Page] = []
         self.events: list[JobSubmitted] = []  # those that fill no page
         self.notes: list[str] = []
@@ -82,7 +83,7 @@ class Submissions:
         while self.is_busy:
             yield REST
         if (earlier := self._reader.submission(nonce)) is not None:
-            return {"jobs": earlier, "notes": ()}
+            return self._answer(earlier, ())
         self.is_busy = True
         try:
             checked: list[Template] = []
@@ -103,7 +104,12 @@ class Submissions:
             notes.append(NO_LINE)
         if len(new) > 1:
             yield from self._lifecycle.released()
-        return {"jobs": ids, "notes": notes}
+        return self._answer(ids, notes)
+
+    def _answer(self, ids: Sequence[int], notes: Sequence[str]) -> Submitted:
+        job = self._lookup.find(ids[0]) if len(ids) == 1 else None
+        slurm_ids = job and job.slurm_ids
+        return {"jobs": ids, "notes": notes, "slurm_id": slurm_ids.of_job if slurm_ids else None}
 
     def _prepare(
         self, nonce: str, templates: Sequence[Template], new: Sequence[tuple[int, JobSpec]]
@@ -143,6 +149,8 @@ class Submissions:
             job = self._lookup.new_job(job_id, shared[spec.template], record)
             if job.template.value.script:
                 job.record = record._replace(serial=self._take_serials(job.count, nonce))
+                if ids := job.slurm_ids:
+                    batch.slurm_ids.append((job_id, ids.of_job))
             jobs.append(job)
             batch.tasks += job.count
             batch.rows.append((job_id, job.template.id, self._writer.pack(job.record)))
@@ -162,6 +170,8 @@ class Submissions:
         self._lookup.last_job = batch.jobs[-1].id
         self._writer.put_meta("last_job", self._lookup.last_job)
         self._writer.put_jobs(batch.rows)
+        for job_id, number in batch.slurm_ids:
+            self._writer.put_slurm_id(job_id, number)
         for job, entries in batch.entries:
             self._writer.put_entries(job.id, 0, entries)
             if job.lease:
@@ -237,8 +247,7 @@ class Submissions:
         def ids_of(job_id: int) -> tuple[Span, ...]:
             if job_id > self._lookup.last_job:
                 return _ids_in(new[job_id - self._lookup.last_job - 1][1])
-            job = self._lookup.one(str(job_id))
-            return job.record.array or ((0, job.count, 1),)
+            return self._lookup.one(str(job_id)).spans
 
         def called(job_id: int) -> str:
             """A job of this submission has no id unless all of it is accepted."""
@@ -290,13 +299,16 @@ class Submissions:
         return first
 
     def _ids(self, references: Sequence[int], earlier: Sequence[int]) -> Steps[tuple[int, ...]]:
+        found = set()
         for done, reference in enumerate(references):
             yield from _pause(done)
             if reference >= 0:
-                self._lookup.spans([str(reference)])
+                found.add(self._lookup.spans([str(reference)])[0][0])
             elif -reference > len(earlier):
                 raise Refused("A job can come only after jobs that precede it in the submission.")
-        return tuple(sorted({n if n >= 0 else earlier[-n - 1] for n in references}))
+            else:
+                found.add(earlier[-reference - 1])
+        return tuple(sorted(found))
 
     def _unset_scratch(self, template: Template) -> list[str]:
         """Warnings for queues without a batch system. On others, only the worker can tell."""

@@ -64,6 +64,8 @@ class JobRepair:
                     self._writer.put_call_identity(call.identity, job.id, task, call.parents)
         if job.lease:
             self._writer.put_job_lease(job.id, job.lease)
+        if ids := job.slurm_ids:
+            self._writer.put_slurm_id(job.id, ids.of_job)
         if progress:
             job.cursor = min(max(progress.cursor, 0), job.count)
             job.rest_canceled, job.started = progress.rest_canceled, progress.started

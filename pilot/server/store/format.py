@@ -16,7 +16,7 @@ from pilot.model.errors import NO_SPACE, Refused
 from pilot.server.store.migrations import MIGRATIONS
 from pilot.server.store.reserve import TO_START
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 
 _CHECKPOINT_PAGES = 300
 _LOG_BYTES = 400 * 4120  # with room for a slice that begins just short of a checkpoint
@@ -26,6 +26,7 @@ _APPLICATION_ID = 0x70715354  # "pqST"
 # An environment's body is its own bytes. `forgotten` lists jobs whose other rows have yet to go.
 # `never_finished` lists forgotten jobs that had failed or were canceled; dependents ask that.
 # `attempts` has those of a task's attempts that are not its outcome.
+# `slurm_ids` has the id that a Slurm script's job goes by; see `pilot.model.slurm_ids`.
 _TABLES = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
 CREATE TABLE environments (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, body BLOB NOT NULL);
@@ -57,6 +58,8 @@ CREATE TABLE never_finished (job INTEGER PRIMARY KEY, state TEXT NOT NULL);
 CREATE TABLE large_values (job INTEGER, task INTEGER, value BLOB, PRIMARY KEY (job, task));
 CREATE TABLE job_leases (job INTEGER PRIMARY KEY, lease TEXT NOT NULL);
 CREATE INDEX jobs_by_lease ON job_leases (lease);
+CREATE TABLE slurm_ids (job INTEGER PRIMARY KEY, number INTEGER NOT NULL);
+CREATE INDEX jobs_by_slurm_id ON slurm_ids (number);
 CREATE TABLE call_identities (
     identity BLOB PRIMARY KEY, job INTEGER NOT NULL, task INTEGER NOT NULL, parents BLOB NOT NULL
 ) WITHOUT ROWID;

@@ -163,6 +163,22 @@ def _from_version_6(database: sqlite3.Connection) -> None:
         database.execute(statement)
 
 
+def _from_version_7(database: sqlite3.Connection) -> None:
+    database.execute("CREATE TABLE slurm_ids (job INTEGER PRIMARY KEY, number INTEGER NOT NULL)")
+    database.execute("CREATE INDEX jobs_by_slurm_id ON slurm_ids (number)")
+    for template, body in database.execute("SELECT id, body FROM templates"):
+        fields = unpack(body)
+        if fields[17] != "slurm" or not any(fields[19:20]):  # its dialect, and its script
+            continue
+        for job, body in database.execute(
+            "SELECT id, body FROM jobs WHERE template = ?", [template]
+        ):
+            record = unpack(body)
+            tasks = sum(len(range(*span)) for span in record[2] or ()) or record[3] or 1
+            number = (31 << 26) + (record[8] + tasks - 1) % (1 << 26)
+            database.execute("INSERT INTO slurm_ids VALUES (?, ?)", (job, number))
+
+
 # By the version that they start from.
 MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
     1: _from_version_1,
@@ -171,4 +187,5 @@ MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
     4: _from_version_4,
     5: _from_version_5,
     6: _from_version_6,
+    7: _from_version_7,
 }

@@ -1,6 +1,6 @@
 """Reads: what a new server needs, and what has ended and so lives on disk alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from autoalloc.allocation import Account, Allocation
@@ -94,6 +94,21 @@ class StoreReader:
     def has_lease(self, lease: str) -> bool:
         """Whether any job names it."""
         return bool(self._number("SELECT 1 FROM job_leases WHERE lease = ? LIMIT 1", lease))
+
+    def job_near_slurm_id(self, number: int) -> int | None:
+        """The only job that can have this id: the next at or above it, where ids wrap around."""
+        statement = "SELECT job FROM slurm_ids WHERE number >= ? ORDER BY number, job DESC LIMIT 1"
+        return self._number(statement, number) or self._number(statement, 0)
+
+    def slurm_jobs(
+        self, first: int, ended_since: float | None, others: Iterable[int], most: int
+    ) -> list[int]:
+        """Slurm scripts' jobs from `first` on: unended, ended since then, or among `others`."""
+        statement = (
+            "SELECT job FROM slurm_ids JOIN jobs ON job = id WHERE job >= ? AND (state IS NULL"
+            f" OR ended >= ? OR job IN ({','.join(map(str, others))})) ORDER BY job LIMIT ?"
+        )
+        return [job for (job,) in self._query(statement, first, ended_since, most)]
 
     def call_with(
         self, identity: bytes

@@ -42,6 +42,8 @@ _STATEMENTS = {
     "call_identity": "REPLACE INTO call_identities VALUES (?, ?, ?, ?)",
     "job_lease": "INSERT INTO job_leases VALUES (?, ?)",
     "job_lease_gone": "DELETE FROM job_leases WHERE job = ?",
+    "slurm_id": "INSERT INTO slurm_ids VALUES (?, ?)",
+    "slurm_id_gone": "DELETE FROM slurm_ids WHERE job = ?",
     "forgotten": "INSERT INTO forgotten VALUES (?)",
     "never_finished": "REPLACE INTO never_finished VALUES (?, ?)",
     "job_gone": "DELETE FROM jobs WHERE id = ?",
@@ -129,6 +131,9 @@ class StoreWriter:
     def drop_job_lease(self, job: int) -> None:
         self._rows["job_lease_gone"].append((job,))
 
+    def put_slurm_id(self, job: int, number: int) -> None:
+        self._rows["slurm_id"].append((job, number))
+
     def put_ending_run(self, run: int, record: records.EndingRun) -> None:
         self._rows["ending_run"].append((run, self.pack(record)))
 
@@ -180,7 +185,7 @@ class StoreWriter:
 
     def drop_job(self, job: int, key: str | None) -> None:
         """Its other rows are left to `purge`."""
-        for name in ("forgotten", "job_gone", "progress_gone"):
+        for name in ("forgotten", "job_gone", "progress_gone", "slurm_id_gone"):
             self._rows[name].append((job,))
         if key is not None:
             self._rows["key_gone"].append((self.pack(key),))

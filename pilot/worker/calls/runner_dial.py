@@ -1,17 +1,31 @@
 """Connects to the coordinator of a call's ranks. A rank's process starts with only this module.
 
-Each side proves that it knows the call's key before the other unpickles anything.
+Each side proves that it knows the call's key before the other unpickles anything. pq's own srun
+reaches its nodes in the same way.
 """
 
 import os
 import socket
 import struct
 import sys
+from collections.abc import Sequence
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
 _CONNECT_PATIENCE, _PROOF_PATIENCE = 5, 60  # seconds
+
+
+def listen(addresses: Sequence[str]) -> tuple[socket.socket, list[str]]:
+    """Listens where the worker does. Returns the addresses for ranks to try, too."""
+    if len(addresses) < 2:
+        address = addresses[0] if addresses else "127.0.0.1"
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, 0), family=family, backlog=4096), [address]
+    is_dual = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual else socket.AF_INET
+    listener = socket.create_server(("", 0), family=family, backlog=4096, dualstack_ipv6=is_dual)
+    return listener, [os.uname().nodename, *sorted(addresses, key="127.0.0.1".__eq__)]
 
 
 def dial(contact: dict[str, Any], rank: int | None) -> Connection:
@@ -28,7 +42,7 @@ def dial(contact: dict[str, Any], rank: int | None) -> Connection:
             connection.send(rank)
             return connection
     sys.exit(
-        f"pq: {os.uname().nodename} cannot reach port {contact['port']} of the call's first node "
+        f"pq: {os.uname().nodename} cannot reach port {contact['port']} of the task's first node "
         f"({'; '.join(problems)}). Check that the nodes may connect to each other."
     )
 

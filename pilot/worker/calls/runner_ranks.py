@@ -32,7 +32,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from . import runner, runner_package
-from .runner_dial import authenticated
+from .runner_dial import authenticated, listen
 from .runner_mpi import CHOICE, RANK_VARIABLES, find_launcher
 from .runner_rank import PIECE_BYTES, Answer, Arrival, Work, allow_many_files, received
 from .runner_results import RankResults
@@ -128,7 +128,7 @@ class Coordinator:
     def _start(self) -> list[subprocess.Popen[bytes]]:
         if self._layout.signal:
             signal.signal(self._layout.signal, lambda number, _: self._tell(self._signal, number))
-        listener, addresses = _listen(self._layout.addresses if self._layout.nodes[1:] else ())
+        listener, addresses = listen(self._layout.addresses if self._layout.nodes[1:] else ())
         contact = {"addresses": addresses, "port": listener.getsockname()[1], "key": self._key}
         contact["dial"] = runner_package.sources()["runner_dial"].decode()
         environment = {n: value for n, value in os.environ.items() if n not in RANK_VARIABLES[:-1]}
@@ -310,18 +310,6 @@ class Coordinator:
                 self._tell(self._exited, *connection.recv())
         finally:
             self._tell(self._lost, keeper)
-
-
-def _listen(addresses: Sequence[str]) -> tuple[socket.socket, list[str]]:
-    """Listens where the worker does. Returns the addresses for ranks to try, too."""
-    if len(addresses) < 2:
-        address = addresses[0] if addresses else "127.0.0.1"
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        return socket.create_server((address, 0), family=family, backlog=4096), [address]
-    is_dual = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if is_dual else socket.AF_INET
-    listener = socket.create_server(("", 0), family=family, backlog=4096, dualstack_ipv6=is_dual)
-    return listener, [os.uname().nodename, *sorted(addresses, key="127.0.0.1".__eq__)]
 
 
 def _send_files(connection: Connection, node: _Node) -> None:

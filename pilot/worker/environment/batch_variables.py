@@ -7,7 +7,9 @@ from autoalloc.backends.registry import BATCH_SYSTEMS
 from autoalloc.backends.system import BatchSystem, JobShape, Period
 from pilot.model.job import Template
 from pilot.model.limits import MIB
+from pilot.model.own_variables import AS_SLURM
 from pilot.model.script import Script
+from pilot.model.slurm_ids import FIRST_ID
 from pilot.protocol.messages import Run
 from pilot.worker.environment.hostfiles import Part
 from pilot.worker.wrappers.srun import PROLOG
@@ -46,14 +48,18 @@ class BatchVariables(NamedTuple):
 
     def of_a_script(self, run: Run, template: Template, period: Period) -> dict[str, str]:
         """Those of one attempt. May raise `OSError`."""
-        if self.first_task_id is None:
-            raise OSError(0, "Slurm does not say which job ids its federation uses", "its job id")
+        if self.first_task_id is None or (template.as_slurm and self.first_task_id != FIRST_ID):
+            raise OSError(0, "Slurm's federation may use the same job ids", "its job id")
         found: dict[str, str] = {}
         array = (self.first_task_id + run.first_serial, run.task) if run.array else None
         for system in self.systems_of(template):
             task_id = system.task_id(self.first_task_id + run.serial, array)
             found |= system.script_variables(task_id, run.attempt, period)
             found |= self._ids(system, task_id)
+        if template.as_slurm:
+            labels = template.as_slurm
+            found |= {AS_SLURM: "1", "SLURM_JOB_PARTITION": labels.partition_among(run.alloc)}
+            found |= {"SLURM_ARRAY_JOB_ID": str(run.slurm_ids.of_job)} if run.array else {}
         return found
 
     def _ids(self, system: BatchSystem, task_id: str) -> dict[str, str]:

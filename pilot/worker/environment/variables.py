@@ -39,7 +39,7 @@ _OF_ONE_NODE = frozenset(map(str.encode, (
     "OMPI_MCA_plm_rsh_agent", "OMPI_MCA_orte_default_hostfile",
     "PRTE_MCA_plm_ssh_agent", "PRTE_MCA_prte_default_hostfile", "HYDRA_LAUNCHER_EXEC",
     "HYDRA_HOST_FILE", "I_MPI_HYDRA_BOOTSTRAP_EXEC", "I_MPI_HYDRA_HOST_FILE", "PQ_AGENT_LIBRARIES",
-    "PALS_HOSTFILE", *topology.VARIABLES,
+    "PALS_HOSTFILE", "PQ_AGENT_PROGRAMS", "PQ_WRAPPERS", *topology.VARIABLES,
 )))  # fmt: skip
 
 
@@ -189,7 +189,9 @@ class Environments:
         if systems:
             names = [each.name for each in systems]
             has_srun = bool(here.system and here.system.has_srun)
-            wrappers, prelude = for_wrappers(names, here.own, found, has_srun)
+            wrappers, prelude = for_wrappers(
+                names, here.own, found, has_srun, bool(template.as_slurm)
+            )
             found |= {name: wrappers.pop(name) for name in ("PATH", "BASH_ENV")}
             advice |= wrappers | ({KEPT: " ".join(kept)} if has_srun else {})
         for name, value in advice.items():

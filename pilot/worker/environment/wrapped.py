@@ -23,7 +23,11 @@ _SRUNS = ("/bin/srun", "/usr/bin/srun", "*[!r]/bin/srun")
 
 
 def for_wrappers(
-    systems: Collection[str], worker: Mapping[str, str], task: Mapping[str, str], has_srun: bool
+    systems: Collection[str],
+    worker: Mapping[str, str],
+    task: Mapping[str, str],
+    has_srun: bool,
+    as_slurm: bool = False,
 ) -> tuple[dict[str, str], str]:
     """The variables for a task that sees these batch systems, and a prelude for its script."""
     kinds = [*systems, *(["pals"] if "pbs" in systems and any(map(os.path.isdir, _PALS)) else [])]
@@ -35,13 +39,15 @@ def for_wrappers(
         if "/pilot/worker/bin" not in each
     )
     real = which("srun", search) if "slurm" in systems else None
-    if real:
+    if real or as_slurm:
         programs["srun"] = f"{PROGRAMS}/srun"
+    if as_slurm:  # or a login file could send further jobs to the real Slurm
+        programs |= {name: f"{PROGRAMS}/slurm/{name}" for name in ("sbatch", "sacct", "sinfo")}
     if real and has_srun:  # Slurm passes on the variables that start so, even under --export=NONE
         found |= {"SLURM_PQ_SRUN": real, "SLURM_PQ_PYTHON": sys.executable}
         found["SLURM_PQ_LIBRARIES"] = worker.get("LD_LIBRARY_PATH", "")
     folders = ":".join(dict.fromkeys(map(os.path.dirname, programs.values())))
-    launchers = [*_SRUNS, real] if real else []
+    launchers = [*_SRUNS, *filter(None, [real])] if real or as_slurm else []
     launchers += [f"{folder}/*/mpiexec" for folder in _PALS if "pals" in kinds]
     found |= {"PATH": f"{folders}:{path}", "PQ_WRAPPERS": folders}
     found |= {"PQ_LAUNCHERS": ":".join(launchers), "BASH_ENV": _BASH_ENV}

@@ -14,6 +14,7 @@ from pilot.worker.io.log import log
 from pilot.worker.process import procfs
 from pilot.worker.process.memory_size import MemorySize
 from pilot.worker.process.procfs import Process
+from pilot.worker.wrappers.calling import STEP_PROCESS
 
 _SETTLE = 0.2  # for what the command left behind to finish by itself, such as a `tee`
 _KILL_PATIENCE = 60.0
@@ -162,12 +163,14 @@ class ProcessSet:
     def signal_all(self, number: int) -> None:
         """Leaves out srun, which would pass the signal on to its ranks a second time."""
         for process in self.scan():
-            if process.name != b"srun":
+            if process.name not in (b"srun", STEP_PROCESS):
                 procfs.send(process.pid, number)
 
     def signal_steps(self, number: int) -> None:
-        for process in self._steps():
-            procfs.send(process.pid, number)
+        own = {each.pid for each in procfs.trees(self.roots) if each.name == STEP_PROCESS}
+        for process in (*self._steps(), *procfs.trees(own)):
+            if process.pid not in own:
+                procfs.send(process.pid, number)
 
     def _send_signals(self, found: Sequence[Process], has_steps: bool, waited: float) -> None:
         if waited >= self.grace:
@@ -185,6 +188,7 @@ class ProcessSet:
         mixed = groups & {os.getpgrp(), *sruns.values()}
         targets = [-group for group in groups - mixed]
         targets += [each.pid for each in found if each.group in mixed and each.pid not in sruns]
+        has_steps = has_steps or any(each.name == STEP_PROCESS for each in found)
         if waited >= self.grace - 1 or not (has_steps or self.is_ending_elsewhere):
             targets += sruns.keys() - self._terminated
         for target in targets:

@@ -85,6 +85,7 @@ class AgentServer:
         self.variables = {
             "PQ_AGENT": name,
             "PQ_AGENT_PYTHON": sys.executable,
+            "PQ_AGENT_PROGRAMS": PROGRAMS,
             "PQ_AGENT_LIBRARIES": os.environ.get("LD_LIBRARY_PATH", ""),
         }
         # Launchers split the agent's path at spaces, which the installation's path may contain.

@@ -88,8 +88,8 @@ class FirstNode:
     def end(self, reason: str = m.KILLED) -> None:
         self._begin_ending(EndCause(reason))
 
-    def signal(self, number: int) -> None:
-        self._resources.signal(number)
+    def signal(self, number: int, to: str | None = None) -> None:
+        self._resources.signal(number, to)
 
     def fail(self, reason: str, message: str | None) -> None:
         self._begin_ending(EndCause(reason, message=message))

@@ -122,8 +122,8 @@ class Resources(Protocol):
     def find_shortage(self, status: int, stderr_tail: str, then: Done) -> None:
         """After `release`: what the command, which exited by itself, was short of, if anything."""
 
-    def signal(self, number: int) -> None:
-        """Sends the run's `--signal` to those of its processes on this node that it is for."""
+    def signal(self, number: int, to: str | None = None) -> None:
+        """Signals some of the run's processes on this node: by default those of its `--signal`."""
 
     def has_hanging_launcher(self, pid: int) -> bool:
         """Whether `pid` is a live launcher of this run, of a kind that waits for a dead helper."""

@@ -47,8 +47,8 @@ class OtherNode:
             self._send(peer.Trouble(reason=reason, message=message))
             self._release()
 
-    def signal(self, number: int) -> None:
-        self._resources.signal(number)
+    def signal(self, number: int, to: str | None = None) -> None:
+        self._resources.signal(number, to)
 
     def _trouble(self, reason: str, message: str | None) -> None:
         if self._send(peer.Trouble(reason=reason, message=message)):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from pilot.model import placeholders
 from pilot.model.job import DISCARD, Template
+from pilot.model.slurm_ids import id_of_serial
 from pilot.output import packed, paths, relay
 from pilot.output.paths import STDERR, STREAMS
 from pilot.output.plain import Mode, mode_for, open_plain
@@ -281,7 +282,8 @@ class Outputs:
 
 def path_for(pattern: str, cwd: str, run: Run) -> str:
     host = os.uname().nodename
-    return paths.plain_path(pattern, cwd, run.job, run.task, run.attempt, run.name, host)
+    ids = run.slurm_ids.of_job, id_of_serial(run.serial)
+    return paths.plain_path(pattern, cwd, run.job, run.task, run.attempt, run.name, host, ids)
 
 
 def _is_ready(planned: _Planned) -> bool:

@@ -4,7 +4,7 @@ import json
 import os
 import signal
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -34,6 +34,8 @@ class OwnRequests(NamedTuple):
     on_output: OnOutput
     send_signal: Callable[[int, str], object]
     steps: Counter[str]  # how many were asked for with ranks `here` or `elsewhere`, or have `begun`
+    variables: Mapping[bytes, bytes]
+    addresses: Sequence[str]  # at which other nodes reach this one
 
     def carry_out(self, request: str) -> str:
         """Returns the answer, or raises `Refused`."""
@@ -54,6 +56,12 @@ class OwnRequests(NamedTuple):
                 self._rank_starts(int(pid), warning)
             case ["step", ("here" | "elsewhere" | "begun") as kind]:
                 self.steps[kind] += 1
+            case ["step", "own"]:  # one that pq's own srun starts
+                self.steps["own"] += 1
+                return json.dumps([self.steps["own"] - 1, self.addresses])
+            case ["variables"]:
+                own = (pair for pair in self.variables.items() if pair[0].startswith(b"SLURM"))
+                return json.dumps({os.fsdecode(name): os.fsdecode(value) for name, value in own})
             case ["describe"]:
                 return json.dumps(self._description())
             case _:

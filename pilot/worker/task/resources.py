@@ -194,7 +194,7 @@ class RunResources:
         return share._replace(
             node=here.own.get("SLURMD_NODENAME", here.host) if supervisor.steps else here.host,
             cpus=self._cpus or supervisor.spawner.affinity,
-            mark_file=f"{supervisor.steps}/{self._processes.mark}" if supervisor.steps else "",
+            mark_file=self._mark_file(),
             tmpdir=self._tmpdir,
             cores=cores[: part.cpus],
             threads=threads,
@@ -378,7 +378,7 @@ class RunResources:
         if template.tmpdir:
             self._tmpdir = f"{environments.node.scratch}/t{run.id}"
             self._variables[b"TMPDIR"] = os.fsencode(self._tmpdir)
-        if services.supervisor.steps or len(self._cores) > 1:
+        if services.supervisor.steps or len(self._cores) > 1 or template.as_slurm:
             self.set_share_lines([self.share_line()])
         if not run.node_rank:
             self._make_folders()
@@ -391,8 +391,16 @@ class RunResources:
             self._files.make_folder(path, may_exist=bool(self._run.node_rank))
         if self._tmpdir:
             self._files.make_folder(self._tmpdir)
+        if self._template.as_slurm and not self._services.supervisor.steps:
+            self._files.make_folder(f"{self._mark_file()}.seats")
         if script and self._template.dialect and environments.node.system:
             make_job_id_folders(script.body, self._variables, environments.node.own)
+
+    def _mark_file(self) -> str:
+        """pq's own srun needs no such file, but keeps its `Seats` beside it too."""
+        scratch = self._template.as_slurm and self._services.environments.node.scratch
+        folder = self._services.supervisor.steps or scratch
+        return f"{folder}/{self._processes.mark}" if folder else ""
 
     def _warn(self, on_output: OnOutput) -> None:
         template = self._template
@@ -455,7 +463,8 @@ class RunResources:
             self._steps = self._steps or Counter()
             own = OwnRequests(
                 self._run, self._template, self._cwd, self._period(), self._services.loop,
-                on_trouble, on_output, self.signal, self._steps,
+                on_trouble, on_output, self.signal, self._steps, self._variables,
+                self._services.peers.addresses,
             )  # fmt: skip
             try:
                 request.answer(0, own.carry_out(request.code))

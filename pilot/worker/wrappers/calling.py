@@ -11,6 +11,7 @@ PROGRAMS = f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/bin"
 SET_BY_PQ = "PQ_SET"  # lists the variables that hold only where the task runs
 RLIMIT_LOCKS = 10
 MARK_BITS = 32
+STEP_PROCESS = b"pq-step"  # the name of the parent of the ranks that pq's own srun starts on a node
 
 
 class Failure(Exception):

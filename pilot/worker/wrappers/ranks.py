@@ -23,7 +23,7 @@ _GPU_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
     "ZE_AFFINITY_MASK",
 )
-_FOR_LAUNCHERS = ("HWLOC_FSROOT", "HWLOC_THISSYSTEM", "HWLOC_COMPONENTS")
+FOR_LAUNCHERS = ("HWLOC_FSROOT", "HWLOC_THISSYSTEM", "HWLOC_COMPONENTS")
 _BINDING_OPTION = re.compile(
     r"^--?(bind-?to|cpu-set|cpu-list|rankfile|rf$)|:pe-list=|:pe=\d+", re.I
 )
@@ -65,9 +65,9 @@ def _task_prolog(call: Call) -> int:
     if share.moves and step.get("cpus"):
         share = share._replace(cpus=tuple(step["cpus"]), cores=tuple(step["cores"]))
     visible = binding.gpus_of(share, gpus, cores, rank, step.get("gpu_bind", ""))
-    found: dict[str, str | None] = dict.fromkeys((*_GPU_VARIABLES, *_FOR_LAUNCHERS))
+    found: dict[str, str | None] = dict.fromkeys((*_GPU_VARIABLES, *FOR_LAUNCHERS))
     found |= step.get("variables", {}) | _scratch(environment, step.get("scratch", {}))
-    found |= _of_the_node(share, index, visible)
+    found |= of_the_node(share, index, visible)
     if share.size:
         found["SLURM_CPUS_ON_NODE"] = str(len(cores))
     found["SLURM_GPUS_ON_NODE"] = str(len(gpus)) if gpus else None
@@ -79,7 +79,7 @@ def _task_prolog(call: Call) -> int:
             cpus = binding.cpus_of(
                 share, cores, rank, step.get("cpu_bind", ""), step.get("one_thread", False)
             )
-        said = _bind(share, pid, cpus, environment["SLURM_PROCID"], step.get("verbose", False))
+        said = bind(share, pid, cpus, environment["SLURM_PROCID"], step.get("verbose", False))
         if share.ranks:  # a worker of 0.1.0 takes no such request
             agent = found["PQ_AGENT"] = agent_name(_mark_of(share) >> MARK_BITS)
             # Slurm drops what a prolog writes to stderr, so the worker passes it on.
@@ -110,7 +110,7 @@ def _scratch(environment: Mapping[str, str], before: Mapping[str, str]) -> dict[
     return found
 
 
-def _of_the_node(share: Share, index: int, gpus: Collection[str]) -> dict[str, str]:
+def of_the_node(share: Share, index: int, gpus: Collection[str]) -> dict[str, str]:
     found = dict.fromkeys(("PQ_NODE_RANK", "PET_NODE_RANK"), str(index))
     found[share.gpu_variable] = ",".join(gpus) or share.no_gpus
     return found | ({"TMPDIR": share.tmpdir} if share.tmpdir else {})
@@ -128,7 +128,7 @@ def _mark_of(share: Share) -> int:
     return int(os.path.basename(share.mark_file))
 
 
-def _bind(share: Share, pid: int, cpus: Collection[int], rank: str, verbose: bool = False) -> str:
+def bind(share: Share, pid: int, cpus: Collection[int], rank: str, verbose: bool = False) -> str:
     """Returns what there is to tell the user."""
     if not cpus:
         return ""
@@ -144,7 +144,7 @@ def _bind(share: Share, pid: int, cpus: Collection[int], rank: str, verbose: boo
 def _mpi_rank(call: Call) -> int:
     """Open MPI starts each rank through this."""
     environment, shares = call.environment, read_shares(call.environment)
-    for name in _FOR_LAUNCHERS:
+    for name in FOR_LAUNCHERS:
         environment.pop(name, None)
     host = os.uname().nodename
     here = [(n, share) for n, share in enumerate(shares) if share.host == host]
@@ -155,9 +155,9 @@ def _mpi_rank(call: Call) -> int:
             owners = [binding.part(here, Rank(local, rank.of))[0] for local in range(rank.of)]
             index, share = owner = owners[rank.local]
             rank = Rank(rank.local - owners.index(owner), owners.count(owner))
-            environment |= _of_the_node(share, index, share.gpus)
+            environment |= of_the_node(share, index, share.gpus)
         cpus = _cpus_under_mpirun(environment, share, rank, is_local=index == here[0][0])
-        sys.stderr.write(_bind(share, 0, cpus, environment["OMPI_COMM_WORLD_RANK"]))
+        sys.stderr.write(bind(share, 0, cpus, environment["OMPI_COMM_WORLD_RANK"]))
     call.become(call.arguments[1:], call.arguments[0])
 
 

@@ -28,7 +28,7 @@ def main(call: Call) -> int:
     ids = call.ids("SLURM_")
     if call.name == "nproc":
         _count_cpus(call, ids)
-    if not ids.own:
+    if not ids.own or call.name == "sinfo":
         call.become()
     if call.name == "scancel":
         return _scancel(call, ids)

@@ -9,6 +9,7 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from pilot.worker.wrappers import binding, ranks
 from pilot.worker.wrappers.calling import PROGRAMS, Call, Failure, JobIds
@@ -29,7 +30,7 @@ _OF_THE_STEP = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES")
 _OF_THE_TASK = (
     *("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_JOB_NAME", "SLURM_JOB_NODELIST", "SLURM_NODELIST"),
     *("SLURM_JOB_CPUS_PER_NODE", "SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME", "SLURM_SUBMIT_DIR"),
-    "OMP_NUM_THREADS",
+    *("SLURM_JOB_PARTITION", "OMP_NUM_THREADS"),
 )
 
 
@@ -99,7 +100,7 @@ def _others(options: Options, environment: Mapping[str, str], seats: list[Seat])
     words = ["--overlap", "--cpu-bind=none", f"--task-prolog={PROLOG}"]
     for name in ("input", "output", "error"):
         if pattern := options.get(name):
-            words.append(f"--{name}={_file_name(pattern, environment)}")
+            words.append(f"--{name}={file_name(pattern, environment)}")
     words += [
         f"--{name}={options.typed[name]}"
         for name in ("gres", "tres-per-task")
@@ -115,7 +116,7 @@ def _others(options: Options, environment: Mapping[str, str], seats: list[Seat])
     return words + environment.get(GPUS_OF_STEPS, "").split()
 
 
-def _file_name(pattern: str, environment: Mapping[str, str]) -> str:
+def file_name(pattern: str, environment: Mapping[str, str]) -> str:
     """With the task's ids, since the allocation's would make tasks write to the same files."""
     job = environment.get("SLURM_JOB_ID", "")
     known = {"j": job, "J": f"{job}.%s", "A": environment.get("SLURM_ARRAY_JOB_ID", job)}
@@ -137,29 +138,38 @@ def _for_the_prolog(
     step: Step,
     seats: list[Seat],
 ) -> dict[str, object]:
+    places: dict[str, list[str]] = {}
+    for seat in seats:
+        places.setdefault(json.dumps([seat.cores, seat.gpus]), []).append(str(seat.node))
+    prolog, scratch = options.get("task-prolog"), environment.get(ranks.SCRATCH, "").split()[1:]
+    return {
+        "places": [[",".join(nodes), *json.loads(seat)] for seat, nodes in places.items()],
+        **bindings(options, shares, step, seats)._asdict(),
+        "variables": _for_ranks(options, environment),
+        "scratch": {name: environment.get(name) for name in scratch},
+        "prolog": None if prolog == PROLOG else prolog,
+        **({"cpus": shares[0].cpus, "cores": shares[0].cores} if shares[0].moves else {}),
+    }
+
+
+class Bindings(NamedTuple):
+    cpu_bind: str
+    gpu_bind: str
+    verbose: bool
+    one_thread: bool
+
+
+def bindings(options: Options, shares: Sequence[Share], step: Step, seats: list[Seat]) -> Bindings:
     cpu_bind, verbose = _binding_type(options.get("cpu-bind") or "")
     gpu_bind = _binding_type(options.get("gpu-bind") or "")[0]
     if not gpu_bind and (per_rank := options.number("gpus-per-task")):
         gpu_bind = f"per_task:{per_rank}"
     elif not gpu_bind and (per_gpu := options.number("ntasks-per-gpu")):
         gpu_bind = f"single:{per_gpu}"
-    places: dict[str, list[str]] = {}
     for position, seat in enumerate(seats):
-        places.setdefault(json.dumps([seat.cores, seat.gpus]), []).append(str(seat.node))
         _check_bindings(shares[seat.node], seat, step.ranks_on(position), cpu_bind, gpu_bind)
-    prolog, scratch = options.get("task-prolog"), environment.get(ranks.SCRATCH, "").split()[1:]
-    return {
-        "places": [[",".join(nodes), *json.loads(seat)] for seat, nodes in places.items()],
-        "cpu_bind": cpu_bind,
-        "gpu_bind": gpu_bind,
-        "verbose": verbose,
-        "one_thread": options.get("hint") == "nomultithread"
-        or options.get("threads-per-core") == "1",
-        "variables": _for_ranks(options, environment),
-        "scratch": {name: environment.get(name) for name in scratch},
-        "prolog": None if prolog == PROLOG else prolog,
-        **({"cpus": shares[0].cpus, "cores": shares[0].cores} if shares[0].moves else {}),
-    }
+    one_thread = options.get("hint") == "nomultithread" or options.get("threads-per-core") == "1"
+    return Bindings(cpu_bind, gpu_bind, verbose, one_thread)
 
 
 def _for_ranks(options: Options, environment: Mapping[str, str]) -> dict[str, str | None]:

@@ -9,7 +9,9 @@ _MODULES = {
     **dict.fromkeys(
         ("scancel", "scontrol", "squeue", "sacct", "sstat", "sbatch", "sbcast", "nproc"), "slurm"
     ),
+    "sinfo": "slurm",
 }
+STAND_INS = ("sbatch", "squeue", "sacct", "scancel", "scontrol", "sinfo", "srun")
 
 
 def main(name: str, libraries: str, arguments: list[str]) -> int:
@@ -17,7 +19,12 @@ def main(name: str, libraries: str, arguments: list[str]) -> int:
     sys.path.append(os.path.abspath(__file__).rsplit("/", 4)[0])
     from pilot.worker.wrappers.calling import Call, Failure
 
-    module = __import__(f"pilot.worker.wrappers.{_MODULES.get(name, 'pbs')}", fromlist=["main"])
+    path = f"pilot.worker.wrappers.{_MODULES.get(name, 'pbs')}"
+    if name in STAND_INS and os.environ.get("PQ_AS_SLURM"):
+        path = "pilot.cli.as_slurm.main"
+    elif name == "srun-node":
+        path = "pilot.worker.own_srun.node"
+    module = __import__(path, fromlist=["main"])
     try:
         code: int = module.main(Call.of_this_process(name, libraries, arguments))
     except Failure as failure:

@@ -27,7 +27,6 @@ def details(state: State, job: Job, task: int | None) -> Details:
     record, template = job.record, job.template.value
     first, *others = map(_request, template.requests)
     counts = (job.waiting, job.running, job.finished, job.failed, job.canceled)
-    spans = record.array or ((0, job.count, 1),)
     task = job.id_at(0) if task is None and job.count == 1 else task
     if task is not None:
         position_or_refuse(job, task)
@@ -43,7 +42,7 @@ def details(state: State, job: Job, task: int | None) -> Details:
         "submitted": record.submitted,
         "command": record.command,
         "cwd": placeholders.as_given(template.cwd),
-        "array": format_array(spans) if job.is_array else None,
+        "array": format_array(job.spans) if job.is_array else None,
         "tasks": dict(zip((WAITING, RUNNING, FINISHED, FAILED, CANCELED), counts, strict=True)),
         "entry": None,
         "request": first,

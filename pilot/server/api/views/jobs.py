@@ -223,4 +223,6 @@ def output_view(state: State, job: Job) -> OutputView:
         "placeholders": template.placeholders,
         "open_mode": template.script.open_mode if template.script else None,
         "has_reruns": bool(job.round) or state.reader.has_attempts(job.id),
+        "serial": job.record.serial,
+        "spans": job.spans if template.as_slurm else None,
     }

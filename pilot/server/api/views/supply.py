@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 
 from autoalloc.allocation import Allocation
-from pilot.model.matching import Pool
+from pilot.model.matching import Pool, Request
 from pilot.model.units import PARTS, from_parts
 from pilot.protocol.messages import Present, Profile
 from pilot.protocol.views import AllocationView, PoolView, QueueView, Recipe, WorkerView
@@ -169,6 +170,13 @@ def recipes(state: State) -> list[Recipe]:
         }
         for name, queue in state.supply.queues.items()
     ]
+
+
+def default_queue(state: State, request: Request) -> str | None:
+    """Where such a task would buy. Without such a queue, any name that `--alloc` can take."""
+    routes = (name for name, _ in state.router.routes(request))
+    by_hand = (name for each in state.registry.workers.values() for name in each.profile.allocs)
+    return next(chain(routes, state.supply.queues, by_hand), None)
 
 
 def _by_queue(allocations: Iterable[Allocation]) -> dict[str, list[Allocation]]:

@@ -1,0 +1,90 @@
+"""srun outside a task: `pq run` of a batch script that holds this one step."""
+
+import os
+import select
+import shlex
+import stat
+from typing import Any
+
+import click
+
+from pilot.cli.as_slurm.arguments import answer_questions, complain
+from pilot.cli.as_slurm.sbatch import prepared
+from pilot.cli.commands.run import run_job
+from pilot.cli.connection import connect
+from pilot.client import own_input
+from pilot.client.channel import Channel
+from pilot.client.submission import Submission
+from pilot.directives.header import COMMAND_LINE, Option, Sbatch
+from pilot.directives.slurm import options as of_sbatch
+from pilot.model.errors import Refused
+from pilot.output import paths
+from pilot.worker.wrappers.calling import Call
+from pilot.worker.wrappers.srun_options import LONG, Options, read_options
+
+# sbatch has these too, but there they are about the script.
+_OF_THE_STEP = ("input", "output", "error", "open-mode", "wait", "verbose", "mem-bind", "cpu-freq")
+_REFUSED = {
+    "jobid": "To enter a running job, use `pq exec`",
+    "immediate": "A job may have to wait for an allocation",
+}
+_INPUT_PATIENCE = 0.5  # for a pipe's first byte, since one that stays open would never end
+
+
+def main(call: Call) -> int:
+    options = read_options(call.arguments, {})
+    answer_questions(call.name, options.typed, ", ".join(f"--{name}" for name in sorted(LONG)))
+    for name in options.typed:
+        if name in _REFUSED or name not in LONG:
+            raise Refused(f"--{name} is not supported. {_REFUSED.get(name, '')}".strip() + ".")
+    if not options.command:
+        raise Refused("No command given to execute.")
+    for name in [name for name in os.environ if name.startswith("SBATCH_")]:
+        del os.environ[name]
+    with click.Context(click.Command(call.name)):
+        channel = connect()
+        if "pty" in options.typed:
+            return _run_on_terminal(channel, options)
+        own: dict[str, Any] = {"stdin": own_input.STANDARD} if _has_input(options) else {}
+        own |= {"stdout": paths.default_pattern(0), "stderr": paths.default_pattern(1)}
+        code = run_job(channel, lambda: _prepared(channel, options, max_restarts=0, **own))
+    if "stdin" not in own and "input" not in options.typed and own_input.has_data():
+        raise Refused("Its input came too late for the job. Write it to a file, and give that.")
+    return code
+
+
+def _has_input(options: Options) -> bool:
+    if options.typed.get("input", "all") != "all" and not options.typed["input"].isdecimal():
+        return False
+    if stat.S_ISFIFO(os.fstat(0).st_mode):
+        select.select([0], [], [], _INPUT_PATIENCE)
+    return own_input.has_data()
+
+
+def _prepared(channel: Channel, options: Options, **own: Any) -> Submission:
+    typed = {"job-name": os.path.basename(options.command[0]), **options.typed}
+    of_job, step = [], []
+    for name, value in typed.items():
+        word = f"--{name}={value}" if value else f"--{name}"
+        if name in of_sbatch.LONG and name not in _OF_THE_STEP:
+            of_job.append(Option(COMMAND_LINE, name, value, word))
+        elif name != "pty":
+            step.append(word)
+    # A terminal is for one process, which then needs no step.
+    words = options.command if "pty" in typed else ["srun", "--export=ALL", *step, *options.command]
+    body = os.fsencode(f"#!/bin/bash\nexec {shlex.join(words)}\n")
+    submission, notes = prepared(channel, Sbatch("", body, of_job), ("srun",), **own)
+    for text in notes if "quiet" not in typed else ():
+        complain("srun", text)
+    return submission
+
+
+def _run_on_terminal(channel: Channel, options: Options) -> int:
+    from pilot.cli.commands.run_pty import IMPLIED, run_attached
+    from pilot.cli.interactive import own_terminal
+
+    if not own_terminal.is_ours():
+        raise Refused("--pty needs a terminal on standard input.")
+    submission = _prepared(channel, options, **IMPLIED)
+    submission.templates[:] = (each._replace(pty=True) for each in submission.templates)
+    return run_attached(channel, submission)
