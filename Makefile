@@ -5,7 +5,7 @@
 # test-parity       the same scripts under Slurm itself and under pq
 # test-pbs          the cluster and parity tests on the OpenPBS install that PBS_EXEC names
 # test-sweeps       the simulator on many more seeds
-# test-engines      AiiDA, Dask, Hydra, joblib, Parsl and Snakemake, with the wheel in their own environment
+# test-engines      AiiDA, Dask, Hydra, joblib, Parsl, Snakemake and tools that speak Slurm, on the wheel
 # test-torch        real torchrun on Slurm, with PyTorch in an environment of its own
 # bench             pq beside its peers; BENCH="--rounds 1 peers data scale cluster thrift" chooses what runs
 # lint              ruff, mypy and import-linter
@@ -97,7 +97,8 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 # Snakemake needs Python 3.11 or newer. The tests compile the few files that they import.
 $(ENGINES)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(ENGINES)
-	$(ENGINES_INSTALL) --no-compile '.[dev,aiida,hydra,joblib,parsl,snakemake]' 'dask[array]' pandas scikit-learn
+	$(ENGINES_INSTALL) --no-compile '.[dev,aiida,hydra,joblib,parsl,snakemake]' 'dask[array]' pandas scikit-learn \
+		dask-jobqueue psij-python snakemake-executor-plugin-slurm submitit
 	@touch $@
 
 $(TORCH)/.installed: pyproject.toml

@@ -44,6 +44,7 @@ from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import FINISHED, STATES
 from pilot.model.options import hints
 from pilot.model.selectors import is_pattern, selectors_of
+from pilot.model.slurm_ids import is_slurm_id
 from pilot.output.attempt_reader import read_attempts
 from pilot.protocol.rpc import list_jobs, list_tasks
 from pilot.protocol.views import Edited, JobView, Progress
@@ -254,7 +255,7 @@ class Client:
         if isinstance(among, str) and is_pattern(among):
             selectors = [among]
         elif among is not None:
-            selectors = selectors_of(set(map(values.job_id, values.several(among))))
+            selectors = selectors_of(self._own_ids(values.several(among)))
         views = list_jobs(self._session.api, selectors, _states(state)) if selectors else ()
         return list(map(self._job_of, views))
 
@@ -295,10 +296,14 @@ class Client:
     def _job_of(self, view: JobView) -> Job:
         return Job(self._session, view["id"], view["name"], _is_final(view))
 
+    def _own_ids(self, jobs: Iterable[JobOrId]) -> set[int]:
+        """With pq's ids in place of any that `pq as-slurm` has printed."""
+        return {self.job(n).id if is_slurm_id(n) else n for n in map(values.job_id, jobs)}
+
     def _by_id(self, jobs: Iterable[JobOrId]) -> dict[int, Job]:
         given = values.several(jobs)
         found = {job.id: job for job in given if isinstance(job, Job)}
-        if ids := {values.job_id(job) for job in given if not isinstance(job, Job)}:
+        if ids := self._own_ids(job for job in given if not isinstance(job, Job)):
             found = {job.id: job for job in self.jobs(ids)} | found
             if missing := ids - found.keys():
                 raise Refused(f"There is no job {min(missing)}. See `pq jobs`.")

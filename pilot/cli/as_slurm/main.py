@@ -43,10 +43,8 @@ def _launcher_of_steps(call: Call) -> str | None:
     """The module that starts ranks within the calling task. None if srun is to submit a job."""
     environment = call.environment
     if "PQ_JOB_ID" in environment and f"{_WORKER_S}JOB" not in environment:
-        import json
-
         # Some engines remove Slurm's variables before they call srun, and so pq's too.
-        known = json.loads(call.ask_worker("variables"))
+        known = call.variables_of_task()
         environment |= {name: known[name] for name in known if name.startswith(_WORKER_S)}
         environment.pop(f"{_WORKER_S}GRES", None)
     if UNDER_SLURM in environment:

@@ -34,7 +34,7 @@ def main(call: Call) -> int:
     if command == "show" and entity and entity[0].startswith("host"):
         return _show_hosts(entity[0], words[1:])
     if command == "requeue" and len(words) == 1 and _is_own(call, words[0]):
-        call.ask_worker("requeue")  # which works even where the server is out of reach
+        call.end_task("requeue")  # which works even where the server is out of reach
         return 0
     from pilot.client.channel import Channel  # late, since scripts list their hosts often
 

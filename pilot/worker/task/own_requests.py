@@ -60,8 +60,8 @@ class OwnRequests(NamedTuple):
                 self.steps["own"] += 1
                 return json.dumps([self.steps["own"] - 1, self.addresses])
             case ["variables"]:
-                own = (pair for pair in self.variables.items() if pair[0].startswith(b"SLURM"))
-                return json.dumps({os.fsdecode(name): os.fsdecode(value) for name, value in own})
+                pairs = (map(os.fsdecode, pair) for pair in self.variables.items())
+                return json.dumps({n: v for n, v in pairs if n.startswith(("SLURM_PQ_", "PQ_"))})
             case ["describe"]:
                 return json.dumps(self._description())
             case _:

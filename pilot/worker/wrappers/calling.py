@@ -102,6 +102,20 @@ class Call(NamedTuple):
             raise Failure(text or "the task's worker does not answer.")
         return text
 
+    def variables_of_task(self) -> dict[str, str]:
+        """pq's own, as the calling task began with them. Empty outside a task."""
+        import json
+
+        try:
+            return dict(json.loads(self.ask_worker("variables")))
+        except Failure:
+            return {}
+
+    def end_task(self, request: str) -> None:
+        """The task's SIGTERM must spare this process: its caller may take that for a failure."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self.ask_worker(request)
+
     def signal_task(self, name: str, to: str) -> None:
         """Signals the calling task, but not this process, whose caller waits for its exit code."""
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

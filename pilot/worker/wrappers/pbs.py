@@ -36,7 +36,7 @@ def main(call: Call) -> int:
         if (signal := found[1] if found else "TERM") not in ("0", "SIGNULL"):
             call.signal_task(signal, "all")
     elif own:
-        call.ask_worker("cancel" if call.name == "qdel" else "requeue")
+        call.end_task("cancel" if call.name == "qdel" else "requeue")
     return code
 
 

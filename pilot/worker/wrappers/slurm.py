@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from autoalloc.backends.system import host_list
-from pilot.model.own_variables import without_pq_s
+from pilot.model.own_variables import AS_SLURM, without_pq_s
 from pilot.worker.wrappers.calling import PROGRAMS, Call, Failure, JobIds
 from pilot.worker.wrappers.shares import read_ids
 
@@ -28,6 +28,8 @@ def main(call: Call) -> int:
     ids = call.ids("SLURM_")
     if call.name == "nproc":
         _count_cpus(call, ids)
+    if not ids.own and AS_SLURM in call.variables_of_task():
+        raise Failure("the task's PQ_ variables are gone, and without them it cannot reach pq.")
     if not ids.own or call.name == "sinfo":
         call.become()
     if call.name == "scancel":
@@ -94,7 +96,7 @@ def _scancel(call: Call, ids: JobIds) -> int:
         call.cancel_in_array(tasks)
     signal = given.get("-s") or given.get("--signal") or "KILL"
     if own_steps and signal.upper().removeprefix("SIG") in ("KILL", "9"):
-        call.ask_worker("cancel")
+        call.end_task("cancel")
     elif own_steps:
         to = "shell" if "batch" in own_steps or given.keys() & {"-b", "--batch"} else "steps"
         call.signal_task(signal, "all" if given.keys() & {"-f", "--full"} else to)
@@ -109,7 +111,7 @@ def _scontrol(call: Call, ids: JobIds) -> int:
     if not words or not any(map(own.search, words[1:])):
         call.become()
     if words[0] == "requeue" and len(words) == 2 and own.fullmatch(words[1]):
-        call.ask_worker("requeue")
+        call.end_task("requeue")
         return 0
     if words[:2] == ["write", "batch_script"] and ids.is_of_script:
         body = json.loads(call.ask_worker("describe"))["body"]
