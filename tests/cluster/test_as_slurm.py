@@ -32,11 +32,15 @@ def test_slurm_s_own_jobs_are_left_alone_and_pq_buys_from_slurm(lab, pq):
 
 
 def test_mpich_under_pq_s_own_srun_on_two_machines(pq):
+    pq.start("queues: {pool: {backend: ssh, hosts: [gn1, gn2], nodes: 2, cpus: 2}}")
+    check_own_srun(pq)
+
+
+def check_own_srun(pq):
     mpi.build(pq)
-    pq.start("queues: {pool: {backend: ssh, hosts: [cn1, cn2], nodes: 2, cpus: 2}}")
     code = "srun hostname | sort | uniq -c >hosts; srun ./mpich"
     job = pq.json("jobs", sbatch(pq, "-N", 2, "-n", 4, "--wrap", code))[0]["id"]
     mpi.world(pq, job, per_node=2, nodes=2)
-    assert (pq.cwd / "hosts").read_text().split() == ["2", "cn1", "2", "cn2"]
+    assert (pq.cwd / "hosts").read_text().split() == ["2", "gn1", "2", "gn2"]
     (pq.cwd / f"{job}.go").touch()
     until(lambda: pq.task(job)["state"] == "finished")

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.cluster import mpi
+from tests.cluster.test_as_slurm import check_own_srun
 from tests.support import until
 
 pytestmark = pytest.mark.lab(moms=("cn1", "gn1", "gn2"))
@@ -201,3 +202,8 @@ def test_a_job_outlives_its_suspension_and_a_restart_of_pbs(pq, lab):
     (pq.cwd / "go").touch()
     pq("wait", job)
     assert (pq.task(job)["attempt"], allocation()["started"]) == (1, began)
+
+
+def test_a_tool_that_speaks_slurm_runs_mpich_with_srun(pq):
+    pq.queues(wide="partition: gpu, nodes: 2, cpus: 2")
+    check_own_srun(pq)

@@ -83,6 +83,8 @@ def test_all_is_kept_of_the_sample_of_every_version(version, first_page, tmp_pat
     findings, world = salvaged(tmp_path / "pq", {"": data}, now=expected["time"])
     jobs = expected["views"]["jobs"]
     assert findings == Findings(jobs=len(jobs), last_job=jobs[-1]["id"])
+    for job in jobs:
+        job["open"] = False  # an executor goes on in a new job
     found = json.loads(json.dumps(views(world.server.call)))
     for name, value in expected["views"].items():
         assert holds(found[name], value), name
