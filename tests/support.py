@@ -1,7 +1,9 @@
 """Drives the installed `pq` command as a user would."""
 
+import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +11,11 @@ import time
 from pathlib import Path
 
 import psutil
+
+from pilot.client.channel import Channel
+from pilot.model.errors import PilotError
+from pilot.protocol.claims import standing_claim
+from pilot.protocol.folder import Folder
 
 BIN = Path(sys.executable).parent
 REPOSITORY = Path(__file__).parent.parent
@@ -91,6 +98,15 @@ class Pq:
     def json(self, *args, **options):
         return json.loads(self(*args, "--json", **options).stdout)
 
+    def _direct(self):
+        """A way to the server from this process, if that is as good as the `pq` command.
+
+        A command costs 0.1 s of CPU, so the chores that most tests share do without one.
+        """
+        is_here = not self.lab and self.env["PQ_DIR"] == str(self.dir)
+        is_this_release = shutil.which("pq", path=self.env["PATH"]) == str(BIN / "pq")
+        return Channel(Folder(self.dir)) if is_here and is_this_release else None
+
     def submit(self, *args, **options):
         return int(self("submit", *args, **options).stdout)
 
@@ -109,10 +125,16 @@ class Pq:
 
     def worker(self, *args, **options):
         """Starts a worker by hand, and waits until it has registered."""
-        before = len(self.json("worker", "list", "--all"))
+        before = self._count_workers()
         child = self.spawn("worker", "start", *args, **options)
-        until(lambda: len(self.json("worker", "list", "--all")) > before, what="a new worker")
+        until(lambda: self._count_workers() > before, what="a new worker")
         return child
+
+    def _count_workers(self):
+        if not (channel := self._direct()):
+            return len(self.json("worker", "list", "--all"))
+        with channel:
+            return len(channel.api.workers(True))
 
     def task(self, job):
         (task,) = self.json("tasks", job)
@@ -125,9 +147,24 @@ class Pq:
         queues = self.json("alloc", "list", "--all")
         return [allocation for queue in queues for allocation in queue["allocations"]]
 
+    def cancel_all(self):
+        with Channel(Folder(self.dir)) as channel:
+            channel.api.cancel([("all", None)])
+
     def close(self):
-        self("server", "stop", "--force", code=None)
+        self._stop_server()
         self.end_children()
+
+    def _stop_server(self):
+        if not (channel := self._direct()):
+            self("server", "stop", "--force", code=None)
+            return
+        with contextlib.suppress(PilotError):  # as when none runs
+            with channel:
+                channel.connect()
+                claim = standing_claim(channel.folder)
+                channel.api.stop(True)
+            until(lambda: not claim or standing_claim(channel.folder) != claim, 120, "its end")
 
     def end_children(self):
         for child in self._children:

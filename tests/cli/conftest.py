@@ -21,4 +21,4 @@ def shared(_server_with_worker, tmp_path):
     """A server with one idle worker of 8 CPUs, kept between tests; the working folder is new."""
     _server_with_worker.cwd = tmp_path
     yield _server_with_worker
-    _server_with_worker("cancel", "all")
+    _server_with_worker.cancel_all()
