@@ -21,6 +21,9 @@ TORCH ?= $(VENV)-torch
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
+# Without bytecode, each process of each pytest run would compile all the tests again.
+unexport PYTHONDONTWRITEBYTECODE
+
 ENGINES := $(VENV)-engines
 ENGINES_INSTALL := $(ENGINES)/bin/python -m pip install --quiet --disable-pip-version-check
 
@@ -65,7 +68,7 @@ test-sweeps: $(VENV)/.installed-dev
 test-engines: $(ENGINES)/.installed
 	$(ENGINES_INSTALL) --force-reinstall --no-deps .
 	$(ENGINES)/bin/mypy --cache-dir $(ENGINES)/mypy-cache pilot/integrations/*.py
-	env -u PYTHONDONTWRITEBYTECODE $(ENGINES)/bin/pytest $(SPREAD) tests/engines
+	$(ENGINES)/bin/pytest $(SPREAD) tests/engines
 
 test-torch: $(TORCH)/.installed
 	$(GET_SLURM)
