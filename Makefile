@@ -53,7 +53,7 @@ test-cluster-old: $(VENV)/.installed-dev
 
 test-parity: $(VENV)/.installed-dev
 	$(GET_SLURM)
-	$(ON_SLURM) $(BIN)/pytest $(SPREAD) tests/parity
+	$(ON_SLURM) $(BIN)/pytest $(SPREAD) --dist loadgroup tests/parity
 
 # One run after the other, as the parity tests share two labs.
 test-pbs: $(VENV)/.installed-dev

@@ -82,7 +82,13 @@ def twins(tmp_path_factory):
         yield get
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def grouped(case):
+    """One process runs all of the rarer kind, so that only one boots clusters for them."""
+    marks = [pytest.mark.xdist_group("eight")] if "eight" in case.notes else []
+    return pytest.param(case, id=case.name, marks=marks)
+
+
+@pytest.mark.parametrize("case", [grouped(case) for case in CASES])
 def test_script(twins, case):
     site = twins("eight" in case.notes)
     ours, submitted = site.submit(case, 1)
@@ -94,11 +100,13 @@ def test_script(twins, case):
     assert accepted.returncode == submitted.returncode == 0, (accepted.stderr, submitted.stderr)
     real, job = accepted.stdout.strip(), submitted.stdout.strip()
     try:
+        site.pq("wait", job, code=None, timeout=150)  # first, as it waits without polling
         codes = site.codes_from_slurm(real)
-        site.pq("wait", job, code=None, timeout=150)
+    except BaseException:
+        site.pq("cancel", job, code=None)
+        raise
     finally:
         site.slurm("run", "scancel", real)
-        site.pq("cancel", job, code=None)
     left = results(theirs, real, not site.eight), results(ours, job, not site.eight)
     check(case, (theirs, ours), left, codes, site.pq.json("tasks", job))
     seen = "".join(path.read_text() for path in ours.glob("out*"))
