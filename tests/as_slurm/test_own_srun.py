@@ -104,7 +104,7 @@ def test_mpich_finds_its_world_and_open_mpi_does_not_run_without_one(laptop):
     ranks = sorted((r["rank"], r["size"], r["sum"]) for r in map(json.loads, report.open()))
     assert ranks == [(rank, 4, 6) for rank in range(4)]
     output = batch(laptop, "touch $PQ_JOB_ID.go; ! srun ./openmpi", "-n", 2)
-    assert "is done" not in output
+    assert "MPI_Init" in output and "is done" not in output
     job = sbatch(laptop, "-n", 2, "--wrap", "srun sh -c 'test $SLURM_PROCID = 1 || ./mpich'")
     until(lambda: laptop.json("jobs", job)[0]["state"] == "failed")
     until_output(laptop, job, "the others wait for it in MPI")
