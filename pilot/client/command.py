@@ -49,7 +49,7 @@ def submission_for(
         header = merged(words[0], data, options, caller.starting_api, caller.folder, sbatch)
         options = header.options
     spec = submission.add(words, options)
-    template, notes = submission.templates[spec.template], model.hints(spec)
+    template, notes = submission.templates[spec.template], [] if sbatch else model.hints(spec)
     if (model.read_option("begin", options.get("begin")) or 0) < 0:
         notes.append(f"The time to begin, {options['begin']}, has passed, so it delays nothing.")
     if is_piped or (header and header.dialect):

@@ -39,6 +39,7 @@ class Sbatch:
     path: str  # absolute; empty if the script has no file
     body: bytes
     options: Sequence[Option]  # on its command line
+    reads_variables: bool = True  # SBATCH_*, which mean nothing to srun
     # Filled in when the script is read: the options that the stand-in itself acts on or keeps.
     own: dict[str, str] = field(default_factory=dict)
 

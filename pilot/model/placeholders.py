@@ -1,9 +1,12 @@
-"""`{task}` and `{entry}` in a task's folder, variables and input."""
+"""`{task}` and `{entry}` in a task's folder, variables and input, and those of output paths."""
 
 import os
 import re
 
 PATTERN = re.compile(r"(?<!\$)\{(task|entry)\}")
+# What follows a colon serves batch scripts' patterns: a width, `last` for a digit, `short`, or
+# `slurm` for the job's or the task's id in `pq as-slurm`.
+OF_OUTPUT = re.compile(r"\{(job|task|attempt|name|node(?=:))(?::(\d\d?|last|short|slurm))?\}")
 _GIVEN_FROM_HERE = "/./"  # which a path holds for no other reason
 
 

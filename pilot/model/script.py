@@ -1,5 +1,6 @@
 """A script that is stored with its job, and the ids that its tasks see."""
 
+import re
 from typing import NamedTuple
 
 # Whom `--signal` reaches.
@@ -33,3 +34,8 @@ class Script(NamedTuple):
     variables: tuple[tuple[str, str | None], ...] = ()  # of its batch system; None unsets
     signal_to: str = TO_GROUP
     open_mode: str | None = None  # "append" or "truncate", for every attempt's output
+
+
+def export_items(text: str) -> list[str]:
+    """Those of an --export list, where a comma in quotes separates nothing."""
+    return re.findall(r"""(?:[^,'"]|'[^']*'|"[^"]*"|['"])+""", text)

@@ -3,10 +3,9 @@
 import os
 import re
 
+from pilot.model.placeholders import OF_OUTPUT
+
 STDOUT, STDERR = STREAMS = (0, 1)
-# What follows a colon serves batch scripts' patterns: a width, `last` for a digit, `short`, or
-# `slurm` for the job's or the task's id in `pq as-slurm`.
-_PLACEHOLDER = re.compile(r"\{(job|task|attempt|name|node(?=:))(?::(\d\d?|last|short|slurm))?\}")
 
 
 def default_pattern(stream: int) -> str:
@@ -33,7 +32,7 @@ def plain_path(
         text, form = str(values.get(found[1], node.partition(".")[0])), found[2] or ""
         return text.zfill(int(form)) if form.isdecimal() else text[-1] if form == "last" else text
 
-    return os.path.join(cwd, _PLACEHOLDER.sub(replace, pattern))
+    return os.path.join(cwd, OF_OUTPUT.sub(replace, pattern))
 
 
 def is_shared(pattern: str, array: bool, own_folders: bool = False) -> bool:

@@ -17,7 +17,7 @@ class Choice(NamedTuple):
     """Which tasks to list. Ids that name nothing are passed over."""
 
     targets: tuple[Target, ...] | None = None  # None for all
-    names: tuple[str, ...] = ()  # none for any
+    names: tuple[str, ...] = ()  # in either case; none for any
     ended_since: float | None = None  # None leaves out all that have ended and have no process
 
 

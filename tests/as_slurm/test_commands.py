@@ -104,6 +104,10 @@ def test_what_is_not_supported_is_named(laptop):
         f"sbatch -d afternotok:{job} --wrap true": "afternotok",
         "sbatch --container x --wrap true": "--container",
         "sbatch -d afterok:1 --wrap true": "no job 1",
+        "sbatch -o 'a{task}' --wrap true": "{task}",
+        "sbatch '--export=A={entry}' --wrap true": "{entry}",
+        "scontrol show hostnames 'a[1-'": "Invalid hostlist",
+        "scontrol show hostnames 'a[3-1]'": "Invalid hostlist",
         "srun --jobid 1 true": "--jobid",
     }
     code = "".join(f"{line} 2>&1 && echo accepted; echo @\n" for line in lines)
@@ -126,6 +130,19 @@ def test_jobs_and_plain_tasks_submit_further_jobs(laptop):
     assert output.endswith("\nagain\n")
     assert "variables are gone" in batch(laptop, "env -i PATH=$PATH squeue", exit_code=1)
     assert shell(laptop, "env -i PATH=$PATH squeue -h").stdout == ""
+
+
+def test_the_last_task_of_an_array_requeues_only_itself(laptop):
+    code = """echo $SLURM_ARRAY_TASK_ID.${SLURM_RESTART_COUNT:-0}
+        [ $SLURM_ARRAY_TASK_ID.$SLURM_RESTART_COUNT != 2. ] || scontrol requeue $SLURM_JOB_ID"""
+    assert batch(laptop, code, "-a", "1-2%1").split() == ["1.0", "2.0", "2.1"]
+
+
+def test_a_job_outside_slurm_has_the_variables_of_an_allocation(laptop):
+    names = "JOB_USER JOB_UID JOB_GID JOB_ACCOUNT JOB_QOS CLUSTER_NAME SUBMIT_HOST"
+    output = batch(laptop, f"for n in {names}; do printenv SLURM_$n; done", "-A", "a", "-q", "q")
+    own = laptop.run_program("sh", "-c", "id -un; id -u; id -g; echo a q pq; uname -n").stdout
+    assert output.split() == own.split()
 
 
 def test_srun_outside_a_job(laptop):

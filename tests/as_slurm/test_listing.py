@@ -47,8 +47,14 @@ def test_a_huge_array_is_a_few_lines(world):
     assert lines(world, Choice()) == [*running, ("[5-6,8-49999999]", "PENDING")]
     assert set(lines(world, ALL)) - set(lines(world, Choice())) == {
         ("0", "COMPLETED"),
-        ("[7]", "CANCELLED"),
+        ("7", "CANCELLED"),
     }
+    world.server.call("cancel", [(str(job), 9)])
+    found = jobs(world, ALL)
+    assert len({each.raw_id for each in found}) == len(found)
+    ids = found[0].ids
+    (one,) = jobs(world, Choice(((ids.at(20), None),)))
+    assert (one.id, one.raw_id) == (f"{ids.of_job}_20", ids.at(20))
 
 
 def test_every_task_is_listed_once_in_its_state_however_small_the_pages(world, monkeypatch):

@@ -38,7 +38,7 @@ def test_ranks_their_variables_and_their_streams(laptop):
         seq 100000 | srun md5sum | uniq -c
         echo one | srun -i 3 -l cat
         srun -o 'logs/%j_%t' sh -c 'echo out; echo error >&2'; cat logs/${SLURM_JOB_ID}_3
-        srun -n2 -o both -D logs pwd; uniq -c logs/both | sed "s,$PWD,,"
+        srun -n2 -o both -D logs pwd; uniq -c both | sed "s,$PWD,,"
         A=1 B=2 srun -n1 --export=A,C=3 sh -c 'echo $A,$B,$C'
         env -u SLURM_PQ_JOB -u SLURM_NTASKS -u SLURM_NPROCS srun -n1 echo without variables
         """,
@@ -50,6 +50,26 @@ def test_ranks_their_variables_and_their_streams(laptop):
         *("4", "2", "same id", "4 dea9193b768319cbb4ff1a137ac03113 -", "3: one", "out", "error"),
         *("2 /logs", "1,,3", "without variables"),
     ]
+
+
+def test_variables_that_stand_for_options(laptop):
+    output = batch(
+        laptop,
+        """
+        mkdir sub; SLURM_WORKING_DIR=sub srun -n1 pwd | sed "s,$PWD,,"
+        SLURM_LABELIO=1 srun -n2 printf open | sort
+        SLURM_LABELIO=0 SLURM_EXPORT_ENV=ALL,A=1 srun -n1 printenv A
+        SLURM_EXPORT_ENV=ALL,A=1 SRUN_EXPORT_ENV=ALL,A=2 srun -n1 printenv A
+        A=3 srun -n1 --export=ALL,A=4,'B="a,b"' printenv A B
+        A=3 srun -n1 --export=A=4 printenv A
+        srun -N1 -n2 --gpus-per-task=1 printenv SLURM_STEP_GPUS | sort
+        SLURM_TASK_EPILOG=file srun true; SLURM_OPEN_MODE=wrong srun true
+        """,
+        *WIDE,
+        exit_code=1,
+    ).splitlines()
+    assert output[:-2] == ["/sub", "0: open", "1: open", "1", "2", "3", '"a,b"', "4", "0", "1"]
+    assert "--task-epilog" in output[-2] and "--open-mode" in output[-1]
 
 
 def test_how_a_step_ends(laptop):

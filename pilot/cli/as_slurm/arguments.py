@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pilot.hardware.account import user_name
 from pilot.model.errors import Refused
 from pilot.model.slurm_ids import SLURM_VERSION
 from pilot.worker.wrappers.calling import Call
@@ -28,7 +29,7 @@ class Finished(Exception):
 
 @dataclass
 class Arguments:
-    options: dict[str, list[str]]  # by long name, each with all of its values
+    options: dict[str, list[str]]  # by long name, each with the values that count
     words: list[str]
 
     def __contains__(self, name: object) -> bool:
@@ -41,11 +42,18 @@ class Arguments:
         """Those of its comma-separated lists."""
         return [item for value in self.options.get(name, ()) for item in value.split(",") if item]
 
+    def empty(self, *names: str) -> list[str]:
+        """Those that were given without an item, as from an unset variable."""
+        return [name for name in names if name in self and not self.items(name)]
 
-def read(call: Call, known: str, variables: Mapping[str, str] | None = None) -> Arguments:
+
+def read(
+    call: Call, known: str, variables: Mapping[str, str] | None = None, adds_up: bool = False
+) -> Arguments:
     """`known` has a word for each option, such as `u:user=` or `me`. Aliases follow a `|`.
 
-    `variables` name the options that they give a default for.
+    `variables` name the options that they give a default for. Of a repeated option only the last
+    value counts, unless the command `adds_up` its lists.
     """
     short, long, names = "", [], dict[str, str]()
     for word in f"{known} {_OF_ALL}".split():
@@ -61,7 +69,8 @@ def read(call: Call, known: str, variables: Mapping[str, str] | None = None) -> 
         raise Refused(f"{message}. See `{call.name} --help`.") from None
     options: dict[str, list[str]] = {}
     for spelling, value in pairs:
-        options.setdefault(names[spelling], []).append(value)
+        earlier = options.get(names[spelling], []) if adds_up else []
+        options[names[spelling]] = [*earlier, value]
     answer_questions(call.name, options, ", ".join(each for each in names if each != "-"))
     for variable, name in (variables or {}).items():
         if (value := os.environ.get(variable, "")) and value.lower() not in ("false", "f"):
@@ -102,13 +111,6 @@ def includes_me(users: list[str]) -> bool:
 
 def _id_of(user: str) -> int:
     return pwd.getpwnam(user).pw_uid
-
-
-def user_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return os.environ.get("USER") or str(os.getuid())
 
 
 def complain(command: str, text: str) -> None:

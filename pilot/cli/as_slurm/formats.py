@@ -77,6 +77,11 @@ def size(amount: int, least: str = "M", unit: str | None = None) -> str:
     return f"{count}{UNITS[place]}"
 
 
+def host_order(host: str) -> tuple[str, int, str]:
+    """Sorts `cn9` before `cn10`."""
+    return host.rstrip("0123456789"), len(host), host
+
+
 def host_ranges(names: Iterable[str]) -> str:
     """Such as `cn[1-2,4],gn1`, in the given order."""
     words = []

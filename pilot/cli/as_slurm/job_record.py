@@ -3,9 +3,9 @@
 import os
 
 from pilot.cli.as_slurm import formats
-from pilot.cli.as_slurm.arguments import user_name
 from pilot.cli.as_slurm.formats import clock, moment
 from pilot.cli.as_slurm.jobs import Job
+from pilot.hardware.account import user_name
 
 _NULL = "(null)"
 

@@ -53,6 +53,7 @@ class Job:
     tasks: Tasks  # the first, if there are several
     indexes: list[range] = field(default_factory=list)  # empty outside an array
     is_merged: bool = False
+    last: int = 0  # the position of the last task, if it is merged
 
     @cached_property
     def ids(self) -> SlurmIds:
@@ -60,7 +61,8 @@ class Job:
 
     @property
     def raw_id(self) -> int:
-        return self.ids.of_job if self.is_merged else self.ids.at(self.tasks.position)
+        """Never that of a task in another line, since tools look up states by it."""
+        return self.ids.at(self.last if self.is_merged else self.tasks.position)
 
     @property
     def index(self) -> str:
@@ -223,13 +225,15 @@ def listed(server: Api, choice: Choice, each_task: bool = False) -> list[Job]:
                     one = tasks._replace(position=position, count=1)
                     found.append(Job(script, one, [range(index, index + 1)]))
                 found += [Job(script, tasks)] * (not ids)
-            elif same := merged.get(key := (script.job, tasks._replace(position=0, count=0))):
-                same.indexes += indexes
-            else:
-                found.append(merged.setdefault(key, Job(script, tasks, indexes, is_merged=True)))
-    if choice.targets and any(index is not None for _, index in choice.targets):
-        for job in merged.values():
-            job.is_merged = sum(map(len, job.indexes)) > 1
+                continue
+            if (key := (script.job, tasks._replace(position=0, count=0))) not in merged:
+                found.append(merged.setdefault(key, Job(script, tasks, is_merged=True)))
+            merged[key].indexes += indexes
+            merged[key].last = tasks.position + tasks.count - 1
+    named = set(choice.targets or ())
+    for job in merged.values():
+        is_rest = job.state == PENDING and (not named or (job.ids.of_job, None) in named)
+        job.is_merged = is_rest or sum(map(len, job.indexes)) > 1
     return found
 
 
@@ -264,6 +268,8 @@ def read_states(words: Sequence[str]) -> set[str]:
 
 def filtered(server: Api, jobs: Iterable[Job], arguments: Arguments) -> list[Job]:
     """By the options that squeue, sacct and scancel share."""
+    if arguments.empty("name", "user", "states", "partition", "account", "qos", "nodelist"):
+        return []
     partitions, accounts, qos = (set(arguments.items(n)) for n in ("partition", "account", "qos"))
     nodes = set(host_list(",".join(arguments.options.get("nodelist", ()))))
     if partitions:  # a partition of the real cluster stands for the queues that buy from it

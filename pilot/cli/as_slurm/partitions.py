@@ -1,7 +1,9 @@
 """pq's queues as Slurm's partitions, whose nodes are the workers that live now."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
+from pilot.cli.as_slurm.formats import host_order
 from pilot.model.job import CLUSTER
 from pilot.model.matching import Offer
 from pilot.protocol.rpc import Api
@@ -16,11 +18,16 @@ class Partition(NamedTuple):
     is_up: bool = True
     walltime: float | None = None
     gpu_type: str | None = None
+    buys_from: str | None = None  # a partition of the real cluster
+
+    def is_among(self, names: Collection[str]) -> bool:
+        return self.name in names or self.buys_from in names
 
 
 def partitions(server: Api) -> list[Partition]:
     """Each queue, and each other `--alloc` name of a worker. There is always a default one."""
-    workers, recipes = server.workers(False), {each["name"]: each for each in server.recipes()}
+    workers = sorted(server.workers(False), key=lambda worker: host_order(worker["host"]))
+    recipes = {each["name"]: each for each in server.recipes()}
     paused = {queue["name"] for queue in server.queues(False) if queue["state"] != "active"}
     names = [*recipes, *(name for worker in workers for name in worker["allocs"] or [CLUSTER])]
     default, found = server.settings().get("default_queue") or CLUSTER, []
@@ -33,6 +40,7 @@ def partitions(server: Api) -> list[Partition]:
                 is_up=name not in paused,
                 walltime=recipe["walltime"],
                 gpu_type=recipe["gpu_type"],
+                buys_from=recipe["partition"],
             )
         found.append(partition)
     return found

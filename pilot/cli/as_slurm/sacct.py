@@ -12,6 +12,7 @@ from pilot.cli.as_slurm import formats, jobs
 from pilot.cli.as_slurm.formats import clock, moment
 from pilot.cli.as_slurm.jobs import Job
 from pilot.client.channel import Channel
+from pilot.hardware.account import user_name
 from pilot.model.errors import Refused
 from pilot.model.job import CLUSTER
 from pilot.protocol.as_slurm import Choice
@@ -131,13 +132,13 @@ def _fields(unit: str | None, converts: bool) -> list[_Field]:
         _Field("TimelimitRaw", 10, limit, None),
         both("TotalCPU", 10, _cpu_time),
         _Field("UID", 6, lambda _: os.getuid(), None),
-        _Field("User", 9, lambda _: reading.user_name(), None),
+        _Field("User", 9, lambda _: user_name(), None),
         _Field("WorkDir", 20, lambda j: j.script.cwd, None),
     ]
 
 
 def main(call: Call) -> int:
-    arguments = reading.read(call, _OPTIONS)
+    arguments = reading.read(call, _OPTIONS, adds_up=True)
     reading.refuse_words(arguments)
     unit = (arguments.last("units") or "").upper() or None
     if unit and unit not in tuple(formats.UNITS):

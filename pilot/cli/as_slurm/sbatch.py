@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -55,7 +55,8 @@ def prepared(
 ) -> tuple[Submission, list[str]]:
     """The submission and its notes. `options` are pq's own, which win."""
     submission, notes = submission_for(Caller(channel), words, options, sbatch=sbatch)
-    labels = (sbatch.own.get(n) or os.environ.get(f"SBATCH_{n.upper()}", "") for n in known.LABELS)
+    variables: Mapping[str, str] = os.environ if sbatch.reads_variables else {}
+    labels = (sbatch.own.get(n) or variables.get(f"SBATCH_{n.upper()}", "") for n in known.LABELS)
     (spec,), templates = submission.specs, submission.templates
     templates[spec.template] = templates[spec.template]._replace(as_slurm=Labels._make(labels))
     return submission, notes

@@ -37,14 +37,14 @@ def main(call: Call) -> int:
     targets = jobs.read_targets(word.partition(".")[0] for word in words)
     if not (targets or _FILTERS & arguments.options.keys()):
         raise Refused("No job identification provided")
-    for name in _FILTERS - {"me"}:  # as from an unset variable, which must not mean all jobs
-        if name in arguments and not arguments.items(name):
-            raise Refused(f"--{name} is empty.")
+    if empty := arguments.empty(*_FILTERS - {"me"}):  # which must not mean all jobs
+        raise Refused(f"--{min(empty)} is empty.")
     number = _signal(arguments.last("signal") or "KILL")
     states = jobs.read_states(arguments.items("state") or jobs.UNENDED)
     names = arguments.options.get("name", [])  # which is no list here
     with Channel(Folder()) as channel:
-        found = jobs.listed(channel.api, Choice(targets or None, tuple(names[-1:])))
+        found = jobs.listed(channel.api, Choice(targets or None, tuple(names)))
+        found = [job for job in found if job.script.name in names or not names]  # case counts here
         is_mine = reading.includes_me(arguments.items("user"))
         chosen = [job for job in found if is_mine and job.state in states]
         chosen = jobs.filtered(channel.api, chosen, arguments)

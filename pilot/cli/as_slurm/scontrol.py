@@ -1,6 +1,7 @@
 """scontrol."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -25,6 +26,7 @@ _OPTIONS = "a:all d:details hide local M:clusters|cluster= o:oneliner Q:quiet v:
 _COMMANDS = "show job, show partition, show config, show hostnames, hold, release and requeue"
 _UNKNOWN = "Invalid job id specified"
 _PAUSE = 0.1
+_RANGES = re.compile(r"\[\d+(-\d+)?(,\d+(-\d+)?)*\]")
 
 
 def main(call: Call) -> int:
@@ -58,15 +60,18 @@ def main(call: Call) -> int:
 
 
 def _is_own(call: Call, word: str) -> bool:
-    """Whether the id is that of the calling task, and of no other."""
+    """Whether the id is that of the calling task. An array's last one shares it with the array."""
     array, index = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
     own = call.ids("SLURM_").own
-    return bool(own) and word != array and word in (own, f"{array}_{index}")
+    return bool(own) and word in (own, f"{array}_{index}")
 
 
 def _show_hosts(entity: str, words: Sequence[str]) -> int:
-    names = host_list(words[0] if words else os.environ.get("SLURM_JOB_NODELIST", ""))
-    if not names:
+    text = words[0] if words else os.environ.get("SLURM_JOB_NODELIST", "")
+    ranges = re.findall(r"(\d+)-(\d+)(?=[\d,-]*\])", text)
+    if re.search(r"[][]", _RANGES.sub("", text)) or any(int(a) > int(b) for a, b in ranges):
+        raise Refused(f"Invalid hostlist: {text}")
+    if not (names := host_list(text)):
         raise Refused("host list is empty")
     if "hostnames".startswith(entity):
         print(*names, sep="\n")
@@ -87,9 +92,11 @@ def _show(server: Api, starting: Api, entity: str, words: Sequence[str]) -> Iter
         if not found and targets:
             raise Refused(f"slurm_load_jobs error: {_UNKNOWN}")
         print("No jobs in the system\n" * (not found), end="")
+        # The last task has the array's id, and takes the first record for its own.
+        found.sort(key=lambda job: (job.script.job, job.raw_id != job.ids.of_job))
         return list(map(record, found))
     if len(entity) > 2 and ("partitions".startswith(entity) or entity == "partitionname"):
-        chosen = [each for each in partitions(starting) if each.name in words or not words]
+        chosen = [each for each in partitions(starting) if each.is_among(words) or not words]
         if not chosen:
             print(f"Partition {words[0]} not found")
             sys.exit(1)
@@ -107,7 +114,7 @@ def _partition_record(partition: Partition) -> list[str]:
     cpus = sum(each["cpus"] for each in workers) or (offer.cpus or 0) * nodes
     mem = sum(each["mem"] for each in workers) or (offer.mem or 0) * nodes
     gpus = sum(each["gpus"] for each in workers) or offer.gpus * nodes
-    hosts = formats.host_ranges(sorted({each["host"] for each in workers}))
+    hosts = formats.host_ranges(list(dict.fromkeys(each["host"] for each in workers)))
     return [
         f"PartitionName={partition.name}",
         "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL",

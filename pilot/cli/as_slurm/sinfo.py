@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from autoalloc.backends.system import host_list
 from pilot.cli.as_slurm import arguments as reading
 from pilot.cli.as_slurm.columns import Field, Table
-from pilot.cli.as_slurm.formats import host_ranges, short_clock
+from pilot.cli.as_slurm.formats import host_order, host_ranges, short_clock
 from pilot.cli.as_slurm.partitions import Partition, partitions
 from pilot.client.channel import Channel
 from pilot.model.errors import Refused
@@ -63,10 +63,7 @@ class _Nodes(NamedTuple):
 
     @property
     def names(self) -> str:
-        hosts = {worker["host"] for worker in self.workers}
-        return host_ranges(
-            sorted(hosts, key=lambda host: (host.rstrip("0123456789"), len(host), host))
-        )
+        return host_ranges(sorted({worker["host"] for worker in self.workers}, key=host_order))
 
 
 def _state(worker: WorkerView) -> str:
@@ -125,8 +122,8 @@ def main(call: Call) -> int:
     with Channel(Folder()) as channel:
         # Engines ask for the partitions before they submit anything.
         found = partitions(channel.starting_api)
-    wanted = arguments.items("partition")
-    found = [each for each in found if each.name in wanted or not wanted]
+    if "partition" in arguments:
+        found = [each for each in found if each.is_among(arguments.items("partition"))]
     lines = list(_each_node(found, states, set(host_list(arguments.last("nodes") or ""))))
     table = Table(_FIELDS, arguments, _default_format(arguments, lines))
     if "Node" in arguments:

@@ -9,6 +9,7 @@ from pilot.cli.as_slurm.columns import Field, Table
 from pilot.cli.as_slurm.formats import moment, short_clock
 from pilot.cli.as_slurm.jobs import Job
 from pilot.client.channel import Channel
+from pilot.hardware.account import user_name
 from pilot.model.errors import Refused
 from pilot.model.job import CLUSTER
 from pilot.protocol.as_slurm import Choice, scripts
@@ -114,7 +115,7 @@ def _fields(unit: str | None) -> list[Field[Job]]:
         Field("StdIn", "STDIN", lambda j: j.stream(0)),
         Field("StdOut", "STDOUT", lambda j: j.stream(1)),
         Field("StdErr", "STDERR", lambda j: j.stream(2)),
-        fixed("%u UserName", "USER", reading.user_name()),
+        fixed("%u UserName", "USER", user_name()),
         fixed("%U UserID", "UID", os.getuid()),
         fixed("%g GroupName", "GROUP", formats.group_name()),
         fixed("%G GroupID", "GROUP", os.getgid()),

@@ -20,27 +20,34 @@ from pilot.directives.slurm import options as of_sbatch
 from pilot.model.errors import Refused
 from pilot.output import paths
 from pilot.worker.wrappers.calling import Call
-from pilot.worker.wrappers.srun_options import LONG, Options, read_options
+from pilot.worker.wrappers.srun_options import (
+    LONG,
+    OTHER_VARIABLES,
+    VARIABLES,
+    Options,
+    from_variables,
+    read_options,
+)
 
 # sbatch has these too, but there they are about the script.
-_OF_THE_STEP = ("input", "output", "error", "open-mode", "wait", "verbose", "mem-bind", "cpu-freq")
+_OF_THE_STEP = (
+    *("input", "output", "error", "open-mode", "chdir", "wait", "verbose", "mem-bind", "cpu-freq"),
+)
 _REFUSED = {
-    "jobid": "To enter a running job, use `pq exec`",
-    "immediate": "A job may have to wait for an allocation",
+    "jobid": "To enter a running job, use `pq exec`.",
+    "immediate": "A job may have to wait for an allocation.",
 }
 _INPUT_PATIENCE = 0.5  # for a pipe's first byte, since one that stays open would never end
 
 
 def main(call: Call) -> int:
-    options = read_options(call.arguments, {})
+    options = _with_variables(read_options(call.arguments, {}))
     answer_questions(call.name, options.typed, ", ".join(f"--{name}" for name in sorted(LONG)))
     for name in options.typed:
         if name in _REFUSED or name not in LONG:
-            raise Refused(f"--{name} is not supported. {_REFUSED.get(name, '')}".strip() + ".")
+            raise Refused(f"--{name} is not supported. {_REFUSED.get(name, '')}".strip())
     if not options.command:
         raise Refused("No command given to execute.")
-    for name in [name for name in os.environ if name.startswith("SBATCH_")]:
-        del os.environ[name]
     with click.Context(click.Command(call.name)):
         channel = connect()
         if "pty" in options.typed:
@@ -51,6 +58,21 @@ def main(call: Call) -> int:
     if "stdin" not in own and "input" not in options.typed and own_input.has_data():
         raise Refused("Its input came too late for the job. Write it to a file, and give that.")
     return code
+
+
+def _with_variables(options: Options) -> Options:
+    """Takes them out of the environment, or the step would read them a second time."""
+    if "SLURM_JOB_ID" in os.environ:  # they describe the real job that the caller is in
+        return options
+    variables = VARIABLES | OTHER_VARIABLES
+    inherited = from_variables(os.environ, variables)
+    for name in variables:
+        os.environ.pop(name, None)
+    if options.typed.keys() & set(of_sbatch.SIZES):
+        inherited = {n: value for n, value in inherited.items() if n not in of_sbatch.SIZES}
+    if "nodefile" in inherited:
+        raise Refused("SLURM_HOSTFILE is not supported: pq chooses a job's nodes itself.")
+    return options._replace(typed=inherited | options.typed)
 
 
 def _has_input(options: Options) -> bool:
@@ -66,16 +88,18 @@ def _prepared(channel: Channel, options: Options, **own: Any) -> Submission:
     of_job, step = [], []
     for name, value in typed.items():
         word = f"--{name}={value}" if value else f"--{name}"
-        if name in of_sbatch.LONG and name not in _OF_THE_STEP:
+        is_of_step = name in _OF_THE_STEP and not (name == "chdir" and "pty" in typed)
+        if name in of_sbatch.LONG and not is_of_step:
             of_job.append(Option(COMMAND_LINE, name, value, word))
         elif name != "pty":
             step.append(word)
     # A terminal is for one process, which then needs no step.
     words = options.command if "pty" in typed else ["srun", "--export=ALL", *step, *options.command]
     body = os.fsencode(f"#!/bin/bash\nexec {shlex.join(words)}\n")
-    submission, notes = prepared(channel, Sbatch("", body, of_job), ("srun",), **own)
+    sbatch = Sbatch("", body, of_job, reads_variables=False)
+    submission, notes = prepared(channel, sbatch, ("srun",), **own)
     for text in notes if "quiet" not in typed else ():
-        complain("srun", text)
+        complain("srun", text.removeprefix("srun: "))
     return submission
 
 

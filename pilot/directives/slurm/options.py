@@ -42,10 +42,11 @@ OF_THE_ALLOCATION = (
 IGNORED = {
     **dict.fromkeys(("account", "qos", "reservation", "wckey", "mcs-label"), SET_BY_QUEUE),
     "mail-user": NO_MAIL,
+    "kill-on-invalid-dep": "pq always cancels a job whose dependency can never be met",
     **dict.fromkeys(
         (
             *("acctg-freq", "comment", "consolidate-segments", "contiguous", "delay-boot", "extra"),
-            *("gres-flags", "ignore-pbs", "kill-on-invalid-dep", "mem-update", "no-kill"),
+            *("gres-flags", "ignore-pbs", "mem-update", "no-kill"),
             *("oversubscribe", "parsable", "power", "prefer", "priority", "profile", "quiet"),
             *("reboot", "segment", "spread-segments", "stepmgr", "switches", "use-min-nodes"),
             *("verbose", "wait-all-nodes"),
@@ -65,9 +66,9 @@ REFUSED = {
     ),
     **dict.fromkeys(("uid", "gid"), "tasks run as the owner of pq's server."),
     **dict.fromkeys(
-        ("help", "usage", "version", "test-only", "wrap"),
-        "sbatch would not run the script. Remove the line.",
+        ("help", "usage", "version", "wrap"), "sbatch would not run the script. Remove the line."
     ),
+    "test-only": "pq cannot tell when a job would start. Remove the option to run it.",
 }
 # The stand-in for sbatch acts on these itself, and keeps the labels for squeue and sacct.
 OF_THE_STAND_IN = ("parsable", "quiet", "verbose", "wait", "comment", "ignore-pbs", "clusters")

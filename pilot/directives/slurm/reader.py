@@ -25,17 +25,21 @@ from pilot.directives.slurm import options as known
 from pilot.directives.slurm.begin import begin_of
 from pilot.directives.slurm.layouts import Amounts
 from pilot.hardware.limits import RESOURCES
-from pilot.model import values
+from pilot.model import placeholders, values
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import CLUSTER, DISCARD
 from pilot.model.options import ARRAY_OPTIONS, PARENT_OPTIONS, read_option
-from pilot.model.script import TO_SHELL, TO_STEPS
+from pilot.model.script import TO_SHELL, TO_STEPS, export_items
 
 _NO_LIMIT = ("unlimited", "infinite", "-1")
 _ONE_THREAD = {"hint": "nomultithread", "threads-per-core": "1", "ntasks-per-core": "1"}
 _MAIL_AT_THE_END = {"END", "FAIL", "TIME_LIMIT", "INVALID_DEPEND"}
 _UNSET_IF_EMPTY = ("constraint", "dependency", "partition", "exclude", "nodelist")
 _WIDEST_NUMBER = 10  # in a file's name
+_WITH_PLACEHOLDERS = {
+    **dict.fromkeys(("output", "error", "input"), placeholders.OF_OUTPUT),
+    **dict.fromkeys(("chdir", "export"), placeholders.PATTERN),
+}
 
 
 def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
@@ -48,8 +52,11 @@ def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
     is_array = "array" in found or any(k in overrides for k in ARRAY_OPTIONS)
     if header.sbatch:
         _for_the_stand_in(header.sbatch, found, is_array)
+        needs.variables["SLURM_SUBMIT_HOST"] = os.uname().nodename
     for name, option in found.items():
         with header.about(option):
+            if header.sbatch:
+                _refuse_placeholder(option)
             if name == "exclusive" and option.value in ("user", "mcs"):
                 header.ignore(option.line, option.typed, NO_EFFECT)
             elif name in known.AMOUNTS:
@@ -72,7 +79,8 @@ def _last_of_each(header: Header) -> dict[str, Option]:
     found: dict[str, Option] = {}
     lines = header.options(BATCH_MARKS["slurm"], known.name_of, known.FLAGS, tight_comments=True)
     typed = header.sbatch.options if header.sbatch else ()
-    for option in (*lines, *_from_environment(), *typed):
+    inherited = _from_environment() if not header.sbatch or header.sbatch.reads_variables else ()
+    for option in (*lines, *inherited, *typed):
         if option.name is None:
             with header.at(option.line):
                 raise Refused(_unknown(option.typed.replace("=", " ").partition(" ")[0]))
@@ -93,6 +101,13 @@ def _for_the_stand_in(sbatch: Sbatch, found: dict[str, Option], is_array: bool) 
             found.pop(name, None)
     default = "slurm-%A_%a.out" if is_array else "slurm-%j.out"
     found.setdefault("output", Option(ENVIRONMENT, "output", default, f"--output={default}"))
+
+
+def _refuse_placeholder(option: Option) -> None:
+    """A caller of sbatch means it as text."""
+    pattern = _WITH_PLACEHOLDERS.get(option.name or "")
+    if found := pattern and pattern.search(option.value):
+        raise Refused(f"pq would replace {found[0]}, so that is not supported.")
 
 
 def _unknown(word: str) -> str:
@@ -220,7 +235,7 @@ def _read_surroundings(name: str, value: str, needs: Needs) -> None:
             raise Refused(f"{min(unknown)} is not a limit. Choose from {', '.join(RESOURCES)}.")
         needs.limits = None if "ALL" in names else names
     else:
-        items = re.findall(r"""(?:[^,'"]|'[^']*'|"[^"]*"|['"])+""", value)
+        items = export_items(value)
         bare = tuple(item for item in items if "=" not in item)
         needs.add_env(*(item for item in items if "=" in item))
         if "ALL" not in map(str.upper, bare):

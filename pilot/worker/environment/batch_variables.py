@@ -1,11 +1,13 @@
 """The variables that a batch system would have set for a task that was a job of its own."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from autoalloc.backends.registry import BATCH_SYSTEMS
 from autoalloc.backends.system import BatchSystem, JobShape, Period
-from pilot.model.job import Template
+from pilot.hardware.account import user_name
+from pilot.model.job import CLUSTER, Labels, Template
 from pilot.model.limits import MIB
 from pilot.model.own_variables import AS_SLURM
 from pilot.model.script import Script
@@ -58,6 +60,8 @@ class BatchVariables(NamedTuple):
             found |= self._ids(system, task_id)
         if template.as_slurm:
             labels = template.as_slurm
+            if not (self.system and self.system.has_srun):
+                found |= _in_place_of_an_allocation(labels)
             found |= {AS_SLURM: "1", "SLURM_JOB_PARTITION": labels.partition_among(run.alloc)}
             found |= {"SLURM_ARRAY_JOB_ID": str(run.slurm_ids.of_job)} if run.array else {}
         return found
@@ -73,6 +77,13 @@ class BatchVariables(NamedTuple):
         if variable is None or variable not in self.own:
             return parts
         return [parts[0]._replace(host=self.own[variable])]
+
+
+def _in_place_of_an_allocation(labels: Labels) -> dict[str, str]:
+    """What a task would have got from a Slurm allocation."""
+    found = {"JOB_USER": user_name(), "JOB_UID": os.getuid(), "JOB_GID": os.getgid()}
+    found |= {"CLUSTER_NAME": CLUSTER, "JOB_ACCOUNT": labels.account, "JOB_QOS": labels.qos}
+    return {f"SLURM_{name}": str(value) for name, value in found.items() if value != ""}
 
 
 def _memory_shares(

@@ -310,8 +310,9 @@ def carried_over(
     return found
 
 
-def arguments_for(run: Run, hostfile: str) -> Sequence[str]:
-    if not any("{" in word for word in run.command):
+def arguments_for(run: Run, template: Template, hostfile: str) -> Sequence[str]:
+    """A caller of sbatch knows nothing of placeholders, so its arguments stay as they are."""
+    if template.as_slurm or not any("{" in word for word in run.command):
         return run.command
     values = {"task": str(run.task), "hostfile": hostfile}
     if isinstance(run.entry, str):

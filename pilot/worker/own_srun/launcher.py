@@ -34,7 +34,7 @@ _MOST_WAITING = 64  # messages from the nodes, so that a slow reader of the outp
 
 def main(call: Call) -> int:
     environment = call.environment
-    options = read_options(call.arguments, environment)
+    options = plan.with_variables(read_options(call.arguments, environment), environment)
     if _answers_question(options):
         return 0
     plan.check(options, environment)
@@ -67,9 +67,7 @@ def _open_streams(options: Options, environment: dict[str, str], first: NodePlan
     found, opened = [0, 1, 2], dict[str, int]()
     for stream in range(3):
         if (pattern := plan.pattern_of(options, environment, stream)) and not first.streams[stream]:
-            path = os.path.join(
-                first.cwd or "", plan.path_of(pattern, environment | first.variables)
-            )
+            path = plan.path_of(pattern, environment | first.variables)  # not below --chdir
             try:
                 if stream and path not in opened:
                     opened[path] = node.open_output(path, first.appends)
@@ -90,8 +88,7 @@ class _Launcher:
         self._fed = threading.Semaphore(0)
         self._codes: dict[int, int] = {}  # by rank
         self._failure: int | None = None  # the step's exit code, once it is being ended
-        kills = options.typed.get("kill-on-bad-exit", os.environ.get("SLURM_KILL_BAD_EXIT", "0"))
-        self._kills_on_bad_exit = kills != "0"
+        self._kills_on_bad_exit = options.typed.get("kill-on-bad-exit", "0") != "0"
         self._limit = _seconds(options.typed["time"]) if "time" in options.typed else 0
 
     def start(self, environment: dict[str, str], here: int, addresses: list[str]) -> None:

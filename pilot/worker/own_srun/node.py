@@ -130,7 +130,7 @@ class _Node:
         found["SLURM_CPUS_ON_NODE"] = str(len(seat.cores))
         if share.gpus:
             found["SLURM_GPUS_ON_NODE"] = str(len(seat.gpus))
-            found["SLURM_STEP_GPUS"] = ",".join(share.gpus[each] for each in seat.gpus)
+            found["SLURM_STEP_GPUS"] = ",".join(gpus)
         return found
 
     def _spawn(
@@ -245,6 +245,8 @@ class _Node:
                     label * is_line_start + ready[:-1].replace(b"\n", b"\n" + label) + ready[-1:]
                 )
                 is_line_start = ready.endswith(b"\n")
+            if not data and not is_line_start:  # or the next rank's label would be within the line
+                ready += b"\n"
             if ready:
                 try:
                     write(ready)

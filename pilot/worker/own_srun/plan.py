@@ -10,7 +10,7 @@ from pilot.worker.wrappers import srun
 from pilot.worker.wrappers.calling import Failure
 from pilot.worker.wrappers.seats import Seat
 from pilot.worker.wrappers.shares import Share
-from pilot.worker.wrappers.srun_options import OWN, Options, read_exports
+from pilot.worker.wrappers.srun_options import OWN, Exports, Options, from_variables, read_exports
 from pilot.worker.wrappers.steps import Step
 
 _CARRIED_OUT = {
@@ -24,6 +24,11 @@ _PASSED_OVER = {
     *("quit-on-interrupt", "reservation", "time-min", "wckey"),
 }
 SUPPORTED = (OWN - {"task-prolog"}) | _CARRIED_OUT | _PASSED_OVER
+# A job or a site sets the variables of these for every step, or `read_exports` reads them.
+_NOT_INHERITED = {
+    *("clusters", "core-spec", "cpu-freq", "export", "gpu-freq", "job-name", "mem-bind"),
+    *("mem-per-cpu", "mem-per-gpu", "mpi", "network"),
+}
 MPI_TYPES = ("none", "pmi2")
 _PER_RANK = re.compile(r"%\d*[tnN]")
 # Open MPI cannot use PMI-1, and version 5 would run each rank as a world of one. This stops it.
@@ -47,6 +52,12 @@ class NodePlan(NamedTuple):
     size: int
 
 
+def with_variables(options: Options, environment: Mapping[str, str]) -> Options:
+    inherited = from_variables(environment).items()
+    given = {name: value for name, value in inherited if name not in _NOT_INHERITED}
+    return options._replace(typed=given | options.typed)
+
+
 def check(options: Options, environment: Mapping[str, str]) -> None:
     if (
         unknown := options.typed.keys()
@@ -60,6 +71,8 @@ def check(options: Options, environment: Mapping[str, str]) -> None:
         raise Failure(f"--mpi={kind} is not supported outside Slurm. Use mpirun, or --mpi=pmi2.")
     if "plane" in (options.get("distribution") or ""):
         raise Failure("--distribution=plane is not supported outside Slurm.")
+    if not options.typed.get("open-mode", "a").lower().startswith(("a", "t")):
+        raise Failure("--open-mode is neither append nor truncate.")
     if not options.command:
         raise Failure("No command given to execute.")
 
@@ -97,10 +110,6 @@ def path_of(pattern: str, variables: Mapping[str, str]) -> str:
     return pattern.replace("\\", "") if "\\" in pattern else re.sub(r"%(\d*)(.)", replace, pattern)
 
 
-def appends(options: Options) -> bool:
-    return options.typed.get("open-mode", "").lower().startswith("a")
-
-
 def node_plans(
     options: Options,
     environment: Mapping[str, str],
@@ -112,6 +121,8 @@ def node_plans(
     """`number` counts the task's steps."""
     ranks = _ranks(options, step, seats)
     variables = _variables(options, [shares[seat.node] for seat in seats], ranks, number)
+    exports = read_exports(options, environment)
+    variables |= _exported_values(exports, environment)
     patterns = (pattern_of(options, environment, stream) for stream in range(3))
     streams = tuple(pattern if is_per_rank(pattern) else None for pattern in patterns)
     source, bindings = options.get("input") or "", srun.bindings(options, shares, step, seats)
@@ -123,14 +134,14 @@ def node_plans(
             command=options.command,
             cwd=options.typed.get("chdir"),
             variables=variables | {"SLURM_NODEID": str(position)},
-            exported=read_exports(options, environment).listed,
+            exported=exports.listed,
             bindings=bindings,
             streams=streams,
-            appends=appends(options) or environment.get("SLURM_OPEN_MODE") == "a",
+            appends=options.typed.get("open-mode", "").lower().startswith("a"),
             readers=[
                 n for n in own if not streams[0] and (str(n) == source or not source.isdecimal())
             ],
-            has_label="label" in options.typed or environment.get("SLURM_LABELIO", "0") != "0",
+            has_label="label" in options.typed,
             is_unbuffered="unbuffered" in options.typed,
             size=step.ranks,
         )
@@ -166,5 +177,11 @@ def _variables(
         found |= {"SLURM_NNODES": nodes, "SLURM_TASKS_PER_NODE": per_node}
     for name in options.typed.keys() & {"cpus-per-task", "ntasks-per-node", "job-name"}:
         found[f"SLURM_{name.upper().replace('-', '_')}"] = options.typed[name]
-    pairs = (item.partition("=") for item in options.typed.get("export", "").split(","))
-    return found | (_NO_OPEN_MPI if size > 1 else {}) | {n: v for n, equals, v in pairs if equals}
+    return found | (_NO_OPEN_MPI if size > 1 else {})
+
+
+def _exported_values(exports: Exports, environment: Mapping[str, str]) -> dict[str, str]:
+    """With `ALL`, Slurm lets the environment win. It would not have had pq's thread count."""
+    kept = environment.keys() - (exports.assigned & {"OMP_NUM_THREADS"})
+    pairs = exports.values.items()
+    return {name: value for name, value in pairs if exports.listed is not None or name not in kept}

@@ -443,7 +443,7 @@ class RunResources:
         run, script = self._run, self._template.script
         if self._find_command:
             run = run._replace(command=self._find_command())
-        argv = arguments_for(run, self._setting.files.hostfile)
+        argv = arguments_for(run, self._template, self._setting.files.hostfile)
         prelude = self._setting.prelude
         if script is None:
             return with_prelude(argv, self._cwd, prelude) if prelude else argv

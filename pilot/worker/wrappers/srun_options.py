@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pilot.model.script import export_items
 from pilot.worker.wrappers.calling import Failure
 
 # pq carries these out itself, within the task's share, so the real srun never sees them.
@@ -104,6 +105,24 @@ VARIABLES = {
     **{"SLURM_STDERRMODE": "error", "SLURM_STDINMODE": "input", "SLURM_STDOUTMODE": "output"},
     **{"SRUN_ERROR": "error", "SRUN_INPUT": "input", "SRUN_OUTPUT": "output"},
 }
+# Those for the other options, which the real srun reads itself.
+OTHER_VARIABLES = {
+    **{
+        f"SLURM_{name.upper().replace('-', '_')}": name
+        for name in (
+            *("account", "bcast", "bcast-exclude", "clusters", "compress", "constraint"),
+            *("core-spec", "dependency", "epilog", "gpu-freq", "immediate", "job-name"),
+            *("mem-bind", "mem-per-cpu", "mem-per-gpu", "network", "open-mode", "partition"),
+            *("prolog", "qos", "reservation", "resv-ports", "send-libs", "signal", "spread-job"),
+            *("task-epilog", "thread-spec", "wait"),
+        )
+    },
+    **{"SLURM_BURST_BUFFER": "bb", "SLURM_CPU_FREQ_REQ": "cpu-freq", "SLURM_LABELIO": "label"},
+    **{"SLURM_KILL_BAD_EXIT": "kill-on-bad-exit", "SLURM_MEM_PER_NODE": "mem"},
+    **{"SLURM_TIMELIMIT": "time", "SLURM_UNBUFFEREDIO": "unbuffered", "SLURM_MPI_TYPE": "mpi"},
+    **{"SLURM_REMOTE_CWD": "chdir", "SLURM_WORKING_DIR": "chdir", "SRUN_CONTAINER": "container"},
+    **{"SLURM_EXPORT_ENV": "export", "SRUN_EXPORT_ENV": "export"},
+}
 
 
 class Options(NamedTuple):
@@ -129,6 +148,7 @@ class Exports(NamedTuple):
     """Which variables a step's ranks get."""
 
     assigned: set[str]  # those to which srun's command line gives a value
+    values: dict[str, str]  # also from a variable such as SLURM_EXPORT_ENV
     listed: set[str] | None  # those that are passed on; None for all
 
     def passes(self, name: str) -> bool:
@@ -136,11 +156,22 @@ class Exports(NamedTuple):
 
 
 def read_exports(options: Options, environment: Mapping[str, str]) -> Exports:
-    typed = options.typed.get("export", "")
-    items = (typed or environment.get("SLURM_EXPORT_ENV") or "ALL").split(",")
+    typed = options.typed.get("export")
+    items = export_items(typed or from_variables(environment).get("export") or "ALL")
     names = {item.partition("=")[0] for item in items}
-    assigned = {item.partition("=")[0] for item in typed.split(",") if "=" in item}
-    return Exports(assigned, None if "ALL" in map(str.upper, items) else names)
+    values = dict(item.split("=", 1) for item in items if "=" in item)
+    listed = None if "ALL" in map(str.upper, items) else names
+    return Exports(set(values) if typed else set(), values, listed)
+
+
+def from_variables(
+    environment: Mapping[str, str], variables: Mapping[str, str] = OTHER_VARIABLES
+) -> dict[str, str]:
+    """The options that these variables stand for, as if they had been typed."""
+    found = {name: environment[v] for v, name in variables.items() if environment.get(v)}
+    flags = found.keys() & _FLAGS
+    is_on = {name: found.pop(name).lower() not in ("0", "no") for name in flags}
+    return found | {name: "" for name in flags if is_on[name]}
 
 
 def read_options(arguments: Sequence[str], environment: Mapping[str, str]) -> Options:

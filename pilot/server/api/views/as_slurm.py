@@ -17,13 +17,13 @@ _AT_ONCE = 500
 
 
 def page(state: State, choice: Choice, cursor: tuple[int, int], now: float) -> Page:
-    scripts, units = list[Script](), 0
+    scripts, units, names = list[Script](), 0, set(map(str.lower, choice.names))
     for job_id, chosen in _candidates(state, choice, cursor[0]):
         if units >= _PAGE:
             return Page(tuple(scripts), (job_id, 0))
         units += _JOB_UNITS
         job = state.lookup.find(job_id)
-        if job is None or (choice.names and job.record.name not in choice.names):
+        if job is None or (names and job.record.name.lower() not in names):
             continue
         rows: list[Tasks] = []
         following = None
