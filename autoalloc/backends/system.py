@@ -6,6 +6,7 @@ it. The methods for workers must not do that, as an upgrade may replace a runnin
 """
 
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
@@ -222,6 +223,14 @@ def positive_number(environment: Mapping[str, str], name: str) -> int | None:
     """A variable's value, or None if it is unset, zero or not a number."""
     value = environment.get(name, "")
     return int(value) or None if value.isdecimal() else None
+
+
+def clock(seconds: float | None) -> str:
+    """A duration as Slurm lists it, such as 00:01:30 or 2-00:00:00."""
+    if seconds is None:
+        return "UNLIMITED"
+    days, rest = divmod(max(int(seconds), 0), 86400)
+    return f"{days}-" * bool(days) + time.strftime("%H:%M:%S", time.gmtime(rest))
 
 
 def host_list(text: str) -> list[str]:

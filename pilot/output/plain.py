@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import stat
 from collections.abc import Callable
 from enum import IntEnum
@@ -70,8 +71,12 @@ def reopen_plain(path: str, known: os.stat_result) -> int | None:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(descriptor, view) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
 
 
 def _replace_by_copy(path: str, check: Callable[[str], object]) -> None:

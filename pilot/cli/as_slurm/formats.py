@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime, timedelta
 
+from autoalloc.backends.system import clock
 from pilot.model.errors import Refused
 
 UNITS = "KMGTP"
@@ -18,14 +19,6 @@ _DAYS_AHEAD = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _DAYS = ("%Y-%m-%d", "%m/%d/%y", "%m.%d.%y", "%m%d%y")
 _CLOCKS = ("%H:%M:%S", "%H:%M", "%H", "%I:%M:%S%p", "%I:%M%p")
 _MOST_STEPS = 10  # that are written out
-
-
-def clock(seconds: float | None) -> str:
-    """Such as 00:01:30 or 2-00:00:00."""
-    if seconds is None:
-        return "UNLIMITED"
-    days, rest = divmod(max(int(seconds), 0), 86400)
-    return f"{days}-" * bool(days) + time.strftime("%H:%M:%S", time.gmtime(rest))
 
 
 def short_clock(seconds: float | None) -> str:

@@ -2,8 +2,9 @@
 
 import os
 
+from autoalloc.backends.system import clock
 from pilot.cli.as_slurm import formats
-from pilot.cli.as_slurm.formats import clock, moment
+from pilot.cli.as_slurm.formats import moment
 from pilot.cli.as_slurm.jobs import Job
 from pilot.hardware.account import user_name
 

@@ -219,12 +219,14 @@ def listed(server: Api, choice: Choice, each_task: bool = False) -> list[Job]:
     for script in scripts(server, choice):
         ids = script.array and TaskIds(script.array)
         for tasks in script.tasks:
-            indexes = ids.between(tasks.position, tasks.position + tasks.count) if ids else []
-            if not ids or tasks.started is not None or tasks.attempt or each_task:
+            if not ids:
+                found.append(Job(script, tasks))
+                continue
+            indexes = ids.between(tasks.position, tasks.position + tasks.count)
+            if tasks.started is not None or tasks.attempt or each_task:
                 for position, index in enumerate(itertools.chain(*indexes), tasks.position):
                     one = tasks._replace(position=position, count=1)
                     found.append(Job(script, one, [range(index, index + 1)]))
-                found += [Job(script, tasks)] * (not ids)
                 continue
             if (key := (script.job, tasks._replace(position=0, count=0))) not in merged:
                 found.append(merged.setdefault(key, Job(script, tasks, is_merged=True)))

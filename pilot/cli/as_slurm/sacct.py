@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from autoalloc.backends.system import clock
 from pilot.cli.as_slurm import arguments as reading
 from pilot.cli.as_slurm import formats, jobs
-from pilot.cli.as_slurm.formats import clock, moment
+from pilot.cli.as_slurm.formats import moment
 from pilot.cli.as_slurm.jobs import Job
 from pilot.client.channel import Channel
 from pilot.hardware.account import user_name

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from autoalloc.backends.system import host_list
+from autoalloc.backends.system import clock, host_list
 from pilot.cli.as_slurm import arguments as reading
 from pilot.cli.as_slurm import formats, jobs
 from pilot.cli.as_slurm.job_record import record
@@ -114,13 +114,13 @@ def _partition_record(partition: Partition) -> list[str]:
     cpus = sum(each["cpus"] for each in workers) or (offer.cpus or 0) * nodes
     mem = sum(each["mem"] for each in workers) or (offer.mem or 0) * nodes
     gpus = sum(each["gpus"] for each in workers) or offer.gpus * nodes
-    hosts = formats.host_ranges(list(dict.fromkeys(each["host"] for each in workers)))
+    hosts = formats.host_ranges(dict.fromkeys(each["host"] for each in workers))
     return [
         f"PartitionName={partition.name}",
         "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL",
         f"AllocNodes=ALL Default={'YES' if partition.is_default else 'NO'} QoS=N/A",
         "DefaultTime=NONE DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO",
-        f"MaxNodes={offer.nodes} MaxTime={formats.clock(partition.walltime)} MinNodes=0 LLN=NO "
+        f"MaxNodes={offer.nodes} MaxTime={clock(partition.walltime)} MinNodes=0 LLN=NO "
         f"MaxCPUsPerNode={offer.cpus or 'UNLIMITED'}",
         f"Nodes={hosts or '(null)'}",
         "PriorityJobFactor=1 PriorityTier=1 RootOnly=NO ReqResv=NO OverSubscribe=NO",

@@ -209,9 +209,9 @@ class JobLookup:
         return first, int(found[2] or first)
 
     def _span_of_slurm_id(self, number: int, is_range: bool) -> tuple[int, int]:
-        job, position = self.with_slurm_id(number) or (None, None)
         if is_range:
             raise Refused(selectors.NO_SLURM_RANGE)
+        job, position = self.with_slurm_id(number) or (None, None)
         if job is None:
             raise Refused(f"Job {number} does not exist, or has been forgotten. See `pq jobs`.")
         if position is not None:

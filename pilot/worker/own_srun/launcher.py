@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from pilot.model.slurm_ids import SLURM_VERSION
+from pilot.output.plain import write_all
 from pilot.worker.calls.runner_dial import authenticated, listen
 from pilot.worker.environment.hostfiles import alias
 from pilot.worker.own_srun import node, plan
@@ -137,7 +138,7 @@ class _Launcher:
             case "output", stream, data:
                 self._room.release()
                 try:
-                    node.write_all(self._streams[stream], data)
+                    write_all(self._streams[stream], data)
                 except OSError as error:
                     raise Aborted(f"cannot write the output: {error.strerror}") from None
             case "pmi", rank, line:

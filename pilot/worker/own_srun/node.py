@@ -18,6 +18,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from pilot.output.plain import write_all
 from pilot.worker.calls.runner_dial import dial
 from pilot.worker.own_srun.plan import NodePlan, path_of
 from pilot.worker.wrappers import binding, ranks
@@ -56,15 +57,6 @@ def open_output(path: str, appends: bool) -> int:
     """Like Slurm, it makes missing folders."""
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC * (not appends), 0o666)
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    view = memoryview(data)
-    while view:
-        try:
-            view = view[os.write(descriptor, view) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
 
 
 def serve(link: Connection, environment: dict[str, str]) -> None:

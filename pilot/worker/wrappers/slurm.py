@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn
 
-from autoalloc.backends.system import host_list
+from autoalloc.backends.system import clock, host_list
 from pilot.model.own_variables import AS_SLURM, without_pq_s
 from pilot.worker.wrappers.calling import PROGRAMS, Call, Failure, JobIds
 from pilot.worker.wrappers.shares import read_ids
@@ -150,8 +150,9 @@ def _facts(call: Call, ids: JobIds) -> dict[str, str]:
     return {
         **{"JobId": ids.own, "JobName": task["name"], "JobState": "RUNNING"},
         **{"Requeue": str(int(task["requeue"])), "Restarts": str(task["restarts"])},
-        **{"RunTime": _clock(now - start), "TimeLimit": _clock(end and end - start)},
-        **{"StartTime": _date(start), "EndTime": _date(end), "TimeLeft": _clock(end and end - now)},
+        **{"RunTime": clock(round(now - start)), "TimeLimit": clock(end and round(end - start))},
+        **{"StartTime": _date(start), "EndTime": _date(end)},
+        "TimeLeft": clock(end and round(end - now)),
         "NodeList": environment.get("SLURM_JOB_NODELIST", ""),
         "BatchHost": environment.get("SLURM_JOB_NODELIST", "").partition(",")[0],
         **{"NumNodes": str(task["nodes"]), "NumCPUs": str(task["cpus"])},
@@ -260,13 +261,6 @@ def _sbatch(call: Call, ids: JobIds) -> int:
     if names_it or (is_namesake and "singleton" in parents):
         raise Failure("a Slurm job cannot wait for a task. Use `pq submit --after $PQ_JOB_ID`.")
     call.outside_the_task().become(program=call.real())
-
-
-def _clock(seconds: float | None) -> str:
-    if seconds is None:
-        return "UNLIMITED"
-    days, rest = divmod(max(round(seconds), 0), 86400)
-    return f"{days}-" * bool(days) + time.strftime("%H:%M:%S", time.gmtime(rest))
 
 
 def _date(when: float | None) -> str:
