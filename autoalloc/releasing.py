@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from autoalloc.allocation import Allocation
 from autoalloc.planner import Plan
-from autoalloc.queue import BATCH_BACKENDS
 from autoalloc.supply import Supply
 
 MOMENT = 2.0  # seconds for which even one that is in the way may idle, as between a script's tasks
@@ -100,19 +99,18 @@ def _is_quickly_replaced(
     since = allocation.idle_since
     if since is None or now - since < _LEAST_PATIENCE * patience:
         return False
-    if allocation.queue.backend not in BATCH_BACKENDS or allocation.workers < allocation.joined:
+    if allocation.workers < allocation.joined:
         return False
-    alike = [each for each in supply.live.values() if each.route == allocation.route]
-    waits = [(each.first_joined or now) - each.submitted for each in alike]
-    waits += supply.latest_waits(allocation.queue.name)
-    return now - since >= max(waits) and any(
+    wait = supply.longest_wait(allocation.queue, allocation.order.nodes, now)
+    return now - since >= wait and any(
         other is not allocation
+        and other.route == allocation.route
         and other.workers >= other.order.nodes
         and other.released is None
         and not other.is_suspended
         and (other.idle_since is None or other.idle_since >= since)
         and other.time_left(now) >= patience
-        for other in alike
+        for other in supply.live.values()
     )
 
 

@@ -1,6 +1,7 @@
 """The queues and their allocations, and the limits on buying another."""
 
 import hashlib
+import math
 import re
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -8,11 +9,12 @@ from dataclasses import dataclass
 
 from autoalloc.allocation import Account, Allocation, recipe_of
 from autoalloc.backends.base import Order
-from autoalloc.queue import Queue
+from autoalloc.queue import BATCH_BACKENDS, Queue
 
 MOST_STRIKES = 3
 
 _WAITS_REMEMBERED = 8
+_SHORTEST_HORIZON = 2.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,22 @@ class Supply:
         known = (each for each in (*self.past, *self.live.values()) if each.queue.name == name)
         times = sorted((a.started, a.submitted) for a in known if a.started and not a.is_test)
         return [started - submitted for started, submitted in times[-_WAITS_REMEMBERED:]]
+
+    def longest_wait(self, queue: Queue, nodes: int, now: float) -> float:
+        """How long a new allocation may take to start, going by the latest. Infinite if unknown."""
+        if queue.backend not in BATCH_BACKENDS or not (waits := self.latest_waits(queue.name)):
+            return math.inf
+        alike = (each for each in self.live.values() if each.route == (queue.name, nodes))
+        return max([*waits, *((each.first_joined or now) - each.submitted for each in alike)])
+
+    def horizon(self, queue: Queue, nodes: int, now: float) -> float:
+        """For how long tasks are left to wait for live workers, rather than bought for.
+
+        Another allocation costs its `idle_timeout`. But where they start quickly, spare ones are
+        released early, so one is worth having if it halves the wait.
+        """
+        doubled = max(2 * self.longest_wait(queue, nodes, now), _SHORTEST_HORIZON)
+        return min(queue.idle_timeout, doubled)
 
     def add(
         self, queue: Queue, nodes: int, now: float, shortest: float | None = None

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
 
+from autoalloc.allocation import Route
 from autoalloc.planner import Absorbed, Want
 from autoalloc.queue import Queue
 from autoalloc.supply import Supply
@@ -38,10 +39,16 @@ class BacklogDemand:
         self._allowed: dict[TaskClass, int] = {}  # how many tasks, for those that need counters
         self._running: dict[ClassKey, list[TaskClass]] = {}  # by line
         self._openings: dict[ClassKey, Openings] = {}
+        self._horizons: dict[Route, float] = {}
         self._wanted_by: Counter[SharedRuns] = Counter()
 
     def wants(self, now: float) -> Sequence[Want]:
         """Tasks with several ways make one want, whose routes are in the order of those."""
+        self._horizons = {
+            (queue.name, nodes): self._supply.horizon(queue, nodes, now)
+            for queue in self._supply.queues.values()
+            for nodes in queue.nodes
+        }
         for each in self._backlog.every_way():
             if each.slots:
                 self._running.setdefault(each.line, []).append(each)
@@ -75,7 +82,7 @@ class BacklogDemand:
                 if empty:
                     most = way.limited.template.value.max_per_node if way.limited else None
                     at_once = pack(empty, way.request, count, most or count)
-                    count = min(count, at_once * self._rounds(way, queue))
+                    count = min(count, at_once * self._rounds(way, queue, nodes))
                 taken += count
             counts.append(taken)
         if not empty:
@@ -167,16 +174,17 @@ class BacklogDemand:
         self._classes[want] = ways
 
     def _untaken(self, task_class: TaskClass, now: float) -> int:
-        """How many of its tasks no live worker will start within the queue's `idle_timeout`."""
+        """How many of its tasks no live worker will start within `Supply.horizon`."""
         queue = self._router.config.queues.get(task_class.routes[0][0])
-        horizon = queue.idle_timeout if queue else 0.0
+        patience = queue.idle_timeout if queue else 0.0
+        horizon = self._horizons.get(task_class.routes[0], patience)
         taken = 0.0
         for way in task_class.ways:
             reservations = (group.reservation for group in way.reserved)
             taken += sum(bool(each and each.start <= now + horizon) for each in reservations)
             if running := self._running.get(way.line):
                 if way.line not in self._openings:
-                    self._openings[way.line] = Openings(running, horizon, now)
+                    self._openings[way.line] = Openings(running, horizon, patience, now)
                 openings = self._openings[way.line]
                 if (until := openings.too_early_until(way)) > now:
                     self.holds_until = min(until, self.holds_until)
@@ -184,11 +192,12 @@ class BacklogDemand:
                 taken += openings.take(way)
         return min(self._headroom(task_class), task_class.waiting - int(taken + 1e-6))
 
-    def _rounds(self, task_class: TaskClass, queue: Queue) -> int:
+    def _rounds(self, task_class: TaskClass, queue: Queue, nodes: int) -> int:
         """How many tasks in a row one slot takes, before a second allocation is worth having."""
         openings = self._openings.get(task_class.line)
         length = openings.length(task_class) if openings else task_class.expected_length
-        horizon = min(queue.idle_timeout, queue.task_time or math.inf)
+        horizon = self._horizons.get((queue.name, nodes), queue.idle_timeout)
+        horizon = min(horizon, queue.task_time or math.inf)
         return 1 if length is None else max(int(horizon / max(length, _SHORTEST)), 1)
 
 

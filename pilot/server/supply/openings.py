@@ -1,4 +1,4 @@
-"""How many waiting tasks the busy slots of live workers will take within `idle_timeout`."""
+"""How many waiting tasks the busy slots of live workers will take within a horizon."""
 
 import math
 from collections import defaultdict
@@ -19,7 +19,9 @@ _SAMPLED_SLOTS = 64
 class Openings:
     """Those of the classes that differ in their pace alone, and so follow each other on a slot."""
 
-    def __init__(self, classes: Sequence[TaskClass], horizon: float, now: float) -> None:
+    def __init__(
+        self, classes: Sequence[TaskClass], horizon: float, idle_timeout: float, now: float
+    ) -> None:
         self._now, self._until = now, now + horizon
         self._horizon = horizon
         self._weight = max(sum(len(each.slots) for each in classes) / _SAMPLED_SLOTS, 1.0)
@@ -29,7 +31,7 @@ class Openings:
             ages[self._pace_on(slot)].append(now - (slot.runs[0].started or now))
         self._ages = {pace: sum(each) / len(each) for pace, each in ages.items()}
         self._busy = {slot: self._length(self._pace_on(slot), slot.task_class) for slot in sample}
-        first_look = min(_FIRST_LOOK, horizon / 20)
+        first_look = min(_FIRST_LOOK, idle_timeout / 20)
         self._too_early_until = now + first_look - max(ages.get(None, [math.inf]))
         self._left = 1.0  # the part that earlier classes have not taken
 
