@@ -8,12 +8,6 @@ import click
 
 from pilot.model.errors import did_you_mean
 
-EXIT_FAILED = 1
-EXIT_REFUSED = 2
-EXIT_NO_SERVER = 3
-EXIT_TIMEOUT = 124
-EXIT_INTERRUPTED = 130
-
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -1,9 +1,7 @@
 """The options of `submit` and `run`. Values stay text here: `pilot.model.options` reads them."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
-
-import click
 
 from pilot.model.options import REPEATABLE, spelled
 
@@ -65,90 +63,30 @@ SECTIONS: dict[str, tuple[tuple[str, str | None, str], ...]] = {
         ("stderr", "PATH", "Likewise."),
     ),
 }
-_PATHS = ("FILE", "FOLDER", "PATH")
-# Our options, each with what somebody used to sbatch would type instead.
-_HABITS = {
-    "--alloc": ("-p", "--partition", "-q", "--queue"),
-    "--nodes": ("-N",),
-    "--ranks-per-node": ("-n", "--ntasks", "--ntasks-per-node"),
-    "--cpus": ("-c", "--cpus-per-task"),
-    "--gpus": ("-G", "--gres", "--gpus-per-node"),
-    "--tag": ("-C", "--constraint"),
-    "--time": ("-t",),
-    "--array": ("-a",),
-    "--after": ("-d", "--dependency"),
-    "--hold": ("-H",),
-    "--begin": ("-b",),
-    "--resource": ("-L", "--licenses"),
-    "--notify": ("--mail-type",),
-    "--name": ("-J", "--job-name"),
-    "--cwd": ("-D", "--chdir"),
-    "--stdin": ("-i", "--input"),
-    "--stdout": ("-o", "--output"),
-    "--stderr": ("-e", "--error"),
-    "--env": ("--export",),
-    "sh -c '...'": ("--wrap",),
-    "pq run": ("-W", "--wait"),
-}
 
 
-def parameters() -> list[click.Parameter]:
-    return [
-        click.Option(
-            [spelled(keyword), keyword],
-            metavar=value,
-            is_flag=value is None or None,
-            multiple=keyword in REPEATABLE,
-            type=click.Path(readable=False) if value in _PATHS else None,
-            help=text,
-        )
-        for section in SECTIONS.values()
-        for keyword, value, text in section
-    ]
+def read_plain(arguments: Sequence[str]) -> tuple[tuple[str, ...], dict[str, Any]] | None:
+    """The command and the options as click would read them, but without its slow import.
 
-
-def given(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of click's values that the user set."""
-    return {keyword: value for keyword, value in values.items() if value or value == ""}
-
-
-class JobCommand(click.Command):
-    """A command with the job options. They end at the user's command, which has its own."""
-
-    allow_interspersed_args = False
-
-    def __init__(self, name: str, params: list[click.Parameter], **settings: Any) -> None:
-        words = click.Argument(
-            ["words"], metavar="[--] COMMAND [ARG]...", nargs=-1, type=click.Path(readable=False)
-        )
-        self._own = params
-        super().__init__(name, params=[*parameters(), *params, words], **settings)
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            for ours, theirs in _HABITS.items():
-                if error.option_name in theirs:
-                    ctx.fail(f"No such option '{error.option_name}'. Use `{ours}`.")
-            if error.option_name == "--file":
-                ctx.fail(
-                    f"{ctx.command_path} follows one job, so it has no --file. "
-                    "Use `pq submit --file FLOW.yaml`, and then `pq wait @FLOW`."
-                )
-            if error.option_name == "--pty":
-                ctx.fail("A terminal needs a command that waits for the task. Use `pq run --pty`.")
-            raise
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, section in SECTIONS.items():
-            with formatter.section(title):
-                formatter.write_dl(
-                    [
-                        (f"{spelled(keyword)} {value or ''}".ljust(22), text)
-                        for keyword, value, text in section
-                    ]
-                )
-        if rows := [row for each in self._own if (row := each.get_help_record(ctx))]:
-            with formatter.section("Terminal" if self.name == "run" else "Workflows"):
-                formatter.write_dl([(option.ljust(22), text) for option, text in rows])
+    None for all that click must explain, or might read otherwise.
+    """
+    known = {spelled(row[0]): row for section in SECTIONS.values() for row in section}
+    words, options = list(arguments), dict[str, Any]()
+    while words and words[0].startswith("-") and words[0] != "-":
+        if (word := words.pop(0)) == "--":
+            break
+        name, equals, text = word.partition("=")
+        if name not in known:
+            return None
+        keyword, value_name, _ = known[name]
+        if value_name is None:
+            if equals:
+                return None
+            options[keyword] = True
+            continue
+        if not equals:
+            if not words or (words[0].startswith("-") and words[0] != "-"):
+                return None
+            text = words.pop(0)
+        options[keyword] = (*options.get(keyword, ()), text) if keyword in REPEATABLE else text
+    return tuple(words), options

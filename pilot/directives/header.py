@@ -4,7 +4,6 @@ import contextlib
 import re
 import shlex
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pilot.directives import BATCH_MARKS, MARKS, PQ_MARK
@@ -32,27 +31,29 @@ class Option(NamedTuple):
     typed: str  # the option as written, for messages
 
 
-@dataclass
 class Sbatch:
     """A call of the stand-in for sbatch."""
 
-    path: str  # absolute; empty if the script has no file
-    body: bytes
-    options: Sequence[Option]  # on its command line
-    reads_variables: bool = True  # SBATCH_*, which mean nothing to srun
-    # Filled in when the script is read: the options that the stand-in itself acts on or keeps.
-    own: dict[str, str] = field(default_factory=dict)
+    def __init__(
+        self, path: str, body: bytes, options: Sequence[Option], reads_variables: bool = True
+    ) -> None:
+        self.path = path  # absolute; empty if the script has no file
+        self.body = body
+        self.options = options  # on its command line
+        self.reads_variables = reads_variables  # SBATCH_*, which mean nothing to srun
+        # Filled in when the script is read: the options that the stand-in itself acts on or keeps.
+        self.own: dict[str, str] = {}
 
 
-@dataclass
 class Header:
     """A script's directives, and notes on what is ignored in them."""
 
-    script: str
-    directives: list[Directive] = field(default_factory=list)
-    ignored: list[tuple[int, str]] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)  # on the script as a whole
-    sbatch: Sbatch | None = None
+    def __init__(self, script: str) -> None:
+        self.script = script
+        self.directives: list[Directive] = []
+        self.ignored: list[tuple[int, str]] = []
+        self.remarks: list[str] = []  # on the script as a whole
+        self.sbatch: Sbatch | None = None
 
     @property
     def dialect(self) -> str | None:

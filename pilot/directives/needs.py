@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pilot.model.errors import Refused
@@ -93,34 +92,40 @@ class Exports(NamedTuple):
     login: bool = False  # on top of those of a fresh login
 
 
-@dataclass
 class Needs:
     """A batch script's request."""
 
-    submit_folder: str  # the variable in which the script expects the submitter's folder
-    # What a queue's `extra_args` and `constraint` ask for, by the names that `extras` have.
-    extras_of_queue: Callable[[Sequence[str], str | None], Mapping[str, Wanted]]
-    options: dict[str, Any] = field(default_factory=dict)  # as for `submit`
-    # The alternatives, the best first, given whether nodes are whole and each core's threads.
-    layouts: Callable[[bool, int], list[Layout]] = lambda _whole, _threads: []
-    # Whether it means whole nodes where its queues buy those, and where its partition gives those.
-    whole_by_queue: bool = False
-    whole_by_partition: bool = False
-    counts_threads: bool = False  # its CPUs may be hardware threads
-    partition: Wish | None = None
-    features: list[Wish] = field(default_factory=list)
-    gpu_type: Wish | None = None
-    extras: list[Extra] = field(default_factory=list)
-    variables: dict[str, str | None] = field(default_factory=dict)  # None unsets
-    exports: Exports = field(default_factory=Exports)
-    limits: tuple[str, ...] | None = None  # the submitter's that apply, by name; None for all
-    umask: int | None = None
-    shell: str | None = None
-    signal_to: str = TO_GROUP
-    open_mode: str | None = None
-    singleton: bool = False
-    parents: Wish | None = None  # the line that its `PARENT_OPTIONS` come from
-    mail: Mail | None = None
+    def __init__(
+        self,
+        submit_folder: str,
+        extras_of_queue: Callable[[Sequence[str], str | None], Mapping[str, Wanted]],
+    ) -> None:
+        self.submit_folder = submit_folder  # the variable in which the script expects that folder
+        # What a queue's `extra_args` and `constraint` ask for, by the names that `extras` have.
+        self.extras_of_queue = extras_of_queue
+        self.options: dict[str, Any] = {}  # as for `submit`
+        # The alternatives, best first, given whether nodes are whole and each core's threads.
+        self.layouts: Callable[[bool, int], list[Layout]] = lambda _whole, _threads: []
+        # Whether it means whole nodes where its queues buy those, and where its partition has them.
+        self.whole_by_queue: bool = False
+        self.whole_by_partition: bool = False
+        self.counts_threads: bool = False  # its CPUs may be hardware threads
+        self.partition: Wish | None = None
+        self.features: list[Wish] = []
+        self.gpu_type: Wish | None = None
+        self.extras: list[Extra] = []
+        self.variables: dict[str, str | None] = {}  # None unsets
+        self.exports: Exports = Exports()
+        self.limits: tuple[str, ...] | None = (
+            None  # which of the submitter's apply; None for all
+        )
+        self.umask: int | None = None
+        self.shell: str | None = None
+        self.signal_to: str = TO_GROUP
+        self.open_mode: str | None = None
+        self.singleton: bool = False
+        self.parents: Wish | None = None  # the line that its `PARENT_OPTIONS` come from
+        self.mail: Mail | None = None
 
     def add_env(self, *pairs: str) -> None:
         self.options["env"] = (*self.options.get("env", ()), *pairs)

@@ -1,7 +1,7 @@
 """Through pq against one sbatch each, on the lab's Slurm: `cluster.py MEASURE SYSTEM`.
 
 All start from an empty cluster, so pq's time includes starting its server and buying allocations.
-`pq` and `sbatch` make one submit command per task, and `array` one in all.
+`pq`, `stand_in` and `sbatch` make one submit command per task, and `array` one in all.
 """
 
 import os
@@ -23,6 +23,7 @@ _SUBMIT = {
     ("short", "pq"): "pq submit sh -c '{task}'",
     ("short", "array"): "pq submit --array 1-{count} sh -c '{task}'",
     ("short", "sbatch"): "sbatch --mem=100 --wrap '{task}'",
+    ("short", "stand_in"): "sbatch --mem=100 --wrap '{task}'",
     ("mpi", "pq"): "pq submit --nodes 2 --ranks-per-node 2 sh -c '{task}'",
     ("mpi", "sbatch"): "sbatch --nodes 2 --exclusive --ntasks-per-node 2 --wrap '{task}'",
 }
@@ -45,7 +46,8 @@ def seconds_for(measure, count, command):
     submit = _SUBMIT[measure, system].format(task=f"{command} && echo >>done", count=count)
     submits = 1 if system == "array" else count
     wait = _UNTIL_SLURM_IS_EMPTY if system == "sbatch" else "pq wait all"
-    script = f"set -e; for _ in $(seq {submits}); do {submit}; done; {wait}"
+    setup = 'eval "$(pq as-slurm --env)"' if system == "stand_in" else ":"
+    script = f"set -e; {setup}; for _ in $(seq {submits}); do {submit}; done; {wait}"
 
     def lab(*arguments):
         subprocess.run([_LAB, *arguments], check=True, stdout=subprocess.DEVNULL)

@@ -2,7 +2,7 @@
 
 import click
 
-from pilot.cli.main import pq
+from pilot.cli.tree import pq
 from tests.support import REPOSITORY
 
 PAGE = REPOSITORY / "docs" / "commands.md"

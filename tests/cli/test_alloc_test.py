@@ -161,7 +161,7 @@ def test_it_starts_a_server_and_buys_one_node_if_the_budget_allows_no_more(pq):
 
 _LOSING_THE_ANSWER = """
 import subprocess, sys
-from pilot.cli.main import pq
+from pilot.cli.tree import pq
 from pilot.client.channel import Channel, Lost
 
 def call_once(self, method, *arguments, real=Channel.call_once, **options):

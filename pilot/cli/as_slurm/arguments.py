@@ -1,11 +1,9 @@
 """Reads a stand-in's command line. What it does not know is an error, and is never skipped."""
 
-import getopt
 import os
 import pwd
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from pilot.hardware.account import user_name
 from pilot.model.errors import Refused
@@ -27,10 +25,10 @@ class Finished(Exception):
     """The command has printed its help or its version."""
 
 
-@dataclass
 class Arguments:
-    options: dict[str, list[str]]  # by long name, each with the values that count
-    words: list[str]
+    def __init__(self, options: dict[str, list[str]], words: list[str]) -> None:
+        self.options = options  # by long name, each with the values that count
+        self.words = words
 
     def __contains__(self, name: object) -> bool:
         return name in self.options
@@ -55,6 +53,8 @@ def read(
     `variables` name the options that they give a default for. Of a repeated option only the last
     value counts, unless the command `adds_up` its lists.
     """
+    import getopt  # sbatch does without it, and is called in loops
+
     short, long, names = "", [], dict[str, str]()
     for word in f"{known} {_OF_ALL}".split():
         letter, _, rest = word.rpartition(":")

@@ -1,5 +1,6 @@
 """Runs one stand-in. `pilot.worker.wrappers.start` comes here, from a task or from outside."""
 
+import gc
 import importlib
 import io
 import os
@@ -21,7 +22,11 @@ def main(call: Call) -> int:
         return int(importlib.import_module(launcher).main(call))
     _take_over(call)
     try:
-        code: int = importlib.import_module(f"pilot.cli.as_slurm.{call.name}").main(call)
+        gc.disable()  # the imports make many objects, and no garbage
+        module = importlib.import_module(f"pilot.cli.as_slurm.{call.name}")
+        gc.freeze()
+        gc.enable()
+        code: int = module.main(call)
         sys.stdout.flush()
     except Finished:
         return 0

@@ -1,7 +1,6 @@
 """sbatch. `pilot.directives.slurm` reads its options, as it does those of scripts."""
 
 import os
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -91,6 +90,8 @@ def _script(words: Sequence[str], wrapped: str | None) -> tuple[str, str, bytes]
     path = ""
     try:
         if words:
+            import shutil  # slow to load
+
             found = words[0] if os.path.exists(words[0]) else shutil.which(words[0], os.R_OK)
             with open(found or words[0], "rb") as file:
                 body = file.read(limits.SCRIPT_BYTES + 1)

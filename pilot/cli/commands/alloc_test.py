@@ -12,11 +12,12 @@ import click
 
 from autoalloc.queue import BATCH_BACKENDS
 from pilot.cli.arguments import DURATION
-from pilot.cli.base import EXIT_FAILED, EXIT_TIMEOUT, command
+from pilot.cli.base import command
 from pilot.cli.commands.alloc_test_checks import CHECKS, Verdict
 from pilot.cli.commands.alloc_test_probes import LOOK_INTERVAL, Probes
 from pilot.cli.commands.alloc_test_scripts import NODE
 from pilot.cli.connection import connect, outlasting
+from pilot.cli.exit_codes import EXIT_FAILED, EXIT_TIMEOUT
 from pilot.cli.interrupts import interrupts_held
 from pilot.cli.render.rows import allocation_note
 from pilot.cli.render.terminal import note, say

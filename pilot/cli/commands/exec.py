@@ -9,8 +9,9 @@ from itertools import islice
 import click
 
 from pilot.cli.arguments import TARGET
-from pilot.cli.base import EXIT_FAILED, command
+from pilot.cli.base import command
 from pilot.cli.connection import connect, names_several
+from pilot.cli.exit_codes import EXIT_FAILED
 from pilot.cli.render.terminal import complain
 from pilot.model.errors import Refused
 from pilot.model.job import RUNNING

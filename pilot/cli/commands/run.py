@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from pilot.cli.base import EXIT_INTERRUPTED, command
+from pilot.cli.base import command
 from pilot.cli.commands.run_ends import cancel, exit_code
-from pilot.cli.commands.submit import prepared, send
 from pilot.cli.connection import connect, outlasting
+from pilot.cli.exit_codes import EXIT_INTERRUPTED
 from pilot.cli.follow import ProgressDisplay
 from pilot.cli.interrupts import interrupts_held
-from pilot.cli.job_options import JobCommand, given
+from pilot.cli.job_command import JobCommand, given
 from pilot.cli.render.terminal import drop_output, is_terminal, note
+from pilot.cli.submitting import prepared, send
 from pilot.cli.wait_notes import WaitNotes
 from pilot.model.errors import ServerUnavailable
 from pilot.output.reader import Reader

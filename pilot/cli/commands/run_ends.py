@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from pilot.cli.base import EXIT_FAILED
 from pilot.cli.commands.wait import report_failures
+from pilot.cli.exit_codes import EXIT_FAILED
 from pilot.cli.render.terminal import note
 from pilot.model.errors import ServerUnavailable
 from pilot.model.job import FAILED, FINISHED

@@ -5,16 +5,16 @@ import os
 import time
 from typing import Any
 
-from pilot.cli.base import EXIT_FAILED, EXIT_INTERRUPTED
 from pilot.cli.commands.run_ends import cancel, exit_code
-from pilot.cli.commands.submit import send
 from pilot.cli.connection import connect, outlasting
+from pilot.cli.exit_codes import EXIT_FAILED, EXIT_INTERRUPTED
 from pilot.cli.follow import ProgressDisplay
 from pilot.cli.interactive import own_terminal
 from pilot.cli.interactive.session import Left, Session, leaving_on_signals
 from pilot.cli.interactive.streams import Streams
 from pilot.cli.interrupts import interrupts_held
 from pilot.cli.render.terminal import complain, note
+from pilot.cli.submitting import send
 from pilot.cli.wait_notes import WaitNotes
 from pilot.client.channel import Channel
 from pilot.client.command import submission_for

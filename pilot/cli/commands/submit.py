@@ -1,18 +1,15 @@
-"""`pq submit`. Engines call it in loops, so it imports little."""
+"""`pq submit`. Most command lines take the shorter way in `pilot.cli.submitting`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from pilot.cli.base import command
 from pilot.cli.connection import connect
-from pilot.cli.job_options import JobCommand, given
+from pilot.cli.job_command import JobCommand, given
 from pilot.cli.render.terminal import note
+from pilot.cli.submitting import prepared, send
 from pilot.model.errors import Refused
-
-if TYPE_CHECKING:
-    from pilot.client.channel import Channel
-    from pilot.client.submission import Submission
 
 
 @command(
@@ -51,19 +48,3 @@ def _submit_workflow(path: str, options: dict[str, Any]) -> None:
     for text in notes:
         note(text)
     print(*ids, sep="\n")
-
-
-def prepared(channel: "Channel", words: tuple[str, ...], options: dict[str, Any]) -> "Submission":
-    from pilot.client.command import submission_for
-
-    submission, notes = submission_for(channel, words, options)
-    for text in notes:
-        note(text)
-    return submission
-
-
-def send(submission: "Submission") -> int:
-    done = submission.send()
-    for text in done["notes"]:
-        note(text)
-    return done["jobs"][0]

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 import click
 
 from pilot.cli.arguments import DURATION, JOB
-from pilot.cli.base import EXIT_FAILED, EXIT_TIMEOUT, command
+from pilot.cli.base import command
 from pilot.cli.connection import connect
+from pilot.cli.exit_codes import EXIT_FAILED, EXIT_TIMEOUT
 from pilot.cli.follow import ProgressDisplay
 from pilot.cli.render.terminal import note
 from pilot.model.job import CANCELED, ENDED_STATES, FAILED, FINISHED

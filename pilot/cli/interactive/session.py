@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from pilot.cli.base import EXIT_FAILED
+from pilot.cli.exit_codes import EXIT_FAILED
 from pilot.cli.interactive.own_terminal import OwnTerminal
 from pilot.cli.interactive.streams import Event, Failure, Streams
 from pilot.cli.render.terminal import printable_lines

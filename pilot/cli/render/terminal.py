@@ -7,10 +7,9 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
-import click
-
 from pilot.model.units import iso_time
 
+_RED_ERROR = "\x1b[31m\x1b[1merror:\x1b[0m"  # a submit does not import click
 _TIME_KEYS = frozenset({"time", "submitted", "begin", "started", "ended", "estimated_start"})
 # In these, keys are the user's words, or `time` is a limit.
 _WITHOUT_TIMES = frozenset({"resources", "options", "request", "alternatives"})
@@ -57,7 +56,7 @@ def note(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    label = click.style("error:", fg="red", bold=True) if has_colour(sys.stderr) else "error:"
+    label = _RED_ERROR if has_colour(sys.stderr) else "error:"
     print(label, printable_lines(text), file=sys.stderr, flush=True)
 
 

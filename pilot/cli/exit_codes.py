@@ -1,0 +1,7 @@
+"""The exit codes of the `pq` command."""
+
+EXIT_FAILED = 1
+EXIT_REFUSED = 2
+EXIT_NO_SERVER = 3
+EXIT_TIMEOUT = 124
+EXIT_INTERRUPTED = 130
