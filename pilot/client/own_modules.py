@@ -93,7 +93,7 @@ class OwnModules:
 
     def was_reloaded(self) -> bool:
         """Whether any was reloaded, or removed and imported again, since the last time."""
-        imports = _latest_import()
+        imports = latest_import()
         if imports != self._imports:
             self._imports = imports
             self._scan()
@@ -142,7 +142,7 @@ class OwnModules:
             self._named.discard(path)
 
 
-def _latest_import() -> tuple[object, ...]:
+def latest_import() -> tuple[object, ...]:
     """Changes with each import and reload, since both put their module last in `sys.modules`."""
     try:
         module = next(reversed(sys.modules.values()))

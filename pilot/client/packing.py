@@ -6,6 +6,7 @@ whether it may be kept, the body of its arguments and keywords). A failed call's
 """
 
 import marshal
+import operator
 import os
 import pickle
 import sys
@@ -18,7 +19,8 @@ import cloudpickle
 
 from pilot.client import pickling, sent_classes, tables
 from pilot.client.errors import CallFailed
-from pilot.client.own_modules import globals_of
+from pilot.client.function_parts import parts_of
+from pilot.client.own_modules import globals_of, latest_import
 from pilot.client.session import Session
 from pilot.model.errors import Refused
 from pilot.protocol.calls import Packed, StoredValue
@@ -117,14 +119,40 @@ class PackedFunction(NamedTuple):
     carrier: "_Carrier | None"
 
 
+class _Unchanging(NamedTuple):
+    parts: list[object]  # see `parts_of`
+    imports: object
+    packed: PackedFunction
+
+    def holds_for(self, parts: list[object], imports: object) -> bool:
+        is_alike = len(parts) == len(self.parts) and imports == self.imports
+        return is_alike and all(map(operator.is_, parts, self.parts))
+
+
 class Packer:
     """Packs the calls of one lease. Any number of threads may share it."""
 
     def __init__(self, session: Session, lease: str) -> None:
         self._writer = LeaseWriter(session.folder.values, lease)
         self._functions: dict[int, None] = {}  # the hashes of the bodies that have been sent
+        self._unchanging: dict[object, _Unchanging] = {}
 
     def function(self, function: Callable[..., Any]) -> PackedFunction:
+        """A loop of submits pickles its function once, if nothing in that can have changed."""
+        parts, imports = parts_of(function), latest_import()  # a pickle names loaded submodules
+        known = self._unchanging.get(function) if parts else None
+        if known and parts and known.holds_for(parts, imports):
+            return known.packed
+        packed = self._pickled(function)
+        if parts and not packed.values:
+            known = _Unchanging(parts, imports, packed)
+            if known.holds_for(parts_of(function) or [], latest_import()):  # threads may edit it
+                if len(self._unchanging) >= _REMEMBERED_FUNCTIONS:
+                    self._unchanging.clear()
+                self._unchanging[function] = known
+        return packed
+
+    def _pickled(self, function: Callable[..., Any]) -> PackedFunction:
         contents = _Contents(self._writer)
         pickler = contents.pickled(function)
         body = contents.body_from(pickler)

@@ -16,6 +16,7 @@ from pilot.model.errors import Refused
 from pilot.model.job import JobSpec, Template
 from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
+from pilot.protocol.schema import shortened
 from pilot.protocol.views import Submitted
 
 _WORTH_SHARING = 1 << 18  # bytes of repeated environments
@@ -153,17 +154,18 @@ class Submission:
 
     def _send(self, nonce: str, *older: rpc.OlderEntries) -> Submitted:
         server, templates = self._caller.starting_api, self.templates
+        specs = shortened(self.specs, JobSpec, JobSpec._fields.index("array"))
         indexes: dict[bytes, int] = {}
         chosen = [indexes.setdefault(each.environment, len(indexes)) for each in templates]
         saved = sum(len(each.environment) for each in templates) - sum(map(len, indexes))
         if saved > _WORTH_SHARING:
             bare = [each._replace(environment=b"") for each in templates]
             try:
-                return server.submit_sharing(nonce, bare, self.specs, list(indexes), chosen, *older)
+                return server.submit_sharing(nonce, bare, specs, list(indexes), chosen, *older)
             except Refused as error:
                 if "'submit_sharing'" not in str(error):  # as an older server names what it lacks
                     raise
-        return server.submit(nonce, templates, self.specs, *older)
+        return server.submit(nonce, templates, specs, *older)
 
     def _index_of(self, template: Template) -> int:
         index = self._template_indexes.setdefault(template, len(self.templates))

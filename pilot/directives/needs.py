@@ -116,9 +116,7 @@ class Needs:
         self.extras: list[Extra] = []
         self.variables: dict[str, str | None] = {}  # None unsets
         self.exports: Exports = Exports()
-        self.limits: tuple[str, ...] | None = (
-            None  # which of the submitter's apply; None for all
-        )
+        self.limits: tuple[str, ...] | None = None  # which of the submitter's apply; None for all
         self.umask: int | None = None
         self.shell: str | None = None
         self.signal_to: str = TO_GROUP

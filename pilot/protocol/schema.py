@@ -42,6 +42,17 @@ def trusted_rows(kind: type[T], values: Iterable[object]) -> list[T]:
     return list(map(_trusting_reader(typing.cast(Any, kind)), values))
 
 
+def shortened(records: Iterable[T], kind: type[T], kept: int) -> list[T]:
+    """To send many: each loses its fields from place `kept` on, if those are all defaults.
+
+    Whoever reads them fills those in again.
+    """
+    known = typing.cast(Any, kind)
+    rest = tuple(known._field_defaults[name] for name in known._fields[kept:])
+    rows = typing.cast(Iterable[Any], records)
+    return [row[:kept] if row[kept:] == rest else row for row in rows]
+
+
 @cache
 def reader(kind: Any) -> Reader:
     """A function that does what `read` does, for any annotation that the protocol uses."""
@@ -53,7 +64,7 @@ def reader(kind: Any) -> Reader:
     if origin in _UNIONS:
         return _optional(reader(_without_none(arguments)))
     if origin is Sequence or (origin is tuple and arguments[-1] is ...):
-        return _sequence_reader(reader(arguments[0]))
+        return _sequence_reader(reader(arguments[0]), _plain_types(arguments[0]) - {int, float})
     if origin is dict:
         return _mapping_reader(*map(reader, arguments))
     if origin is tuple:
@@ -74,6 +85,8 @@ def _trusting_reader(kind: Any) -> Reader:
     nested = [(n, _trusting_reader(each)) for n, each in enumerate(fields) if _holds_record(each)]
 
     def read_record(value: Any) -> Any:
+        if not nested and len(value) == len(fields):
+            return tuple.__new__(kind, value)
         items = list(value[: len(fields)])
         for index, read_item in nested:
             if index < len(items):
@@ -124,11 +137,15 @@ def _plain_reader(admitted: frozenset[type]) -> Reader:
     return read_plain
 
 
-def _sequence_reader(read_item: Reader) -> Reader:
+def _sequence_reader(read_item: Reader, sound: frozenset[type] = frozenset()) -> Reader:
+    """Items of the `sound` types need no further check."""
+
     def read_sequence(value: Any) -> Any:
         if type(value) is not tuple:
             raise Malformed(f"expected a list, got {type(value).__name__}")
-        return tuple(map(read_item, value)) if value else value
+        if not value or sound.issuperset(map(type, value)):
+            return value
+        return tuple(map(read_item, value))
 
     return read_sequence
 
@@ -152,32 +169,34 @@ def _record_reader(kind: Any, fields: tuple[Any, ...], defaults: tuple[Any, ...]
         items = [read(item) for read, item in zip(readers, value, strict=False)]
         return tuple.__new__(kind, (*items, *defaults[len(items) - fewest :]))
 
-    nested = [(n, readers[n]) for n, field in enumerate(fields) if not _plain_types(field)]
+    nested = {n: readers[n] for n, field in enumerate(fields) if not _plain_types(field)}
     return _quick_reader(kind, len(fields), nested, read_record)
 
 
-def _quick_reader(
-    kind: Any, length: int, nested: list[tuple[int, Reader]], read_record: Reader
-) -> Reader:
+def _quick_reader(kind: Any, length: int, nested: dict[int, Reader], read_record: Reader) -> Reader:
     """Checks each mix of a record's types only once, since each task costs several records."""
-    numbers_by_types: dict[tuple[type, ...], list[int]] = {}
+    # The places of the numbers and of the nested values, and the defaults of the missing fields.
+    known: dict[tuple[type, ...], tuple[list[int], list[int], tuple[Any, ...]]] = {}
 
     def read_quickly(value: Any) -> Any:
-        if type(value) is not tuple or len(value) != length:
+        if type(value) is not tuple or len(value) > length:
             return read_record(value)
         found = tuple(map(type, value))
-        numbers = numbers_by_types.get(found)
-        if numbers is None:
+        if (plan := known.get(found)) is None:
             record = read_record(value)
-            numbers_by_types[found] = [n for n, each in enumerate(found) if each in (int, float)]
+            known[found] = (
+                [n for n, each in enumerate(found) if each in (int, float)],
+                [n for n, each in enumerate(found) if n in nested and each is not types.NoneType],
+                record[len(value) :],
+            )
             return record
+        numbers, places, missing = plan
         for index in numbers:
             if not -_INT_LIMIT <= value[index] < _INT_LIMIT:  # also if it is not a number
                 return read_record(value)
-        if nested:
-            value = list(value)
-            for index, read in nested:
-                value[index] = read(value[index])
-        return tuple.__new__(kind, value)
+        for index in places:
+            if (item := nested[index](value[index])) is not value[index]:
+                value = (*value[:index], item, *value[index + 1 :])
+        return tuple.__new__(kind, value + missing)
 
     return read_quickly

@@ -29,7 +29,7 @@ HOLD_SIGNALLED = 1.0
 _HOLD_SUCCESS = 0.05
 _SIGNALLED_CODES = (128 + 9, 128 + 15)
 _NEAR_WALLTIME = 60.0  # a batch system may end an allocation this much before our own reckoning
-_GATHER = 0.01  # well within what the server prefetches
+_GATHER = 0.025  # well within what the server prefetches
 _GOODBYE_PATIENCE = 3.0
 _FIRST_TIMEOUT = 120.0  # until a server says otherwise
 

@@ -133,12 +133,12 @@ class Run:
 
     def record(self) -> RunRecord:
         return RunRecord(
-            id=self.id,
-            assigned=self.assigned,
-            slots=tuple([slot.record for slot in self.slots]),
-            reports=tuple(map(NodeReport._make, self.reports.items())) if self.reports else (),
-            request=self.request,
-            has_new_time=self.has_new_time,
+            self.id,
+            self.assigned,
+            tuple([slot.record for slot in self.slots]),
+            tuple(map(NodeReport._make, self.reports.items())) if self.reports else (),
+            self.request,
+            self.has_new_time,
         )
 
 

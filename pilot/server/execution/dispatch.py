@@ -140,30 +140,33 @@ class RunDispatcher:
         if len(run.slots) > 1:
             nodes = tuple(map(_node, run.slots))
         array = (job.id_at(0), job.id_at(job.count - 1), job.count) if job.is_array else None
+        own_request = None if run.request == template.value.request else run.request
+        array_step = spans[0][2] if (spans := job.record.array) and len(spans) == 1 else 1
+        serial = (job.record.serial + task.position) % SERIALS if template.value.script else 0
         message = m.Run(
-            id=run.id,
-            slot=slot.id,
-            template=template.id,
-            job=job.id,
-            task=task.id,
-            attempt=run.attempt,
-            name=job.record.name,
-            command=job.record.command,
-            entry=self._lookup.entry(job, task.position),
-            array=array,
-            alloc=queue_name(run),
-            cpus=slot.share.cpus,
-            gpus=slot.gpu_ids,
-            nodes=nodes,
-            node_rank=rank,
-            overlap=task.may_linger,
-            request=None if run.request == template.value.request else run.request,
-            array_step=spans[0][2] if (spans := job.record.array) and len(spans) == 1 else 1,
-            serial=(job.record.serial + task.position) % SERIALS if template.value.script else 0,
-            first_serial=job.record.serial,
-            full_folder=job.throttle.full_folder if job.throttle else None,
-            pool=slot.share.pool,
-            zones=slot.share.zones,
+            run.id,
+            slot.id,
+            template.id,
+            job.id,
+            task.id,
+            run.attempt,
+            job.record.name,
+            job.record.command,
+            self._lookup.entry(job, task.position),
+            array,
+            queue_name(run),
+            slot.share.cpus,
+            slot.gpu_ids,
+            nodes,
+            rank,
+            task.may_linger,
+            own_request,
+            array_step,
+            serial,
+            job.record.serial,
+            job.throttle.full_folder if job.throttle else None,
+            slot.share.pool,
+            slot.share.zones,
         )
         self._registry.send(worker, message)
 
@@ -245,10 +248,7 @@ class RunDispatcher:
         self._lifecycle.start(run, now)
         if not run.is_void:
             task, worker = run.task, run.slots[0].worker
-            self._events.add(
-                now,
-                TaskStarted(job=task.job.id, task=task.id, attempt=run.attempt, worker=worker.id),
-            )
+            self._events.add(now, TaskStarted(task.job.id, task.id, run.attempt, worker.id))
 
     def _send_kills(self, run: Run) -> None:
         for slot in run.slots:

@@ -35,6 +35,7 @@ class Ownership:
     def __init__(self, folder: Folder, claim: Claim) -> None:
         self.folder = folder
         self.claim = claim
+        self._text = json.dumps(claim._asdict()).encode()
         self._store: _OpenStore | None = None
         self._was_deleted = False  # the store, which was then written anew
 
@@ -52,12 +53,11 @@ class Ownership:
         )
         if latest_claim(folder) != latest:
             return None
+        ownership = cls(folder, claim)
         try:
-            text = json.dumps(claim._asdict())
-            write_private(claim_path(folder, claim.epoch), text.encode(), replace=False)
+            write_private(claim_path(folder, claim.epoch), ownership._text, replace=False)
         except FileExistsError:
             return None
-        ownership = cls(folder, claim)
         return None if ownership.is_superseded() else ownership
 
     def is_superseded(self) -> bool:
@@ -66,7 +66,7 @@ class Ownership:
             try:
                 names = os.listdir(self.folder.claims)
                 # A folder that was deleted and made anew may have a claim of the same epoch.
-                is_ours = read_claim(self.folder, self.claim.epoch) == self.claim
+                is_ours = self._has_own_claim()
             except (FileNotFoundError, NotADirectoryError):
                 return True
             except OSError as error:
@@ -76,6 +76,15 @@ class Ownership:
             else:
                 epochs = (int(name) for name in names if name.isdigit())
                 return not is_ours or max(epochs, default=0) != self.claim.epoch
+
+    def _has_own_claim(self) -> bool:
+        """Every commit waits for this, so it parses nothing unless the bytes differ."""
+        descriptor = os.open(claim_path(self.folder, self.claim.epoch), os.O_RDONLY)
+        try:
+            text = os.read(descriptor, len(self._text) + 1)
+        finally:
+            os.close(descriptor)
+        return text == self._text or read_claim(self.folder, self.claim.epoch) == self.claim
 
     def _looks_superseded(self) -> bool:
         """Needs no descriptor. A successor claims the next epoch, and then removes this claim."""

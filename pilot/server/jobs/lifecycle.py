@@ -467,18 +467,11 @@ class Lifecycle:
         self.totals.count_tasks(state, 1)
         self.changed[job.id] = job
         self._writer.put_outcome(job.id, task, outcome, value, job.round)
-        self._events.add(
-            now,
-            TaskEnded(
-                job=job.id, task=task, state=state, reason=reason, exit_code=outcome.exit_code
-            ),
-        )
+        self._events.add(now, TaskEnded(job.id, task, state, reason, outcome.exit_code))
         if job.id in self.task_news.children:
             self.task_news.add(job.id, task)
         if job.template.value.interpreter:
-            result = CallResult(
-                task=task, state=state, reason=reason, message=outcome.message, value=value
-            )
+            result = CallResult(task, state, reason, outcome.message, value)
             self.results.append((job.id, result))
             self.task_news.add_call(job.id, result)
 

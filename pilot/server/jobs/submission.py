@@ -130,21 +130,22 @@ class Submissions:
                 if jobs:
                     yield shared[spec.template].units
             record = JobRecord(
-                command=spec.command,
-                name=spec.name,
-                array=spec.array,
-                entries=None if spec.entries is None else len(spec.entries),
-                after=spec.after,
-                after_any=spec.after_any,
-                key=spec.key,
-                submitted=now,
-                after_each=spec.after_each,
-                after_tasks=spec.after_tasks,
-                after_any_tasks=spec.after_any_tasks,
-                campaign=spec.campaign,
-                hold=spec.hold,
-                begin=now + spec.begin if spec.begin else None,
-                notify=spec.notify,
+                spec.command,
+                spec.name,
+                spec.array,
+                None if spec.entries is None else len(spec.entries),
+                spec.after,
+                spec.after_any,
+                spec.key,
+                now,
+                0,  # a script's serial follows below
+                spec.after_each,
+                spec.after_tasks,
+                spec.after_any_tasks,
+                spec.campaign,
+                spec.hold,
+                now + spec.begin if spec.begin else None,
+                spec.notify,
             )
             job = self._lookup.new_job(job_id, shared[spec.template], record)
             if job.template.value.script:

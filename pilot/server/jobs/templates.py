@@ -18,6 +18,7 @@ class Templates:
         self._writer = writer
         self._reader = reader
         self._last_template: int = reader.meta("last_template", 0)
+        self._latest = 0  # that was shared
         self._last_environment = reader.last_environment()
         self._templates: WeakValueDictionary[int, SharedTemplate] = WeakValueDictionary()
         self._environments: WeakValueDictionary[int, SharedEnvironment] = WeakValueDictionary()
@@ -25,6 +26,9 @@ class Templates:
 
     def share(self, template: Template) -> SharedTemplate:
         """Stores it, unless it is stored already."""
+        latest = self._templates.get(self._latest)
+        if latest and latest.value == template:  # as when a loop submits
+            return latest
         environment = self._share_environment(template.environment)
         body = self._writer.pack(template._replace(environment=b""))
         digest = _digest(environment.digest + body)
@@ -36,6 +40,7 @@ class Templates:
         shared = self._templates.get(number)
         if shared is None:
             shared = self._templates[number] = SharedTemplate(number, template, environment)
+        self._latest = number
         return shared
 
     def load(self, number: int) -> SharedTemplate:

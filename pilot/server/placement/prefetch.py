@@ -10,7 +10,7 @@ from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.queueing.eligibility import can_serve, cores_kept_for_gpus, may_start
 
 _SHORT = 1.0  # seconds
-_COVERED = 0.03  # how much work a slot holds in reserve, in seconds
+_COVERED = 0.08  # how much work a slot holds in reserve, in seconds
 _DEEPEST = 256
 _MOST_PER_CLASS = 65536  # prefetched runs; the server needs seconds to handle that many
 

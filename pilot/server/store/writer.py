@@ -4,6 +4,7 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import msgpack
@@ -18,6 +19,7 @@ _INLINE_VALUE = 512  # larger ones would make the outcomes' tree slow to search
 KEPT_EVENTS = 200_000
 _KEPT_SUBMISSIONS = 100_000
 _PROBE_BYTES = 1 << 17
+_ROWS_AT_ONCE = 32
 _CHUNK_ENTRIES = 512
 _CHUNK_BYTES = 1 << 20
 
@@ -246,4 +248,15 @@ class StoreWriter:
     def _execute(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
         if not self._database.in_transaction:
             self._database.execute("BEGIN")
-        self._database.executemany(statement, rows)
+        whole = 0
+        if len(rows) >= _ROWS_AT_ONCE and (wide := _for_many_rows(statement)):
+            whole = len(rows) - len(rows) % _ROWS_AT_ONCE
+            groups = (rows[n : n + _ROWS_AT_ONCE] for n in range(0, whole, _ROWS_AT_ONCE))
+            self._database.executemany(wide, ([*chain.from_iterable(each)] for each in groups))
+        self._database.executemany(statement, rows[whole:])
+
+
+def _for_many_rows(statement: str) -> str | None:
+    """An insert that takes `_ROWS_AT_ONCE`, which is twice as quick for each."""
+    start, found, row = statement.partition(" VALUES ")
+    return start + found + ",".join([row] * _ROWS_AT_ONCE) if found else None

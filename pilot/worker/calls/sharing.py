@@ -40,6 +40,10 @@ class Startup(NamedTuple):
         job, name = None if is_shared else run.job, run.name if in_batch_job else None
         return cls(_essentials(template), job, name, run.cpus, run.gpus, run.alloc)
 
+    def __hash__(self) -> int:
+        """Without the template, which is slow to hash. Few processes are idle at a time."""
+        return hash(self[1:])
+
     def is_replaced_by(self, other: "Startup") -> bool:
         """True if the executor has asked for fresh processes between this and `other`."""
         own, theirs = self.template.interpreter, other.template.interpreter

@@ -73,8 +73,9 @@ class FreeCores:
             for zone, quota in zip(self._zones, quotas, strict=True)
         ):
             return False
-        if not all(core in self._free[core.socket] for core in cores):
-            return False
+        for core in cores:
+            if core not in self._free[core.socket]:
+                return False
         for core in cores:
             self._free[core.socket].remove(core)
         return True

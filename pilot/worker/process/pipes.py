@@ -31,6 +31,10 @@ class Pipe:
     def inlet(self) -> int:
         return self._inlet
 
+    @property
+    def outlet(self) -> int:
+        return self._outlet
+
     def hand_over(self) -> None:
         """Closes the worker's copy of `inlet`, once the process has its own, and starts reading."""
         os.close(self._inlet)

@@ -25,6 +25,7 @@ from pilot.worker.wrappers.calling import MARK_BITS
 
 _ONE_PAGE = 4000  # /proc answers a read with about a page at most
 _MOST_UNCLAIMED = 4096
+_BRIEF = 0.02  # seconds, in which a process cannot take much memory
 # From Linux 4.0 on, orphans become the main thread's children, whichever thread started the task.
 _MAIN_THREAD_ADOPTS = procfs.LISTS_CHILDREN and int(os.uname().release.partition(".")[0]) >= 4
 
@@ -51,6 +52,9 @@ class Supervisor:
         self._first_groups: dict[int, int] = {}  # each mark's first process group
         self._unclaimed: dict[int, _Exit] = {}  # a process may end before its start is reported
         self._memory_kills = MemoryKills(mem)
+        self._loop = loop
+        self._brief_job: int | None = None  # whose latest process has ended within `_BRIEF`
+        self._unscored: list[int] = []
         self._just_started: list[int] = []
         self._started_before: list[int] = []  # before the last tick
         self._looks: list[dict[int, list[int]]] | None = None  # see `sampling`
@@ -97,11 +101,12 @@ class Supervisor:
         of a signal. If there is no process for `then`, `undo` runs once `start` has returned, and
         is told whether the wait had been dropped or given up before.
         """
-        began = time.monotonic()
+        began, is_brief = time.monotonic(), processes.run.job == self._brief_job
 
         def work() -> tuple[int, int]:
             pid = start()
-            make_likelier_victim(pid, bool(processes.mem_limit))
+            if not is_brief:
+                make_likelier_victim(pid, bool(processes.mem_limit))
             return pid, threading.get_native_id()
 
         def started(result: tuple[int, int] | LaunchError) -> None:
@@ -111,6 +116,8 @@ class Supervisor:
                 then(result)
             else:
                 self._register(processes, *result, on_exit)
+                if is_brief:
+                    self._score_if_it_lasts(result[0])
                 then(result[0])
                 self._catch_up(result[0], began)
 
@@ -202,6 +209,18 @@ class Supervisor:
                 for child in {each.pid for each in procfs.trees([pid])} - {pid}:
                     make_likelier_victim(child, bool(processes.mem_limit))
 
+    def _score_if_it_lasts(self, pid: int) -> None:
+        """For a job of very short commands, where scoring each would take a tenth of the time."""
+        if not self._unscored:
+            self._loop.after(_BRIEF, self._score_unscored)
+        self._unscored.append(pid)
+
+    def _score_unscored(self) -> None:
+        started, self._unscored = self._unscored, []
+        for pid in started:
+            if processes := self._children.get(pid, (None, None))[0]:
+                make_likelier_victim(pid, bool(processes.mem_limit))
+
     def _reap(self) -> None:
         exits = []
         while True:
@@ -234,6 +253,8 @@ class Supervisor:
         for processes, pid, on_exit, code in reaped:
             processes.roots.remove(pid)
             if on_exit:
+                is_brief = processes.since and now - processes.since < _BRIEF
+                self._brief_job = processes.run.job if is_brief else None
                 on_exit(code)
             if not processes.roots:
                 processes.advance(now)
