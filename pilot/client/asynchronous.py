@@ -19,7 +19,7 @@ from pilot.client.edits import Limits, Modifications
 from pilot.client.events import EventFeed
 from pilot.client.executor import Executor
 from pilot.client.follower import News, Wait, seconds_of
-from pilot.client.graph import Description, gather
+from pilot.client.graph import Description, collector_paused, gather
 from pilot.client.keywords import (
     Command,
     ExecutorOptions,
@@ -164,7 +164,8 @@ class AsyncClient:
     async def submit_many(
         self, jobs: Iterable[Description], **options: Unpack[SubmitOptions]
     ) -> list[AsyncJob]:
-        submission = gather(self._session, jobs, options)
+        with collector_paused(isinstance(jobs, list | tuple)):
+            submission = gather(self._session, jobs, options)
         return list(map(AsyncJob, await self._off_loop(self._client._send, submission)))
 
     def executor(self, **options: Unpack[ExecutorOptions]) -> Executor:

@@ -219,7 +219,8 @@ class Client:
         Each is a command, or a dict of `command` and options, whose `after` and `after_any` may
         hold earlier dicts of the list. The keywords apply to jobs that do not set them.
         """
-        return self._send(gather(self._session, jobs, options))
+        with collector_paused(isinstance(jobs, list | tuple)):  # a generator may make garbage
+            return self._send(gather(self._session, jobs, options))
 
     def executor(self, **options: Unpack[ExecutorOptions]) -> Executor:
         """Runs function calls as tasks, each with these options."""

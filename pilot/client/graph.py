@@ -22,16 +22,15 @@ def gather(caller: Caller, jobs: Iterable[Description], common: model.Options) -
     submission = Submission(caller, common)
     # Holding each mapping keeps its `id` from being reused.
     positions: dict[int, tuple[int, object]] = {}
-    with collector_paused(isinstance(jobs, list | tuple)):
-        for position, job in enumerate(jobs):
-            try:
-                if type(job) is dict or (type(job) is not list and isinstance(job, Mapping)):
-                    submission.add(*_unpacked(job, positions))
-                    positions[id(job)] = (position, job)
-                else:
-                    submission.add(job, {})
-            except Refused as error:
-                raise Refused(f"Item {position}: {error}") from None
+    for position, job in enumerate(jobs):
+        try:
+            if type(job) is dict or (type(job) is not list and isinstance(job, Mapping)):
+                submission.add(*_unpacked(job, positions))
+                positions[id(job)] = (position, job)
+            else:
+                submission.add(job, {})
+        except Refused as error:
+            raise Refused(f"Item {position}: {error}") from None
     warn_of_unread_directives(submission)
     return submission
 
@@ -39,6 +38,8 @@ def gather(caller: Caller, jobs: Iterable[Description], common: model.Options) -
 def _unpacked(
     job: Mapping[str, Any], positions: Mapping[int, tuple[int, object]]
 ) -> tuple[Command, model.Options]:
+    if len(job) == 1 and "command" in job:
+        return job["command"], {}
     options = dict(job)
     if "command" not in options:
         raise Refused("it has no 'command'. Write it like {'command': ['./run'], 'gpus': 1}.")

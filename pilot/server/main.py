@@ -236,4 +236,3 @@ def _tune_process() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
     sys.setswitchinterval(0.0005)  # admitting a peer takes the interpreter's lock a dozen times
-    gc.set_threshold(50_000, 20, 100)  # collections during bulk work would find nothing

@@ -1,6 +1,7 @@
 """The server's loop: it feeds the machine from the socket, the effects' results and the folder."""
 
 import contextlib
+import gc
 import math
 import os
 import sqlite3
@@ -28,6 +29,8 @@ from pilot.server.store.receipt import Receipt, ReceiptFile
 
 _HEARTBEAT_DELAY = 1 / 240  # of worker_timeout
 _FAREWELL_INTERVAL = 30.0
+# New objects between two runs of the garbage collector. Bulk work makes many, and no garbage.
+_PER_COLLECTION, _PER_COLLECTION_IN_BULK = 50_000, 1_000_000
 _DELETED = "the server's folder was deleted"
 
 
@@ -59,6 +62,9 @@ class ServerLoop:
         socket, inbox = self._listener.socket, Inbox(self._listener, self._descriptors, clock)
         sources: list[tuple[Any, int]] = [(socket, zmq.POLLIN), (bell, zmq.POLLIN)]
         while not machine.is_done:
+            gc.set_threshold(
+                _PER_COLLECTION_IN_BULK if machine.is_busy else _PER_COLLECTION, 20, 100
+            )
             seconds = max(min(machine.next_turn, inbox.due) - clock.now(), 0)
             ready: dict[Any, int] = dict(zmq.zmq_poll(sources, math.ceil(seconds * 1000)))
             now = clock.now()

@@ -201,7 +201,8 @@ class Submissions:
                 raise Refused("A job names a template that the submission does not have.")
             template = templates[spec.template]
             check_spec(spec, template)
-            self._calls.check_first(template, spec.entries)
+            if template.interpreter:
+                self._calls.check_first(template, spec.entries)
             if template.pty:
                 check_interactive(template, spec)
             if spec.after or spec.after_any:
