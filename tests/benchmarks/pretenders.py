@@ -1,6 +1,7 @@
 """Workers that speak the real protocol, and report each task as done the moment it arrives.
 
-`pretenders.py COUNT` prints `ready` once all have joined, and runs until its input closes.
+`pretenders.py FIRST END` starts those with these numbers. It prints `ready` once all have joined,
+and runs until its input closes.
 """
 
 import itertools
@@ -59,13 +60,14 @@ class Pretender:
                 self.send(ended)
 
 
-def main(count):
+def main(numbers):
+    count = len(numbers)
     os.nice(10)  # real workers would take no CPU from the login node
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     zmq.Context.instance().set(zmq.MAX_SOCKETS, 2 * count + 16)
     access, poller = find_server(Folder()), select.epoll()
-    workers = {each.socket.fileno(): each for each in (Pretender(access, n) for n in range(count))}
+    workers = {each.socket.fileno(): each for each in (Pretender(access, n) for n in numbers)}
     for descriptor, worker in workers.items():
         poller.register(descriptor, select.EPOLLIN)
         while not worker.is_welcome:
@@ -89,5 +91,5 @@ def main(count):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(range(*map(int, sys.argv[1:])))
     os._exit(0)

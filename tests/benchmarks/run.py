@@ -25,7 +25,9 @@ PEERS = {
     "chain": ("pq", "hyperqueue", "parsl", "dask"),
     "single": ("pq", "hyperqueue"),
     "sleeps": ("pq", "xargs", "hyperqueue"),
-    "uneven": ("pq",),
+    "uneven": ("pq", "xargs"),
+    "big_node": ("pq", "xargs"),
+    "stages": ("pq",),
     "array": ("pq", "hyperqueue"),
     "jobs": ("pq", "hyperqueue"),
     "process": ("pq",),
@@ -37,7 +39,7 @@ DATA = {
     "syncing": ("disk",),
 }
 SCALE = (
-    *("workers=10", "workers=2000", "waiting=1000", "waiting=1000000"),
+    *("workers=10", "workers=10000", "waiting=1000", "waiting=1000000"),
     *("requests=1", "requests=1000", "crowd", "ended=100000", "ended=1000000"),
 )
 # Every system gets the same, about as large as a login shell's.
@@ -64,7 +66,7 @@ def plan(part):
         return [(w, tool, "thrift.py", (tool,)) for w in thrift.WORKLOADS for tool in thrift.TOOLS]
     if part == "cluster":
         pairs = [(m, system) for m in ("short", "mpi") for system in ("pq", "sbatch")]
-        pairs.append(("short", "array"))
+        pairs += [("short", "array"), ("short", "stand_in")]
         return [(measure, system, "cluster.py", (system,)) for measure, system in pairs]
     return [
         (measure, system, "with_futures.py", (system,))

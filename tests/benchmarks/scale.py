@@ -18,6 +18,8 @@ from pilot.protocol.folder import Folder
 
 _PRETENDERS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "pretenders.py")
 _MEASURED = 100_000  # tasks
+_MANY = 10_000  # workers
+_PER_PROCESS = 2500  # of pretenders, each of which takes two descriptors
 _WIDE_SHARE = 50  # one task in so many takes two nodes
 
 
@@ -31,11 +33,13 @@ class Site:
         self.channel = stack.enter_context(Channel(Folder()))
         self.server = psutil.Process(server_pid())
         stack.callback(lambda: self.server.send_signal(signal.SIGKILL))
-        command = [sys.executable, _PRETENDERS, str(workers)]
-        self.pretenders = stack.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        )
-        assert self.pretenders.stdout.readline() == b"ready\n"
+        self.pretenders = []
+        for first in range(0, workers, _PER_PROCESS):
+            numbers = str(first), str(min(first + _PER_PROCESS, workers))
+            command = [sys.executable, _PRETENDERS, *numbers]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self.pretenders.append(stack.enter_context(process))
+            assert process.stdout.readline() == b"ready\n"
 
     def submit(self, tasks, requests=1):
         """Evenly over so many distinct requests, with 2-node tasks mixed in."""
@@ -76,7 +80,7 @@ def status_ms():
 
 def crowd():
     with contextlib.ExitStack() as stack:
-        site = Site(stack, 2000)
+        site = Site(stack, _MANY)
         time.sleep(2)
         before = sum(site.server.cpu_times()[:2])
         time.sleep(20)
@@ -95,7 +99,7 @@ def history(tasks):
             jobs = [{"command": c.TRUE, "array": range(100)} for _ in range(_MEASURED // 100)]
             list(site.client.as_completed(site.client.submit_many(jobs, **QUIET)))
         memory = site.server.memory_info().rss / 2**20
-        site.pretenders.kill()
+        site.pretenders[0].kill()
         seconds = statistics.median(c.timed(lambda: pq("server", "restart")) for _ in range(3))
         site.server = psutil.Process(server_pid())
         return {"mb": memory, "restart": seconds}
@@ -105,7 +109,7 @@ if __name__ == "__main__":
     c.drive(
         {
             "workers=10": lambda: per_task(workers=10),
-            "workers=2000": lambda: per_task(workers=2000),
+            "workers=10000": lambda: per_task(workers=_MANY),
             "waiting=1000": lambda: per_task(workers=10, waiting=1000),
             "waiting=1000000": lambda: per_task(workers=10, waiting=c.ARRAY),
             "requests=1": lambda: per_task(),

@@ -7,8 +7,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import common as c
+import spans
 from slow_files import slow_environment
 
 from pilot import Client
@@ -111,18 +113,37 @@ def sleeps():
     return c.sleep_efficiency(seconds)
 
 
-def uneven():
-    """The share of slot time that was idle until the last task had started.
+def sleep_each(client, lengths):
+    finish(client.submit(spans.timed_sleep("{entry}"), each_line=lengths, **QUIET))
 
-    The long tasks come near the end, so that all that is left gets prefetched behind them.
-    """
-    seconds = ["2" if n in (380, 385, 390) else "0.005" for n in range(400)]
-    with server(4, workers=2) as client:
-        job = client.submit(["/bin/sleep", "{entry}"], each_line=seconds, **QUIET)
-        finish(job)
-        spans = [(task.started.timestamp(), task.ended.timestamp()) for task in job.tasks()]
-    first, last = min(spans)[0], max(spans)[0]
-    return 100 - 100 * sum(min(end, last) - start for start, end in spans) / 4 / (last - first)
+
+def uneven():
+    with server(spans.UNEVEN_SLOTS, workers=2) as client:
+        return spans.uneven(partial(sleep_each, client))
+
+
+def big_node():
+    with server(spans.NODE_SLOTS) as client:
+        seconds = c.timed(lambda: finish(client.submit(c.TRUE, array=range(c.TASKS), **QUIET)))
+        return {"launches": c.TASKS / seconds} | spans.big_node(partial(sleep_each, client))
+
+
+def three_arrays(are_joined):
+    os.chdir(tempfile.mkdtemp(dir="."))
+    with server(c.SLOTS) as client:
+        arrays = [{"command": c.TRUE}]
+        for _ in range(2):
+            arrays.append({"command": c.TRUE, "after_each": arrays[-1] if are_joined else None})
+
+        def run():
+            for job in client.submit_many(arrays, array=range(c.TASKS), **QUIET):
+                finish(job)
+
+        return len(arrays) * c.TASKS / c.timed(run)
+
+
+def stages():
+    return {"plain_arrays": three_arrays(False), "stages": three_arrays(True)}
 
 
 def array():
@@ -149,4 +170,5 @@ def process():
 
 if __name__ == "__main__":
     every = (commands, functions, chain, single, sleeps, uneven, array, jobs, process, slow_files)
+    every += (big_node, stages)
     c.drive({each.__name__: each for each in every} | {"captured": lambda: commands({})})
