@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from autoalloc.allocation import Allocation
 from autoalloc.allocator import KEPT_FILES
@@ -57,7 +58,7 @@ class _Recovery:
         jobs = [state.lookup.load(stored) for stored in reader.unended_jobs()]
         state.lookup.unended.update((job.id, job) for job in jobs)
         for run, task in sorted(self._restore_tasks(), key=lambda each: each[0].id):
-            state.dispatcher.resume(task, run, self._worker_with)
+            state.dispatcher.resume(task, run, partial(self._worker_of, run))
         for unended in jobs:
             state.lifecycle.open(unended)
             if unended.lease:
@@ -114,8 +115,11 @@ class _Recovery:
         is_held = unreported <= self._state.registry.workers.keys()
         return is_held and not self._state.faults.drops_runs(job)
 
-    def _worker_with(self, worker_id: int) -> Worker:
-        return self._state.registry.workers.get(worker_id) or self._gone_worker(worker_id)
+    def _worker_of(self, run: RunRecord, worker_id: int) -> Worker:
+        """One that was lost during the run and has come back has given its slot to others."""
+        was_lost = any(each.worker == worker_id and each.ended.is_made_up for each in run.reports)
+        live = None if was_lost else self._state.registry.workers.get(worker_id)
+        return live or self._gone_worker(worker_id)
 
     def _gone_worker(self, worker_id: int) -> Worker:
         """A stand-in for a worker that is gone, while the other nodes of its run still report."""

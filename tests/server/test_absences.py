@@ -47,6 +47,21 @@ def test_losing_one_node_ends_the_attempt_on_all(site):
     assert user.task(job)["attempt"] == 2
 
 
+def test_a_node_that_is_back_has_all_its_room_while_the_other_has_yet_to_report(site):
+    world, user = site(BY_HAND, nodes=2, cpus=1)
+    user.submit(seconds=1000, nodes=2, max_restarts=0)
+    world.run_for(1)
+    back, silent = world.nodes
+    back.cut_until = world.now + 70
+    world.run_for(40)
+    silent.cut_until = world.now + 1000
+    job = user.submit(seconds=100)
+    world.run_until(lambda: user.task(job)["state"] == "running", 55)
+    world.server.crash(downtime=1)
+    world.run_for(5)
+    assert world.server.call("status")["workers"]["cpus_used"] == 2
+
+
 def test_a_stalled_server_loses_nobody(site):
     world, user = site(BY_HAND, nodes=2)
     job = user.submit(seconds=500, tasks=8)
