@@ -66,7 +66,7 @@ class State:
         self.dispatcher = dispatcher = RunDispatcher(
             lookup, lifecycle, backlog, registry, allocator, outcomes, events, last_run
         )
-        self.placer = Placer(backlog, registry, dispatcher)
+        self.placer = Placer(backlog, registry, dispatcher, slicer.units)
         self.sessions = Sessions(
             reader, lifecycle, registry, dispatcher, allocator, events, (epoch, self.store_id)
         )

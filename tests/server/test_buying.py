@@ -3,7 +3,7 @@
 import pytest
 
 from autoalloc.backends.base import Rejected
-from tests.server.helpers import bought, queue, queues, why
+from tests.server.helpers import bought, queue, queues, starts, until_finished, why
 
 
 def test_it_buys_what_the_work_fills_and_planning_again_changes_nothing(site):
@@ -38,6 +38,26 @@ def test_nothing_is_bought_for_what_live_workers_will_soon_take(site):
     user.submit(seconds=0.1, tasks=400)
     user.wait()
     assert bought(world) == [("cpu", 1)]
+
+
+@pytest.mark.parametrize(("wait", "tasks", "count"), [(1, 8, 1), (1, 200, 4), (60, 200, 1)])
+def test_tasks_wait_less_for_live_workers_where_allocations_start_quickly(site, wait, tasks, count):
+    world, user = site(queues(cpu="idle_timeout: 2m, max_allocations: 4"))
+    world.batch.waits["cpu"] = (wait, wait)
+    user.submit(seconds=1)
+    world.run_until(lambda: world.referee.executions)
+    user.submit(seconds=1, tasks=tasks)
+    user.wait()
+    assert len(bought(world)) == count
+
+
+def test_nothing_is_bought_while_many_tasks_are_placed_over_several_turns(site):
+    world, user = site(queues(cpu="cpus: 8, nodes: 16"))
+    until_finished(world, user, user.submit(seconds=1))
+    job = user.submit(seconds=500, tasks=128)
+    world.run_for(5)
+    assert len(starts(world, job)) == 128 and len(set(starts(world, job))) > 8
+    assert bought(world) == [("cpu", 16)]
 
 
 def test_one_allocation_teaches_the_size_of_exclusive_nodes(site):

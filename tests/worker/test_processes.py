@@ -92,6 +92,12 @@ def test_a_child_that_is_forked_at_once_is_the_kernel_s_first_choice_too(shared)
     shared("run", "--array", "1-100", "--time", "30s", "sh", "-c", 'sh -c "$0" && :', wait)
 
 
+def test_so_is_a_lasting_task_among_very_short_ones(shared):
+    wait = "until grep -qx 1000 /proc/$$/oom_score_adj; do sleep 0.1; done"
+    script = f"[ $((PQ_TASK_ID % 10)) != 0 ] || {wait}"
+    shared("run", "--array", "1-100", "--max-parallel", 1, "--time", "30s", "sh", "-c", script)
+
+
 def test_pages_that_forks_share_count_once(shared):
     script = "import os, time; held = b'x' * (80 << 20); os.fork(); os.fork(); time.sleep(1.5)"
     shared("run", "--mem", "150M", "python", "-c", script)

@@ -60,6 +60,7 @@ class Kind:
         self.wide = Lane()  # those of `own` that take whole nodes or several
         self.for_gpus = Lane()  # those of `own` that take GPUs, and part of one node
         self.guests = Lane()
+        self.is_half_filled = False  # a later turn goes on starting tasks on its open workers
 
 
 class Group:
@@ -122,7 +123,8 @@ class Worker:
     @property
     def is_outdated(self) -> bool:
         """Whether it is of an older release than the server."""
-        is_older = _numbers(self.profile.version) < _numbers(__version__)
+        version = self.profile.version
+        is_older = version != __version__ and _numbers(version) < _numbers(__version__)
         return is_older or not self.features >= features.OF_THIS_RELEASE
 
     def has_time(self, request: Request, start: float, pace: Pace | None = None) -> bool:

@@ -20,6 +20,7 @@ from pilot.server.store.records import WorkerRecord
 
 _NEAR_WALLTIME = 60.0
 _MOST_RESENDS = 3
+_REVIEWED_PER_SECOND = 2000  # workers; with more, their time limits are looked at less often
 
 
 class Sessions:
@@ -39,6 +40,7 @@ class Sessions:
         self.has_joined = False  # since the machine last looked
         self._epoch, self._store = identity
         self._use_interval = report_interval(0, 0.0)
+        self._next_review, self._has_overdue = 0.0, False
         self._reader = reader
         self._lifecycle = lifecycle
         self._late = LateWorkers(lifecycle, registry, dispatcher)
@@ -116,17 +118,23 @@ class Sessions:
         """Applies the workers' time limits. Returns whether any worker is overdue."""
         self._late.tick(now)
         self._pace_reports()
+        if now >= self._next_review:
+            self._next_review = now + len(self._registry.workers) // _REVIEWED_PER_SECOND
+            self._has_overdue = self._review_workers(now)
+        return self._has_overdue or bool(self._dispatcher.lost)
+
+    def _review_workers(self, now: float) -> bool:
         patience, overdue = m.suspect_after(self.worker_timeout), False
+        two_beats = 2 * m.heartbeat_interval(self.worker_timeout)
         for worker in list(self._registry.workers.values()):
             if worker.set_aside_until is not None and now >= worker.set_aside_until:
                 self._registry.take_back(worker)
-            self._stop_if_idle(worker, now)
+            if worker.profile.idle_timeout is not None:
+                self._stop_if_idle(worker, now)
             if worker.samples:
                 worker.samples.tick(now)
             silence, allocation = now - worker.heard, worker.group.allocation
-            overdue |= (
-                worker.peer is None or silence > m.heartbeat_interval(self.worker_timeout) * 2
-            )
+            overdue |= worker.peer is None or silence > two_beats
             suspended_since = allocation.suspended_since if allocation else None
             if silence <= patience and worker.heard >= (suspended_since or worker.heard):
                 continue
@@ -137,7 +145,7 @@ class Sessions:
             elif not worker.is_suspect:
                 worker.is_suspect = True
                 self._registry.review(worker)
-        return overdue or bool(self._dispatcher.lost)
+        return overdue
 
     def lose(self, worker: Worker, reason: str, now: float) -> None:
         self._remove(worker, reason, now, is_lost=True)

@@ -123,6 +123,8 @@ class WorkerRegistry:
             profile, allocation = worker.profile, worker.group.allocation
             if allocation or worker.state != "running":  # under cgroups, every job's GPU is "0"
                 continue
+            if not (profile.cpu_ids or profile.gpus):
+                continue
             offered = [("core", n) for n in profile.cpu_ids] + [("GPU", n) for n in profile.gpus]
             shared: dict[Worker, list[str]] = {}
             for what, number in offered:

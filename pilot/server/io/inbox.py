@@ -16,6 +16,9 @@ from pilot.server.io.descriptors import Descriptors
 
 _LONGEST_INTAKE = 0.01  # seconds per queue and turn, which bounds every reply's delay
 _MOST_QUEUED = 20_000
+_PAUSE = 0.02
+_QUIET = 0.5  # seconds with nothing but heartbeats
+_MANY_HEARTBEATS = 25
 
 
 class Inbox:
@@ -25,6 +28,7 @@ class Inbox:
         self._descriptors = descriptors
         self._clock = clock
         self._workers_lag = False
+        self._last_news = -math.inf  # when a frame came that was no heartbeat
         self._of_clients: deque[tuple[bytes, bytes]] = deque()
         self._of_workers: deque[tuple[bytes, bytes]] = deque()
 
@@ -40,6 +44,13 @@ class Inbox:
             (self._of_workers if is_link else self._of_clients).append(message)
             is_heartbeat = is_link and wire.ends_empty(message[1])
             self.due = min(self.due, heartbeats_due if is_heartbeat else 0.0)
+            if not is_heartbeat:
+                self._last_news = self._clock.now()
+
+    def pause(self, now: float) -> float:
+        """For how long not to listen. Among thousands of idle workers, waking for each is dear."""
+        is_idle = now - self._last_news > _QUIET
+        return _PAUSE if is_idle and len(self._of_workers) >= _MANY_HEARTBEATS else 0.0
 
     def take(self) -> Iterator[tuple[bytes, bytes, float]]:
         """One turn's worth: each peer and frame, with the time."""

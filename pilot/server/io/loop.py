@@ -74,7 +74,9 @@ class ServerLoop:
                 )
             if bell in ready:
                 self._take_answers(now)
-            elif now < min(machine.next_turn, inbox.due):
+            elif now < (due := min(machine.next_turn, inbox.due)):
+                if pause := inbox.pause(now):
+                    time.sleep(min(pause, due - now))
                 continue
             if now - self._last_look >= TICK / 2:
                 self._look_around(now)

@@ -19,8 +19,11 @@ _SHORT_WALK = 16  # classes that are tried one by one before a lane's shapes are
 
 class Placer:
     def __init__(
-        self, backlog: Backlog, registry: WorkerRegistry, dispatcher: RunDispatcher
+        self, backlog: Backlog, registry: WorkerRegistry, dispatcher: RunDispatcher, at_once: int
     ) -> None:
+        """One turn starts about `at_once` tasks on the open workers of a kind."""
+        self.half_filled: list[Kind] = []  # whose other workers are left for the next turn
+        self._at_once = at_once
         self.reservations = Reservations(registry, dispatcher)
         self._prefetcher = Prefetcher(dispatcher)
         self._backlog = backlog
@@ -36,6 +39,14 @@ class Placer:
         while registry.freed or registry.regrouped or backlog.woken or backlog.emptied:
             idle += self._pass(now)
         self._prefetcher.balance(idle, woken, now)
+
+    def resume(self, now: float) -> None:
+        """Lets the next `place` go on with the kinds that are `half_filled`."""
+        for kind in self.half_filled:
+            kind.is_half_filled = False
+            for entry in kind.own[:1]:
+                self._backlog.woken[entry.task_class] = None
+        self.half_filled.clear()
 
     def reconsider(self, now: float) -> None:
         """Looks again at all that can change with time alone.
@@ -74,19 +85,24 @@ class Placer:
             self._fill_kind(kind, kind.own, now)
         groups = {worker.group: None for worker in freed if worker.kind.wide or worker.kind.guests}
         for kind in by_size:
-            if kind.wide or kind.guests:
+            if (kind.wide or kind.guests) and not kind.is_half_filled:
                 groups.update(dict.fromkeys(kind.groups))
         for group in groups:
             reservations.claim_for_wide(group, now)
             self._start_reserved(group, now)
         for group in groups:
-            self._lend(group, now)
+            if not any(kind.is_half_filled for kind in group.kinds):  # own work goes first
+                self._lend(group, now)
         return [worker for worker in freed if worker.is_open]
 
     def _fill_kind(self, kind: Kind, lane: Lane, now: float) -> None:
         """Fills the oldest workers first, so that later allocations fall idle and are released."""
-        index = 0
-        while lane and index < len(kind.open):
+        index, enough = 0, self._dispatcher.last_run + self._at_once
+        while lane and index < len(kind.open) and not kind.is_half_filled:
+            if self._dispatcher.last_run >= enough:
+                kind.is_half_filled = True
+                self.half_filled.append(kind)
+                return
             worker = kind.workers[kind.open[index]]
             self._fill(worker, lane, now)
             index += index < len(kind.open) and kind.open[index] == worker.id

@@ -23,6 +23,7 @@ from pilot.server.supply.usage import used_by_now
 
 _GATHER = 0.2  # seconds between plans, in which a burst of submissions adds up
 _CLASSES_PER_SECOND = 5000  # so that planning for very many leaves time for all else
+_LONGEST_PLACING = 10.0  # seconds for which a plan waits until waiting tasks have been placed
 _SAVE_USAGE = 30.0
 _SHORTEST_NEGLECT = 2.0  # seconds; an allocation that is needed is marked so each second
 _SHORTEST_STARTUP_GRACE = 60.0
@@ -92,6 +93,9 @@ class Buyer:
         if self._backlog.has_grown and self._supply.queues:
             self.next_plan = min(max(now, self._last_plan + _GATHER), self.next_plan or math.inf)
         if self.next_plan is None or now < self.next_plan:
+            return
+        is_placing = any(kind.is_half_filled for kind in self._registry.kinds.values())
+        if is_placing and now - self._last_plan < _LONGEST_PLACING:
             return
         self.next_plan, self._last_plan, self._backlog.has_grown = None, now, False
         if may_buy and now >= self._rests_until:

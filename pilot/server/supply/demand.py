@@ -180,6 +180,8 @@ class BacklogDemand:
         horizon = self._horizons.get(task_class.routes[0], patience)
         taken = 0.0
         for way in task_class.ways:
+            if any(kind.is_half_filled for kind in way.standing):
+                return 0  # live workers may have room for all
             reservations = (group.reservation for group in way.reserved)
             taken += sum(bool(each and each.start <= now + horizon) for each in reservations)
             if running := self._running.get(way.line):
