@@ -9,8 +9,7 @@ from pilot.cli.render.terminal import note
 from pilot.protocol.folder import Folder
 
 if TYPE_CHECKING:
-    from pilot.client.channel import Channel
-    from pilot.client.submission import Submission
+    from pilot.client.submission import Caller, Submission
 
 
 def submit_if_plain(arguments: Sequence[str]) -> bool:
@@ -18,17 +17,17 @@ def submit_if_plain(arguments: Sequence[str]) -> bool:
     if (plain := read_plain(arguments)) is None:
         return False
     gc.disable()  # the imports make many objects, and the process ends soon
-    from pilot.client.channel import Channel
+    from pilot.client.quick_channel import QuickChannel
 
-    with Channel(Folder()) as channel:
+    with QuickChannel(Folder()) as channel:
         print(send(prepared(channel, *plain)))
     return True
 
 
-def prepared(channel: "Channel", words: tuple[str, ...], options: dict[str, Any]) -> "Submission":
+def prepared(caller: "Caller", words: tuple[str, ...], options: dict[str, Any]) -> "Submission":
     from pilot.client.command import submission_for
 
-    submission, notes = submission_for(channel, words, options)
+    submission, notes = submission_for(caller, words, options)
     for text in notes:
         note(text)
     return submission

@@ -4,11 +4,11 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pilot.cli.as_slurm.arguments import Misuse, answer_questions, complain
-from pilot.client.channel import Channel
 from pilot.client.command import submission_for
+from pilot.client.quick_channel import QuickChannel
 from pilot.client.submission import Submission
 from pilot.directives.header import COMMAND_LINE, Option, Sbatch, split_options
 from pilot.directives.slurm import options as known
@@ -19,6 +19,9 @@ from pilot.protocol import rpc
 from pilot.protocol.folder import Folder
 from pilot.worker.wrappers.calling import Call
 
+if TYPE_CHECKING:
+    from pilot.client.channel import Channel
+
 _BAD_OPTION = 255  # sbatch's exit code
 _OWN = ("wrap", "wait", "help", "usage", "version")
 
@@ -26,7 +29,7 @@ _OWN = ("wrap", "wait", "help", "usage", "version")
 class Caller:
     """A task must not start a server, which would be a second one if its node lacks `$PQ_DIR`."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: "Channel | QuickChannel") -> None:
         self.folder = channel.folder
         self.starting_api = rpc.api(partial(channel.call, start="PQ_JOB_ID" not in os.environ))
 
@@ -38,7 +41,7 @@ def main(call: Call) -> int:
     answer_questions(call.name, given, ", ".join(f"--{name}" for name in supported))
     name, path, body = _script(words, given.get("wrap"))
     sbatch = Sbatch(path, body, [option for option in options if option.name != "wrap"])
-    with Channel(Folder()) as channel:
+    with QuickChannel(Folder()) as channel:
         submission, notes = prepared(channel, sbatch, (path or name, *words[1:]))
         done = submission.send()
         if "quiet" not in sbatch.own:
@@ -46,11 +49,11 @@ def main(call: Call) -> int:
                 for text in (*notes, *done["notes"]):
                     complain(call.name, text)
             print(_announcement(done["slurm_id"], sbatch), flush=True)
-        return _wait(channel, done["jobs"][0]) if "wait" in sbatch.own else 0
+        return _wait(channel.channel, done["jobs"][0]) if "wait" in sbatch.own else 0
 
 
 def prepared(
-    channel: Channel, sbatch: Sbatch, words: tuple[str, ...], **options: Any
+    channel: "Channel | QuickChannel", sbatch: Sbatch, words: tuple[str, ...], **options: Any
 ) -> tuple[Submission, list[str]]:
     """The submission and its notes. `options` are pq's own, which win."""
     submission, notes = submission_for(Caller(channel), words, options, sbatch=sbatch)
@@ -132,7 +135,7 @@ def _announcement(number: int | None, sbatch: Sbatch) -> str:
     return f"Submitted batch job {number}" + f" on cluster {cluster}" * bool(cluster)
 
 
-def _wait(channel: Channel, job: int) -> int:
+def _wait(channel: "Channel", job: int) -> int:
     """The highest exit code of its tasks, where a signal or a cancel counts as 1."""
     from pilot.client.watch import Watch
 

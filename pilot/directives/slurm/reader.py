@@ -29,7 +29,7 @@ from pilot.model import placeholders, values
 from pilot.model.errors import Refused, did_you_mean
 from pilot.model.job import CLUSTER, DISCARD
 from pilot.model.options import ARRAY_OPTIONS, PARENT_OPTIONS, read_option
-from pilot.model.script import TO_SHELL, TO_STEPS, export_items
+from pilot.model.script import TO_GROUP, TO_SHELL, TO_STEPS, export_items
 
 _NO_LIMIT = ("unlimited", "infinite", "-1")
 _ONE_THREAD = {"hint": "nomultithread", "threads-per-core": "1", "ntasks-per-core": "1"}
@@ -70,7 +70,7 @@ def read_needs(header: Header, overrides: Mapping[str, Any]) -> Needs:
     if needs.singleton and is_array:
         needs.options["max_parallel"] = 1  # its tasks have the same name too
     if "signal" in overrides:
-        needs.signal_to = Needs.signal_to
+        needs.signal_to = TO_GROUP
     _add_amounts(header, found, amounts, needs, overrides)
     return needs
 
