@@ -9,7 +9,7 @@ from autoalloc.backends.environment import outside_any_job
 from autoalloc.backends.host import COMMAND_TIMEOUT
 from autoalloc.backends.partition import Partition
 from autoalloc.backends.registry import BATCH_SYSTEMS
-from autoalloc.backends.system import PartitionTraits
+from autoalloc.backends.traits import PartitionTraits
 
 
 def survey() -> tuple[str, list[Partition]] | None:

@@ -11,6 +11,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
+from autoalloc.backends.traits import PartitionTraits
+
 if TYPE_CHECKING:  # their dataclasses are slow to load
     from autoalloc.backends.base import Backend, Order
     from autoalloc.backends.host import Host
@@ -77,14 +79,6 @@ class Grant(NamedTuple):
 
     cpus: int | None  # as the system counts them, so perhaps hardware threads
     mem: int | None = None
-
-
-class PartitionTraits(NamedTuple):
-    """What decides how much a batch script gets in a partition."""
-
-    whole_nodes: bool  # every job gets its nodes to itself
-    cores: int  # of its largest node
-    threads: int  # how many of the system's CPUs a core counts as, on all of its nodes
 
 
 class Period(NamedTuple):

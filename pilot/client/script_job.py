@@ -24,6 +24,7 @@ T = TypeVar("T")
 # These are otherwise imported when first needed, which may be after an upgrade.
 for _name in ("pilot.directives.merge", "pilot.directives.site", "autoalloc.backends.survey"):
     importlib.import_module(_name)
+importlib.import_module("pilot.directives.slurm.begin")
 for _name in BATCH_MARKS:
     importlib.import_module(f"pilot.directives.{_name}")
     importlib.import_module(f"autoalloc.backends.{_name}.survey")

@@ -5,7 +5,7 @@ import json
 import os
 import time
 
-from autoalloc.backends.system import PartitionTraits
+from autoalloc.backends.traits import PartitionTraits
 from pilot.directives import BATCH_MARKS
 from pilot.protocol.folder import Folder, write_private
 from pilot.protocol.views import Recipe

@@ -14,13 +14,13 @@ from autoalloc.backends.system import (
     Grant,
     Installation,
     JobShape,
-    PartitionTraits,
     Period,
     Query,
     Reserved,
     Variables,
     positive_number,
 )
+from autoalloc.backends.traits import PartitionTraits
 
 if TYPE_CHECKING:
     from autoalloc.backends.base import Backend, Order

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from autoalloc.backends.partition import Ask, Partition
 from autoalloc.backends.slurm.nodes import gives_whole_nodes
 from autoalloc.backends.slurm.records import records, settings
-from autoalloc.backends.system import PartitionTraits
+from autoalloc.backends.traits import PartitionTraits
 
 
 def partitions(ask: Ask) -> list[Partition]:

@@ -22,7 +22,6 @@ from pilot.directives.needs import (
 )
 from pilot.directives.slurm import extras
 from pilot.directives.slurm import options as known
-from pilot.directives.slurm.begin import begin_of
 from pilot.directives.slurm.layouts import Amounts
 from pilot.hardware.limits import RESOURCES
 from pilot.model import placeholders, values
@@ -186,6 +185,8 @@ def _read_setting(header: Header, option: Option, needs: Needs, is_array: bool) 
     elif name == "hold":
         needs.options["hold"] = True
     elif name == "begin":
+        from pilot.directives.slurm.begin import begin_of  # slow to load, and seldom needed
+
         needs.options["begin"] = begin_of(value)
     elif name in ("export", "get-user-env", "propagate"):
         _read_surroundings(name, value, needs)

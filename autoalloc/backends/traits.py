@@ -1,0 +1,11 @@
+"""The one thing about partitions that each submit of a batch script needs."""
+
+from typing import NamedTuple
+
+
+class PartitionTraits(NamedTuple):
+    """What decides how much a batch script gets in a partition."""
+
+    whole_nodes: bool  # every job gets its nodes to itself
+    cores: int  # of its largest node
+    threads: int  # how many of the system's CPUs a core counts as, on all of its nodes
