@@ -60,8 +60,8 @@ class Spawner:
         self.limits = InheritedLimits()
         self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
         self._highest = _FEW_DESCRIPTORS  # of any launch so far, which others may still have open
-        ignored = [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
-        self._posix_spawn = PosixSpawn(ignored)
+        # Only the ignored ones need it, but the C library would ask about each of the others.
+        self._posix_spawn = PosixSpawn([*signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}])
         self._programs: dict[tuple[int, str, bytes, str], str] = {}
         os.dup2(self.null, 0)
         _keep_descriptors_from_children()

@@ -53,7 +53,7 @@ class Supervisor:
         self._unclaimed: dict[int, _Exit] = {}  # a process may end before its start is reported
         self._memory_kills = MemoryKills(mem)
         self._loop = loop
-        self._brief_job: int | None = None  # whose latest process has ended within `_BRIEF`
+        self._brief_template: int | None = None  # whose latest process has ended within `_BRIEF`
         self._unscored: list[int] = []
         self._just_started: list[int] = []
         self._started_before: list[int] = []  # before the last tick
@@ -101,7 +101,7 @@ class Supervisor:
         of a signal. If there is no process for `then`, `undo` runs once `start` has returned, and
         is told whether the wait had been dropped or given up before.
         """
-        began, is_brief = time.monotonic(), processes.run.job == self._brief_job
+        began, is_brief = time.monotonic(), processes.run.template == self._brief_template
 
         def work() -> tuple[int, int]:
             pid = start()
@@ -210,7 +210,7 @@ class Supervisor:
                     make_likelier_victim(child, bool(processes.mem_limit))
 
     def _score_if_it_lasts(self, pid: int) -> None:
-        """For a job of very short commands, where scoring each would take a tenth of the time."""
+        """For very short commands, where scoring each would take a tenth of the time."""
         if not self._unscored:
             self._loop.after(_BRIEF, self._score_unscored)
         self._unscored.append(pid)
@@ -254,7 +254,7 @@ class Supervisor:
             processes.roots.remove(pid)
             if on_exit:
                 is_brief = processes.since and now - processes.since < _BRIEF
-                self._brief_job = processes.run.job if is_brief else None
+                self._brief_template = processes.run.template if is_brief else None
                 on_exit(code)
             if not processes.roots:
                 processes.advance(now)

@@ -61,13 +61,19 @@ def _jobs_to_show(state: State, stuck: _StuckClasses) -> list[Job]:
     cannot_run = chain(
         filter(None, map(unended.get, firsts)), (job for job in examined if job.task_class in stuck)
     )
-    slots = (slot for worker in state.registry.workers.values() for slot in worker.slots.values())
-    busy = {slot.runs[0].task.job.id for slot in slots if slot.runs}
-    running = list(filter(None, map(unended.get, sorted(busy))))
+    running = list(filter(None, map(unended.get, sorted(_running_jobs(state)))))
     failing = (job for job in chain(running, examined) if job.failed)
     troubled = (*_first(_MOST_STUCK, cannot_run), *_first(_MOST_FAILING, failing), *_failed(state))
     ended = reversed(state.lifecycle.recent)
     return _first(RECENT_JOBS, chain(troubled, running, examined, ended))
+
+
+def _running_jobs(state: State) -> set[int]:
+    """It looks through the jobs or the slots, whichever are fewer."""
+    if len(unended := state.lookup.unended) < state.lifecycle.totals.running_tasks:
+        return {job.id for job in unended.values() if job.running}
+    slots = (slot for worker in state.registry.workers.values() for slot in worker.slots.values())
+    return {slot.runs[0].task.job.id for slot in slots if slot.runs}
 
 
 def _failed(state: State) -> Iterator[Job]:
