@@ -14,16 +14,17 @@ from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.chore import FEW_CLASSES, LONGEST_REST
 from pilot.server.queueing.eligibility import may_start
 
+_UNITS_PER_START = 4  # so that workers' reports are read as fast as tasks are started
 _SHORT_WALK = 16  # classes that are tried one by one before a lane's shapes are asked
 
 
 class Placer:
     def __init__(
-        self, backlog: Backlog, registry: WorkerRegistry, dispatcher: RunDispatcher, at_once: int
+        self, backlog: Backlog, registry: WorkerRegistry, dispatcher: RunDispatcher, units: int
     ) -> None:
-        """One turn starts about `at_once` tasks on the open workers of a kind."""
+        """One turn spends about so many `units` of a slice on the open workers of each kind."""
         self.half_filled: list[Kind] = []  # whose other workers are left for the next turn
-        self._at_once = at_once
+        self._at_once = max(units // _UNITS_PER_START, 1)
         self.reservations = Reservations(registry, dispatcher)
         self._prefetcher = Prefetcher(dispatcher)
         self._backlog = backlog
