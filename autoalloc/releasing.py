@@ -49,7 +49,7 @@ def why_useless(
     if is_ahead:
         return Release("it started too long before the work that was expected", was_early=True)
     if not idle:
-        if allocation.worked and _is_quickly_replaced(allocation, supply, patience, now):
+        if not allocation.is_test and _is_quickly_replaced(allocation, supply, patience, now):
             return Release("it was idle beside another, and its queue starts new ones quickly")
         return None
     if allocation.is_suspended:

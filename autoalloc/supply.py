@@ -66,7 +66,7 @@ class Supply:
         """For how long tasks are left to wait for live workers, rather than bought for.
 
         Another allocation costs its `idle_timeout`. But where they start quickly, spare ones are
-        released early, so one is worth having if it halves the wait.
+        released early. One is then worth having if it would work for as long as it took to start.
         """
         doubled = max(2 * self.longest_wait(queue, nodes, now), _SHORTEST_HORIZON)
         return min(queue.idle_timeout, doubled)

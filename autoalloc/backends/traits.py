@@ -1,4 +1,4 @@
-"""The one thing about partitions that each submit of a batch script needs."""
+"""`PartitionTraits`, apart from `system`, since each submit of a batch script imports it."""
 
 from typing import NamedTuple
 

@@ -119,7 +119,7 @@ class PackedFunction(NamedTuple):
     carrier: "_Carrier | None"
 
 
-class _Unchanging(NamedTuple):
+class _KnownPickle(NamedTuple):
     parts: list[object]  # see `parts_of`
     imports: object
     packed: PackedFunction
@@ -135,21 +135,21 @@ class Packer:
     def __init__(self, session: Session, lease: str) -> None:
         self._writer = LeaseWriter(session.folder.values, lease)
         self._functions: dict[int, None] = {}  # the hashes of the bodies that have been sent
-        self._unchanging: dict[object, _Unchanging] = {}
+        self._known_pickles: dict[object, _KnownPickle] = {}
 
     def function(self, function: Callable[..., Any]) -> PackedFunction:
         """A loop of submits pickles its function once, if nothing in that can have changed."""
         parts, imports = parts_of(function), latest_import()  # a pickle names loaded submodules
-        known = self._unchanging.get(function) if parts else None
+        known = self._known_pickles.get(function) if parts else None
         if known and parts and known.holds_for(parts, imports):
             return known.packed
         packed = self._pickled(function)
         if parts and not packed.values:
-            known = _Unchanging(parts, imports, packed)
+            known = _KnownPickle(parts, imports, packed)
             if known.holds_for(parts_of(function) or [], latest_import()):  # threads may edit it
-                if len(self._unchanging) >= _REMEMBERED_FUNCTIONS:
-                    self._unchanging.clear()
-                self._unchanging[function] = known
+                if len(self._known_pickles) >= _REMEMBERED_FUNCTIONS:
+                    self._known_pickles.clear()
+                self._known_pickles[function] = known
         return packed
 
     def _pickled(self, function: Callable[..., Any]) -> PackedFunction:

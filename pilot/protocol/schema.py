@@ -137,13 +137,13 @@ def _plain_reader(admitted: frozenset[type]) -> Reader:
     return read_plain
 
 
-def _sequence_reader(read_item: Reader, sound: frozenset[type] = frozenset()) -> Reader:
-    """Items of the `sound` types need no further check."""
+def _sequence_reader(read_item: Reader, unchecked: frozenset[type] = frozenset()) -> Reader:
+    """Items of the `unchecked` types are taken as they are."""
 
     def read_sequence(value: Any) -> Any:
         if type(value) is not tuple:
             raise Malformed(f"expected a list, got {type(value).__name__}")
-        if not value or sound.issuperset(map(type, value)):
+        if not value or unchecked.issuperset(map(type, value)):
             return value
         return tuple(map(read_item, value))
 

@@ -333,7 +333,7 @@ class ServerMachine:
             steps.append((_FOLLOWING, state.task_parents.advance))
         if state.call_parents.is_busy:
             steps.append((_FOLLOWING, state.call_parents.advance))
-        if state.placer.half_filled:
+        if state.placer.partly_filled:
             steps.append((_PLACING, state.placer.resume))
         if state.forgetting.is_busy and not self._ongoing:
             steps.append((_FORGETTING, state.forgetting.advance))

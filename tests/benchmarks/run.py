@@ -1,6 +1,7 @@
 """Times pq beside its peers, interleaved, and prints medians and ratios: `make bench`.
 
-`run.py [--rounds N] [peers] [data] [scale] [cluster] [thrift]`. See docs/performance.md.
+`run.py [--rounds N] [--thrift-rounds N] [peers] [data] [scale] [cluster] [thrift]`.
+See docs/performance.md.
 """
 
 import argparse
@@ -40,7 +41,8 @@ DATA = {
 }
 SCALE = (
     *("workers=10", "workers=10000", "waiting=1000", "waiting=1000000"),
-    *("requests=1", "requests=1000", "crowd", "ended=100000", "ended=1000000"),
+    *("requests=1", "requests=1000", "crowd=2000", "crowd=10000"),
+    *("ended=100000", "ended=1000000"),
 )
 # Every system gets the same, about as large as a login shell's.
 ENVIRONMENT = {
@@ -113,6 +115,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["peers", "data", "scale"], metavar="PART")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--thrift-rounds", type=int, default=1)
     options = parser.parse_args()
     if unknown := set(options.parts) - {"peers", "data", "scale", "cluster", "thrift"}:
         parser.error(f"no such part: {', '.join(unknown)}")
@@ -120,8 +123,10 @@ def main():
     print(", ".join(f"{name} {version(name)}" for name in packages), end="; ")
     print(f"Python {sys.version.split()[0]}, {len(os.sched_getaffinity(0))} CPUs", flush=True)
     samples = defaultdict(list)
-    for number in range(1, options.rounds + 1):
-        for measure, system, driver, arguments in (e for part in options.parts for e in plan(part)):
+    rounds = {p: options.thrift_rounds if p == "thrift" else options.rounds for p in options.parts}
+    for number in range(1, max(rounds.values()) + 1):
+        due = (each for part in rounds if number <= rounds[part] for each in plan(part))
+        for measure, system, driver, arguments in due:
             stolen, values = take_undisturbed(measure, driver, arguments)
             for name, value in values.items():
                 samples[name, system].append(value)

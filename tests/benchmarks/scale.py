@@ -78,9 +78,9 @@ def status_ms():
     return statistics.median(c.timed(lambda: pq("status")) for _ in range(9)) * 1000
 
 
-def crowd():
+def crowd(workers):
     with contextlib.ExitStack() as stack:
-        site = Site(stack, _MANY)
+        site = Site(stack, workers)
         time.sleep(2)
         before = sum(site.server.cpu_times()[:2])
         time.sleep(20)
@@ -89,7 +89,7 @@ def crowd():
         site.client.submit(c.TRUE, array=range(10 * c.ARRAY), **QUIET)
         site.client.submit(c.TRUE, array=range(c.ARRAY), nodes=2, cpus=1, **QUIET)
         time.sleep(2)
-        return {"idle_percent": share, "status_idle": idle, "status_busy": status_ms()}
+        return {"idle": share, "status": idle, "busy": status_ms()}
 
 
 def history(tasks):
@@ -114,7 +114,8 @@ if __name__ == "__main__":
             "waiting=1000000": lambda: per_task(workers=10, waiting=c.ARRAY),
             "requests=1": lambda: per_task(),
             "requests=1000": lambda: per_task(requests=1000),
-            "crowd": crowd,
+            "crowd=2000": lambda: crowd(2000),
+            "crowd=10000": lambda: crowd(_MANY),
             "ended=100000": lambda: history(100_000),
             "ended=1000000": lambda: history(1_000_000),
         }

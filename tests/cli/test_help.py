@@ -93,6 +93,7 @@ def test_bad_input_gets_one_line_and_starts_no_server(pq, args, said):
 def test_submit_imports_nothing_heavy(shared):
     done = shared("submit", "true", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "zmq" in imported
+    assert "pilot.client.bare_socket" in imported
     heavy = {"asyncio", "yaml", "rich", "asyncssh", "psutil", "sqlite3", "autoalloc.backends"}
+    heavy |= {"click", "zmq", "dataclasses", "inspect", "logging", "subprocess"}
     assert not imported & heavy

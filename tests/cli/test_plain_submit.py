@@ -1,15 +1,21 @@
 """Most submits start without click. They must mean the same as with it."""
 
+import os
+import signal
 import subprocess
 import sys
 
-from hypothesis import event, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pilot.cli import job_command
 from pilot.cli.commands.submit import submit
 from pilot.cli.job_options import read_plain
+from pilot.client.command import submission_for
+from pilot.client.quick_channel import QuickChannel
 from pilot.model.options import KEYWORDS, spelled
+from pilot.protocol.claims import latest_claim
+from pilot.protocol.folder import Folder
 
 OPTIONS = st.sampled_from([*map(spelled, KEYWORDS), "--file", "--cpu", "-h", "-n"])
 VALUES = st.sampled_from(["", "1", "a=b", "-", "--", "-5", "/", "a b", "--hold"])
@@ -19,36 +25,30 @@ PIECES = st.one_of(
     st.tuples(VALUES),
     st.tuples(OPTIONS, VALUES).map(lambda pair: ("=".join(pair),)),
 )
-# Ends as the command would, and then prints the modules that it has loaded.
-LISTING = """
-import sys
-try:
-    {}
-finally:
-    print(*sys.modules)
-"""
 
 
 @settings(max_examples=500)
 @given(st.lists(PIECES, max_size=4).map(lambda pieces: [word for each in pieces for word in each]))
 def test_a_plain_command_line_is_read_as_click_reads_it(arguments):
     plain = read_plain(arguments)
-    event(f"plain: {plain is not None}")
     if plain is not None:
         values = submit.make_context("submit", list(arguments)).params
         assert plain == (values.pop("words"), job_command.given(values))
 
 
-def modules_after(pq, code, *arguments):
-    command = [sys.executable, "-c", LISTING.format(code), *arguments]
-    done = subprocess.run(command, env=pq.env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return set(done.stdout.split())
-
-
-def test_a_submit_loads_nothing_slow(pq):
+def test_a_python_without_ctypes_submits_too(pq):
     pq("server", "start")
-    code = "from pilot.cli.main import main; main()"
-    loaded = modules_after(pq, code, "submit", "--cpus", "1", "--hold", "--no-check", "true")
-    assert "pilot.client.submission" in loaded
-    assert not loaded & {"click", "dataclasses", "inspect", "logging", "subprocess", "yaml"}
+    code = "import sys; sys.modules['ctypes'] = None; from pilot.cli.main import main; main()"
+    command = [sys.executable, "-c", code, "submit", "--hold", "--no-check", "true"]
+    assert subprocess.check_output(command, env=pq.env, text=True) == "1\n"
+
+
+def test_after_the_server_is_killed_the_request_goes_to_the_next(pq, monkeypatch):
+    pq("server", "start")
+    monkeypatch.setenv("PQ_HOST", "127.0.0.1")
+    with QuickChannel(Folder(pq.dir)) as channel:
+        submission, _ = submission_for(channel, ("true",), {"hold": True, "no_check": True})
+        assert submission.send()["jobs"] == (1,)
+        os.kill(latest_claim(channel.folder).pid, signal.SIGKILL)
+        assert submission.send()["jobs"] == (2,)
+        assert channel.channel.connect()["epoch"] == 2

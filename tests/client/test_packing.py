@@ -217,7 +217,7 @@ def test_a_table_that_leads_back_to_its_owner_is_whole_when_the_owner_wakes(line
 
 
 @pytest.mark.parametrize("owner", ["dict", "object"])
-def test_no_table_is_half_filled_when_an_object_in_another_wakes(line, owner):
+def test_no_table_is_partly_filled_when_an_object_in_another_wakes(line, owner):
     class Counting:
         def __setstate__(self, state):
             vars(self).update(state, count=len(state["table"]))

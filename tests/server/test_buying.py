@@ -51,6 +51,16 @@ def test_tasks_wait_less_for_live_workers_where_allocations_start_quickly(site, 
     assert len(bought(world)) == count
 
 
+def test_one_quick_start_does_not_lead_to_many_slow_ones(site):
+    world, user = site(queues(cpu="idle_timeout: 5m, max_allocations: 20, max_pending: 20"))
+    world.batch.waits["cpu"] = (1, 1)
+    until_finished(world, user, user.submit(seconds=1))
+    world.batch.waits["cpu"] = (60, 60)
+    until_finished(world, user, user.submit(seconds=1, tasks=200))
+    world.run_for(100)
+    assert len(bought(world)) == 2 and len(world.batch.live()) == 1
+
+
 def test_nothing_is_bought_while_many_tasks_are_placed_over_several_turns(site):
     world, user = site(queues(cpu="cpus: 8, nodes: 16"))
     until_finished(world, user, user.submit(seconds=1))

@@ -133,3 +133,14 @@ def test_retrying_all_passes_over_function_calls(site):
     world.server.call("cancel", [("all", None)])
     assert world.server.call("retry", "all") == 1
     assert [user.task(job)["state"] for job in (calls, command)] == ["canceled", "waiting"]
+
+
+@pytest.mark.parametrize(("tasks", "on_gpu_node"), [(16, 0), (18, 2)])
+def test_plain_workers_fill_first_also_over_several_turns(site, tasks, on_gpu_node):
+    world, user = site(nodes=4)
+    world.add_node(cpus=4, mem=64, gpus=("0",))
+    world.run_for(1)
+    user.submit(seconds=100, tasks=tasks)
+    world.run_for(0.5)
+    nodes = [each.node for each in world.referee.executions]
+    assert len(nodes) == tasks and sum(bool(n.profile.gpus) for n in nodes) == on_gpu_node

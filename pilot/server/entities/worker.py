@@ -60,7 +60,7 @@ class Kind:
         self.wide = Lane()  # those of `own` that take whole nodes or several
         self.for_gpus = Lane()  # those of `own` that take GPUs, and part of one node
         self.guests = Lane()
-        self.is_half_filled = False  # a later turn goes on starting tasks on its open workers
+        self.is_partly_filled = False  # a later turn goes on starting tasks on its open workers
 
 
 class Group:

@@ -28,7 +28,7 @@ class Inbox:
         self._descriptors = descriptors
         self._clock = clock
         self._workers_lag = False
-        self._last_news = -math.inf  # when a frame came that was no heartbeat
+        self._last_message = -math.inf  # when a frame came that was no heartbeat
         self._of_clients: deque[tuple[bytes, bytes]] = deque()
         self._of_workers: deque[tuple[bytes, bytes]] = deque()
 
@@ -45,11 +45,11 @@ class Inbox:
             is_heartbeat = is_link and wire.ends_empty(message[1])
             self.due = min(self.due, heartbeats_due if is_heartbeat else 0.0)
             if not is_heartbeat:
-                self._last_news = self._clock.now()
+                self._last_message = self._clock.now()
 
     def pause(self, now: float) -> float:
-        """For how long not to listen. Among thousands of idle workers, waking for each is dear."""
-        is_idle = now - self._last_news > _QUIET
+        """For how long not to listen. Waking for each of very many heartbeats takes much CPU."""
+        is_idle = now - self._last_message > _QUIET
         return _PAUSE if is_idle and len(self._of_workers) >= _MANY_HEARTBEATS else 0.0
 
     def take(self) -> Iterator[tuple[bytes, bytes, float]]:

@@ -18,7 +18,7 @@ class Templates:
         self._writer = writer
         self._reader = reader
         self._last_template: int = reader.meta("last_template", 0)
-        self._latest = 0  # that was shared
+        self._latest = 0  # the id of the template that was shared last
         self._last_environment = reader.last_environment()
         self._templates: WeakValueDictionary[int, SharedTemplate] = WeakValueDictionary()
         self._environments: WeakValueDictionary[int, SharedEnvironment] = WeakValueDictionary()

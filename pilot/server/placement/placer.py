@@ -3,7 +3,7 @@
 from itertools import chain
 
 from pilot.server.entities.lane import Lane
-from pilot.server.entities.task_class import TaskClass
+from pilot.server.entities.task_class import Standing, TaskClass
 from pilot.server.entities.worker import Group, Kind, Worker
 from pilot.server.execution.dispatch import RunDispatcher
 from pilot.server.execution.worker_registry import WorkerRegistry
@@ -22,8 +22,8 @@ class Placer:
     def __init__(
         self, backlog: Backlog, registry: WorkerRegistry, dispatcher: RunDispatcher, units: int
     ) -> None:
-        """One turn spends about so many `units` of a slice on the open workers of each kind."""
-        self.half_filled: list[Kind] = []  # whose other workers are left for the next turn
+        """`units` is the size of a slice, which bounds the starts on each kind in one turn."""
+        self.partly_filled: list[Kind] = []  # whose other workers are left for the next turn
         self._at_once = max(units // _UNITS_PER_START, 1)
         self.reservations = Reservations(registry, dispatcher)
         self._prefetcher = Prefetcher(dispatcher)
@@ -42,12 +42,13 @@ class Placer:
         self._prefetcher.balance(idle, woken, now)
 
     def resume(self, now: float) -> None:
-        """Lets the next `place` go on with the kinds that are `half_filled`."""
-        for kind in self.half_filled:
-            kind.is_half_filled = False
+        """Lets the next `place` go on with the kinds that are `partly_filled`."""
+        for kind in self.partly_filled:
+            kind.is_partly_filled = False
+        for kind in self._registry.kinds.values():  # others may have left tasks to those
             for entry in kind.own[:1]:
                 self._backlog.woken[entry.task_class] = None
-        self.half_filled.clear()
+        self.partly_filled.clear()
 
     def reconsider(self, now: float) -> None:
         """Looks again at all that can change with time alone.
@@ -83,26 +84,27 @@ class Placer:
             if worker.is_open and worker.kind not in kinds:
                 self._fill(worker, worker.kind.own, now)
         for kind in by_size:
-            self._fill_kind(kind, kind.own, now)
+            self._fill_kind(kind, now)
         groups = {worker.group: None for worker in freed if worker.kind.wide or worker.kind.guests}
         for kind in by_size:
-            if (kind.wide or kind.guests) and not kind.is_half_filled:
+            if (kind.wide or kind.guests) and not kind.is_partly_filled:
                 groups.update(dict.fromkeys(kind.groups))
         for group in groups:
             reservations.claim_for_wide(group, now)
             self._start_reserved(group, now)
         for group in groups:
-            if not any(kind.is_half_filled for kind in group.kinds):  # own work goes first
+            if not any(kind.is_partly_filled for kind in group.kinds):  # own work goes first
                 self._lend(group, now)
         return [worker for worker in freed if worker.is_open]
 
-    def _fill_kind(self, kind: Kind, lane: Lane, now: float) -> None:
+    def _fill_kind(self, kind: Kind, now: float) -> None:
         """Fills the oldest workers first, so that later allocations fall idle and are released."""
-        index, enough = 0, self._dispatcher.last_run + self._at_once
-        while lane and index < len(kind.open) and not kind.is_half_filled:
+        lane, index = kind.own, 0
+        enough = self._dispatcher.last_run + self._at_once
+        while lane and index < len(kind.open) and not kind.is_partly_filled:
             if self._dispatcher.last_run >= enough:
-                kind.is_half_filled = True
-                self.half_filled.append(kind)
+                kind.is_partly_filled = True
+                self.partly_filled.append(kind)
                 return
             worker = kind.workers[kind.open[index]]
             self._fill(worker, lane, now)
@@ -149,6 +151,8 @@ class Placer:
                 continue
             if not may_start(task_class, worker, now):
                 continue
+            if self.partly_filled and self._has_plainer_room(task_class, worker.kind):
+                continue
             if blocked and not has_claimed:
                 has_claimed = True
                 self.reservations.claim(group, blocked, now)
@@ -161,6 +165,13 @@ class Placer:
                 index -= 1
             elif blocked is None and is_own:
                 blocked = task_class
+
+    def _has_plainer_room(self, task_class: TaskClass, kind: Kind) -> bool:
+        """Whether later turns will place it on workers with fewer GPUs, if it fits there."""
+        plainer = (
+            each for each in self.partly_filled if each.traits.offer.gpus < kind.traits.offer.gpus
+        )
+        return any(task_class.standing.get(each) is Standing.OWN for each in plainer)
 
     def _start_reserved(self, group: Group, now: float) -> None:
         if reservation := group.reservation:

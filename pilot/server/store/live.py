@@ -86,7 +86,7 @@ class LiveStore(StoreWriter):
         self.close()
         if is_ours:
             files.remove(self.path)
-        self._database = database
+        self._use(database)
         self._attach(path)
         self.set_room_aside()
         return True

@@ -67,7 +67,7 @@ class StoreWriter:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.commits = 0
-        self._database = database
+        self._use(database)
         self._wants_checkpoint = False
         self._rows: dict[str, list[tuple[Any, ...]]] = {name: [] for name in _STATEMENTS}
         self.pack = msgpack.Packer(unicode_errors="surrogateescape").pack
@@ -239,6 +239,11 @@ class StoreWriter:
     def close(self) -> None:
         self._database.close()
 
+    def _use(self, database: sqlite3.Connection) -> None:
+        # Or an insert of many rows would need a temporary file, and so a descriptor and room.
+        database.execute("PRAGMA temp_store = MEMORY")
+        self._database = database
+
     def _flush(self) -> None:
         for name, rows in self._rows.items():
             if rows:
@@ -257,6 +262,6 @@ class StoreWriter:
 
 
 def _for_many_rows(statement: str) -> str | None:
-    """An insert that takes `_ROWS_AT_ONCE`, which is twice as quick for each."""
+    """The same insert for `_ROWS_AT_ONCE` rows, which halves the time per row."""
     start, found, row = statement.partition(" VALUES ")
     return start + found + ",".join([row] * _ROWS_AT_ONCE) if found else None

@@ -94,7 +94,7 @@ class Buyer:
             self.next_plan = min(max(now, self._last_plan + _GATHER), self.next_plan or math.inf)
         if self.next_plan is None or now < self.next_plan:
             return
-        is_placing = any(kind.is_half_filled for kind in self._registry.kinds.values())
+        is_placing = any(kind.is_partly_filled for kind in self._registry.kinds.values())
         if is_placing and now - self._last_plan < _LONGEST_PLACING:
             return
         self.next_plan, self._last_plan, self._backlog.has_grown = None, now, False

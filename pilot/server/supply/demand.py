@@ -180,7 +180,7 @@ class BacklogDemand:
         horizon = self._horizons.get(task_class.routes[0], patience)
         taken = 0.0
         for way in task_class.ways:
-            if any(kind.is_half_filled for kind in way.standing):
+            if any(kind.is_partly_filled for kind in way.standing):
                 return 0  # live workers may have room for all
             reservations = (group.reservation for group in way.reserved)
             taken += sum(bool(each and each.start <= now + horizon) for each in reservations)
@@ -198,9 +198,17 @@ class BacklogDemand:
         """How many tasks in a row one slot takes, before a second allocation is worth having."""
         openings = self._openings.get(task_class.line)
         length = openings.length(task_class) if openings else task_class.expected_length
+        if length is None:
+            return 1
         horizon = self._horizons.get((queue.name, nodes), queue.idle_timeout)
-        horizon = min(horizon, queue.task_time or math.inf)
-        return 1 if length is None else max(int(horizon / max(length, _SHORTEST)), 1)
+        # The next ones may not start as quickly as the last, so a short horizon at most doubles.
+        slots = sum(len(each.slots) for each in self._running.get(task_class.line, ()))
+        length = max(length, _SHORTEST)
+        horizon = max(
+            horizon, length * math.ceil(task_class.waiting / slots) if slots else math.inf
+        )
+        horizon = min(horizon, queue.idle_timeout, queue.task_time or math.inf)
+        return max(int(horizon / length), 1)
 
 
 def _shares_hosts(job: Job, ways: Sequence[TaskClass], now: float) -> bool:

@@ -35,7 +35,7 @@ class ChildProcess:
             pipe.resume()
 
     def drain(self) -> None:
-        """It asks first, since most function calls print nothing, and a failed read is slow."""
+        """It polls first, since most function calls print nothing, and a failed read is slow."""
         if self._poller is None:
             self._poller = select.poll()
             for pipe in self._pipes:

@@ -60,7 +60,7 @@ class Spawner:
         self.limits = InheritedLimits()
         self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
         self._highest = _FEW_DESCRIPTORS  # of any launch so far, which others may still have open
-        # Only the ignored ones need it, but the C library would ask about each of the others.
+        # Resetting all signals is quicker, since the C library asks about each one that is left.
         self._posix_spawn = PosixSpawn([*signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}])
         self._programs: dict[tuple[int, str, bytes, str], str] = {}
         os.dup2(self.null, 0)

@@ -204,10 +204,7 @@ class Supervisor:
         """
         started = self._started_before
         self._started_before, self._just_started = self._just_started, []
-        for pid in started:
-            if processes := self._children.get(pid, (None, None))[0]:
-                for child in {each.pid for each in procfs.trees([pid])} - {pid}:
-                    make_likelier_victim(child, bool(processes.mem_limit))
+        self._score_trees(started)
 
     def _score_if_it_lasts(self, pid: int) -> None:
         """For very short commands, where scoring each would take a tenth of the time."""
@@ -217,9 +214,14 @@ class Supervisor:
 
     def _score_unscored(self) -> None:
         started, self._unscored = self._unscored, []
-        for pid in started:
-            if processes := self._children.get(pid, (None, None))[0]:
-                make_likelier_victim(pid, bool(processes.mem_limit))
+        self._score_trees(started, with_roots=True)
+
+    def _score_trees(self, roots: list[int], with_roots: bool = False) -> None:
+        for root in roots:
+            if processes := self._children.get(root, (None, None))[0]:
+                for each in procfs.trees([root]):
+                    if with_roots or each.pid != root:
+                        make_likelier_victim(each.pid, bool(processes.mem_limit))
 
     def _reap(self) -> None:
         exits = []
