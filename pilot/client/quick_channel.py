@@ -42,9 +42,14 @@ class QuickChannel:
         self.folder = folder
         self._socket: BareSocket | None = None
         self._access: Access | None = None
-        self._is_handed_over = False
+        self._is_greeted = self._is_handed_over = False
 
     def __enter__(self) -> "QuickChannel":
+        """The handshake goes on in ZeroMQ's thread while the caller prepares its job."""
+        try:
+            self._dial()
+        except _REASONS_TO_HAND_OVER:
+            self._close_socket()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,28 +72,34 @@ class QuickChannel:
 
     def call(self, method: str, *arguments: object, start: bool = False) -> Any:
         """As `Channel.call`."""
-        if method in _REPEATABLE and not self._is_handed_over:
+        if self._socket and method in _REPEATABLE:
             with contextlib.suppress(*_REASONS_TO_HAND_OVER):
-                request = wire.encode(wire.RPC, 1, method, arguments, __version__)
-                if len(request) <= _MOST_BYTES:
-                    return self._ask(self._socket or self._connect(), request, math.inf)
+                return self._call_quickly(self._socket, method, arguments)
         return self.channel.call(method, *arguments, start=start)
 
-    def _connect(self) -> "BareSocket":
+    def _dial(self) -> None:
         from pilot.client.bare_socket import BareSocket  # Python may lack ctypes
 
         access = self._access = find_server(self.folder)
         if access.host != os.uname().nodename or ":" in access.addresses[0] or not has_room_for(2):
             raise _HandOver
-        socket = self._socket = BareSocket()
-        socket.connect(access)
-        info = self._ask(socket, wire.encode(wire.RPC, 0, "ping", ()), _PING_PATIENCE)
-        if not features.OF_OPTIONS.issubset(info.get("features", ())):
-            raise _HandOver
-        return socket
+        self._socket = BareSocket()
+        self._socket.connect(access)
+        self._socket.send(wire.encode(wire.RPC, 0, "ping", ()))
 
-    def _ask(self, socket: "BareSocket", request: bytes, patience: float) -> Any:
+    def _call_quickly(self, socket: "BareSocket", method: str, arguments: object) -> Any:
+        if not self._is_greeted:
+            known = self._answer(socket, _PING_PATIENCE).get("features", ())
+            if not features.OF_OPTIONS.issubset(known):
+                raise _HandOver
+            self._is_greeted = True
+        request = wire.encode(wire.RPC, 1, method, arguments, __version__)
+        if len(request) > _MOST_BYTES:
+            raise _HandOver
         socket.send(request)
+        return self._answer(socket, math.inf)
+
+    def _answer(self, socket: "BareSocket", patience: float) -> Any:
         deadline = time.monotonic() + patience
         while (frame := socket.receive()) is None:
             if time.monotonic() > deadline or find_server(self.folder) != self._access:

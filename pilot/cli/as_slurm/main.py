@@ -15,19 +15,19 @@ from pilot.worker.wrappers.calling import Call, Failure
 from pilot.worker.wrappers.shares import ELSEWHERE, UNDER_SLURM
 
 _WORKER_S = "SLURM_PQ_"
+_OBJECTS_PER_COLLECTION = 100_000  # the imports make many, and no garbage
 
 
 def main(call: Call) -> int:
     if call.name == "srun" and (launcher := _launcher_of_steps(call)):
         return int(importlib.import_module(launcher).main(call))
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     _take_over(call)
     try:
-        gc.disable()  # the imports make many objects, and no garbage
-        module = importlib.import_module(f"pilot.cli.as_slurm.{call.name}")
-        gc.freeze()
-        gc.enable()
-        code: int = module.main(call)
+        code: int = importlib.import_module(f"pilot.cli.as_slurm.{call.name}").main(call)
         sys.stdout.flush()
+        if call.name == "sbatch":  # it is called in loops, and has nothing to clean up
+            os._exit(code)
     except Finished:
         return 0
     except (PilotError, Failure) as error:
