@@ -7,7 +7,7 @@
 # test-sweeps       the simulator on many more seeds
 # test-engines      AiiDA, Dask, Hydra, joblib, Parsl, Snakemake and tools that speak Slurm, on the wheel
 # test-torch        real torchrun on Slurm, with PyTorch in an environment of its own
-# bench             pq beside its peers; BENCH="--rounds 1 peers data scale cluster thrift" chooses what runs
+# bench             pq beside its peers; BENCH="peers data scale cluster thrift" chooses what runs
 # lint              ruff, mypy and import-linter
 #
 # Tests on Slurm need root, cgroup v1 and `tests/cluster/slurm-lab install`.

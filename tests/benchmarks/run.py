@@ -42,7 +42,7 @@ DATA = {
 SCALE = (
     *("workers=10", "workers=10000", "waiting=1000", "waiting=1000000"),
     *("requests=1", "requests=1000", "crowd=2000", "crowd=10000"),
-    *("ended=100000", "ended=1000000"),
+    *("bulk", "ended=100000", "ended=1000000"),
 )
 # Every system gets the same, about as large as a login shell's.
 ENVIRONMENT = {

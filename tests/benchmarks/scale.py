@@ -10,7 +10,7 @@ import time
 
 import common as c
 import psutil
-from with_pq import QUIET, finish, pq, server_pid
+from with_pq import PQ, QUIET, finish, pq, server_pid
 
 from pilot import Client
 from pilot.client.channel import Channel
@@ -21,6 +21,12 @@ _MEASURED = 100_000  # tasks
 _MANY = 10_000  # workers
 _PER_PROCESS = 2500  # of pretenders, each of which takes two descriptors
 _WIDE_SHARE = 50  # one task in so many takes two nodes
+_SUBMIT = f"import pilot; pilot.Client().submit_many([{c.TRUE}] * {c.JOBS})"
+_BULK = {
+    "submit": [sys.executable, "-c", _SUBMIT],
+    "modify": [PQ, "modify", "all", "--priority", "1"],
+    **{name: [PQ, name, "all"] for name in ("cancel", "retry", "forget")},
+}
 
 
 class Site:
@@ -92,6 +98,25 @@ def crowd(workers):
         return {"idle": share, "status": idle, "busy": status_ms()}
 
 
+def longest_wait(channel, process):
+    longest = 0.0
+    while process.poll() is None:
+        longest = max(longest, c.timed(lambda: channel.call("ping")))
+        time.sleep(0.1)
+    return longest
+
+
+def bulk():
+    """For how long each edit of very many jobs keeps a second client waiting."""
+    with contextlib.ExitStack() as stack:
+        site, waits = Site(stack, 0), {}
+        for name, command in _BULK.items():
+            with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+                waits[f"bulk {name}"] = longest_wait(site.channel, process)
+            assert process.returncode == 0
+        return waits
+
+
 def history(tasks):
     with contextlib.ExitStack() as stack:
         site = Site(stack, 10)
@@ -116,6 +141,7 @@ if __name__ == "__main__":
             "requests=1000": lambda: per_task(requests=1000),
             "crowd=2000": lambda: crowd(2000),
             "crowd=10000": lambda: crowd(_MANY),
+            "bulk": bulk,
             "ended=100000": lambda: history(100_000),
             "ended=1000000": lambda: history(1_000_000),
         }

@@ -101,6 +101,10 @@ _SECTIONS = {
         _row("ended=100000 restart", "`pq server restart` after 100,000 tasks, s"),
         _row("ended=1000000 restart", "The same after 1,000,000", "ended=100000 restart"),
     ),
+    "Another client's longest wait, s": (
+        _row("bulk submit", "During `submit_many` of 100,000 jobs"),
+        *(_row(f"bulk {n}", f"`pq {n} all`") for n in ("modify", "cancel", "retry", "forget")),
+    ),
     "On Slurm": (
         _row("short", "200 of `sleep 1`, a `pq submit` each, s", "sbatch", most=1.3),
         _row("short", "The same by the stand-in `sbatch`", "sbatch", most=1.3, system="stand_in"),
