@@ -111,9 +111,12 @@ def bulk():
     with contextlib.ExitStack() as stack:
         site, waits = Site(stack, 0), {}
         for name, command in _BULK.items():
+            if name == "forget":  # which takes only ended jobs
+                pq("cancel", "all")
             with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
                 waits[f"bulk {name}"] = longest_wait(site.channel, process)
             assert process.returncode == 0
+        assert not site.client.jobs()
         return waits
 
 
