@@ -14,7 +14,7 @@ from pilot.server.queueing.backlog import Backlog
 from pilot.server.queueing.chore import FEW_CLASSES, LONGEST_REST
 from pilot.server.queueing.eligibility import may_start
 
-_UNITS_PER_START = 4  # so that workers' reports are read as fast as tasks are started
+_UNITS_PER_START = 8  # so that workers' reports are read as fast as tasks are started
 _SHORT_WALK = 16  # classes that are tried one by one before a lane's shapes are asked
 
 

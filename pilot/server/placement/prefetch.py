@@ -12,6 +12,7 @@ from pilot.server.queueing.eligibility import can_serve, cores_kept_for_gpus, ma
 _SHORT = 1.0  # seconds
 _COVERED = 0.08  # how much work a slot holds in reserve, in seconds
 _DEEPEST = 256
+_DEEPEST_WHILE_FILLING = 2  # each turn opens more slots, whose long lines would make turns long
 _MOST_PER_CLASS = 65536  # prefetched runs; the server needs seconds to handle that many
 
 
@@ -66,7 +67,8 @@ class Prefetcher:
             return
         slots = len(task_class.slots)
         fair_share = task_class.waiting // slots + 1
-        depth = min(int(_COVERED / (pace.mean + 1e-6)) + 1, _DEEPEST, _MOST_PER_CLASS // slots)
+        deepest = _DEEPEST_WHILE_FILLING if worker.kind.is_partly_filled else _DEEPEST
+        depth = min(int(_COVERED / (pace.mean + 1e-6)) + 1, deepest, _MOST_PER_CLASS // slots)
         for _ in range(min(depth + 1 - len(slot.runs), fair_share)):
             if not lane or lane[0].task_class is not task_class:
                 return
